@@ -1,0 +1,87 @@
+#include "flashtape/autograd/parameters.h"
+
+#include "flashtape/core/kernel.h"
+
+namespace ft {
+namespace {
+
+// In elements. Matrix products are fastest on operands that start on 256 bytes.
+constexpr int64_t kAlignment = 128;
+
+void write(const Tensor& master, const Tensor& value, const Tensor& source) {
+  master.copy_from(source);
+  if (value.dtype() != master.dtype()) value.copy_from(master);
+}
+
+}  // namespace
+
+Parameters::Parameters(Device device, DType dtype) : device_(device), dtype_(dtype) {
+  require(is_floating(dtype), "parameters: expected a floating dtype, got ", dtype);
+}
+
+std::pair<Tensor, Tensor> Parameters::allocate_master_and_value(const Shape& shape) const {
+  const Tensor master = Tensor::empty(shape, accumulator_of(dtype_), device_, Role::parameter);
+  return {master, master.dtype() == dtype_ ? master : Tensor::empty(shape, dtype_, device_, Role::parameter)};
+}
+
+Var Parameters::add(const std::string& name, const Tensor& initial) {
+  require(!shared_->flat.master.defined(), "parameters: '", name, "' was added after the optimiser was made");
+  for (const Entry& entry : entries())
+    require(entry.name != name, "parameters: '", name, "' was added twice");
+  const auto [master, value] = allocate_master_and_value(initial.shape());
+  write(master, value, initial);
+  shared_->entries.push_back({name, Var::parameter(value), master});
+  return entries().back().var;
+}
+
+void Parameters::assign(const std::string& name, const Tensor& values) const {
+  for (const Entry& entry : entries()) {
+    if (entry.name != name) continue;
+    require(values.shape() == entry.var.shape(), "parameter '", name, "' has shape ", entry.var.shape(),
+            ", not ", values.shape());
+    return write(entry.master, entry.var.value(), values);
+  }
+  fail("there is no parameter '", name, "'");
+}
+
+void Parameters::zero_grad() const {
+  for (const Entry& entry : entries()) entry.var.zero_grad();
+}
+
+int64_t Parameters::element_count() const {
+  int64_t count = 0;
+  for (const Entry& entry : entries()) count += entry.master.numel();
+  return count;
+}
+
+const Parameters::Flat& Parameters::flat() const {
+  if (shared_->flat.master.defined()) return shared_->flat;
+  int64_t total = 0;
+  int64_t matrix_elements = 0;
+  for (const Entry& entry : entries()) {
+    const int64_t padded = detail::round_up(entry.master.numel(), kAlignment);
+    total += padded;
+    matrix_elements += entry.master.rank() >= 2 ? padded : 0;
+  }
+  const auto [master, value] = allocate_master_and_value({total});
+  const Tensor grad = Tensor::empty({total}, master.dtype(), device_, Role::gradient);
+  for (const Tensor& buffer : {master, value, grad}) buffer.fill(0);
+
+  int64_t next_matrix = 0;
+  int64_t next_vector = matrix_elements;
+  for (Entry& entry : shared_->entries) {
+    int64_t& next = entry.master.rank() >= 2 ? next_matrix : next_vector;
+    const auto move_into = [&](const Tensor& buffer, Tensor& tensor) {
+      const Tensor part = buffer.slice(0, next, next + entry.master.numel()).reshape(entry.master.shape());
+      if (tensor.defined()) part.copy_from(tensor);
+      tensor = part;
+    };
+    move_into(master, entry.master);
+    move_into(value, entry.var.leaf_->value);
+    move_into(grad, entry.var.leaf_->grad);
+    next += detail::round_up(entry.master.numel(), kAlignment);
+  }
+  return shared_->flat = {master, value, grad, matrix_elements};
+}
+
+}  // namespace ft

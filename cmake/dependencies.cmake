@@ -1,0 +1,38 @@
+# Header-only libraries: the system's package if there is one, else a pinned download.
+include(FetchContent)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+# Lets `target` include a library, whose headers are under `include` in its repository. Nothing is exported,
+# so users of the installed package need none of these.
+function(flashtape_use target package version imported repository tag include)
+  find_package(${package} ${version} QUIET)
+  if(TARGET ${imported})
+    set(folders $<TARGET_PROPERTY:${imported},INTERFACE_INCLUDE_DIRECTORIES>)
+  else()
+    string(TOLOWER flashtape_${package} name)
+    FetchContent_Declare(${name} GIT_REPOSITORY ${repository} GIT_TAG ${tag} GIT_SHALLOW ON SOURCE_SUBDIR none)
+    FetchContent_MakeAvailable(${name})
+    set(folders ${${name}_SOURCE_DIR}/${include})
+  endif()
+  target_include_directories(${target} SYSTEM PRIVATE ${folders})
+endfunction()
+
+function(flashtape_use_libraries target)
+  if(eigen IN_LIST ARGN)
+    flashtape_use(${target} Eigen3 3.4 Eigen3::Eigen https://gitlab.com/libeigen/eigen.git 3.4.0 .)
+  endif()
+  if(json IN_LIST ARGN)
+    flashtape_use(${target} nlohmann_json 3.11 nlohmann_json::nlohmann_json
+      https://github.com/nlohmann/json.git v3.11.3 include)
+  endif()
+  if(fmt IN_LIST ARGN)
+    flashtape_use(${target} fmt 9 fmt::fmt-header-only https://github.com/fmtlib/fmt.git 10.2.1 include)
+    target_compile_definitions(${target} PRIVATE FMT_HEADER_ONLY)
+  endif()
+  if(cli11 IN_LIST ARGN)
+    flashtape_use(${target} CLI11 2.1 CLI11::CLI11 https://github.com/CLIUtils/CLI11.git v2.4.2 include)
+  endif()
+  if(doctest IN_LIST ARGN)
+    flashtape_use(${target} doctest 2.4 doctest::doctest https://github.com/doctest/doctest.git v2.4.11 .)
+  endif()
+endfunction()

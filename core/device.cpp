@@ -1,0 +1,79 @@
+#include "flashtape/core/device.h"
+
+#include <omp.h>
+#include <unistd.h>
+
+#include <cstdio>
+
+#include "flashtape/core/error.h"
+#include "flashtape/core/gpu.h"
+
+namespace ft {
+namespace {
+
+#ifdef __x86_64__
+// Runs before any other initialiser and uses baseline instructions only, so that a binary built for a newer
+// processor explains itself instead of dying of SIGILL.
+[[gnu::constructor(101), gnu::target("arch=x86-64")]] void check_processor() {
+  __builtin_cpu_init();
+  const char* missing = nullptr;
+#ifdef __AVX512VBMI__
+  if (!__builtin_cpu_supports("avx512vbmi")) missing = "AVX-512 VBMI";
+#endif
+#ifdef __AVX512VL__
+  if (!__builtin_cpu_supports("avx512vl")) missing = "AVX-512";
+#endif
+#ifdef __AVX2__
+  if (!__builtin_cpu_supports("avx2")) missing = "AVX2";
+#endif
+#ifdef __FMA__
+  if (!__builtin_cpu_supports("fma")) missing = "FMA";
+#endif
+#ifdef __AVX__
+  if (!__builtin_cpu_supports("avx")) missing = "AVX";
+#endif
+  if (missing == nullptr) return;
+  std::fputs("flashtape: this build needs a processor with ", stderr);
+  std::fputs(missing, stderr);
+  std::fputs("; rebuild it on this machine, or with -DFLASHTAPE_CPU_ARCH=x86-64\n", stderr);
+  _exit(1);
+}
+#endif
+
+bool be_deterministic = false;
+
+}  // namespace
+
+bool deterministic() { return be_deterministic; }
+void set_deterministic(bool on) { be_deterministic = on; }
+
+bool cuda_available() { return detail::gpu::why_unavailable().empty(); }
+Device best_device() { return cuda_available() ? Device::cuda : Device::cpu; }
+std::string_view name_of(Device device) { return device == Device::cpu ? "cpu" : "cuda"; }
+std::ostream& operator<<(std::ostream& out, Device device) { return out << name_of(device); }
+
+Device parse_device(std::string_view name) {
+  if (name == "auto") return best_device();
+  if (name == "cpu") return Device::cpu;
+  require(name == "cuda", "unknown device '", name, "': expected auto, cpu or cuda");
+  detail::gpu::require_available();
+  return Device::cuda;
+}
+
+std::string describe(Device device) {
+  if (device == Device::cuda) return detail::gpu::properties().name;
+  return detail::join("CPU, ", thread_count(), thread_count() == 1 ? " thread" : " threads");
+}
+
+void synchronize(Device device) {
+  if (device == Device::cuda) detail::gpu::synchronize();
+}
+
+int thread_count() { return omp_get_max_threads(); }
+
+void set_thread_count(int threads) {
+  require(1 <= threads && threads <= 1024, "the thread count must be from 1 to 1024, got ", threads);
+  omp_set_num_threads(threads);
+}
+
+}  // namespace ft

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "flashtape/core/gpu.cuh"
+
+namespace ft::detail {
+
+template <class Formula>
+__global__ void each_kernel(int64_t count, Formula formula) {
+  if (const int64_t i = gpu::global_thread(); i < count) formula(i);
+}
+
+template <class Formula>
+void Each<Formula>::cuda() const {
+  gpu::launch(each_kernel<Formula>, gpu::threads_for(count), count, formula);
+}
+
+}  // namespace ft::detail

@@ -1,0 +1,167 @@
+#include <cuda.h>
+
+#include <vector>
+
+#include "flashtape/core/gpu.cuh"
+#include "flashtape/core/index_fault.h"
+
+namespace ft::detail::gpu {
+namespace {
+
+cudaDeviceProp device_properties() {
+  cudaDeviceProp result{};
+  check(cudaGetDeviceProperties(&result, 0), "reading the GPU's properties");
+  return result;
+}
+
+std::string probe() {
+  int driver = 0;
+  if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) return "no NVIDIA driver was found";
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status != cudaSuccess) return cudaGetErrorString(status);
+  const cudaDeviceProp device = device_properties();
+  return device.major >= 8 ? "" : join(device.name, " is older than Ampere (compute capability 8.0)");
+}
+
+// One range of addresses, backed by physical memory piece by piece as the arena grows.
+class GpuPages final : public Pages {
+ public:
+  GpuPages() {
+    stream();  // creates the context that the driver calls need
+    size_t free = 0;
+    check(cudaMemGetInfo(&free, &capacity_), "reading the GPU's memory size");
+    capacity_ = capacity_ / kGranule * kGranule;
+    require(FT_DRIVER(cuMemAddressReserve)(&base_, capacity_, 0, 0, 0) == CUDA_SUCCESS,
+            "CUDA: cannot reserve addresses for the GPU's memory");
+  }
+
+  std::byte* base() const override { return reinterpret_cast<std::byte*>(base_); }
+  size_t capacity() const override { return capacity_; }
+
+  bool grow(size_t from, size_t to) override {
+    CUmemAllocationProp kind{};
+    kind.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+    kind.location = {CU_MEM_LOCATION_TYPE_DEVICE, 0};
+    const CUmemAccessDesc access{kind.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    CUmemGenericAllocationHandle piece{};
+    if (FT_DRIVER(cuMemCreate)(&piece, to - from, &kind, 0) != CUDA_SUCCESS) return false;
+    const bool mapped = FT_DRIVER(cuMemMap)(base_ + from, to - from, 0, piece, 0) == CUDA_SUCCESS;
+    FT_DRIVER(cuMemRelease)(piece);  // the mapping keeps the memory
+    if (!mapped) return false;
+    if (FT_DRIVER(cuMemSetAccess)(base_ + from, to - from, &access, 1) != CUDA_SUCCESS) {
+      FT_DRIVER(cuMemUnmap)(base_ + from, to - from);
+      return false;
+    }
+    starts_.push_back(from);
+    return true;
+  }
+
+  size_t shrink(size_t from, size_t to) override {
+    synchronize();
+    for (; !starts_.empty() && starts_.back() >= to; starts_.pop_back()) {
+      FT_DRIVER(cuMemUnmap)(base_ + starts_.back(), from - starts_.back());
+      from = starts_.back();
+    }
+    return from;
+  }
+
+  void* allocate_alone(size_t bytes) override {
+    void* block = nullptr;
+    if (cudaMalloc(&block, bytes) != cudaSuccess) cudaGetLastError();
+    return block;
+  }
+  void free_alone(void* block) override { cudaFree(block); }
+
+ private:
+  CUdeviceptr base_ = 0;
+  size_t capacity_ = 0;
+  std::vector<size_t> starts_;  // of the mapped pieces, which can be unmapped only whole
+};
+
+}  // namespace
+
+const std::string& why_unavailable() {
+  static const std::string reason = probe();
+  return reason;
+}
+
+const Properties& properties() {
+  static const Properties result = [] {
+    require_available();
+    const cudaDeviceProp device = device_properties();
+    return Properties{device.name, device.major * 10 + device.minor, device.multiProcessorCount,
+                      size_t(device.l2CacheSize)};
+  }();
+  return result;
+}
+
+cudaStream_t stream() {
+  static const cudaStream_t result = [] {
+    require_available();
+    cudaStream_t created{};
+    check(cudaStreamCreateWithFlags(&created, cudaStreamNonBlocking), "creating a stream");
+    return created;
+  }();
+  return result;
+}
+
+void* driver_function(const char* name) {
+  void* function = nullptr;
+#if CUDART_VERSION >= 12050
+  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault), name);
+#else
+  check(cudaGetDriverEntryPoint(name, &function, cudaEnableDefault), name);
+#endif
+  require(function != nullptr, "CUDA: the driver has no ", name);
+  return function;
+}
+
+IndexFault* index_fault() {
+  static IndexFault* const fault = [] {
+    void* shared = nullptr;
+    check(cudaHostAlloc(&shared, sizeof(IndexFault), cudaHostAllocMapped), "allocating pinned memory");
+    return new (shared) IndexFault{};
+  }();
+  return fault;
+}
+
+void synchronize() {
+  check(cudaStreamSynchronize(stream()), "running queued kernels");
+  index_fault()->throw_if_raised();
+}
+
+void upload(void* device, const void* host, size_t bytes) {
+  check(cudaMemcpyAsync(device, host, bytes, cudaMemcpyHostToDevice, stream()), "copying to the GPU");
+}
+
+void download(void* host, const void* device, size_t bytes) {
+  check(cudaMemcpyAsync(host, device, bytes, cudaMemcpyDeviceToHost, stream()), "copying from the GPU");
+  synchronize();
+}
+
+void set_bytes(void* device, int value, size_t bytes) {
+  check(cudaMemsetAsync(device, value, bytes, stream()), "filling memory");
+}
+
+std::unique_ptr<Pages> make_pages() { return std::make_unique<GpuPages>(); }
+
+std::function<void()> capture(const std::function<void()>& work) {
+  check(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeRelaxed), "starting a graph");
+  cudaGraph_t graph{};
+  try {
+    work();
+  } catch (...) {
+    if (cudaStreamEndCapture(stream(), &graph) == cudaSuccess) cudaGraphDestroy(graph);
+    throw;
+  }
+  check(cudaStreamEndCapture(stream(), &graph), "ending a graph");
+  cudaGraphExec_t built{};
+  const cudaError_t status = cudaGraphInstantiate(&built, graph, 0);
+  cudaGraphDestroy(graph);
+  check(status, "building a graph");
+  const std::shared_ptr<CUgraphExec_st> owner(built, cudaGraphExecDestroy);
+  return [owner] { check(cudaGraphLaunch(owner.get(), stream()), "replaying a graph"); };
+}
+
+}  // namespace ft::detail::gpu

@@ -1,0 +1,91 @@
+// What every .cu file needs: the stream, checked calls and launches.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <climits>
+#include <cstdint>
+
+#include "flashtape/core/gpu.h"
+#include "flashtape/core/kernel.h"
+
+namespace ft::detail::gpu {
+
+cudaStream_t stream();
+
+inline void check(cudaError_t status, const char* what) {
+  if (status != cudaSuccess) fail("CUDA: ", what, ": ", cudaGetErrorString(status));
+}
+
+// A function of the driver, found at run time so that the program also starts where there is no driver.
+void* driver_function(const char* name);
+#define FT_DRIVER(name) reinterpret_cast<decltype(&name)>(::ft::detail::gpu::driver_function(#name))
+
+struct Grid {
+  int64_t blocks;  // always along x, which alone has room for 2^31
+  dim3 threads;
+  size_t shared_bytes = 0;
+};
+
+template <class... Params, class... Args>
+void launch(void (*kernel)(Params...), const Grid& grid, const Args&... args) {
+  if (grid.blocks == 0) return;
+  require(grid.blocks <= INT_MAX, "CUDA: a kernel needs ", grid.blocks, " blocks, over the limit of 2^31");
+  if (grid.shared_bytes > 48 * 1024) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, int(grid.shared_bytes)),
+          "raising a kernel's shared memory");
+  }
+  kernel<<<unsigned(grid.blocks), grid.threads, grid.shared_bytes, stream()>>>(args...);
+  check(cudaGetLastError(), "launching a kernel");
+}
+
+// Blocks of 256 threads, one thread an item.
+inline Grid threads_for(int64_t items) { return {ceil_div(items, 256), 256}; }
+__device__ inline int64_t global_thread() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
+
+// Calls f(i) for i in [0, N), unrolled: arrays stay in registers only under constant indices.
+template <int N, class F>
+__device__ __forceinline__ void unrolled(F f) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) f(i);
+}
+
+// The block's dynamic shared memory, as one struct.
+template <class Layout>
+__device__ Layout& shared_memory() {
+  extern __shared__ __align__(1024) unsigned char bytes[];
+  return *reinterpret_cast<Layout*>(bytes);
+}
+
+__device__ inline uint32_t shared_address(const void* pointer) {
+  return uint32_t(__cvta_generic_to_shared(pointer));
+}
+
+// Combines `value` over each group of kLanes neighbouring lanes; all of them get the result.
+template <int kLanes = 32, class Combine>
+__device__ float warp_reduce(float value, Combine combine) {
+#pragma unroll
+  for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+    value = combine(value, __shfl_xor_sync(~0U, value, distance));
+  }
+  return value;
+}
+
+struct Plus {
+  __device__ float operator()(float a, float b) const { return a + b; }
+};
+struct Max {
+  __device__ float operator()(float a, float b) const { return fmaxf(a, b); }
+};
+
+// Calls f<T, V>() with the dtype's element type, and V elements to an access: 16 bytes' worth if `wide`.
+template <class F>
+void dispatch_packed(DType dtype, bool wide, F&& f) {
+  dispatch_floating(dtype, [&]<class T>() {
+    if constexpr (!std::is_same_v<T, double>) {
+      wide ? f.template operator()<T, kPackSize<T>>() : f.template operator()<T, 1>();
+    }
+  });
+}
+
+}  // namespace ft::detail::gpu

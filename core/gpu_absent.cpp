@@ -1,0 +1,24 @@
+// gpu.h for builds without CUDA: every request says why it cannot be met.
+#include "flashtape/core/gpu.h"
+
+namespace ft::detail::gpu {
+namespace {
+
+[[noreturn]] void refuse() { fail("CUDA is not available: ", why_unavailable()); }
+
+}  // namespace
+
+const std::string& why_unavailable() {
+  static const std::string reason = "this build of Flashtape was made without it";
+  return reason;
+}
+
+const Properties& properties() { refuse(); }
+void synchronize() { refuse(); }
+void upload(void*, const void*, size_t) { refuse(); }
+void download(void*, const void*, size_t) { refuse(); }
+void set_bytes(void*, int, size_t) { refuse(); }
+std::unique_ptr<Pages> make_pages() { refuse(); }
+std::function<void()> capture(const std::function<void()>&) { refuse(); }
+
+}  // namespace ft::detail::gpu

@@ -1,0 +1,172 @@
+#include "flashtape/core/memory.h"
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <set>
+#include <unordered_set>
+
+#include "flashtape/core/arena.h"
+#include "flashtape/core/error.h"
+#include "flashtape/core/gpu.h"
+#include "flashtape/core/storage.h"
+
+namespace ft {
+namespace {
+
+using detail::Storage;
+using memory::format_bytes;
+
+struct Ledger {
+  explicit Ledger(std::unique_ptr<detail::Pages> pages)
+      : arena(std::move(pages)), limit(arena.pages().capacity()) {}
+
+  std::recursive_mutex mutex;
+  detail::Arena arena;
+  size_t limit;
+  memory::Usage usage;
+  std::unordered_set<const Storage*> blocks;
+};
+
+// Never destroyed: tensors in static variables may outlive anything else.
+Ledger& ledger_of(Device device) {
+  if (device == Device::cpu) {
+    static auto* const cpu = new Ledger(detail::make_cpu_pages());
+    return *cpu;
+  }
+  static auto* const gpu = new Ledger(detail::gpu::make_pages());
+  return *gpu;
+}
+
+// A device's ledger, locked for as long as this lives.
+class Locked {
+ public:
+  explicit Locked(Device device) : ledger_(ledger_of(device)), lock_(ledger_.mutex) {}
+  Ledger* operator->() const { return &ledger_; }
+
+ private:
+  Ledger& ledger_;
+  std::lock_guard<std::recursive_mutex> lock_;
+};
+
+memory::DebugOptions debug;
+
+const std::string* intern(std::string path) {
+  static std::mutex mutex;
+  static auto* const paths = new std::set<std::string>;
+  const std::lock_guard lock(mutex);
+  return &*paths->insert(std::move(path)).first;
+}
+
+std::string out_of_memory_message(const Storage& wanted) {
+  const auto within = [](const std::string& scope) { return scope.empty() ? "" : " in " + scope; };
+  const memory::Usage usage = memory::usage(wanted.device);
+  std::ostringstream text;
+  text << "out of memory on " << wanted.device << ": " << format_bytes(wanted.bytes) << " more is needed"
+       << within(*wanted.scope) << ", with " << format_bytes(usage.live) << " in use and a limit of "
+       << format_bytes(memory::limit(wanted.device));
+  const std::vector<memory::Holding> held = memory::holdings(wanted.device);
+  for (const Role role : {Role::parameter, Role::gradient, Role::optimizer, Role::saved, Role::temporary}) {
+    if (usage.live_by_role[role] == 0) continue;
+    text << "\n  " << name_of(role) << ": " << format_bytes(usage.live_by_role[role]);
+    int listed = 0;
+    for (const memory::Holding& holding : held) {
+      if (holding.role != role || holding.scope.empty() || ++listed > 3) continue;
+      text << (listed == 1 ? ", of which " : ", ") << format_bytes(holding.bytes) << within(holding.scope);
+    }
+  }
+  return text.str();
+}
+
+}  // namespace
+
+std::string_view name_of(Role role) {
+  constexpr std::array kNames{"parameters", "gradients", "optimizer", "saved for backward", "temporaries"};
+  return kNames[static_cast<size_t>(role)];
+}
+
+const std::string*& detail::current_scope() {
+  thread_local const std::string* path = intern("");
+  return path;
+}
+
+Scope::Scope(std::string_view name) : outer_(detail::current_scope()) {
+  detail::current_scope() = intern((outer_->empty() ? "" : *outer_ + "/").append(name));
+}
+
+Scope::~Scope() { detail::current_scope() = outer_; }
+
+Storage::Storage(size_t size, Device where, Role role)
+    : bytes(size), device(where), scope(current_scope()), role_(role), isolated_(debug.isolate) {
+  const Locked ledger(device);
+  if (bytes == 0) return;
+  memory::Usage& usage = ledger->usage;
+  if (bytes <= ledger->limit && usage.live <= ledger->limit - bytes) {
+    data = isolated_ ? ledger->arena.pages().allocate_alone(bytes)
+                     : ledger->arena.allocate(bytes, ledger->limit);
+  }
+  if (data == nullptr) throw OutOfMemory(out_of_memory_message(*this));
+  ledger->blocks.insert(this);
+  usage.live += bytes;
+  usage.live_by_role[role] += bytes;
+  if (usage.live > usage.peak) memory::reset_peak(device);
+  // All ones is a NaN in every floating type.
+  if (debug.poison && device == Device::cpu) std::memset(data, 0xFF, bytes);
+  if (debug.poison && device == Device::cuda) gpu::set_bytes(data, 0xFF, bytes);
+}
+
+// On the GPU, kernels may still be using the block. That is safe: its next user queues on the same stream.
+Storage::~Storage() {
+  if (bytes == 0) return;
+  const Locked ledger(device);
+  isolated_ ? ledger->arena.pages().free_alone(data) : ledger->arena.free(data, bytes);
+  ledger->blocks.erase(this);
+  ledger->usage.live -= bytes;
+  ledger->usage.live_by_role[role()] -= bytes;
+}
+
+void Storage::change_savers(int change) {
+  const Locked ledger(device);
+  ledger->usage.live_by_role[role()] -= bytes;
+  savers_ += change;
+  ledger->usage.live_by_role[role()] += bytes;
+}
+
+namespace memory {
+
+Usage usage(Device device) {
+  const Locked ledger(device);
+  Usage result = ledger->usage;
+  result.reserved = ledger->arena.reserved();
+  return result;
+}
+
+std::vector<Holding> holdings(Device device) {
+  const Locked ledger(device);
+  std::map<std::pair<std::string, Role>, size_t> totals;
+  for (const Storage* block : ledger->blocks) totals[{*block->scope, block->role()}] += block->bytes;
+  std::vector<Holding> result;
+  result.reserve(totals.size());
+  for (const auto& [key, bytes] : totals) result.push_back({key.first, key.second, bytes});
+  std::stable_sort(result.begin(), result.end(), [](auto& a, auto& b) { return a.bytes > b.bytes; });
+  return result;
+}
+
+void reset_peak(Device device) {
+  const Locked ledger(device);
+  ledger->usage.peak = ledger->usage.live;
+  ledger->usage.peak_by_role = ledger->usage.live_by_role;
+}
+
+void release_cache(Device device) { Locked(device)->arena.trim(); }
+size_t limit(Device device) { return Locked(device)->limit; }
+void set_debug(const DebugOptions& options) { debug = options; }
+
+void set_limit(Device device, size_t bytes) {
+  const Locked ledger(device);
+  ledger->limit = std::min(bytes, ledger->arena.pages().capacity());
+}
+
+}  // namespace memory
+}  // namespace ft

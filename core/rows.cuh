@@ -1,0 +1,78 @@
+#pragma once
+
+#include "flashtape/core/gpu.cuh"
+#include "flashtape/core/rows.h"
+
+namespace ft::detail {
+
+// A row belongs to the threads along x: one warp, or the whole block. Each takes V elements at a time.
+// Passes after the first find the row in cache.
+template <class T, int V>
+struct GpuRow {
+  int64_t index;
+  int width;
+
+  __device__ bool leader() const { return threadIdx.x == 0; }
+
+  template <class F, class... In>
+  __device__ float sum(F f, const In*... in) const {
+    return reduce(gpu::Plus(), 0.F, f, in...);
+  }
+
+  template <class F, class... In>
+  __device__ float max(F f, const In*... in) const {
+    return reduce(gpu::Max(), -kInfinity<float>, f, in...);
+  }
+
+  template <class F, class... In>
+  __device__ void map(T* out, F f, const In*... in) const {
+#pragma unroll 3
+    for (int j = threadIdx.x * V; j < width; j += blockDim.x * V) {
+      Pack<T, V> result;
+      each(
+          j, [&](int i, float value) { result.at[i] = narrow<T>(value); }, f, load<V>(in + j)...);
+      store(out + j, result);
+    }
+  }
+
+ private:
+  template <class Take, class F, class... Packs>
+  __device__ static void each(int j, Take take, F f, const Packs&... packs) {
+#pragma unroll
+    for (int i = 0; i < V; ++i) take(i, f(j + i, widen(packs.at[i])...));
+  }
+
+  template <class Combine, class F, class... In>
+  __device__ float reduce(Combine combine, float identity, F f, const In*... in) const {
+    float total = identity;
+#pragma unroll 3
+    for (int j = threadIdx.x * V; j < width; j += blockDim.x * V) {
+      each(
+          j, [&](int, float value) { total = combine(total, value); }, f, load<V>(in + j)...);
+    }
+    total = gpu::warp_reduce(total, combine);
+    if (blockDim.x == 32) return total;
+    __shared__ float of_warp[32];
+    const unsigned lane = threadIdx.x % 32;
+    __syncthreads();  // the last reduction has been read
+    if (lane == 0) of_warp[threadIdx.x / 32] = total;
+    __syncthreads();
+    return gpu::warp_reduce(lane < blockDim.x / 32 ? of_warp[lane] : identity, combine);
+  }
+};
+
+template <int V, class Formula>
+__global__ void __launch_bounds__(1024, 1) rows_kernel(int64_t count, int width, Formula formula) {
+  const int64_t index = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
+  if (index < count) formula(GpuRow<typename Formula::Element, V>{index, width});
+}
+
+template <class Formula>
+void Rows<Formula>::cuda() const {
+  constexpr int kWide = kPackSize<typename Formula::Element>;
+  const dim3 threads = width <= 2048 ? dim3(32, 4) : dim3(width <= 16384 ? 256 : 1024);
+  gpu::launch(width % kWide == 0 ? rows_kernel<kWide, Formula> : rows_kernel<1, Formula>,
+              {ceil_div(count, threads.y), threads}, count, width, formula);
+}
+
+}  // namespace ft::detail

@@ -1,0 +1,69 @@
+// Kernels that work along the rows of dense tensors, written once for both devices. The formula is a struct
+// whose operator() takes a Row and calls, with pointers to that row's elements:
+//   row.sum(f, in...), row.max(f, in...)   to reduce f(j, in[j]...) over the row
+//   row.map(out, f, in...)                 to set out[j] = f(j, in[j]...)
+// On the GPU many threads run the formula together (rows.cuh), so only row.leader() stores single values.
+#pragma once
+
+#include <climits>
+
+#include "flashtape/core/kernel.h"
+
+namespace ft::detail {
+
+template <class T>
+struct CpuRow {
+  int64_t index;
+  int width;
+
+  bool leader() const { return true; }
+
+  template <class F, class... In>
+  Real<T> sum(F f, const In*... in) const {
+    Real<T> total = 0;
+#pragma omp simd reduction(+ : total)
+    for (int j = 0; j < width; ++j) total += f(j, widen(in[j])...);
+    return total;
+  }
+
+  template <class F, class... In>
+  Real<T> max(F f, const In*... in) const {
+    Real<T> most = -kInfinity<Real<T>>;
+#pragma omp simd reduction(max : most)
+    for (int j = 0; j < width; ++j) most = math::max(f(j, widen(in[j])...), most);
+    return most;
+  }
+
+  template <class F, class... In>
+  void map(T* out, F f, const In*... in) const {
+#pragma omp simd
+    for (int j = 0; j < width; ++j) out[j] = narrow<T>(f(j, widen(in[j])...));
+  }
+};
+
+template <class Formula>
+struct Rows {
+  int64_t count;
+  int width;
+  Formula formula;
+
+  void cpu() const {
+    parallel_for(count, width, [&](int64_t begin, int64_t end) { run_range(begin, end); });
+  }
+  void cuda() const;
+
+  [[gnu::flatten]] void run_range(int64_t begin, int64_t end) const {
+    const Formula local = formula;  // a copy that no store can alias
+    for (int64_t i = begin; i < end; ++i) local(CpuRow<typename Formula::Element>{i, width});
+  }
+};
+
+// Runs `formula` on each row (the last dimension) of a tensor like `x`.
+template <class Formula>
+void for_each_row(const Tensor& x, const Formula& formula) {
+  require(x.dim(-1) <= INT_MAX / 2, "a row can have at most 2^30 elements, got ", x);
+  const Rows<Formula> kernel{x.shape().numel(0, x.rank() - 1), static_cast<int>(x.dim(-1)), formula};
+  run_as<typename Formula::Element>(x.device(), kernel);
+}
+
+}  // namespace ft::detail

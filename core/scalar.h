@@ -1,0 +1,149 @@
+// Arithmetic on single elements, for code that is written once for both devices. The CPU versions have no
+// branch or call, so that loops over them vectorise.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+
+#include "flashtape/core/dtype.h"
+
+#ifdef __CUDACC__
+#define FT_HOST_DEVICE __host__ __device__ __forceinline__
+#else
+#define FT_HOST_DEVICE [[gnu::always_inline]] inline
+#endif
+
+namespace ft::detail {
+
+// The type that arithmetic on stored type T is done in.
+template <class T>
+using Real = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+template <class R>
+constexpr R kInfinity = std::numeric_limits<R>::infinity();
+
+template <class To, class From>
+FT_HOST_DEVICE To bit_cast(From from) {
+  To to;
+  memcpy(&to, &from, sizeof(to));
+  return to;
+}
+
+// A stored value as the type that arithmetic uses.
+template <class T>
+FT_HOST_DEVICE T widen(T x) {
+  return x;
+}
+
+FT_HOST_DEVICE float widen(BFloat16 x) { return bit_cast<float>(uint32_t{x.bits} << 16); }
+
+FT_HOST_DEVICE float widen(Float16 x) {
+#ifdef __CUDA_ARCH__
+  float y;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits));
+  return y;
+#else
+  const uint32_t magnitude = x.bits & 0x7FFFU;
+  const float finite = magnitude < 0x400 ? static_cast<float>(magnitude) * 0x1p-24F
+                                         : bit_cast<float>((magnitude << 13) + (112U << 23));
+  const uint32_t bits = magnitude >= 0x7C00 ? magnitude << 13 | 0x7F800000 : bit_cast<uint32_t>(finite);
+  return bit_cast<float>(bits | (x.bits & 0x8000U) << 16);
+#endif
+}
+
+// A value as stored type T, rounded to nearest even.
+template <class T, class R>
+FT_HOST_DEVICE T narrow(R x) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    const auto y = static_cast<float>(x);
+#ifdef __CUDA_ARCH__
+    T result;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(result.bits) : "f"(y));
+    return result;
+#else
+    const auto bits = bit_cast<uint32_t>(y);
+    return {static_cast<uint16_t>(y != y ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)};
+#endif
+  } else if constexpr (std::is_same_v<T, Float16>) {
+    const auto y = static_cast<float>(x);
+#ifdef __CUDA_ARCH__
+    T result;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(result.bits) : "f"(y));
+    return result;
+#else
+    // Adding a power of two that is 2^13 times larger makes the FPU round to f16's last place.
+    const uint32_t magnitude = bit_cast<uint32_t>(y) & 0x7FFFFFFF;
+    const uint32_t exponent = magnitude >> 23 < 113 ? 113 : magnitude >> 23;
+    const uint32_t shifter = (exponent + 13) << 23;
+    const uint32_t units =
+        bit_cast<uint32_t>(bit_cast<float>(magnitude) + bit_cast<float>(shifter)) - shifter;
+    const uint32_t bits = y != y ? 0x7E00 : exponent > 142 ? 0x7C00 : ((exponent - 113) << 10) + units;
+    return {static_cast<uint16_t>(bits | (bit_cast<uint32_t>(y) >> 16 & 0x8000))};
+#endif
+  } else {
+    return static_cast<T>(x);
+  }
+}
+
+// V neighbouring elements, which the GPU moves in one access.
+template <class T, int V>
+struct alignas(sizeof(T) * V < 16 ? sizeof(T) * V : 16) Pack {
+  T at[V];
+};
+
+template <class T>
+constexpr int kPackSize = 16 / sizeof(T);
+
+template <int V, class T>
+FT_HOST_DEVICE Pack<T, V> load(const T* from) {
+  return *reinterpret_cast<const Pack<T, V>*>(from);
+}
+
+template <class T, int V>
+FT_HOST_DEVICE void store(T* to, const Pack<T, V>& pack) {
+  *reinterpret_cast<Pack<T, V>*>(to) = pack;
+}
+
+namespace math {
+
+template <class R>
+FT_HOST_DEVICE R max(R a, R b) {
+  return a > b ? a : b;
+}
+
+template <class R>
+FT_HOST_DEVICE R min(R a, R b) {
+  return a < b ? a : b;
+}
+
+FT_HOST_DEVICE double exp(double x) { return std::exp(x); }
+
+// Within a few units in the last place. Results under 3e-38 are flushed to zero.
+FT_HOST_DEVICE float exp(float x) {
+#ifdef __CUDA_ARCH__
+  return __expf(x);
+#else
+  // x = n ln 2 + r, so exp x = 2^(n-1) * 2 exp r. Adding 1.5 * 2^23 rounds n into the low bits.
+  const float shifted = x * 1.44269504F + 0x1.8p23F;
+  const float n = shifted - 0x1.8p23F;
+  const float r = x - n * 0.693359375F + n * 2.12194440e-4F;
+  const float series =
+      2 + r * (2 + r * (1 + r * (1.F / 3 + r * (1.F / 12 + r * (1.F / 60 + r * (1.F / 360))))));
+  const float y = series * bit_cast<float>((bit_cast<uint32_t>(shifted) + 126) << 23);
+  return x < -86.5F ? 0 : x > 88.8F ? kInfinity<float> : y;
+#endif
+}
+
+template <class R>
+FT_HOST_DEVICE R sigmoid(R x) {
+#ifdef __CUDA_ARCH__
+  return __fdividef(1, 1 + exp(-x));
+#else
+  return 1 / (1 + exp(-x));
+#endif
+}
+
+}  // namespace math
+}  // namespace ft::detail

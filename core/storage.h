@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+#include "flashtape/core/memory.h"
+
+namespace ft::detail {
+
+// The path of this thread's innermost Scope. Paths are interned and never freed.
+const std::string*& current_scope();
+
+// A block of memory and its entry in the ledger. Tensors share it by reference count.
+class Storage {
+ public:
+  Storage(size_t size, Device where, Role role);
+  Storage(const Storage&) = delete;
+  Storage& operator=(const Storage&) = delete;
+  ~Storage();
+
+  // A temporary is booked as saved while any tape node keeps it, and once however many do.
+  void change_savers(int change);
+  Role role() const { return role_ == Role::temporary && savers_ > 0 ? Role::saved : role_; }
+
+  const size_t bytes;
+  const Device device;
+  const std::string* const scope;
+  void* data = nullptr;
+  uint64_t version = 0;  // counts writes, so that a tape can tell that what it saved has changed
+
+ private:
+  Role role_;
+  int savers_ = 0;
+  bool isolated_ = false;
+};
+
+}  // namespace ft::detail

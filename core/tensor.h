@@ -1,0 +1,115 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "flashtape/core/device.h"
+#include "flashtape/core/dtype.h"
+#include "flashtape/core/memory.h"
+#include "flashtape/core/shape.h"
+
+namespace ft {
+namespace detail {
+class Storage;
+}
+
+// A view of shared memory: copying a Tensor copies the view, and clone() copies the elements.
+// It knows nothing of gradients; Var adds those.
+class Tensor {
+ public:
+  Tensor() = default;  // undefined: it stands for "no tensor"
+
+  // Contiguous and uninitialised.
+  static Tensor empty(const Shape& shape, DType dtype = DType::f32, Device device = Device::cpu,
+                      Role role = Role::temporary);
+  static Tensor like(const Tensor& other) { return empty(other.shape(), other.dtype(), other.device()); }
+  static Tensor full(const Shape& shape, double value, DType dtype = DType::f32, Device device = Device::cpu);
+  static Tensor zeros(const Shape& shape, DType dtype = DType::f32, Device device = Device::cpu) {
+    return full(shape, 0, dtype, device);
+  }
+  // A copy of `values`, in row-major order.
+  template <class T>
+  static Tensor from(const std::vector<T>& values, const Shape& shape, Device device = Device::cpu) {
+    require(static_cast<int64_t>(values.size()) == shape.numel(), "Tensor::from: shape ", shape, " needs ",
+            shape.numel(), " values, got ", values.size());
+    const Tensor result = empty(shape, dtype_of<T>());
+    std::copy(values.begin(), values.end(), result.mutable_data<T>());
+    return result.to(device);
+  }
+
+  bool defined() const { return storage_ != nullptr; }
+  const Shape& shape() const { return shape_; }
+  const Shape& strides() const { return strides_; }  // in elements
+  int rank() const { return shape_.rank(); }
+  int64_t dim(int dim) const { return shape_[dim]; }
+  int64_t numel() const { return shape_.numel(); }
+  size_t bytes() const { return static_cast<size_t>(numel()) * size_of(dtype_); }
+  DType dtype() const { return dtype_; }
+  Device device() const;
+  bool is_contiguous() const;
+
+  // Views, which share this tensor's memory.
+  Tensor permute(const Shape& order) const;
+  Tensor transpose(int a, int b) const;
+  Tensor slice(int dim, int64_t begin, int64_t end) const;
+  Tensor select(int dim, int64_t index) const;  // drops the dimension
+  Tensor broadcast_to(const Shape& shape) const;
+  // A view if the strides allow one, else a copy. One size may be -1.
+  Tensor reshape(Shape shape) const;
+
+  // These return the tensor itself if it is already as asked.
+  Tensor contiguous() const { return is_contiguous() ? *this : clone(); }
+  Tensor to(DType dtype) const;
+  Tensor to(Device device) const;
+  Tensor clone() const;
+
+  // In place. `source` is broadcast, converted and moved between devices as needed.
+  void fill(double value) const;
+  void copy_from(const Tensor& source) const;
+  void add_from(const Tensor& source) const;
+
+  // Reads on the host, which wait for the GPU.
+  double item() const;
+  template <class T = float>
+  std::vector<T> to_vector() const {
+    const Tensor host = to(Device::cpu).to(dtype_of<T>()).contiguous();
+    return {host.data<T>(), host.data<T>() + numel()};
+  }
+
+  // The first element, in the device's memory. Writers take the mutable pointer, which marks the memory as
+  // changed for any tape that saved it.
+  const void* raw() const;
+  void* mutable_raw() const;
+  template <class T>
+  const T* data() const {
+    require(dtype_ == dtype_of<T>(), "Tensor::data: asked for ", dtype_of<T>(), " elements of ", *this);
+    return static_cast<const T*>(raw());
+  }
+  template <class T>
+  T* mutable_data() const {
+    data<T>();
+    return static_cast<T*>(mutable_raw());
+  }
+
+  // For the tape. Not part of the stable interface.
+  const std::shared_ptr<detail::Storage>& storage() const;
+
+  // Writes "f32 [2, 3] on cpu".
+  friend std::ostream& operator<<(std::ostream& out, const Tensor& tensor);
+
+ private:
+  std::shared_ptr<detail::Storage> storage_;
+  int64_t offset_ = 0;  // in elements
+  Shape shape_;
+  Shape strides_;
+  DType dtype_ = DType::f32;
+};
+
+// Argument checks for ops, which name `op` in their errors.
+void require_floating(const char* op, const Tensor& x);
+// The same floating dtype, and the same device.
+void require_alike(const char* op, const Tensor& a, const Tensor& b);
+
+}  // namespace ft

@@ -1,0 +1,81 @@
+#include "flashtape/core/tensor_fill.h"
+
+#include "flashtape/core/gpu.h"
+
+namespace ft {
+namespace {
+
+void require_writable(const char* op, const Tensor& x) {
+  for (int d = 0; d < x.rank(); ++d) {
+    require(x.dim(d) <= 1 || x.strides()[d] != 0 || x.numel() == 0, op,
+            ": cannot write to a broadcast view (", x, ")");
+  }
+}
+
+// `source` on the device of `target`, and in memory that writing to `target` cannot change.
+Tensor readable_beside(const Tensor& target, const Tensor& source) {
+  return source.storage() == target.storage() ? source.clone() : source.to(target.device());
+}
+
+}  // namespace
+
+void detail::Fill::cpu() const {
+  dispatch(dtype, [&]<class T>() { map_on_cpu<T, T>(walk, Constant{value}, std::index_sequence<>()); });
+}
+
+void detail::Convert::cpu() const {
+  dispatch(to, [&]<class To>() {
+    dispatch(from, [&]<class From>() { map_on_cpu<To, From>(walk, Identity(), std::index_sequence<0>()); });
+  });
+}
+
+void Tensor::fill(double value) const {
+  detail::run(device(), detail::Fill{detail::Walk(*this, {}), dtype_, value});
+}
+
+void Tensor::copy_from(const Tensor& source) const {
+  require_writable("copy_from", *this);
+  const bool has_gpu_form = source.dtype() != DType::f64 || device() == Device::cpu;
+  const Tensor from = readable_beside(*this, has_gpu_form ? source : source.to(dtype_));
+  detail::run(device(), detail::Convert{detail::Walk(*this, {&from, 1}), dtype_, from.dtype()});
+}
+
+void Tensor::add_from(const Tensor& source) const {
+  require_floating("add_from", *this);
+  require_writable("add_from", *this);
+  detail::map_into(*this, detail::Sum(), *this, readable_beside(*this, source.to(dtype_)));
+}
+
+Tensor Tensor::full(const Shape& shape, double value, DType dtype, Device device) {
+  Tensor result = empty(shape, dtype, device);
+  result.fill(value);
+  return result;
+}
+
+Tensor Tensor::clone() const {
+  Tensor result = like(*this);
+  result.copy_from(*this);
+  return result;
+}
+
+Tensor Tensor::to(DType dtype) const {
+  if (dtype == dtype_) return *this;
+  Tensor result = empty(shape_, dtype, device());
+  result.copy_from(*this);
+  return result;
+}
+
+Tensor Tensor::to(Device device) const {
+  if (device == this->device()) return *this;
+  Tensor result = empty(shape_, dtype_, device);
+  const auto transfer = device == Device::cuda ? detail::gpu::upload : detail::gpu::download;
+  if (numel() > 0) transfer(result.mutable_raw(), contiguous().raw(), bytes());
+  return result;
+}
+
+double Tensor::item() const {
+  require(defined() && numel() == 1, "item: expected one element, got ", *this);
+  return to_vector<double>()[0];
+}
+
+}  // namespace ft

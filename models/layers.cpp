@@ -1,0 +1,23 @@
+#include "flashtape/models/layers.h"
+
+#include "flashtape/core/random.h"
+#include "flashtape/ops/matmul/matmul.h"
+#include "flashtape/ops/norm/norm.h"
+
+namespace ft {
+
+Linear::Linear(Parameters& parameters, const std::string& name, int64_t in, int64_t out, bool with_bias,
+               double deviation)
+    : weight(parameters.add(name + ".weight",
+                            random::normal({out, in}, deviation, DType::f32, parameters.device()))),
+      bias(with_bias ? parameters.add(name + ".bias", Tensor::zeros({out})) : Var()) {}
+
+Var Linear::operator()(const Var& x) const { return linear(x, weight, bias); }
+
+LayerNorm::LayerNorm(Parameters& parameters, const std::string& name, int64_t width, bool with_bias)
+    : weight(parameters.add(name + ".weight", Tensor::full({width}, 1))),
+      bias(with_bias ? parameters.add(name + ".bias", Tensor::zeros({width})) : Var()) {}
+
+Var LayerNorm::operator()(const Var& x) const { return layer_norm(x, weight, bias); }
+
+}  // namespace ft

@@ -1,0 +1,80 @@
+// Each activation's value and slope, for both devices. R is float or double.
+#pragma once
+
+#include "flashtape/core/map.h"
+
+namespace ft::detail {
+
+template <class R>
+struct Exp {
+  FT_HOST_DEVICE static R value(R x) { return math::exp(x); }
+  FT_HOST_DEVICE static R slope(R x) { return math::exp(x); }
+};
+
+template <class R>
+struct Log {
+  FT_HOST_DEVICE static R value(R x) { return std::log(x); }
+  FT_HOST_DEVICE static R slope(R x) { return 1 / x; }
+};
+
+template <class R>
+struct Sqrt {
+  FT_HOST_DEVICE static R value(R x) { return std::sqrt(x); }
+  FT_HOST_DEVICE static R slope(R x) { return R(0.5) / std::sqrt(x); }
+};
+
+template <class R>
+struct Tanh {
+  FT_HOST_DEVICE static R value(R x) { return std::tanh(x); }
+  FT_HOST_DEVICE static R slope(R x) { return 1 - value(x) * value(x); }
+};
+
+template <class R>
+struct Sigmoid {
+  FT_HOST_DEVICE static R value(R x) { return math::sigmoid(x); }
+  FT_HOST_DEVICE static R slope(R x) { return value(x) * (1 - value(x)); }
+};
+
+template <class R>
+struct Relu {
+  FT_HOST_DEVICE static R value(R x) { return x < 0 ? 0 : x; }
+  FT_HOST_DEVICE static R slope(R x) { return x > 0 ? 1 : 0; }
+};
+
+template <class R>
+struct Silu {
+  FT_HOST_DEVICE static R value(R x) { return x * math::sigmoid(x); }
+  FT_HOST_DEVICE static R slope(R x) {
+    const R s = math::sigmoid(x);
+    return s + x * s * (1 - s);
+  }
+};
+
+// x (1 + tanh u) / 2 with u = sqrt(2/pi) (x + 0.044715 x^3), written as x sigmoid(2u): one exponential.
+template <class R>
+struct Gelu {
+  static constexpr R kLinear = R(1.5957691216057308);
+  static constexpr R kCubic = R(1.5957691216057308 * 0.044715);
+
+  FT_HOST_DEVICE static R gate(R x) { return math::sigmoid(x * (kLinear + kCubic * x * x)); }
+  FT_HOST_DEVICE static R value(R x) { return x * gate(x); }
+  FT_HOST_DEVICE static R slope(R x) {
+    const R s = gate(x);
+    return s + x * s * (1 - s) * (kLinear + 3 * kCubic * x * x);
+  }
+};
+
+// Mapped over x it is the forward pass; over x and dy, the backward pass.
+template <template <class> class Function>
+struct Activation {
+  template <class R>
+  FT_HOST_DEVICE R operator()(R x) const {
+    return Function<R>::value(x);
+  }
+  template <class R>
+  FT_HOST_DEVICE R operator()(R x, R dy) const {
+    return dy * Function<R>::slope(x);
+  }
+};
+
+}  // namespace ft::detail

@@ -1,0 +1,135 @@
+// flash2's vocabulary: tiles in shared memory that cp.async fills, and mma.sync products that read them
+// through ldmatrix.
+#pragma once
+
+#include "flashtape/ops/attention/fragment.cuh"
+
+namespace ft::detail::gpu::ampere {
+
+// Starts a copy to shared memory; if not `valid`, of zeros.
+__device__ inline void copy_16_bytes(void* to, const void* from, bool valid) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(valid ? 16 : 0));
+}
+
+__device__ inline void copy_float(float* to, const float* from, bool valid) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(valid ? 4 : 0));
+}
+
+// After this, every copy that the block has started has landed, and every warp has finished its reads.
+__device__ inline void await_copies() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+  __syncthreads();
+}
+
+// Part of a tile as a matrix, or as its transpose, from which a product takes 16 x 16 blocks.
+template <int kStride, bool kTransposed>
+struct View {
+  uint32_t corner;  // a shared address
+
+  __device__ View<kStride, !kTransposed> t() const { return {corner}; }
+
+  // ldmatrix reads four 8 x 8 quarters, and each lane points at one stored row of one of them.
+  __device__ void left(int m, int k, uint32_t (&out)[4]) const { read<kTransposed>(m, k, out); }
+  __device__ void right(int k, int n, uint32_t (&out)[4]) const { read<!kTransposed>(k, n, out); }
+
+ private:
+  template <bool kFlip>
+  __device__ void read(int row, int column, uint32_t (&out)[4]) const {
+    const int down = 16 * row + lane() / 8 % 2 * 8;
+    const int across = 16 * column + lane() / 16 * 8;
+    const int element =
+        kTransposed ? (across + lane() % 8) * kStride + down : (down + lane() % 8) * kStride + across;
+    if constexpr (kFlip) {
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+                   : "r"(corner + 2 * element));
+    } else {
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+                   : "r"(corner + 2 * element));
+    }
+  }
+};
+
+// Rows are padded by 16 bytes, so that the 8 rows of a quarter lie in different banks.
+template <class T, int kRows, int kColumns>
+struct alignas(16) Tile {
+  static constexpr int kStride = kColumns + 8;
+  static constexpr int kChunks = kColumns / 8;  // of 16 bytes, in a row
+  T at[kRows][kStride];
+
+  __device__ View<kStride, false> view(int row = 0, int column = 0) const {
+    return {shared_address(&at[row][column])};
+  }
+
+  // The whole block starts to copy `rows` x `columns` elements; the rest becomes zeros.
+  template <int kThreads>
+  __device__ void load(const T* from, int64_t stride, int rows, int columns) {
+    constexpr int kRowsAtOnce = kThreads / kChunks;
+    const int row = threadIdx.x / kChunks;
+    const int column = threadIdx.x % kChunks * 8;
+    const int rows_left = column < columns ? rows - row : 0;
+    from += row * stride + column;
+    unrolled<kRows / kRowsAtOnce>([&](int i) {
+      copy_16_bytes(&at[row + i * kRowsAtOnce][column], from, i * kRowsAtOnce < rows_left);
+      from += kRowsAtOnce * stride;
+    });
+  }
+
+  template <int M, int N>
+  __device__ void put(const Operand<M, N>& x, int row, int column = 0) {
+    x.each_pair(
+        [&](int i, int j, uint32_t pair) { *reinterpret_cast<uint32_t*>(&at[row + i][column + j]) = pair; });
+  }
+
+  // A warp writes its result to global memory, by way of its own rows of the tile so that stores are wide.
+  template <int M>
+  __device__ void write_through(const Operand<M, kColumns>& x, int row, T* to, int64_t stride, int rows,
+                                int columns) {
+    put(x, row);
+    __syncwarp();
+    const int column = lane() % kChunks * 8;
+    unrolled<M * kChunks / 32>([&](int step) {
+      const int i = step * (32 / kChunks) + lane() / kChunks;
+      if (i < rows && column < columns)
+        store(to + i * stride + column, detail::load<8>(&at[row + i][column]));
+    });
+  }
+};
+
+template <class T>
+__device__ void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#define FT_MMA(type)                                                    \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
+      ".f32 "                                                           \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                  \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    FT_MMA("bf16");
+  } else {
+    FT_MMA("f16");
+  }
+#undef FT_MMA
+}
+
+// c [M, N] += a [M, K] b [K, N], by one warp. `a` is a View or an Operand, and `b` a View.
+template <class T, int K, int M, int N, class Left, class Right>
+__device__ void multiply(Accumulator<M, N>& c, const Left& a, const Right& b) {
+  unrolled<K / 16>([&](int k) {
+    uint32_t left[M / 16][4];
+    unrolled<M / 16>([&](int m) { a.left(m, k, left[m]); });
+    unrolled<N / 16>([&](int n) {
+      uint32_t right[4];
+      b.right(k, n, right);
+      unrolled<M / 16>([&](int m) {
+        mma<T>(c.block[m][2 * n], left[m], right[0], right[1]);
+        mma<T>(c.block[m][2 * n + 1], left[m], right[2], right[3]);
+      });
+    });
+  });
+}
+
+}  // namespace ft::detail::gpu::ampere

@@ -1,0 +1,100 @@
+// softmax(scale * q k^T) v. One function and one options struct; every backend computes the same thing.
+#pragma once
+
+#include <cstdint>
+#include <iosfwd>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "flashtape/autograd/var.h"
+#include "flashtape/core/random.h"
+
+namespace ft {
+
+enum class Backend : uint8_t {
+  fused,    // the fastest fused backend that takes the call
+  unfused,  // matmul, softmax and matmul, which keeps the Tq x Tk probabilities for backward
+  tiled,    // fused, on either device, in any dtype
+  flash2,   // fused, on the tensor cores of Ampere and later
+};
+
+std::string_view name_of(Backend backend);
+Backend parse_backend(std::string_view name);
+std::ostream& operator<<(std::ostream& out, Backend backend);
+
+// Which keys j query i sees. The alignments differ only where Tq and Tk do.
+enum class Causal : uint8_t {
+  none,
+  bottom_right,  // j <= i + Tk - Tq, as decoding needs
+  top_left,      // j <= i, as in PyTorch
+};
+
+// Keeps the keys from `left` before to `right` after position i + Tk - Tq. -1 is unbounded.
+struct Window {
+  int64_t left = -1;
+  int64_t right = -1;
+};
+
+// Sequences of different lengths, laid end to end: sequence s has the rows from offsets[s] to offsets[s + 1].
+class Sequences {
+ public:
+  // The offsets start at 0 and never fall.
+  Sequences(std::vector<int32_t> offsets, Device device);
+
+  const std::vector<int32_t>& offsets() const { return offsets_; }
+  const Tensor& device_offsets() const { return device_offsets_; }
+  int32_t longest() const { return longest_; }
+
+ private:
+  std::vector<int32_t> offsets_;
+  Tensor device_offsets_;
+  int32_t longest_ = 0;
+};
+
+struct AttentionOptions {
+  Causal causal = Causal::none;
+  std::optional<double> scale{};  // 1 / sqrt(D) unless given
+  Window window{};
+  double dropout = 0;  // on the probabilities; rounded to a multiple of 1/256
+  Backend backend = Backend::fused;
+  // With both, q is [total queries, Hq, D], and k and v are [total keys, Hkv, D].
+  std::optional<Sequences> query_sequences{};
+  std::optional<Sequences> key_sequences{};
+};
+
+// q is [B, Tq, Hq, D], and k and v are [B, Tk, Hkv, D], with any strides; the result is shaped like q.
+// Hq is a multiple of Hkv, and D is from 1 to 256. A query that sees no key gives zeros.
+// A fused backend saves q, k, v, the result, and two numbers a row.
+Var attention(const Var& q, const Var& k, const Var& v, const AttentionOptions& options = {});
+
+// The same on one tensor [B, T, Hq + 2 Hkv, D] that holds the heads of q, then k, then v, as one linear layer
+// makes them. A fused backend reads it, and writes its gradient, in place.
+Var packed_attention(const Var& qkv, int64_t kv_heads, const AttentionOptions& options = {});
+
+// The backend that a call would use. Throws, with the reason, if a named one cannot take it.
+Backend choose_backend(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options);
+
+// From the ledger: what live tapes keep for attention beyond q, k, v and o.
+size_t attention_saved_bytes(Device device);
+
+// The two halves of the fused op, without a tape.
+struct AttentionState {
+  Tensor o;
+  // [B, Hq, Tq], or [Hq, total queries], in f32 (f64 for f64). l is the sum of exp(score - m) before dropout,
+  // and m is the row's largest score or a little less. A row with no key has (-infinity, 0).
+  Tensor m, l;
+  random::Stream dropout{};
+};
+
+struct AttentionGradients {
+  Tensor dq, dk, dv;
+};
+
+AttentionState attention_forward(const Tensor& q, const Tensor& k, const Tensor& v,
+                                 const AttentionOptions& options = {});
+AttentionGradients attention_backward(const Tensor& q, const Tensor& k, const Tensor& v,
+                                      const AttentionState& state, const Tensor& d_o,
+                                      const AttentionOptions& options = {});
+
+}  // namespace ft

@@ -1,0 +1,171 @@
+// FlashAttention-2 backward. A block owns 128 keys, with their dK and dV in registers, and streams Q and dO
+// past them. It computes S^T and dP^T, keys down and queries across, so that P^T and dS^T feed dV and dK
+// straight from the registers. Only dS passes through shared memory, for dQ, which sums over all the warps.
+#include "flashtape/ops/attention/ampere.cuh"
+#include "flashtape/ops/attention/scores.cuh"
+#include "flashtape/ops/attention/tensor_core.cuh"
+
+namespace ft::detail {
+namespace {
+
+using namespace gpu;
+using namespace gpu::ampere;
+
+constexpr int kKeys = 128;
+constexpr int kQueries = 64;
+
+#ifndef BWD_KEYS64
+#define BWD_KEYS64 32
+#define BWD_STEP64 16
+#define BWD_STEP128 32
+#endif
+// dK and dV take half of a thread's registers. What is left decides how many queries it scores at a time.
+template <int D>
+constexpr int kWarpKeys = D == 128  ? 16
+                          : D == 64 ? BWD_KEYS64
+                                    : 32;
+template <int D>
+constexpr int kStep = D == 64    ? BWD_STEP64
+                      : D == 128 ? BWD_STEP128
+                                 : 32;
+template <int D>
+constexpr int kThreads = kKeys / kWarpKeys<D> * 32;
+
+// Under 99 KiB, the most that Ada gives a block.
+template <class T, int D>
+struct Shared {
+  Tile<T, kKeys, D> k;
+  union {
+    Tile<T, kKeys, D> v;  // only on its way to the registers; and dV on its way out
+    struct {
+      Tile<T, kQueries, D> q, d_o;
+    } streamed;
+  };
+  Tile<T, kKeys, kQueries> ds_t;
+  RowTerms<kQueries> terms;
+};
+
+__device__ void add_pair(float* to, float first, float second) {
+#if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12010
+  atomicAdd(reinterpret_cast<float2*>(to), make_float2(first, second));
+#else
+  atomicAdd(to, first);
+  atomicAdd(to + 1, second);
+#endif
+}
+
+template <class T, int D, bool kDropout>
+__global__ void __launch_bounds__(kThreads<D>, 256 / kThreads<D>)
+    flash2_backward_kernel(const __grid_constant__ FusedCall call, BackwardWorkspace workspace,
+                           Schedule schedule, float scale) {
+  constexpr int kBlock = kThreads<D>;
+  auto& shared = shared_memory<Shared<T, D>>();
+  auto& q = shared.streamed.q;
+  auto& d_o = shared.streamed.d_o;
+  const Schedule::Work work = schedule[blockIdx.x];
+  const int b = work.sequence;
+  const Sequence sequence = call.sequence(b);
+  const BandedMatrix scores_t = sequence.scores.transposed();
+  const int block_key = work.rank * kKeys;
+  if (block_key >= scores_t.rows) return;
+  const int warp = threadIdx.x / 32;
+  const int warp_row = warp * kWarpKeys<D>;
+  const int key = block_key + warp_row;
+
+  const auto key_rows = [&](const Strided& x, int first) {
+    return x.at<T>(b, sequence.first_key + first, work.head);
+  };
+  shared.k.template load<kBlock>(key_rows(call.k, block_key), call.k.row, scores_t.rows - block_key,
+                                 call.dim);
+  shared.v.template load<kBlock>(key_rows(call.v, block_key), call.v.row, scores_t.rows - block_key,
+                                 call.dim);
+  await_copies();
+  Operand<kWarpKeys<D>, D> v;
+  unrolled<kWarpKeys<D> / 16>(
+      [&](int m) { unrolled<D / 16>([&](int d) { shared.v.view(warp_row).left(m, d, v.block[m][d]); }); });
+  __syncthreads();
+
+  const auto load_queries = [&](int head, int query) {
+    const int rows = scores_t.columns - query;
+    q.template load<kBlock>(call.q.at<T>(b, sequence.first_query + query, head), call.q.row, rows, call.dim);
+    d_o.template load<kBlock>(call.d_o.at<T>(b, sequence.first_query + query, head), call.d_o.row, rows,
+                              call.dim);
+    if (const int i = threadIdx.x; i < kQueries) {
+      const float* from = workspace.terms + call.first_statistic(sequence, head) + query + i;
+      unrolled<3>(
+          [&](int t) { copy_float(&shared.terms.term[t][i], from + t * call.statistics(), i < rows); });
+    }
+  };
+
+  Accumulator<kWarpKeys<D>, D> dk{}, dv{};
+  const float keep_scale = call.dropout.keep_scale();
+  QueryTiles<kQueries> tile(call, scores_t, work.head, block_key, kKeys);
+  if (!tile.done()) load_queries(tile.head, tile.query);
+  while (!tile.done()) {
+    const int head = tile.head, query = tile.query;
+    await_copies();
+    const bool huge = shared.terms.any_huge();
+#pragma unroll 1
+    for (int i = 0; i < kQueries; i += kStep<D>) {
+      Accumulator<kWarpKeys<D>, kStep<D>> p_t{}, ds_t{};
+      multiply<T, D>(p_t, shared.k.view(warp_row), q.view(i).t());
+      multiply<T, D>(ds_t, v, d_o.view(i).t());
+      mask(p_t, scores_t, key, query + i);
+      shared.terms.probabilities(p_t, i, scale, huge);
+      if constexpr (kDropout) {
+        for_dropped<true>(p_t, DropoutMask(call.dropout, b, head), key, query + i, [](float& p) { p = -p; });
+      }
+      shared.terms.template score_gradients<kDropout>(p_t, ds_t, i, keep_scale);
+      const auto ds_rounded = ds_t.template rounded<T>();
+      shared.ds_t.put(ds_rounded, warp_row, i);
+      multiply<T, kStep<D>>(dv, p_t.template rounded<T>(), d_o.view(i));
+      multiply<T, kStep<D>>(dk, ds_rounded, q.view(i));
+    }
+    const int64_t first_row = call.first_statistic(sequence, head) + query;
+    if (workspace.turns != nullptr && threadIdx.x == 0) {
+      workspace.await_turn(first_row, work.rank - sequence.scores.columns_of(query, kQueries).begin / kKeys);
+    }
+    __syncthreads();
+
+    // The next Q and dO arrive while dQ is computed, in two rows of warps.
+    if (tile.advance(); !tile.done()) load_queries(tile.head, tile.query);
+    constexpr int kWarpColumns = D / (kBlock / 64);
+    const int row = warp % 2 * 32, column = warp / 2 * kWarpColumns;
+    Accumulator<32, kWarpColumns> dq{};
+    multiply<T, kKeys>(dq, shared.ds_t.view(0, row).t(), shared.k.view(0, column));
+    float* to = workspace.dq + (first_row + row + lane_row()) * call.dim + column + lane_column();
+    const int rows = scores_t.columns - query - row - lane_row();
+    dq.each([&](float& x, int r, int c) {
+      if (c % 2 == 0 && 8 * r < rows && column + c < call.dim)
+        add_pair(to + 8 * r * call.dim + c, x, dq.at(r, c + 1));
+    });
+    if (workspace.turns != nullptr) {
+      __syncthreads();
+      if (threadIdx.x == 0) workspace.end_turn(first_row);
+    }
+  }
+
+  __syncthreads();
+  dk.scale(scale);
+  dv.scale(keep_scale);
+  shared.k.write_through(dk.template rounded<T>(), warp_row, key_rows(call.dk, key), call.dk.row,
+                         scores_t.rows - key, call.dim);
+  shared.v.write_through(dv.template rounded<T>(), warp_row, key_rows(call.dv, key), call.dv.row,
+                         scores_t.rows - key, call.dim);
+}
+
+}  // namespace
+
+void Flash2Backward::cuda() const {
+  const int64_t streamed_bytes = int64_t{8} * call.queries * call.dim * call.group();  // Q, dO and dQ
+  const Schedule schedule(call.batch, call.kv_heads, ceil_div(call.keys, kKeys), streamed_bytes);
+  with_backward_workspace(call, [&](const BackwardWorkspace& workspace) {
+    dispatch_kernel<32, 64, 128>(call, [&]<class T, int D, bool kDropout>() {
+      static_assert(sizeof(Shared<T, D>) <= 99 * 1024);
+      launch(flash2_backward_kernel<T, D, kDropout>, {schedule.size(), kThreads<D>, sizeof(Shared<T, D>)},
+             call, workspace, schedule, float(call.scale));
+    });
+  });
+}
+
+}  // namespace ft::detail

@@ -1,0 +1,88 @@
+// FlashAttention-2 forward. A block owns 128 queries, 32 to a warp, and streams K and V past them. S and P
+// live only in registers. One buffer for K and one for V suffice: each is refilled while the other is in use.
+#include "flashtape/ops/attention/ampere.cuh"
+#include "flashtape/ops/attention/scores.cuh"
+#include "flashtape/ops/attention/tensor_core.cuh"
+
+namespace ft::detail {
+namespace {
+
+using namespace gpu;
+using namespace gpu::ampere;
+
+constexpr int kThreads = 128;
+constexpr int kWarpQueries = 32;
+constexpr int kQueries = kWarpQueries * kThreads / 32;
+
+template <class T, int D>
+struct Shared {
+#ifndef FWD_KEYS64
+#define FWD_KEYS64 64
+#endif
+  static constexpr int kKeys = D == 64 ? FWD_KEYS64 : 64;
+  Tile<T, kQueries, D> q;
+  Tile<T, kKeys, D> k, v;
+};
+
+template <class T, int D, bool kDropout>
+__global__ void __launch_bounds__(kThreads, 2)
+    flash2_forward_kernel(const __grid_constant__ FusedCall call, Schedule schedule, float scale) {
+  constexpr int kKeys = Shared<T, D>::kKeys;
+  auto& shared = shared_memory<Shared<T, D>>();
+  const auto [b, head, rank] = schedule[blockIdx.x];
+  const Sequence sequence = call.sequence(b);
+  const BandedMatrix& scores = sequence.scores;
+  const int block_query = (schedule.tiles() - 1 - rank) * kQueries;
+  if (block_query >= scores.rows) return;
+  const int warp_row = threadIdx.x / 32 * kWarpQueries;
+  const int query = block_query + warp_row;
+
+  const auto load_keys = [&, b = b, kv_head = head / call.group()](auto& tile, const Strided& x, int key) {
+    tile.template load<kThreads>(x.at<T>(b, sequence.first_key + key, kv_head), x.row, scores.columns - key,
+                                 call.dim);
+  };
+  const Range keys = scores.columns_of(block_query, kQueries);
+  const int first_key = keys.begin / kKeys * kKeys;
+  if (keys.size() > 0) {
+    shared.q.template load<kThreads>(call.q.at<T>(b, sequence.first_query + block_query, head), call.q.row,
+                                     scores.rows - block_query, call.dim);
+    load_keys(shared.k, call.k, first_key);
+  }
+
+  Accumulator<kWarpQueries, D> o{};
+  OnlineSoftmax<kWarpQueries> softmax(scale);
+  const DropoutMask dropout(call.dropout, b, head);
+  for (int key = first_key; key < keys.end; key += kKeys) {
+    await_copies();
+    load_keys(shared.v, call.v, key);
+    Accumulator<kWarpQueries, kKeys> s{};
+    multiply<T, D>(s, shared.q.view(warp_row), shared.k.view().t());
+
+    await_copies();
+    if (key + kKeys < keys.end) load_keys(shared.k, call.k, key + kKeys);
+    mask(s, scores, query, key);
+    if (softmax.update(s)) softmax.correct(o);
+    if constexpr (kDropout) for_dropped<false>(s, dropout, query, key, [](float& p) { p = 0; });
+    multiply<T, kKeys>(o, s.template rounded<T>(), shared.v.view());
+  }
+
+  const int64_t statistic = call.first_statistic(sequence, head) + query;
+  softmax.finish(o, call.dropout.keep_scale(), static_cast<float*>(call.m) + statistic,
+                 static_cast<float*>(call.l) + statistic, scores.rows - query);
+  shared.q.write_through(o.template rounded<T>(), warp_row,
+                         call.o.at<T>(b, sequence.first_query + query, head), call.o.row, scores.rows - query,
+                         call.dim);
+}
+
+}  // namespace
+
+void Flash2Forward::cuda() const {
+  const int64_t kv_bytes = int64_t{4} * call.keys * call.dim / call.group();
+  const Schedule schedule(call.batch, call.heads, ceil_div(call.queries, kQueries), kv_bytes);
+  dispatch_kernel<32, 64, 128>(call, [&]<class T, int D, bool kDropout>() {
+    launch(flash2_forward_kernel<T, D, kDropout>, {schedule.size(), kThreads, sizeof(Shared<T, D>)}, call,
+           schedule, float(call.scale));
+  });
+}
+
+}  // namespace ft::detail

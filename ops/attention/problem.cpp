@@ -1,0 +1,138 @@
+// Checks an attention call, and chooses its backend.
+#include "flashtape/ops/attention/problem.h"
+
+#include <array>
+#include <climits>
+
+#include "flashtape/core/gpu.h"
+
+namespace ft {
+namespace {
+
+using detail::Problem;
+
+// In the order of Backend.
+constexpr std::array<std::string_view, 4> kBackendNames{"fused", "unfused", "tiled", "flash2"};
+
+// Empty if the backend takes the call.
+std::string why_not(Backend backend, const Problem& p) {
+  if (backend == Backend::unfused || backend == Backend::tiled) return "";
+  if (p.device != Device::cuda) return "it runs on the GPU only";
+  if (size_of(p.dtype) != 2) return detail::join("it takes bf16 and f16, not ", p.dtype);
+  if (p.scale < 1e-20) return detail::join("it needs a positive scale, not ", p.scale);
+  if (p.dim % 8 != 0 || p.dim > 128) {
+    return detail::join("it takes head sizes that are multiples of 8, up to 128, not ", p.dim);
+  }
+  return "";
+}
+
+Backend resolve(Backend asked, const Problem& p) {
+  if (asked == Backend::fused) return why_not(Backend::flash2, p).empty() ? Backend::flash2 : Backend::tiled;
+  const std::string reason = why_not(asked, p);
+  require(reason.empty(), "attention: the ", asked, " backend cannot take this call: ", reason);
+  return asked;
+}
+
+void check_tensors(const Tensor& q, const Tensor& k, const Tensor& v, bool packed) {
+  require_alike("attention", q, k);
+  require_alike("attention", q, v);
+  const auto expect = [&](bool condition, const auto&... problem) {
+    require(condition, "attention: ", problem..., " (q is ", q.shape(), ", k is ", k.shape(), ")");
+  };
+  const int rank = packed ? 3 : 4;
+  expect(q.rank() == rank && k.rank() == rank, "expected ", packed ? "[rows, H, D]" : "[B, T, H, D]",
+         " tensors");
+  expect(v.shape() == k.shape(), "v is ", v.shape(), ", but must be shaped like k");
+  expect(packed || q.dim(0) == k.dim(0), "q and k have different batch sizes");
+  expect(q.dim(-1) == k.dim(-1), "q and k have different head sizes");
+  expect(1 <= q.dim(-1) && q.dim(-1) <= 256, "the head size must be from 1 to 256");
+  expect(q.dim(-2) >= 1 && k.dim(-2) >= 1, "there must be at least one head");
+  expect(q.dim(-2) % k.dim(-2) == 0, "k has ", k.dim(-2), " heads, which does not divide q's ", q.dim(-2));
+  expect(std::max({q.dim(0), q.dim(-3), k.dim(-3), q.dim(-2)}) <= detail::BandedMatrix::kMaxSize,
+         "the batch, the lengths and the heads can be at most 2^29");
+}
+
+void check_options(const AttentionOptions& options) {
+  require(std::isfinite(static_cast<float>(options.scale.value_or(1))),
+          "attention: the scale must be finite");
+  require(0 <= options.dropout && options.dropout < 1, "attention: dropout must be in [0, 1), got ",
+          options.dropout);
+  require(options.window.left >= -1 && options.window.right >= -1,
+          "attention: a window's sides must be -1 (unbounded) or more, got ", options.window.left, " and ",
+          options.window.right);
+  require(options.query_sequences.has_value() == options.key_sequences.has_value(),
+          "attention: packed sequences need the offsets of both the queries and the keys");
+}
+
+const int32_t* checked_offsets(const char* name, const Sequences& sequences, const Tensor& x) {
+  require(sequences.offsets().back() == x.dim(0), "attention: the sequence offsets of ", name, " end at ",
+          sequences.offsets().back(), ", but it has ", x.dim(0), " rows");
+  require(sequences.device_offsets().device() == x.device(), "attention: ", name, " is on ", x.device(),
+          ", but its sequence offsets are not");
+  return sequences.device_offsets().data<int32_t>();
+}
+
+}  // namespace
+
+std::string_view name_of(Backend backend) { return kBackendNames[static_cast<size_t>(backend)]; }
+std::ostream& operator<<(std::ostream& out, Backend backend) { return out << name_of(backend); }
+
+Backend parse_backend(std::string_view name) {
+  const auto* found = std::find(kBackendNames.begin(), kBackendNames.end(), name);
+  require(found != kBackendNames.end(), "unknown attention backend '", name,
+          "': expected fused, unfused, tiled or flash2");
+  return static_cast<Backend>(found - kBackendNames.begin());
+}
+
+Sequences::Sequences(std::vector<int32_t> offsets, Device device) : offsets_(std::move(offsets)) {
+  require(!offsets_.empty() && offsets_[0] == 0, "sequence offsets must start at 0");
+  for (size_t s = 1; s < offsets_.size(); ++s) {
+    require(offsets_[s] >= offsets_[s - 1], "sequence offsets must not fall, but ", offsets_[s], " follows ",
+            offsets_[s - 1]);
+    longest_ = std::max(longest_, offsets_[s] - offsets_[s - 1]);
+  }
+  device_offsets_ = Tensor::from(offsets_, {std::ssize(offsets_)}, device);
+}
+
+Problem detail::make_problem(const Tensor& q, const Tensor& k, const Tensor& v,
+                             const AttentionOptions& options) {
+  check_options(options);
+  check_tensors(q, k, v, options.query_sequences.has_value());
+  const auto size = [](const Tensor& x, int dim) { return static_cast<int>(x.dim(dim)); };
+  const auto side = [](int64_t reach) { return std::min(reach, Band::kUnbounded); };
+  Problem p{.backend = options.backend,
+            .device = q.device(),
+            .dtype = q.dtype(),
+            .batch = size(q, 0),
+            .heads = size(q, -2),
+            .kv_heads = size(k, -2),
+            .dim = size(q, -1),
+            .queries = size(q, -3),
+            .keys = size(k, -3),
+            .query_rows = size(q, -3),
+            .query_offsets = nullptr,
+            .key_offsets = nullptr,
+            .scale = options.scale.value_or(1 / std::sqrt(size(q, -1))),
+            .causal = options.causal,
+            .window = {side(options.window.left), side(options.window.right)},
+            .dropout = {{}, static_cast<uint32_t>(std::min(255L, std::lround(options.dropout * 256)))}};
+  if (options.query_sequences && options.key_sequences) {
+    const Sequences& of_queries = *options.query_sequences;
+    const Sequences& of_keys = *options.key_sequences;
+    p.batch = static_cast<int>(of_queries.offsets().size()) - 1;
+    require(of_keys.offsets().size() == of_queries.offsets().size(), "attention: there are ", p.batch,
+            " sequences of queries, but ", of_keys.offsets().size() - 1, " of keys");
+    p.queries = of_queries.longest();
+    p.keys = of_keys.longest();
+    p.query_offsets = checked_offsets("q", of_queries, q);
+    p.key_offsets = checked_offsets("k", of_keys, k);
+  }
+  p.backend = resolve(options.backend, p);
+  return p;
+}
+
+Backend choose_backend(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options) {
+  return detail::make_problem(q, k, v, options).backend;
+}
+
+}  // namespace ft

@@ -1,0 +1,101 @@
+// One attention call as the kernels see it: plain values, checked, with every option resolved.
+#pragma once
+
+#include "flashtape/ops/attention/attention.h"
+#include "flashtape/ops/attention/dropout_mask.h"
+#include "flashtape/ops/softmax/band.h"
+
+namespace ft::detail {
+
+// One sequence of the batch.
+struct Sequence {
+  int index;
+  int first_query, first_key;  // rows before it, if sequences are packed
+  BandedMatrix scores;         // queries x keys, and which of them are kept
+};
+
+// A [B, T, H, D] tensor, by its strides in elements. Packed sequences have a batch stride of 0.
+struct Strided {
+  void* data;
+  int64_t batch, row, head, column;
+
+  template <class T>
+  FT_HOST_DEVICE T* at(int b, int64_t t, int h) const {
+    return static_cast<T*>(data) + b * batch + t * row + h * head;
+  }
+};
+
+struct Problem {
+  Backend backend;
+  Device device;
+  DType dtype;
+  int batch, heads, kv_heads, dim;
+  int queries, keys;                           // of each sequence, or of the longest
+  int query_rows;                              // Tq, or the total of packed sequences
+  const int32_t *query_offsets, *key_offsets;  // null unless packed
+  double scale;
+  Causal causal;
+  Window window;
+  AttentionDropout dropout;
+
+  FT_HOST_DEVICE int group() const { return heads / kv_heads; }
+
+  FT_HOST_DEVICE Band band(int64_t query_count, int64_t key_count) const {
+    const int64_t diagonal = key_count - query_count;
+    Band result;
+    if (window.left >= 0) result.lower = diagonal - window.left;
+    if (window.right >= 0) result.upper = diagonal + window.right;
+    if (causal != Causal::none)
+      result.upper = math::min(result.upper, causal == Causal::top_left ? 0 : diagonal);
+    return result;
+  }
+
+  FT_HOST_DEVICE Sequence sequence(int b) const {
+    const bool packed = query_offsets != nullptr;
+    const int first_query = packed ? query_offsets[b] : 0;
+    const int first_key = packed ? key_offsets[b] : 0;
+    const int rows = packed ? query_offsets[b + 1] - first_query : queries;
+    const int columns = packed ? key_offsets[b + 1] - first_key : keys;
+    return {b, first_query, first_key, BandedMatrix::make(rows, columns, band(rows, columns))};
+  }
+
+  FT_HOST_DEVICE int64_t statistics() const {
+    return int64_t{query_offsets != nullptr ? 1 : batch} * heads * query_rows;
+  }
+
+  // Where a head's first row is in m and l.
+  FT_HOST_DEVICE int64_t first_statistic(const Sequence& s, int h) const {
+    return (int64_t{query_offsets != nullptr ? 0 : s.index} * heads + h) * query_rows + s.first_query;
+  }
+};
+
+// Checks a call and chooses its backend. The dropout stream is left for the caller to set.
+Problem make_problem(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options);
+
+// A fused kernel's arguments. Forward writes o, m and l; backward reads them and d_o, and writes dq, dk and
+// dv.
+struct FusedCall : Problem {
+  Strided q, k, v, o, d_o, dq, dk, dv;
+  void *m, *l;
+};
+
+void tiled_forward(const FusedCall& call);
+void tiled_backward(const FusedCall& call);
+
+struct Flash2Forward {
+  const FusedCall& call;
+  void cuda() const;
+};
+
+struct Flash2Backward {
+  const FusedCall& call;
+  void cuda() const;
+};
+
+Var unfused_attention(const Var& q, const Var& k, const Var& v, const Problem& problem,
+                      const AttentionOptions& options);
+
+// The ledger's scope, inside "attention", for what a backend keeps beyond q, k, v and o.
+constexpr const char* kSoftmaxScope = "softmax";
+
+}  // namespace ft::detail

@@ -1,0 +1,398 @@
+// Flash attention on the CPU. Tiles are held transposed, [key][query], so that the queries lie across the
+// vector lanes and a row's maximum and sum need no horizontal step.
+#include "flashtape/ops/attention/cpu_tile.h"
+#include "flashtape/ops/attention/tiled.h"
+
+namespace ft::detail {
+namespace {
+
+using namespace cpu;
+
+constexpr int kKeyTile = 96;     // whole register blocks, and whole dropout groups
+constexpr int kQueryTile = 128;  // how many queries share one packing of K and V
+
+// Hands out the tiles of one thread's workspace; with no memory, it only counts.
+template <class R>
+struct Carver {
+  R* memory = nullptr;
+  int64_t used = 0;
+
+  Tile<R> operator()(int64_t rows, int64_t stride) {
+    const int64_t at = std::exchange(used, used + rows * stride);
+    return {memory == nullptr ? nullptr : memory + at, stride};
+  }
+};
+
+// What forward and backward share: one tile of queries meeting one tile of keys, a panel of queries at a
+// time.
+template <class T>
+class Worker {
+ protected:
+  using R = Real<T>;
+  static constexpr int kLanes = kPanel<R>;
+  // An odd number of panels, so that a column of a tile spreads over the cache's sets.
+  static constexpr int kStride = kQueryTile + kLanes;
+
+  Worker(const FusedCall& call, Carver<R>& carve)
+      : call_(call),
+        dim_(call.dim),
+        padded_dim_(round_up(call.dim, kLanes)),
+        scale_(static_cast<R>(call.scale)),
+        q_t_(carve(dim_, kStride)),
+        k_(carve(kKeyTile, padded_dim_)),
+        v_(carve(kKeyTile, padded_dim_)),
+        p_t_(carve(kKeyTile, kStride)),
+        keep_t_(carve(kKeyTile, kStride)) {}
+
+  HeadRows<T> query_rows(const Strided& x) const {
+    return {x, sequence_.index, sequence_.first_query, head_, dim_};
+  }
+  HeadRows<T> key_rows(const Strided& x) const {
+    return {x, sequence_.index, sequence_.first_key, head_ / call_.group(), dim_};
+  }
+  R* statistic(void* array) const {
+    return static_cast<R*>(array) + call_.first_statistic(sequence_, head_) + query_;
+  }
+  bool has_dropout() const { return call_.dropout.threshold > 0; }
+
+  // False if the sequence has no such tile.
+  bool start_queries(int sequence, int head, int tile) {
+    sequence_ = call_.sequence(sequence);
+    head_ = head;
+    query_ = tile * kQueryTile;
+    queries_ = std::min(kQueryTile, sequence_.scores.rows - query_);
+    if (queries_ > 0) query_rows(call_.q).pack_transposed(q_t_, query_, queries_);
+    return queries_ > 0;
+  }
+
+  // Calls body() with each tile of keys that these queries can see in k_ and v_.
+  template <class Body>
+  void for_each_key_tile(const Body& body) {
+    const Range seen = sequence_.scores.columns_of(query_, queries_);
+    for (key_ = seen.begin / 16 * 16; key_ < seen.end; key_ += kKeyTile) {
+      keys_ = std::min(kKeyTile, seen.end - key_);
+      key_rows(call_.k).pack(k_, key_, keys_);
+      key_rows(call_.v).pack(v_, key_, keys_);
+      if (has_dropout()) draw_dropout();
+      body();
+    }
+  }
+
+  // Puts the masked, scaled scores of the panel from query i in p_t_, and returns the keys of the tile that
+  // it can see: no others are computed.
+  Range score_panel(int i) const {
+    const Range seen = sequence_.scores.columns_of(query_ + i, kLanes);
+    const int first = std::clamp(seen.begin - key_, 0, keys_);
+    const Range keys{first, std::clamp(seen.end - key_, first, keys_)};
+    multiply<false>(p_t_.from(first, i), as_is(k_.from(first)), q_t_.from(0, i), keys.size(), dim_);
+    const bool whole = sequence_.scores.keeps_all(query_ + i, kLanes, key_ + first, keys.size());
+    const BandedMatrix by_key = sequence_.scores.transposed();
+    const R scale = scale_;
+    const int query = query_ + i;
+    for (int j = keys.begin; j < keys.end; ++j) {
+      const Range kept = whole ? Range{query, query + kLanes} : by_key.columns_of(key_ + j);
+      R* s = p_t_[j] + i;
+#pragma omp simd
+      for (int lane = 0; lane < kLanes; ++lane)
+        s[lane] = kept.contains(query + lane) ? s[lane] * scale : -kInfinity<R>;
+    }
+    return keys;
+  }
+
+  // Multiplies a panel by dropout's factors.
+  void drop(Tile<R> tile, int i, Range keys) const {
+    for (int j = keys.begin; has_dropout() && j < keys.end; ++j) {
+#pragma omp simd
+      for (int lane = i; lane < i + kLanes; ++lane) tile[j][lane] *= keep_t_[j][lane];
+    }
+  }
+
+  const FusedCall& call_;
+  const int dim_, padded_dim_;
+  const R scale_;
+  const Tile<R> q_t_, k_, v_, p_t_, keep_t_;
+  Sequence sequence_{};
+  int head_ = 0, query_ = 0, queries_ = 0, key_ = 0, keys_ = 0;
+
+ private:
+  void draw_dropout() const {
+    const DropoutMask mask(call_.dropout, sequence_.index, head_);
+    const R factors[2] = {call_.dropout.keep_scale<R>(), 0};
+    const auto set = [&](int i, int j, bool dropped) {
+      keep_t_[j - key_][i - query_] = factors[dropped ? 1 : 0];
+    };
+    for (int j = key_ / 4; j < round_up(key_ + keys_, 16) / 4; ++j) {
+      for (int i = query_ / 4; i < round_up(query_ + queries_, std::max(kLanes, 16)) / 4; ++i)
+        mask.each(i, j, set);
+    }
+  }
+};
+
+template <class T>
+class ForwardWorker : Worker<T> {
+  using R = Real<T>;
+  using Base = Worker<T>;
+  using Base::call_, Base::dim_, Base::kLanes, Base::p_t_, Base::queries_, Base::query_, Base::v_;
+
+ public:
+  ForwardWorker(const FusedCall& call, Carver<R>& carve)
+      : Base(call, carve), o_t_(carve(dim_, Base::kStride)) {}
+
+  void run(int sequence, int head, int tile) {
+    if (!this->start_queries(sequence, head, tile)) return;
+    std::fill_n(m_, kQueryTile, -kInfinity<R>);
+    std::fill_n(l_, kQueryTile, R{0});
+    for (int d = 0; d < dim_; ++d) std::fill_n(o_t_[d], round_up(queries_, kLanes), R{0});
+    this->for_each_key_tile([&] {
+      for (int i = 0; i < queries_; i += kLanes) {
+        const Range keys = this->score_panel(i);
+        if (keys.size() == 0) continue;
+        update_softmax(i, keys);
+        this->drop(p_t_, i, keys);
+        multiply<true>(o_t_.from(0, i), transposed(v_.from(keys.begin)), p_t_.from(keys.begin, i), dim_,
+                       keys.size());
+      }
+    });
+    const HeadRows<T> o = this->query_rows(call_.o);
+    for (int i = 0; i < queries_; ++i) {
+      o.write(query_ + i, [&, inverse = l_[i] == 0 ? 0 : 1 / l_[i]](int d) { return o_t_[d][i] * inverse; });
+    }
+    std::copy_n(m_, queries_, this->statistic(call_.m));
+    std::copy_n(l_, queries_, this->statistic(call_.l));
+  }
+
+ private:
+  // Online softmax: turns scores into exp(score - m) for the maximum so far, and corrects what l and o
+  // gathered under the last maximum.
+  void update_softmax(int i, Range keys) {
+    R most[kLanes], base[kLanes], correction[kLanes], sum[kLanes] = {};
+    std::copy_n(m_ + i, kLanes, most);
+    for (int j = keys.begin; j < keys.end; ++j) {
+      for_lanes([&, s = p_t_[j] + i](int x) { most[x] = math::max(s[x], most[x]); });
+    }
+    for_lanes([&](int x) {
+      base[x] = most[x] == -kInfinity<R> ? 0 : most[x];
+      correction[x] = math::exp(m_[i + x] - base[x]);
+      m_[i + x] = most[x];
+    });
+    for (int j = keys.begin; j < keys.end; ++j) {
+      for_lanes([&, s = p_t_[j] + i](int x) { sum[x] += s[x] = math::exp(s[x] - base[x]); });
+    }
+    for_lanes([&](int x) { l_[i + x] = l_[i + x] * correction[x] + sum[x]; });
+    for (int d = 0; d < dim_; ++d) for_lanes([&, o = o_t_[d] + i](int x) { o[x] *= correction[x]; });
+  }
+
+  template <class F>
+  [[gnu::always_inline]] static void for_lanes(F f) {
+#pragma omp simd
+    for (int x = 0; x < kLanes; ++x) f(x);
+  }
+
+  const Tile<R> o_t_;
+  R m_[kQueryTile]{}, l_[kQueryTile]{};
+};
+
+// With delta = sum(dO * O) for each row: dV = P^T dO, dP = dO V^T, dS = P (dP - delta), dQ = scale dS K and
+// dK = scale dS^T Q. A worker finishes dQ a tile at a time, and gathers dK and dV for all the keys of its
+// head.
+template <class T>
+class BackwardWorker : Worker<T> {
+  using R = Real<T>;
+  using Base = Worker<T>;
+  using Base::call_, Base::dim_, Base::k_, Base::key_, Base::keys_, Base::kLanes, Base::kStride, Base::p_t_,
+      Base::padded_dim_, Base::queries_, Base::query_, Base::scale_, Base::sequence_, Base::v_;
+
+ public:
+  BackwardWorker(const FusedCall& call, Carver<R>& carve)
+      : Base(call, carve),
+        do_t_(carve(dim_, kStride)),
+        dq_t_(carve(dim_, kStride)),
+        ds_t_(carve(kKeyTile, kStride)),
+        q_(carve(kQueryTile, padded_dim_)),
+        do_(carve(kQueryTile, padded_dim_)),
+        dk_(carve(call.keys, padded_dim_)),
+        dv_(carve(call.keys, padded_dim_)) {}
+
+  // Takes every `parts`-th tile of the queries that read one KV head.
+  void run(int sequence, int kv_head, int part, int parts) {
+    const BandedMatrix scores = call_.sequence(sequence).scores;
+    for (const Tile<R>& sums : {dk_, dv_}) std::fill(sums[0], sums[scores.columns], R{0});
+    const int tiles = ceil_div(scores.rows, kQueryTile);
+    for (int64_t item = part; item < int64_t{tiles} * call_.group(); item += parts) {
+      this->start_queries(sequence, kv_head * call_.group() + static_cast<int>(item / tiles),
+                          static_cast<int>(item % tiles));
+      run_queries();
+    }
+  }
+
+  // Writes dK and dV: the sums of `parts` workers, from this one on, whose memories are `spacing` apart.
+  void finish(int sequence, int kv_head, int parts, int64_t spacing) {
+    sequence_ = call_.sequence(sequence);
+    this->head_ = kv_head * call_.group();
+    for (int j = 0; j < sequence_.scores.columns; ++j) {
+      for (int part = 1; part < parts; ++part) {
+        for (R* sums : {dk_[j], dv_[j]}) {
+          for (int d = 0; d < dim_; ++d) sums[d] += sums[part * spacing + d];
+        }
+      }
+      this->key_rows(call_.dk).write(j, [dk = dk_[j], scale = scale_](int d) { return dk[d] * scale; });
+      this->key_rows(call_.dv).write(j, [dv = dv_[j]](int d) { return dv[d]; });
+    }
+  }
+
+ private:
+  void run_queries() {
+    this->query_rows(call_.q).pack(q_, query_, queries_);
+    this->query_rows(call_.d_o).pack(do_, query_, queries_);
+    this->query_rows(call_.d_o).pack_transposed(do_t_, query_, queries_);
+    load_statistics();
+    for (int d = 0; d < dim_; ++d) std::fill_n(dq_t_[d], round_up(queries_, kLanes), R{0});
+    this->for_each_key_tile([&] {
+      for (int i = 0; i < queries_; i += kLanes) run_panel(i);
+      add_key_gradients();
+    });
+    const HeadRows<T> dq = this->query_rows(call_.dq);
+    for (int i = 0; i < queries_; ++i) dq.write(query_ + i, [&](int d) { return dq_t_[d][i] * scale_; });
+  }
+
+  // delta is summed in the order that dP is, so that dP - delta is exactly 0 for a row with one key.
+  void load_statistics() {
+    const int lanes = round_up(queries_, kLanes);
+    this->query_rows(call_.o).pack_transposed(dq_t_, query_, queries_);  // dq_t_ is not in use yet
+    std::fill_n(delta_, lanes, R{0});
+    for (int d = 0; d < dim_; ++d) {
+#pragma omp simd
+      for (int i = 0; i < lanes; ++i) delta_[i] += dq_t_[d][i] * do_t_[d][i];
+    }
+    const R* m = this->statistic(call_.m);
+    const R* l = this->statistic(call_.l);
+    for (int i = 0; i < lanes; ++i) {
+      const bool empty = i >= queries_ || l[i] == 0;
+      m_[i] = empty ? 0 : m[i];
+      inverse_l_[i] = empty ? 0 : 1 / l[i];
+    }
+  }
+
+  // Leaves a panel of P (after dropout) in p_t_ and of dS in ds_t_, and adds to dQ.
+  void run_panel(int i) {
+    const Range keys = this->score_panel(i);
+    multiply<false>(ds_t_.from(keys.begin, i), as_is(v_.from(keys.begin)), do_t_.from(0, i), keys.size(),
+                    dim_);
+    this->drop(ds_t_, i, keys);
+    for (int j = 0; j < keys_; ++j) {
+      R* p = p_t_[j] + i;
+      R* ds = ds_t_[j] + i;
+      if (!keys.contains(j)) {
+        for (R* unseen : {p, ds}) std::fill_n(unseen, kLanes, R{0});
+        continue;
+      }
+#pragma omp simd
+      for (int x = 0; x < kLanes; ++x) {
+        p[x] = math::exp(p[x] - m_[i + x]) * inverse_l_[i + x];
+        ds[x] = p[x] * (ds[x] - delta_[i + x]);
+      }
+    }
+    this->drop(p_t_, i, keys);
+    multiply<true>(dq_t_.from(0, i), transposed(k_.from(keys.begin)), ds_t_.from(keys.begin, i), dim_,
+                   keys.size());
+  }
+
+  // A few keys at a time, over only the queries that see them.
+  void add_key_gradients() {
+    constexpr int kKeys = 24;
+    for (int j = 0; j < keys_; j += kKeys) {
+      const int rows = std::min(kKeys, keys_ - j);
+      const Range seeing = sequence_.scores.transposed().columns_of(key_ + j, rows);
+      const int i = std::clamp(seeing.begin - query_, 0, queries_);
+      const int depth = std::clamp(seeing.end - query_, i, queries_) - i;
+      for (int d = 0; d < padded_dim_; d += kLanes) {
+        multiply<true>(dv_.from(key_ + j, d), as_is(p_t_.from(j, i)), do_.from(i, d), rows, depth);
+      }
+      for (int d = 0; d < padded_dim_; d += kLanes) {
+        multiply<true>(dk_.from(key_ + j, d), as_is(ds_t_.from(j, i)), q_.from(i, d), rows, depth);
+      }
+    }
+  }
+
+  const Tile<R> do_t_, dq_t_, ds_t_, q_, do_, dk_, dv_;
+  R m_[kQueryTile]{}, inverse_l_[kQueryTile]{}, delta_[kQueryTile]{};
+};
+
+// [slots, what one worker needs].
+template <template <class> class AnyWorker>
+Tensor workspace_for(const FusedCall& call, int64_t slots) {
+  int64_t size = 0;
+  dispatch_floating(call.dtype, [&]<class T>() {
+    Carver<Real<T>> counter;
+    const AnyWorker<T> worker(call, counter);
+    size = counter.used;
+  });
+  return Tensor::empty({slots, size}, accumulator_of(call.dtype));
+}
+
+// Calls body(worker, task) for each task, on any thread. A worker uses its thread's slot of the workspace,
+// or slot `task * pinned` if that is given.
+template <template <class> class AnyWorker, class Body>
+void run_tasks(const FusedCall& call, const Tensor& workspace, int64_t tasks, int pinned, const Body& body) {
+  dispatch_floating(call.dtype, [&]<class T>() {
+    auto* memory = workspace.mutable_data<Real<T>>();
+#pragma omp parallel for schedule(dynamic)
+    for (int64_t task = 0; task < tasks; ++task) {
+      [[maybe_unused]] const FlushDenormals flush;
+      Carver<Real<T>> carve{memory + (pinned > 0 ? task * pinned : omp_get_thread_num()) * workspace.dim(1)};
+      AnyWorker<T> worker(call, carve);
+      body(worker, task);
+    }
+  });
+}
+
+// With fewer heads than threads, several workers share a head, each with a dK and dV of its own.
+int parts_of_a_head(const FusedCall& call) {
+  const int64_t heads = std::max<int64_t>(1, int64_t{call.batch} * call.kv_heads);
+  const int64_t tiles = int64_t{ceil_div(call.queries, kQueryTile)} * call.group();
+  return static_cast<int>(std::max<int64_t>(1, std::min(thread_count() / heads, tiles)));
+}
+
+}  // namespace
+
+// Last tiles first: under a causal mask they are the longest.
+void TiledForward::cpu() const {
+  const int tiles = ceil_div(call.queries, kQueryTile);
+  run_tasks<ForwardWorker>(
+      call, workspace, int64_t{call.batch} * call.heads * tiles, 0, [&](auto& worker, int64_t task) {
+        const int64_t head = task / tiles;
+        worker.run(static_cast<int>(head / call.heads), static_cast<int>(head % call.heads),
+                   tiles - 1 - static_cast<int>(task % tiles));
+      });
+}
+
+void TiledBackward::cpu() const {
+  const int64_t heads = int64_t{call.batch} * call.kv_heads;
+  const int parts = parts_of_a_head(call);
+  const auto finish = [&](auto& worker, int64_t head) {
+    worker.finish(static_cast<int>(head / call.kv_heads), static_cast<int>(head % call.kv_heads), parts,
+                  workspace.dim(1));
+  };
+  run_tasks<BackwardWorker>(
+      call, workspace, heads * parts, parts > 1 ? 1 : 0, [&](auto& worker, int64_t task) {
+        const int64_t head = task / parts;
+        worker.run(static_cast<int>(head / call.kv_heads), static_cast<int>(head % call.kv_heads),
+                   static_cast<int>(task % parts), parts);
+        if (parts == 1) finish(worker, head);
+      });
+  if (parts > 1) run_tasks<BackwardWorker>(call, workspace, heads, parts, finish);
+}
+
+void tiled_forward(const FusedCall& call) {
+  const bool on_cpu = call.device == Device::cpu;
+  run(call.device,
+      TiledForward{call, on_cpu ? workspace_for<ForwardWorker>(call, thread_count()) : Tensor()});
+}
+
+void tiled_backward(const FusedCall& call) {
+  run(call.device, TiledBackward{call, call.device == Device::cpu
+                                           ? workspace_for<BackwardWorker>(call, thread_count())
+                                           : Tensor::empty({call.statistics()}, DType::f32, call.device)});
+}
+
+}  // namespace ft::detail

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "flashtape/autograd/var.h"
+
+namespace ft {
+
+// Zeroes each element with the given probability (rounded to a multiple of 2^-16), and scales the rest to
+// keep the mean. It saves nothing: backward draws the mask again.
+Var dropout(const Var& x, double probability);
+
+}  // namespace ft

@@ -1,0 +1,36 @@
+#pragma once
+
+#include "flashtape/core/kernel.h"
+#include "flashtape/core/philox.h"
+
+namespace ft::detail {
+
+// One counter decides a group of 8 neighbouring elements, with 16 bits each.
+template <class T>
+struct DropElements {
+  random::Stream stream;
+  uint32_t threshold;  // smaller draws are dropped
+  int64_t count;
+  const T* x;
+  T* y;
+
+  FT_HOST_DEVICE void operator()(int64_t group) const {
+    const Bits bits = Philox(stream)(group);
+    const Real<T> scale = Real<T>{65536} / static_cast<Real<T>>(65536 - threshold);
+    const auto dropped = [&](int j, T value) {
+      return narrow<T>((bits.word[j / 2] >> (j % 2 * 16) & 0xFFFF) < threshold ? 0 : widen(value) * scale);
+    };
+    const int64_t at = 8 * group;
+    if (at + 8 <= count) {
+      Pack<T, 8> pack = load<8>(x + at);
+      for (int j = 0; j < 8; ++j) pack.at[j] = dropped(j, pack.at[j]);
+      store(y + at, pack);
+    } else {
+      for (int j = 0; j < 8; ++j) {
+        if (at + j < count) y[at + j] = dropped(j, x[at + j]);
+      }
+    }
+  }
+};
+
+}  // namespace ft::detail

@@ -1,0 +1,57 @@
+#include "flashtape/ops/embedding/embedding.h"
+
+#include "flashtape/autograd/tape.h"
+#include "flashtape/ops/embedding/kernels.h"
+
+namespace ft {
+
+using namespace detail;
+
+// Threads split the columns, so that no two add to one element.
+void ScatterRows::cpu() const {
+  dispatch_floating(dy.dtype(), [&]<class T>() {
+    const int64_t count = dy.dim(0);
+    const int64_t width = dy.dim(1);
+    const auto* id = ids.data<int32_t>();
+    const T* from = dy.data<T>();
+    auto* to = dtable.mutable_data<Real<T>>();
+    parallel_for(ceil_div(width, 16), 16 * count, [&](int64_t begin, int64_t end) {
+      for (int64_t i = 0; i < count; ++i) {
+        for (int64_t j = 16 * begin; j < std::min(16 * end, width); ++j) {
+          to[id[i] * width + j] += widen(from[i * width + j]);
+        }
+      }
+    });
+  });
+}
+
+Var embedding(const Var& table, const Tensor& ids) {
+  require_floating("embedding", table.value());
+  require(table.rank() == 2 && ids.dtype() == DType::i32 && ids.numel() < INT_MAX / 2,
+          "embedding: expected a table [V, C] and under 2^30 i32 ids, got ", table.value(), " and ", ids);
+  const Device device = table.device();
+  const Tensor rows = dense(table.value());
+  const Tensor indices = ids.to(device).contiguous();
+  Shape shape = ids.shape();
+  shape.push_back(table.dim(1));
+  const Tensor y = Tensor::empty(shape, table.dtype(), device);
+  dispatch_floating(y.dtype(), [&]<class T>() {
+    for_each_row(y, GatherRows<T>{IndexCheck("embedding: id", table.dim(0), device), rows.data<T>(),
+                                  indices.data<int32_t>(), y.mutable_data<T>()});
+  });
+  IndexCheck::finish();
+
+  return record("embedding", {table}, y, {{"ids", indices}}, [device](Backward& pass) {
+    const Shape& size = pass.input_shape(0);
+    const Tensor dy = dense(pass.output_grad()).reshape({pass.saved("ids").numel(), size[1]});
+    const GradTarget target = pass.input_grad(0);
+    const bool direct = target.tensor.dtype() == accumulator_of(dy.dtype());
+    const Tensor dtable = direct ? target.tensor : Tensor::empty(size, DType::f32, device);
+    if (!direct || !target.accumulate) dtable.fill(0);
+    const Tensor spans = device == Device::cuda ? Tensor::zeros({size[0], 2}, DType::i32, device) : Tensor();
+    run(device, ScatterRows{pass.saved("ids"), dy, dtable, spans});
+    if (!direct) target.put(dtable);
+  });
+}
+
+}  // namespace ft

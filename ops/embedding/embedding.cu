@@ -1,0 +1,65 @@
+// The gradient uses no floating-point atomics, so it repeats bit for bit: a block owns one row of the table,
+// and scans the ids between that row's first and last use.
+#include "flashtape/core/rows.cuh"
+#include "flashtape/ops/embedding/kernels.h"
+
+namespace ft::detail {
+namespace {
+
+constexpr int kWarps = 8;
+
+// spans[id] = (count - its first position, its last position + 1). Both start at 0 and only grow.
+__global__ void find_spans(const int32_t* ids, int count, int rows, int2* spans) {
+  const int i = int(gpu::global_thread());
+  if (i >= count || unsigned(ids[i]) >= unsigned(rows)) return;
+  atomicMax(&spans[ids[i]].x, count - i);
+  atomicMax(&spans[ids[i]].y, i + 1);
+}
+
+// A block has 32 V columns of one row. Its warps take turns at 32 ids.
+template <class T, int V>
+__global__ void scatter_rows(const int32_t* ids, int count, const int2* spans, const T* dy, int width,
+                             int column_blocks, float* dtable) {
+  const int id = blockIdx.x / column_blocks;
+  const int end = spans[id].y;
+  if (end == 0) return;
+  const int first_column = blockIdx.x % column_blocks * 32 * V;
+  const int lane = threadIdx.x % 32;
+  const int warp = threadIdx.x / 32;
+  const int column = first_column + lane * V;
+  float totals[V] = {};
+  for (int base = count - spans[id].x + warp * 32; base < end; base += kWarps * 32) {
+    unsigned uses = __ballot_sync(~0U, base + lane < end && ids[base + lane] == id);
+    for (; uses != 0 && column < width; uses &= uses - 1) {
+      const auto pack = load<V>(dy + int64_t{base + __ffs(uses) - 1} * width + column);
+      for (int i = 0; i < V; ++i) totals[i] += widen(pack.at[i]);
+    }
+  }
+
+  __shared__ float of_warp[kWarps][32 * V];
+  for (int i = 0; i < V; ++i) of_warp[warp][lane * V + i] = totals[i];
+  __syncthreads();
+  if (threadIdx.x >= 32 * V || first_column + threadIdx.x >= width) return;
+  float total = 0;
+  for (int w = 0; w < kWarps; ++w) total += of_warp[w][threadIdx.x];
+  dtable[int64_t{id} * width + first_column + threadIdx.x] += total;
+}
+
+}  // namespace
+
+void ScatterRows::cuda() const {
+  const int count = int(dy.dim(0));
+  const int width = int(dy.dim(1));
+  const int rows = int(dtable.dim(0));
+  auto* span = static_cast<int2*>(spans.mutable_raw());
+  gpu::launch(find_spans, gpu::threads_for(count), ids.data<int32_t>(), count, rows, span);
+  gpu::dispatch_packed(dy.dtype(), width % 8 == 0, [&]<class T, int V>() {
+    const int column_blocks = ceil_div(width, 32 * V);
+    gpu::launch(scatter_rows<T, V>, {int64_t{rows} * column_blocks, kWarps * 32}, ids.data<int32_t>(), count,
+                span, dy.data<T>(), width, column_blocks, dtable.mutable_data<float>());
+  });
+}
+
+FT_INSTANTIATE_FOR_GPU(Rows, GatherRows);
+
+}  // namespace ft::detail

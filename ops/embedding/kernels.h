@@ -1,0 +1,36 @@
+#pragma once
+
+#include "flashtape/core/index_fault.h"
+#include "flashtape/core/rows.h"
+
+namespace ft::detail {
+
+template <class T>
+struct GatherRows {
+  using Element = T;
+  IndexCheck is_row;
+  const T* table;
+  const int32_t* ids;
+  T* out;
+
+  template <class Row>
+  FT_HOST_DEVICE void operator()(const Row& row) const {
+    const int64_t id = ids[row.index];
+    if (!is_row(id)) return;
+    row.map(
+        out + row.index * row.width, [](int, Real<T> x) { return x; }, table + id * row.width);
+  }
+};
+
+// dtable[ids[i]] += dy[i], in an order that repeats.
+struct ScatterRows {
+  Tensor ids;     // [N]
+  Tensor dy;      // [N, C], dense
+  Tensor dtable;  // [V, C], in dy's accumulator type
+  Tensor spans;   // the GPU's workspace: i32 [V, 2]
+
+  void cpu() const;
+  void cuda() const;
+};
+
+}  // namespace ft::detail

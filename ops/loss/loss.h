@@ -1,0 +1,18 @@
+// Losses are scalars in f32 (f64 for f64 inputs).
+#pragma once
+
+#include <optional>
+
+#include "flashtape/autograd/var.h"
+
+namespace ft {
+
+// The mean of -log softmax(logits)[target], for logits [..., C] and i32 targets [...]. Negative targets are
+// left out of the mean, which is 0 if all are. With `classes`, the columns from there on are padding: they
+// are not scored and get no gradient.
+Var cross_entropy(const Var& logits, const Tensor& targets, std::optional<int64_t> classes = {});
+
+// The mean of (prediction - target)^2.
+Var mean_squared_error(const Var& prediction, const Var& target);
+
+}  // namespace ft

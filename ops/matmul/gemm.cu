@@ -1,0 +1,151 @@
+// cuBLASLt is column-major, where a row-major matrix reads as its transpose. So it is asked for c^T = b^T
+// a^T.
+#include <cublasLt.h>
+
+#include <array>
+#include <map>
+#include <mutex>
+
+#include "flashtape/core/gpu.cuh"
+#include "flashtape/ops/matmul/gemm.h"
+
+namespace ft::detail {
+namespace {
+
+void check(cublasStatus_t status, const char* what) {
+  if (status != CUBLAS_STATUS_SUCCESS) fail("cuBLASLt: ", what, ": ", cublasLtGetStatusString(status));
+}
+
+cublasLtHandle_t handle() {
+  static const cublasLtHandle_t result = [] {
+    cublasLtHandle_t created{};
+    check(cublasLtCreate(&created), "starting");
+    return created;
+  }();
+  return result;
+}
+
+cudaDataType cuda_type(DType dtype) {
+  return dtype == DType::f32 ? CUDA_R_32F : dtype == DType::bf16 ? CUDA_R_16BF : CUDA_R_16F;
+}
+
+// One call: the products along one dimension of the batch. Arrays are in the order c, a, b.
+struct Call {
+  int32_t count;
+  std::array<int64_t, 3> strides;
+  std::array<std::byte*, 3> data;
+  std::array<uint32_t, 3> alignments;
+};
+
+// The descriptors and the algorithm for one kind of call. The heuristic's choice depends on nothing else,
+// so results repeat.
+struct Plan {
+  Plan(const Gemm& g, const Call& call) {
+    check(cublasLtMatmulDescInit(&product, CUBLAS_COMPUTE_32F, CUDA_R_32F), "describing a product");
+    set(CUBLASLT_MATMUL_DESC_TRANSA, g.b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+    set(CUBLASLT_MATMUL_DESC_TRANSB, g.a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+    if (g.bias != nullptr) set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+    set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, g.bias);
+    describe(c, g.out, g.m, g.n, {false, g.n}, call.count, call.strides[0]);
+    describe(a, g.in, g.m, g.k, g.a, call.count, call.strides[1]);
+    describe(b, g.in, g.k, g.n, g.b, call.count, call.strides[2]);
+
+    cublasLtMatmulPreferenceOpaque_t wishes;
+    check(cublasLtMatmulPreferenceInit(&wishes), "describing a search");
+    const auto wish = [&](cublasLtMatmulPreferenceAttributes_t what, auto value) {
+      check(cublasLtMatmulPreferenceSetAttribute(&wishes, what, &value, sizeof(value)),
+            "describing a search");
+    };
+    wish(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, g.workspace.bytes());
+    wish(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+    wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, call.alignments[2]);
+    wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, call.alignments[1]);
+    wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, call.alignments[0]);
+    wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, call.alignments[0]);
+    int found = 0;
+    check(cublasLtMatmulAlgoGetHeuristic(handle(), &product, &b, &a, &c, &c, &wishes, 1, &best, &found),
+          "choosing an algorithm");
+    require(found == 1, "cuBLASLt has no algorithm for a ", g.m, " x ", g.k, " x ", g.n, " product in ",
+            g.in);
+  }
+
+  template <class Value>
+  void set(cublasLtMatmulDescAttributes_t what, Value value) {
+    check(cublasLtMatmulDescSetAttribute(&product, what, &value, sizeof(value)), "describing a product");
+  }
+
+  static void describe(cublasLtMatrixLayoutOpaque_t& out, DType dtype, int64_t rows, int64_t columns,
+                       Gemm::Layout layout, int32_t count, int64_t stride) {
+    if (!layout.transposed) std::swap(rows, columns);
+    check(cublasLtMatrixLayoutInit(&out, cuda_type(dtype), rows, columns, layout.leading),
+          "describing a matrix");
+    check(cublasLtMatrixLayoutSetAttribute(&out, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, &count, 4), "batching");
+    check(cublasLtMatrixLayoutSetAttribute(&out, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, &stride, 8),
+          "batching");
+  }
+
+  cublasLtMatmulDescOpaque_t product;
+  cublasLtMatrixLayoutOpaque_t a, b, c;
+  cublasLtMatmulHeuristicResult_t best;
+};
+
+void multiply(const Gemm& g, const Call& call) {
+  static std::mutex mutex;
+  static std::map<std::array<int64_t, 17>, Plan> plans;
+  const std::lock_guard lock(mutex);
+  const std::array<int64_t, 17> key{g.m,
+                                    g.n,
+                                    g.k,
+                                    g.a.transposed,
+                                    g.a.leading,
+                                    g.b.transposed,
+                                    g.b.leading,
+                                    int64_t(g.in),
+                                    int64_t(g.out),
+                                    g.bias != nullptr,
+                                    call.count,
+                                    call.strides[0],
+                                    call.strides[1],
+                                    call.strides[2],
+                                    call.alignments[0],
+                                    call.alignments[1],
+                                    call.alignments[2]};
+  Plan& plan = plans.try_emplace(key, g, call).first->second;
+  plan.set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, g.bias);
+  const float alpha = float(g.scale);
+  const float beta = g.accumulate ? 1 : 0;
+  check(cublasLtMatmul(handle(), &plan.product, &alpha, call.data[2], &plan.b, call.data[1], &plan.a, &beta,
+                       call.data[0], &plan.c, call.data[0], &plan.c, &plan.best.algo,
+                       g.workspace.mutable_raw(), g.workspace.bytes(), gpu::stream()),
+        "multiplying");
+}
+
+}  // namespace
+
+// The library batches along one evenly spaced dimension. It gets the longest, and this loops over the others.
+void Gemm::cuda() const {
+  constexpr int64_t kMostInACall = 32768;  // some of its kernels spend a 16-bit grid dimension on the batch
+  const int longest = int(std::max_element(batch.sizes, batch.sizes + batch.rank) - batch.sizes);
+  const int64_t length = batch.sizes[longest];
+  const int64_t leading[3] = {n, a.leading, b.leading};
+  Walk others = batch;
+  others.sizes[longest] = 1;
+  for (int64_t index = 0; index < batch.count / length; ++index) {
+    int64_t at[3];
+    others.locate(index, at);
+    for (int64_t first = 0; first < length; first += kMostInACall) {
+      Call call{int32_t(std::min(kMostInACall, length - first)), {}, {}, {}};
+      for (int i = 0; i < 3; ++i) {
+        const int64_t size = int64_t(size_of(i == 0 ? out : in));
+        call.strides[i] = batch.strides[i][longest];
+        call.data[i] = static_cast<std::byte*>(batch.data[i]) + (at[i] + first * call.strides[i]) * size;
+        const uint64_t bits =
+            reinterpret_cast<uintptr_t>(call.data[i]) | (call.strides[i] | leading[i]) * size | 256;
+        call.alignments[i] = uint32_t(bits & -bits);
+      }
+      multiply(*this, call);
+    }
+  }
+}
+
+}  // namespace ft::detail

@@ -1,0 +1,78 @@
+// RMS norm is layer norm with the mean taken as 0. Below, z = (x - mean) * rstd is the normalised input,
+// and `moments` holds each row's mean and rstd.
+#pragma once
+
+#include "flashtape/core/rows.h"
+
+namespace ft::detail {
+
+template <class T>
+struct NormForward {
+  using Element = T;
+  using R = Real<T>;
+  bool centred;
+  R epsilon;
+  const T *x, *weight, *bias;
+  T* y;
+  R* moments;
+
+  template <class Row>
+  FT_HOST_DEVICE void operator()(const Row& row) const {
+    const int64_t at = row.index * row.width;
+    const R n = static_cast<R>(row.width);
+    const R mean = centred ? row.sum([](int, R v) { return v; }, x + at) / n : 0;
+    const R variance = row.sum([=](int, R v) { return (v - mean) * (v - mean); }, x + at) / n;
+    const R rstd = 1 / std::sqrt(variance + epsilon);
+    if (bias == nullptr) {
+      row.map(
+          y + at, [=](int, R v, R w) { return (v - mean) * rstd * w; }, x + at, weight);
+    } else {
+      row.map(
+          y + at, [=](int, R v, R w, R b) { return (v - mean) * rstd * w + b; }, x + at, weight, bias);
+    }
+    if (row.leader()) store(moments + 2 * row.index, Pack<R, 2>{mean, rstd});
+  }
+};
+
+// With dz = dy * weight: dx = rstd * (dz - mean(dz) - z * mean(dz z)).
+template <class T>
+struct NormBackward {
+  using Element = T;
+  using R = Real<T>;
+  bool centred, accumulate;
+  const T *x, *weight, *dy;
+  const R* moments;
+  T* dx;
+
+  template <class Row>
+  FT_HOST_DEVICE void operator()(const Row& row) const {
+    const int64_t at = row.index * row.width;
+    const R n = static_cast<R>(row.width);
+    const R mean = moments[2 * row.index];
+    const R rstd = moments[2 * row.index + 1];
+    const auto dz_z = [=](int, R v, R d, R w) { return d * w * (v - mean) * rstd; };
+    const R along_z = row.sum(dz_z, x + at, dy + at, weight) / n;
+    const R shift = centred ? row.sum([](int, R d, R w) { return d * w; }, dy + at, weight) / n : 0;
+    const auto grad = [=](int, R v, R d, R w, R earlier = 0) {
+      return earlier + rstd * (d * w - shift - (v - mean) * rstd * along_z);
+    };
+    accumulate ? row.map(dx + at, grad, x + at, dy + at, weight, dx + at)
+               : row.map(dx + at, grad, x + at, dy + at, weight);
+  }
+};
+
+// dweight is the sum of dy * z over the rows.
+template <class T>
+struct NormWeightTerm {
+  using Element = T;
+  using R = Real<T>;
+  static constexpr int kInputs = 2;
+  const T* in[kInputs];  // x and dy
+  const R* moments;
+
+  FT_HOST_DEVICE R operator()(int64_t row, R x, R dy) const {
+    return dy * (x - moments[2 * row]) * moments[2 * row + 1];
+  }
+};
+
+}  // namespace ft::detail

@@ -1,0 +1,68 @@
+#include "flashtape/ops/norm/norm.h"
+
+#include "flashtape/ops/norm/formulas.h"
+#include "flashtape/ops/reduce/sum.h"
+
+namespace ft {
+
+using namespace detail;
+
+namespace {
+
+template <class T>
+void norm_backward(Backward& pass, bool centred) {
+  const Tensor& x = pass.saved("x");
+  const Tensor dy = dense(pass.output_grad());
+  const auto* moments = pass.saved("moments").data<Real<T>>();
+  if (pass.needs_grad(0)) {
+    // The residual stream's gradient is added in the same pass. Only a 16-bit parameter's has another dtype.
+    const GradTarget target = pass.input_grad(0);
+    const bool direct = target.tensor.dtype() == x.dtype() && is_dense(target.tensor);
+    const Tensor dx = direct ? target.tensor : Tensor::like(x);
+    for_each_row(
+        x, NormBackward<T>{centred, direct && target.accumulate, x.data<T>(), pass.saved("weight").data<T>(),
+                           dy.data<T>(), moments, dx.mutable_data<T>()});
+    if (!direct) target.put(dx);
+  }
+  if (pass.needs_grad(1)) {
+    const NormWeightTerm<T> term{{x.data<T>(), dy.data<T>()}, moments};
+    const Tensor sums = sum_terms(x.device(), 1, x.shape().numel(0, x.rank() - 1), x.dim(-1), term);
+    pass.add_grad(1, sums.reshape({x.dim(-1)}));
+  }
+  add_broadcast_grad(pass, 2, dy);
+}
+
+Var norm(const char* op, bool centred, const Var& input, const Var& weight, const Var& bias, double epsilon) {
+  const auto checked = [&](const char* name, const Var& vector) {
+    require_alike(op, input.value(), vector.value());
+    require(input.rank() >= 1 && vector.shape() == Shape{input.dim(-1)}, op, ": the ", name, " is ",
+            vector.shape(), ", but must match the last dimension of x, ", input.shape());
+    return dense(vector.value());
+  };
+  const Tensor w = checked("weight", weight);
+  const Tensor b = bias.defined() ? checked("bias", bias) : Tensor();
+  const Tensor x = dense(input.value());
+  const Tensor y = Tensor::like(x);
+  const Tensor moments = Tensor::empty(x.shape().with(-1, 2), accumulator_of(x.dtype()), x.device());
+  dispatch_floating(x.dtype(), [&]<class T>() {
+    for_each_row(x, NormForward<T>{centred, static_cast<Real<T>>(epsilon), x.data<T>(), w.data<T>(),
+                                   b.defined() ? b.data<T>() : nullptr, y.mutable_data<T>(),
+                                   moments.mutable_data<Real<T>>()});
+  });
+  const auto derivative = [centred](Backward& pass) {
+    dispatch_floating(pass.saved("x").dtype(), [&]<class T>() { norm_backward<T>(pass, centred); });
+  };
+  return record(op, {input, weight, bias}, y, {{"x", x}, {"weight", w}, {"moments", moments}}, derivative);
+}
+
+}  // namespace
+
+Var layer_norm(const Var& x, const Var& weight, const Var& bias, double epsilon) {
+  return norm("layer_norm", true, x, weight, bias, epsilon);
+}
+
+Var rms_norm(const Var& x, const Var& weight, double epsilon) {
+  return norm("rms_norm", false, x, weight, {}, epsilon);
+}
+
+}  // namespace ft

@@ -1,0 +1,9 @@
+#include "flashtape/core/rows.cuh"
+#include "flashtape/ops/softmax/formulas.h"
+
+namespace ft::detail {
+
+FT_INSTANTIATE_FOR_GPU(Rows, SoftmaxForward);
+FT_INSTANTIATE_FOR_GPU(Rows, SoftmaxBackward);
+
+}  // namespace ft::detail

@@ -1,0 +1,30 @@
+#include "flashtape/core/philox.h"
+#include "support.h"
+
+using namespace test;
+
+TEST_CASE("Philox gives its published answer for a zero key and counter") {
+  const detail::Bits bits = detail::Philox(0)(0, 0, 0, 0);
+  CHECK(std::vector(bits.word, bits.word + 4) ==
+        std::vector<uint32_t>{0x5f6fb709, 0x0d893f64, 0x4f121f81, 0x4f730a48});
+}
+
+DEVICE_TEST("numbers depend on the seed, the step and the op, and not on the device") {
+  const auto draw = [](random::State state, Device on) {
+    random::set_state(state);
+    return random::integers({100}, 1000, on).to_vector<int32_t>();
+  };
+  const auto first = draw({7, 3, 1}, device);
+  CHECK(first != draw({8, 3, 1}, device));
+  CHECK(first != draw({7, 4, 1}, device));
+  CHECK(first != draw({7, 3, 2}, device));
+  CHECK(first == draw({7, 3, 1}, Device::cpu));
+}
+
+DEVICE_TEST("normal numbers have the right moments") {
+  random::seed(1);
+  const Var x = random::normal({100'001}, 2, DType::f32, device);
+  CHECK(std::abs(mean(x).item()) < 0.03);
+  CHECK(mean(x * x).item() == doctest::Approx(4).epsilon(0.02));
+  CHECK(mean(x * x * x * x).item() == doctest::Approx(48).epsilon(0.05));
+}

@@ -1,0 +1,212 @@
+#include "ops/attention_check.h"
+
+namespace test {
+namespace {
+
+using Values = std::vector<double>;
+
+constexpr uint64_t kSeed = 11;
+
+// Where each sequence starts among the rows of a tensor.
+std::vector<int64_t> starts_of(const Tensor& x, const std::optional<Sequences>& packed) {
+  if (packed) return {packed->offsets().begin(), packed->offsets().end()};
+  std::vector<int64_t> starts;
+  for (int64_t b = 0; b <= x.dim(0); ++b) starts.push_back(b * x.dim(1));
+  return starts;
+}
+
+bool sees(const AttentionOptions& options, int64_t i, int64_t j, int64_t diagonal) {
+  if (options.causal == Causal::top_left && j > i) return false;
+  if (options.causal == Causal::bottom_right && j > i + diagonal) return false;
+  if (options.window.left >= 0 && j < i + diagonal - options.window.left) return false;
+  return options.window.right < 0 || j <= i + diagonal + options.window.right;
+}
+
+// Attention by its definition.
+class Reference {
+ public:
+  Reference(const AttentionInputs& in, const AttentionOptions& options)
+      : options_(options),
+        heads_(in.q.dim(-2)),
+        kv_heads_(in.k.dim(-2)),
+        dim_(in.q.dim(-1)),
+        mask_keys_(in.k.dim(-3)),
+        q_(in.q.to_vector<double>()),
+        k_(in.k.to_vector<double>()),
+        v_(in.v.to_vector<double>()),
+        do_(in.d_o.to_vector<double>()),
+        kept_(options.dropout > 0 ? dropout_mask(in, options) : std::vector<bool>()) {
+    results = {Values(q_.size()), Values(q_.size()), Values(k_.size()), Values(k_.size())};
+    log_sums.resize(q_.size() / dim_);
+    const auto queries = starts_of(in.q, options.query_sequences);
+    const auto keys = starts_of(in.k, options.key_sequences);
+    for (size_t s = 0; s + 1 < queries.size(); ++s) {
+      for (int64_t h = 0; h < heads_; ++h)
+        run_head(queries[s], queries[s + 1] - queries[s], keys[s], keys[s + 1] - keys[s], h);
+    }
+  }
+
+  std::vector<Values> results;  // o, dq, dk and dv
+  Values log_sums;              // [row, head]
+
+ private:
+  double dot(const double* a, const double* b) const {
+    double total = 0;
+#pragma omp simd reduction(+ : total)
+    for (int64_t d = 0; d < dim_; ++d) total += a[d] * b[d];
+    return total;
+  }
+
+  void add(double* to, double weight, const double* from) const {
+    for (int64_t d = 0; weight != 0 && d < dim_; ++d) to[d] += weight * from[d];
+  }
+
+  void run_head(int64_t first_query, int64_t queries, int64_t first_key, int64_t keys, int64_t h) {
+    const double scale = options_.scale.value_or(1 / std::sqrt(dim_));
+    const double keep_scale = 1 / (1 - std::round(options_.dropout * 256) / 256);
+    const auto row = [&](int64_t i) { return (first_query + i) * heads_ + h; };
+    const auto key = [&](int64_t j) {
+      return ((first_key + j) * kv_heads_ + h / (heads_ / kv_heads_)) * dim_;
+    };
+    std::vector<Values> p(queries, Values(keys)), ds = p;
+#pragma omp parallel for if (queries * keys > 1000)
+    for (int64_t i = 0; i < queries; ++i) {
+      const int64_t at = row(i) * dim_;
+      double most = -INFINITY, total = 0, delta = 0;
+      for (int64_t j = 0; j < keys; ++j) {
+        p[i][j] = sees(options_, i, j, keys - queries) ? scale * dot(&q_[at], &k_[key(j)]) : -INFINITY;
+        most = std::max(most, p[i][j]);
+      }
+      for (double& x : p[i]) total += x = most == -INFINITY ? 0 : std::exp(x - most);
+      log_sums[row(i)] = most + std::log(total);
+      const auto factor = [&](int64_t j) {
+        return kept_.empty() || kept_[row(i) * mask_keys_ + j] ? keep_scale : 0;
+      };
+      for (int64_t j = 0; j < keys && total > 0; ++j) {
+        p[i][j] /= total;
+        ds[i][j] = factor(j) * dot(&do_[at], &v_[key(j)]);
+        delta += p[i][j] * ds[i][j];
+      }
+      for (int64_t j = 0; j < keys; ++j) {
+        ds[i][j] = scale * p[i][j] * (ds[i][j] - delta);
+        p[i][j] *= factor(j);
+        add(&results[0][at], p[i][j], &v_[key(j)]);
+        add(&results[1][at], ds[i][j], &k_[key(j)]);
+      }
+    }
+#pragma omp parallel for if (queries * keys > 1000)
+    for (int64_t j = 0; j < keys; ++j) {
+      for (int64_t i = 0; i < queries; ++i) {
+        add(&results[2][key(j)], ds[i][j], &q_[row(i) * dim_]);
+        add(&results[3][key(j)], p[i][j], &do_[row(i) * dim_]);
+      }
+    }
+  }
+
+  const AttentionOptions& options_;
+  int64_t heads_, kv_heads_, dim_, mask_keys_;
+  Values q_, k_, v_, do_;
+  std::vector<bool> kept_;
+};
+
+void check_statistics(const AttentionInputs& in, const AttentionOptions& options, const Values& expected) {
+  const AttentionState state = attention_forward(in.q, in.k, in.v, options);
+  Values found = state.m.transpose(-1, -2).to_vector<double>();
+  const Values l = state.l.transpose(-1, -2).to_vector<double>();
+  for (size_t i = 0; i < l.size(); ++i) found[i] += std::log(l[i]);
+  double largest = 1;
+  for (const double x : expected) largest = x == -INFINITY ? largest : std::max(largest, std::abs(x));
+  CHECK(largest_difference(found, expected) <= 1e-5 * largest);
+}
+
+}  // namespace
+
+AttentionInputs AttentionInputs::draw(const Shape& q_shape, int64_t keys, int64_t kv_heads, DType dtype,
+                                      Device device) {
+  const auto normal = [&](const Shape& shape) { return random::normal(shape, 1, dtype, device); };
+  const Shape k_shape = q_shape.with(-3, keys).with(-2, kv_heads);
+  return {normal(q_shape), normal(k_shape), normal(k_shape), normal(q_shape)};
+}
+
+std::vector<Tensor> run_attention(const AttentionInputs& in, const AttentionOptions& options) {
+  const random::State callers = random::state();
+  random::seed(kSeed);
+  const Var q = Var::parameter(in.q), k = Var::parameter(in.k), v = Var::parameter(in.v);
+  Tape tape;
+  const Var o = attention(q, k, v, options);
+  tape.backward(o, in.d_o);
+  random::set_state(callers);
+  return {o.value(), q.grad(), k.grad(), v.grad()};
+}
+
+std::vector<Backend> fused_backends(const AttentionInputs& in, AttentionOptions options) {
+  std::vector<Backend> backends;
+  for (const Backend backend : {Backend::tiled, Backend::flash2}) {
+    options.backend = backend;
+    if (error_of([&] { choose_backend(in.q, in.k, in.v, options); }).find("cannot take") ==
+        std::string::npos) {
+      backends.push_back(backend);
+    }
+  }
+  return backends;
+}
+
+// With equal scores and one-hot values, the output is the dropped probabilities themselves.
+std::vector<bool> dropout_mask(const AttentionInputs& in, AttentionOptions options) {
+  constexpr int64_t kWidth = 256;
+  options = {.dropout = options.dropout,
+             .backend = Backend::unfused,
+             .query_sequences = options.query_sequences,
+             .key_sequences = options.key_sequences};
+  for (auto* sequences : {&options.query_sequences, &options.key_sequences}) {
+    if (*sequences) *sequences = Sequences((*sequences)->offsets(), Device::cpu);
+  }
+  const int64_t keys = in.k.dim(-3);
+  const int64_t rows = in.q.numel() / in.q.dim(-1);
+  const auto starts = starts_of(in.k, options.key_sequences);
+  std::vector<bool> kept(rows * keys);
+  for (int64_t first = 0; first < keys; first += kWidth) {
+    const Tensor q = Tensor::zeros(in.q.shape().with(-1, kWidth));
+    const Tensor v = Tensor::zeros(in.k.shape().with(-2, 1).with(-1, kWidth));
+    for (size_t s = 0; s + 1 < starts.size(); ++s) {
+      for (int64_t d = 0; d < kWidth && starts[s] + first + d < starts[s + 1]; ++d) {
+        v.mutable_data<float>()[(starts[s] + first + d) * kWidth + d] = 1;
+      }
+    }
+    const std::vector<float> o = run_attention({q, v, v, q}, options)[0].to_vector();
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t d = 0; d < std::min(kWidth, keys - first); ++d)
+        kept[row * keys + first + d] = o[row * kWidth + d] != 0;
+    }
+  }
+  return kept;
+}
+
+void check_accuracy(const AttentionInputs& in, AttentionOptions options) {
+  INFO("q ", in.q, ", k ", in.k.shape(), ", causal ", static_cast<int>(options.causal), ", window ",
+       options.window.left, " ", options.window.right, ", dropout ", options.dropout);
+  const Reference reference(in, options);
+  const auto errors = [&](Backend backend) {
+    options.backend = backend;
+    Values result;
+    for (const Tensor& x : run_attention(in, options)) {
+      result.push_back(largest_difference(x.to_vector<double>(), reference.results[result.size()]));
+    }
+    return result;
+  };
+  const auto floor = [&](size_t i) {
+    return (size_of(in.q.dtype()) == 2 ? 1 : 16) * epsilon_of(in.q.dtype()) * scale_of(reference.results[i]);
+  };
+  const Values unfused = errors(Backend::unfused);
+  for (size_t i = 0; i < 4; ++i) CHECK(unfused[i] <= 8 * floor(i));  // the yardstick must itself be right
+  for (const Backend backend : fused_backends(in, options)) {
+    const Values fused = errors(backend);
+    for (size_t i = 0; i < 4; ++i) {
+      INFO(backend, ": ", std::string(std::array{"o", "dq", "dk", "dv"}[i]));
+      CHECK(fused[i] <= (i == 0 ? 2 : 3) * unfused[i] + floor(i));
+    }
+    check_statistics(in, options, reference.log_sums);
+  }
+}
+
+}  // namespace test

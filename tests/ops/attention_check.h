@@ -1,0 +1,30 @@
+// The accuracy rule. Against an f64 reference that shares no code with the kernels, a backend's largest error
+// is at most 2 times (output) or 3 times (gradients) the unfused op's in the same dtype, plus a floor: the
+// dtype's epsilon (16 of them in f32 and f64) times the larger of 1 and the reference's largest magnitude.
+#pragma once
+
+#include "support.h"
+
+namespace test {
+
+struct AttentionInputs {
+  Tensor q, k, v, d_o;
+
+  // Standard normal. q is [B, Tq, Hq, D], or [rows, Hq, D].
+  static AttentionInputs draw(const Shape& q_shape, int64_t keys, int64_t kv_heads, DType dtype,
+                              Device device);
+};
+
+// o, dq, dk and dv through a tape, from one fixed seed.
+std::vector<Tensor> run_attention(const AttentionInputs& in, const AttentionOptions& options);
+
+// The fused backends that take the call.
+std::vector<Backend> fused_backends(const AttentionInputs& in, AttentionOptions options);
+
+// Checks every backend that takes the call, and the m and l of the fused ones.
+void check_accuracy(const AttentionInputs& in, AttentionOptions options);
+
+// kept[row, head, key], for the dropout that run_attention draws. It is read off the unfused op on the CPU.
+std::vector<bool> dropout_mask(const AttentionInputs& in, AttentionOptions options);
+
+}  // namespace test

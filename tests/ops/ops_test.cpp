@@ -1,0 +1,237 @@
+// One table of cases drives the gradient check, and the parity of every dtype and device with f64.
+#include "support.h"
+
+using namespace test;
+
+namespace {
+
+using In = const std::vector<Var>&;
+
+struct Case {
+  const char* name;
+  std::vector<Shape> shapes;
+  Var (*function)(In);
+};
+
+Tensor ids(const Shape& shape, int bound) { return random::integers(shape, bound); }
+Var positive(const Var& x) { return x * x + 0.5; }
+
+// Small enough for finite differences.
+const std::vector<Case>& small_cases() {
+  static const std::vector<Case> cases{
+      {"add", {{2, 1, 3}, {4, 1}}, [](In x) { return x[0] + x[1]; }},
+      {"subtract", {{2, 3}, {3}}, [](In x) { return x[0] - x[1]; }},
+      {"multiply", {{2, 8}, {}}, [](In x) { return x[0] * x[1]; }},
+      {"divide", {{2, 3}, {2, 1}}, [](In x) { return x[0] / positive(x[1]); }},
+      {"with numbers", {{5}}, [](In x) { return -(2 - x[0]) / 4 + 3 / positive(x[0]) - 1; }},
+      {"exp", {{16}}, [](In x) { return exp(x[0]); }},
+      {"log", {{7}}, [](In x) { return log(positive(x[0])); }},
+      {"sqrt", {{7}}, [](In x) { return sqrt(positive(x[0])); }},
+      {"tanh", {{7}}, [](In x) { return tanh(x[0]); }},
+      {"sigmoid", {{7}}, [](In x) { return sigmoid(x[0]); }},
+      {"relu", {{7}}, [](In x) { return relu(x[0]); }},
+      {"silu", {{7}}, [](In x) { return silu(x[0]); }},
+      {"gelu", {{3, 8}}, [](In x) { return gelu(transpose(x[0], 0, 1)); }},
+      {"sum", {{2, 3, 4}}, [](In x) { return sum(x[0], 1) * sum(x[0]); }},
+      {"mean", {{2, 3, 4}}, [](In x) { return mean(x[0], -1, true) + mean(x[0]); }},
+      {"views",
+       {{2, 3, 4}},
+       [](In x) {
+         return reshape(permute(slice(x[0], 1, 1, 3), {-1, 0, 1}), {8, -1});
+       }},
+      {"broadcast_to",
+       {{3, 1}},
+       [](In x) {
+         return contiguous(broadcast_to(x[0], {2, 3, 4}));
+       }},
+      {"cast", {{5}}, [](In x) { return cast(cast(x[0], accumulator_of(x[0].dtype())), x[0].dtype()); }},
+      {"concat",
+       {{2, 3}, {2, 0}, {2, 1}},
+       [](In x) {
+         return concat({x[0], x[1], x[2], x[0]}, -1);
+       }},
+      {"matmul", {{3, 5}, {5, 2}}, [](In x) { return matmul(x[0], x[1], 0.5); }},
+      {"matmul, broadcast", {{2, 1, 3, 4}, {3, 4, 2}}, [](In x) { return matmul(x[0], x[1]); }},
+      {"matmul, transposed", {{2, 4, 3}}, [](In x) { return matmul(transpose(x[0], 1, 2), x[0]); }},
+      {"matmul, strided",
+       {{3, 4, 2}, {4, 1}},
+       [](In x) {
+         return matmul(permute(x[0], {2, 0, 1}), x[1]);
+       }},
+      {"matmul, empty sum", {{2, 0}, {0, 3}}, [](In x) { return matmul(x[0], x[1]); }},
+      {"linear", {{2, 3, 5}, {4, 5}, {4}}, [](In x) { return linear(x[0], x[1], x[2]); }},
+      {"linear, twice", {{8}, {8, 8}}, [](In x) { return linear(linear(x[0], x[1]), x[1]); }},
+      {"softmax", {{2, 5}}, [](In x) { return softmax(x[0]); }},
+      {"softmax, band",
+       {{2, 5, 8}},
+       [](In x) {
+         return softmax(x[0], {-3, -1});
+       }},
+      {"layer_norm", {{3, 8}, {8}, {8}}, [](In x) { return x[0] + layer_norm(x[0], x[1], x[2]); }},
+      {"layer_norm, no bias", {{2, 2, 5}, {5}}, [](In x) { return layer_norm(x[0], x[1]); }},
+      {"rms_norm", {{3, 6}, {6}}, [](In x) { return rms_norm(x[0], x[1]); }},
+      {"embedding",
+       {{5, 3}},
+       [](In x) {
+         return embedding(x[0] * 2, ids({2, 4}, 4));
+       }},
+      {"dropout", {{3, 7}}, [](In x) { return dropout(x[0], 0.3); }},
+      {"cross_entropy",
+       {{2, 3, 8}},
+       [](In x) {
+         return cross_entropy(x[0], ids({2, 3}, 6), 6);
+       }},
+      {"mean_squared_error", {{2, 3}, {2, 3}}, [](In x) { return mean_squared_error(x[0], x[1]); }},
+      {"attention",
+       {{2, 5, 4, 3}, {2, 7, 2, 3}, {2, 7, 2, 3}},
+       [](In x) { return attention(x[0], x[1], x[2], {.causal = Causal::bottom_right, .dropout = 0.2}); }},
+      {"attention, unfused",
+       {{2, 5, 4, 3}, {2, 3, 2, 3}},
+       [](In x) {
+         return attention(x[0], x[1], x[1],
+                          {.causal = Causal::bottom_right, .dropout = 0.2, .backend = Backend::unfused});
+       }},
+      {"packed_attention",
+       {{1, 5, 4, 8}},
+       [](In x) {
+         return packed_attention(x[0], 1, {.window = {1, 2}});
+       }},
+      {"packed_attention, unfused",
+       {{1, 5, 4, 8}},
+       [](In x) { return packed_attention(x[0], 1, {.backend = Backend::unfused}); }},
+  };
+  return cases;
+}
+
+// Large enough for threads, wide accesses, block-wide rows and sums in stages.
+const std::vector<Case>& large_cases() {
+  static const std::vector<Case> cases{
+      {"add", {{5, 300, 64}, {300, 64}}, [](In x) { return gelu(x[0] + x[1]); }},
+      {"mean", {{70001}}, [](In x) { return mean(x[0]); }},
+      {"sum", {{3, 700, 130}}, [](In x) { return sum(x[0], 1); }},
+      {"linear", {{4, 150, 72}, {200, 72}, {200}}, [](In x) { return linear(x[0], x[1], x[2]); }},
+      {"matmul", {{3, 40, 5, 16}, {3, 5, 16, 33}}, [](In x) { return matmul(transpose(x[0], 1, 2), x[1]); }},
+      {"softmax", {{3, 2500}}, [](In x) { return softmax(x[0] * 4); }},
+      {"layer_norm", {{601, 264}, {264}, {264}}, [](In x) { return layer_norm(x[0], x[1], x[2]) + x[0]; }},
+      {"rms_norm", {{3, 2051}, {2051}}, [](In x) { return rms_norm(x[0], x[1]); }},
+      {"embedding", {{50, 264}}, [](In x) { return embedding(x[0], ids({900}, 40)); }},
+      {"dropout", {{40003}}, [](In x) { return dropout(x[0], 0.2); }},
+      {"cross_entropy", {{5, 20000}}, [](In x) { return cross_entropy(x[0], ids({5}, 19990), 19990); }},
+  };
+  return cases;
+}
+
+// The output, then each input's gradient. Inputs are values that every dtype holds exactly.
+std::vector<std::vector<double>> run(const Case& c, Device device, DType dtype) {
+  const auto draw = [&](const Shape& shape, DType as) {
+    return random::normal(shape, 1, DType::bf16).to(DType::f16).to(as).to(device);
+  };
+  random::seed(3);
+  std::vector<Var> inputs;
+  for (const Shape& shape : c.shapes) inputs.push_back(Var::parameter(draw(shape, dtype)));
+  Tape tape;
+  const Var y = c.function(inputs);
+  tape.backward(y, draw(y.shape(), y.dtype()));
+  std::vector<std::vector<double>> results{y.value().to_vector<double>()};
+  for (const Var& input : inputs) results.push_back(input.grad().to_vector<double>());
+  return results;
+}
+
+void check_values(const Var& y, const std::vector<double>& expected) {
+  CHECK(largest_difference(y.value().to_vector<double>(), expected) < 1e-5);
+}
+
+}  // namespace
+
+TEST_CASE("every op passes the gradient check") {
+  for (const Case& c : small_cases()) {
+    INFO(std::string(c.name));
+    random::seed(3);
+    std::vector<Tensor> inputs;
+    for (const Shape& shape : c.shapes) inputs.push_back(random::normal(shape));
+    CHECK_NOTHROW(check_gradients(c.function, inputs));
+  }
+}
+
+DEVICE_TEST("every op agrees with its f64 result in every dtype") {
+  for (const auto* cases : {&small_cases(), &large_cases()}) {
+    for (const Case& c : *cases) {
+      const auto expected = run(c, Device::cpu, DType::f64);
+      for (const DType dtype : {DType::f32, DType::bf16, DType::f16}) {
+        const auto found = run(c, device, dtype);
+        for (size_t i = 0; i < found.size(); ++i) {
+          INFO(std::string(c.name), " in ", dtype, ", result ", i);
+          const double tolerance = (dtype == DType::f32 ? 16 : 3) * epsilon_of(dtype);
+          CHECK(largest_difference(found[i], expected[i]) <= tolerance * scale_of(expected[i]));
+        }
+      }
+    }
+  }
+}
+
+DEVICE_TEST("ops give values worked by hand") {
+  const Var x = floats({1, 2, 3, -1, 0, 4}, {2, 3}, device);
+  const Var w = floats({1, 0, 2}, {3}, device);
+  check_values(x * w - x / 2, {0.5, -1, 4.5, -0.5, 0, 6});
+  check_values(sum(x, 0), {0, 2, 7});
+  check_values(mean(x, 1), {2, 1});
+  check_values(matmul(x, transpose(x, 0, 1)), {14, 11, 11, 17});
+  check_values(linear(w, x, slice(w, 0, 1, 3)), {7, 9});
+  check_values(relu(x), {1, 2, 3, 0, 0, 4});
+  check_values(gelu(w), {0.841192, 0, 1.954598});
+  check_values(silu(w), {0.731059, 0, 1.761594});
+  check_values(tanh(w), {0.761594, 0, 0.964028});
+  check_values(sqrt(log(exp(w))), {1, 0, 1.414214});
+  check_values(softmax(x, {.upper = 0}), {1, 0, 0, 0.268941, 0.731059, 0});
+  check_values(softmax(x * 1e30, {.lower = 2}), {0, 0, 1, 0, 0, 0});
+  check_values(layer_norm(w, w + 1, w, 0), {1, -1.224745, 5.674235});
+  check_values(rms_norm(w, w, 0), {0.774597, 0, 3.098387});
+  check_values(embedding(x, Tensor::from<int32_t>({1, 1, 0}, {3})), {-1, 0, 4, -1, 0, 4, 1, 2, 3});
+  check_values(mean_squared_error(w, w * 2), {5.0 / 3});
+  check_values(cross_entropy(x, Tensor::from<int32_t>({2, 0}, {2})), {(0.407606 + 5.024745) / 2});
+  check_values(cross_entropy(x, Tensor::from<int32_t>({-1, 0}, {2}), 2), {1.313262});
+  check_values(cross_entropy(x, Tensor::from<int32_t>({-1, -1}, {2})), {0});
+}
+
+DEVICE_TEST("dropout drops its share, keeps the mean, and differs from call to call") {
+  random::seed(4);
+  const Var ones = Tensor::full({100'000}, 1, DType::f32, device);
+  const std::vector<float> y = dropout(ones, 0.2).value().to_vector();
+  CHECK(std::abs(std::count(y.begin(), y.end(), 0.F) - 20'000) < 500);
+  CHECK(*std::max_element(y.begin(), y.end()) == doctest::Approx(1.25));
+  CHECK(y != dropout(ones, 0.2).value().to_vector());
+}
+
+DEVICE_TEST("an index out of range is an error that names it") {
+  const Var table = Tensor::zeros({4, 3}, DType::f32, device);
+  CHECK_ERROR(embedding(table, Tensor::from<int32_t>({0, 4}, {2})).value().to_vector(),
+              "embedding: id 4 is outside [0, 4)");
+  CHECK_ERROR(cross_entropy(table, Tensor::from<int32_t>({0, 1, 9, 2}, {4})).item(),
+              "target 9 is outside [0, 3)");
+  CHECK(sum(table).item() == 0);
+}
+
+TEST_CASE("ops name what they expected and what they got") {
+  const Var x = Tensor::zeros({2, 3});
+  CHECK_ERROR(x + Tensor::zeros({4}), "add: shapes [2, 3] and [4] do not broadcast");
+  CHECK_ERROR(x * x.value().to(DType::f64), "got f32 [2, 3] on cpu and f64 [2, 3] on cpu");
+  CHECK_ERROR(gelu(Tensor::zeros({1}, DType::i32)), "gelu: expected a floating tensor");
+  CHECK_ERROR(matmul(x, x), "got [2, 3] and [2, 3]");
+  CHECK_ERROR(linear(x, x, x), "the bias is [2, 3]");
+  CHECK_ERROR(layer_norm(x, Tensor::zeros({2})), "the weight is [2]");
+  CHECK_ERROR(dropout(x, 1), "must be in [0, 1)");
+  CHECK_ERROR(concat({x, Tensor::zeros({3, 2})}, 0), "differ outside dimension 0");
+  CHECK_ERROR(cross_entropy(x, x.value()), "i32 targets");
+}
+
+GPU_TEST("large: logits past 2^31 elements") {
+  const int64_t rows = 42 * 1024, classes = 50304;
+  const Var x = Var::parameter(Tensor::full({rows, 8}, 1, DType::bf16, Device::cuda));
+  const Tensor weight = Tensor::zeros({classes, 8}, DType::bf16, Device::cuda);
+  weight.select(0, 7).fill(0.25);
+  Tape tape;
+  const Var loss = cross_entropy(linear(x, weight), Tensor::full({rows}, 7, DType::i32));
+  tape.backward(loss);
+  CHECK(loss.item() == doctest::Approx(std::log(classes - 1 + std::exp(2)) - 2));
+  CHECK(x.grad().select(0, rows - 1).select(0, 0).item() * rows == doctest::Approx(-0.25).epsilon(0.01));
+}

@@ -1,0 +1,141 @@
+// Runs the program, which is built beside the tests.
+#include <sys/wait.h>
+
+#include <nlohmann/json.hpp>
+
+#include "ops/attention_check.h"
+
+using namespace test;
+using Json = nlohmann::json;
+
+namespace {
+
+struct Outcome {
+  int code;
+  std::string out, errors;
+
+  std::vector<Json> rows() const {
+    REQUIRE_MESSAGE(code == 0, errors);
+    std::vector<Json> result;
+    std::istringstream lines(out);
+    for (std::string line; std::getline(lines, line);) result.push_back(Json::parse(line));
+    return result;
+  }
+  bool failed(int with_code, const std::string& saying) const {
+    return code == with_code && errors.find(saying) != std::string::npos;
+  }
+};
+
+Outcome run_in(const TempFolder& folder, const std::string& arguments, const std::string& launcher = "") {
+  const std::string program = std::filesystem::read_symlink("/proc/self/exe").replace_filename("flashtape");
+  const std::string command =
+      "cd '" + folder / "" + "' && " + launcher + " '" + program + "' " + arguments + " >.out 2>.errors";
+  const int status = std::system(command.c_str());
+  return {WEXITSTATUS(status), bytes_of(folder / ".out"), bytes_of(folder / ".errors")};
+}
+
+const char* const kTrain = "train --data a.txt --out run --layers 1 --width 32 --context 16 ";
+
+}  // namespace
+
+DEVICE_TEST("program: train, eval and sample agree with one another") {
+  const TempFolder folder;
+  const std::string text = wordy_text(2000);
+  folder.write("a.txt", text);
+  const std::string flags = " --json --device " + std::string(name_of(device));
+  const auto rows =
+      run_in(folder, kTrain + ("--steps 60 --lr 1e-2 --warmup 5 --eval-every 30" + flags)).rows();
+  const Json& summary = rows.back();
+  CHECK(summary["step"] == 60);
+  CHECK(summary["val_loss"].get<double>() < rows[0]["train_loss"].get<double>() / 2);
+  CHECK((summary["tokens_per_s"] > 0 && summary["peak_bytes"] > 0 && holds_model(folder / "run/best")));
+
+  const Tokenizer tokenizer = Tokenizer::characters(text);
+  const auto ids = tokenizer.encode(text);
+  folder.write("held_out.txt", tokenizer.decode({ids.begin() + std::ssize(ids) * 9 / 10, ids.end()}));
+  const Json evaluated = run_in(folder, "eval --model run --data held_out.txt" + flags).rows().at(0);
+  CHECK(evaluated["loss"].get<double>() == doctest::Approx(summary["val_loss"].get<double>()).epsilon(1e-3));
+
+  const Json sampled =
+      run_in(folder, "sample --model run --prompt fla --tokens 40 --temperature 0" + flags).rows().at(0);
+  CHECK(sampled["ids"].size() == 40);
+  CHECK(sampled["text"].get<std::string>().starts_with("sh "));
+}
+
+TEST_CASE("program: errors name their cause, and lose nothing") {
+  const TempFolder folder;
+  folder.write("a.txt", wordy_text(500));
+  folder.write("short.txt", std::string(640, 'a'));
+  const std::string train = kTrain + std::string("--device cpu --steps 1");
+  CHECK(run_in(folder, train).code == 0);
+  const std::string saved = bytes_of(folder / "run/model.safetensors");
+  CHECK(run_in(folder, train).failed(1, "already holds a model"));
+  CHECK(run_in(folder, train + " --overwrite --seed 1 --memory-limit 100KiB")
+            .failed(1, "out of memory on cpu"));
+  CHECK(run_in(folder, train + " --overwrite --seed 1", "trap '' XFSZ; ulimit -f 8;")
+            .failed(1, "File too large"));
+  CHECK(bytes_of(folder / "run/model.safetensors") == saved);
+  CHECK(run_in(folder, "train --data short.txt --out b").failed(1, "a context of 64 needs 641"));
+  CHECK(run_in(folder, "train --data missing.txt --out b").failed(1, "missing.txt: No such file"));
+  CHECK(run_in(folder, "sample --model run --prompt Z").failed(1, "'Z' (U+005A)"));
+  CHECK(run_in(folder, "compare --attention magic").failed(2, "unknown attention backend 'magic'"));
+  CHECK(run_in(folder, "train --out b").failed(2, "--data is required"));
+  CHECK(run_in(folder, "").failed(2, "Usage"));
+}
+
+TEST_CASE("program: an interrupted run saves its model") {
+  const TempFolder folder;
+  folder.write("a.txt", wordy_text(500));
+  const std::string once_started =
+      R"(sh -c '(until [ -s .out ]; do sleep 0.1; done; kill $$) & exec "$0" "$@"')";
+  const Outcome outcome =
+      run_in(folder, kTrain + std::string("--device cpu --steps 100000 --eval-every 0 --json"), once_started);
+  CHECK(outcome.code == 143);
+  CHECK(load_model(folder / "run").model.config().width == 32);
+}
+
+DEVICE_TEST("program: compare shows linear against quadratic growth, and running out of memory as a row") {
+  const TempFolder folder;
+  const auto rows = run_in(folder,
+                           "compare --context 128 256 2048 --layers 1 --width 32 --dtype f32 --memory-limit "
+                           "64MiB --json --device " +
+                               std::string(name_of(device)))
+                        .rows();
+  REQUIRE(rows.size() == 6);
+  const auto saved = [&](int row) { return rows[row]["attention_saved_bytes"].get<int64_t>(); };
+  CHECK((saved(2) == 2 * saved(0) && saved(4) == 16 * saved(0) && saved(3) == 4 * saved(1)));
+  CHECK(rows[0]["loss"].get<double>() == doctest::Approx(rows[1]["loss"].get<double>()));
+  CHECK((rows[5]["attention"] == "unfused" && rows[5]["status"] == "out_of_memory"));
+}
+
+TEST_CASE("program: attend gives the library's result") {
+  const TempFolder folder;
+  const auto in = AttentionInputs::draw({1, 9, 2, 5}, 6, 1, DType::f32, Device::cpu);
+  write_safetensors(folder / "in", {{{"q", in.q}, {"k", in.k}, {"v", in.v}, {"do", in.d_o}}});
+  for (const Causal causal : {Causal::bottom_right, Causal::top_left}) {
+    const std::string flag = causal == Causal::top_left ? "--causal top-left" : "--causal";
+    const Json row =
+        run_in(folder, "attend in out " + flag + " --scale 0.5 --window 4 -1 --device cpu --json")
+            .rows()
+            .at(0);
+    CHECK((row["backend"] == "tiled" && row["saved_bytes"] == 2 * 2 * 9 * 4));
+    const auto out = read_safetensors(folder / "out").tensors;
+    const auto expected = run_attention(in, {.causal = causal, .scale = 0.5, .window = {4, -1}});
+    for (int i = 0; const char* name : {"o", "dq", "dk", "dv"})
+      CHECK(largest_difference(out.at(name), expected[i++]) == 0);
+    CHECK(out.at("m").shape() == Shape{1, 2, 9});
+  }
+  write_safetensors(folder / "in", {{{"q", in.q}, {"k", in.k}}});
+  CHECK(run_in(folder, "attend in out").failed(1, "no tensor 'v'"));
+}
+
+TEST_CASE("program: the demo and the benchmarks run") {
+  const TempFolder folder;
+  const auto demo = run_in(folder, "demo --steps 2 --device cpu --json").rows();
+  CHECK(demo.at(1)["attention_saved_bytes"].get<int64_t>() ==
+        128 * demo.at(0)["attention_saved_bytes"].get<int64_t>());
+  CHECK(run_in(folder, "bench step --preset tiny --layers 1 --repeats 1 --json").rows().at(0)["step_ms"] > 0);
+  CHECK(run_in(folder, "bench attention --seq 32 --dim 8 --batch 1 --heads 2 --json")
+            .rows()
+            .at(1)["bwd_tflops"] > 0);
+}

@@ -1,0 +1,180 @@
+#include <numeric>
+
+#include "support.h"
+
+using namespace test;
+
+namespace {
+
+struct Run {
+  explicit Run(Device device, DType dtype = DType::f32, Backend attention = Backend::fused,
+               double dropout = 0)
+      : model((random::seed(1),
+               Gpt({2, 2, 64, 32, tokenizer.size(), true, dropout, attention}, device, dtype))) {}
+
+  // The loss of every step.
+  std::vector<double> losses(int steps) const {
+    AdamW optimizer(model.parameters());
+    std::vector<double> result(steps);
+    for (int step = 0; step < steps; ++step)
+      result[step] = train_step(model, optimizer, data.random_batch(4, 32, 0, step)).item();
+    return result;
+  }
+
+  Tokenizer tokenizer = Tokenizer::characters(wordy_text(2000));
+  Dataset data{tokenizer.encode(wordy_text(2000))};
+  Gpt model;
+};
+
+}  // namespace
+
+DEVICE_TEST("AdamW follows its definition, with clipping, and decay on matrices only") {
+  Parameters parameters(device);
+  const Var vector = parameters.add("vector", floats({1}, {1}));
+  const Var matrix = parameters.add("matrix", floats({2}, {1, 1}));
+  AdamW optimizer(parameters, {.learning_rate = 0.1, .weight_decay = 0.5, .clip = 2});
+  std::array<double, 2> w{1, 2}, m{}, v{};
+  for (int t = 1; t <= 5; ++t) {
+    Tape tape;
+    tape.backward(sum(vector * matrix));
+    optimizer.step();
+    const double norm = std::hypot(w[0], w[1]);
+    const std::array g{w[1] * std::min(1.0, 2 / norm), w[0] * std::min(1.0, 2 / norm)};
+    w[1] *= 1 - 0.1 * 0.5;
+    for (int i = 0; i < 2; ++i) {
+      m[i] = 0.9 * m[i] + 0.1 * g[i];
+      v[i] = 0.99 * v[i] + 0.01 * g[i] * g[i];
+      w[i] -= 0.1 * m[i] / (1 - std::pow(0.9, t)) / std::sqrt(v[i] / (1 - std::pow(0.99, t)));
+    }
+    CHECK(optimizer.gradient_norm() == doctest::Approx(norm));
+    CHECK(largest_difference({vector.item(), matrix.item()}, {w[0], w[1]}) < 1e-5);
+  }
+  Tape tape;
+  tape.backward(sum(vector * INFINITY));
+  optimizer.step();
+  CHECK(largest_difference({vector.item(), matrix.item()}, {w[0], w[1]}) < 1e-5);
+}
+
+TEST_CASE("the learning rate rises in a line and falls along a cosine") {
+  const TrainOptions options{.steps = 300};
+  CHECK(options.learning_rate(50) * 1e4 == doctest::Approx(5));
+  CHECK(options.learning_rate(100) * 1e4 == doctest::Approx(10));
+  CHECK(options.learning_rate(200) * 1e4 == doctest::Approx(5.5));
+  CHECK(options.learning_rate(300) * 1e4 == doctest::Approx(1));
+}
+
+TEST_CASE("batches pair each token with the next, and windows cover the text once") {
+  std::vector<int32_t> tokens(100);
+  std::iota(tokens.begin(), tokens.end(), 0);
+  const auto [first, last] = Dataset(tokens).split(0.1);
+  const Batch batch = first.random_batch(500, 4, 1, 2);
+  const std::vector<float> targets = batch.targets.to_vector();
+  CHECK((Var(batch.inputs.to(DType::f32)) + 1).value().to_vector() == targets);
+  CHECK(*std::max_element(targets.begin(), targets.end()) == 89);
+  CHECK(last.windows(4, 0, last.window_count(4)).targets.to_vector() ==
+        std::vector<float>{91, 92, 93, 94, 95, 96, 97, 98, 99, -1, -1, -1});
+  CHECK_ERROR(last.random_batch(1, 10, 0, 0), "needs at least 11 tokens");
+}
+
+DEVICE_TEST("training: fused and unfused runs from one seed stay within 1e-3 for 100 steps") {
+  for (const double dropout : {0.0, 0.1}) {
+    const auto fused = Run(device, DType::f32, Backend::fused, dropout).losses(100);
+    CHECK(largest_difference(fused, Run(device, DType::f32, Backend::unfused, dropout).losses(100)) < 1e-3);
+    CHECK(fused.back() < fused.front() / 2);
+  }
+}
+
+GPU_TEST("training: the GPU follows the CPU, in f32 and in bf16") {
+  const auto expected = Run(Device::cpu, DType::f32, Backend::fused, 0.1).losses(30);
+  CHECK(largest_difference(expected, Run(Device::cuda, DType::f32, Backend::fused, 0.1).losses(30)) < 1e-3);
+  CHECK(largest_difference(expected, Run(Device::cuda, DType::bf16, Backend::fused, 0.1).losses(30)) < 0.03);
+}
+
+DEVICE_TEST("training: a deterministic run repeats bit for bit") {
+  set_deterministic(true);
+  const auto weights = [&] {
+    random::seed(1);
+    const Gpt model({.layers = 2, .heads = 2, .context = 400, .dropout = 0.1}, device, DType::bf16);
+    AdamW optimizer(model.parameters());
+    for (int step = 0; step < 3; ++step)
+      train_step(model, optimizer, {random::integers({2, 400}, 65), random::integers({2, 400}, 65)});
+    return model.parameters().flat().master.to_vector();
+  };
+  CHECK(weights() == weights());
+  set_deterministic(false);
+}
+
+DEVICE_TEST("steps return to the same live bytes, and take no more from the system") {
+  memory::set_debug({.poison = true});
+  const Run run(device);
+  AdamW optimizer(run.model.parameters());
+  const auto usage_after = [&](int steps) {
+    for (int step = 0; step < steps; ++step)
+      train_step(run.model, optimizer, run.data.random_batch(16, 32, 0, step));
+    return std::pair(memory::usage(device).live, memory::usage(device).reserved);
+  };
+  const auto steady = usage_after(1);
+  CHECK(usage_after(3) == steady);
+  memory::set_debug(debug_options());
+}
+
+TEST_CASE("evaluation is the mean over every predicted token, whatever the batch") {
+  const Run run(Device::cpu);
+  const Dataset data = run.data.split(0.01).second;
+  const Evaluation one = evaluate(run.model, data, {.batch = 1});
+  CHECK(one.tokens == data.size() - 1);
+  CHECK(one.tokens % 32 != 0);
+  CHECK(evaluate(run.model, data, {.batch = 100}).loss == doctest::Approx(one.loss).epsilon(1e-6));
+}
+
+TEST_CASE("train reports, can be stopped, and refuses what cannot work") {
+  const Run run(Device::cpu);
+  std::vector<int> evaluated;
+  const auto note = [&](const TrainReport& report) {
+    if (report.val_loss) evaluated.push_back(report.step);
+    return true;
+  };
+  CHECK(train(run.model, run.data, run.data, {.steps = 25, .batch = 2, .eval_every = 12}, note).step == 25);
+  CHECK(evaluated == std::vector{12, 24, 25});
+  CHECK(train(run.model, run.data, run.data, {}, [](const TrainReport& report) {
+          return report.step < 10;
+        }).step == 10);
+  CHECK_ERROR(train(run.model, run.data, Dataset({1, 2}), {}), "needs at least 33 tokens");
+  CHECK_ERROR(train(run.model, run.data, run.data, {.steps = 20, .optimizer = {.learning_rate = 1e30}}),
+              "diverged");
+}
+
+DEVICE_TEST("a saved model comes back with its master weights and tokenizer") {
+  const TempFolder folder;
+  const Run run(device, DType::bf16);
+  run.losses(2);
+  save_model(folder / "run", run.model, run.tokenizer);
+  const SavedModel loaded = load_model(folder / "run", {device, DType::bf16});
+  CHECK(largest_difference(loaded.model.parameters().flat().master, run.model.parameters().flat().master) ==
+        0);
+  CHECK(largest_difference(loaded.model.parameters().flat().value, run.model.parameters().flat().value) == 0);
+  CHECK(loaded.tokenizer.encode("注意") == run.tokenizer.encode("注意"));
+
+  const Safetensors good = read_safetensors(folder / "run/model.safetensors");
+  const auto load_changed = [&](const auto& change) {
+    Safetensors file = good;
+    change(file);
+    write_safetensors(folder / "run/model.safetensors", file);
+    return load_model(folder / "run");
+  };
+  CHECK_ERROR(load_changed([](auto& file) { file.metadata["flashtape.version"] = "2"; }),
+              "its format is version 2");
+  CHECK_ERROR(load_changed([](auto& file) { file.tensors.erase("block0.qkv.bias"); }),
+              "no 'block0.qkv.bias'");
+  CHECK_ERROR(load_changed([](auto& file) { file.metadata.clear(); }), "not saved by Flashtape");
+  CHECK_ERROR(load_model(folder / "nothing"), "there is no model in");
+}
+
+TEST_CASE("a short run on Shakespeare learns" * doctest::skip(data_file("tinyshakespeare.txt").empty())) {
+  const std::string text = read_text(data_file("tinyshakespeare.txt"));
+  const auto [training, held_out] = Dataset(Tokenizer::characters(text).encode(text)).split(0.01);
+  random::seed(0);
+  const Gpt model({.layers = 1, .width = 64});
+  const TrainOptions options{.steps = 150, .optimizer = {.learning_rate = 5e-3}, .warmup_steps = 10};
+  CHECK(train(model, training, held_out, options).val_loss.value_or(9) < 2.7);
+}

@@ -1,0 +1,17 @@
+# The demo trains on the project's own text, which is built into the program.
+file(GLOB demo_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/README.md ${PROJECT_SOURCE_DIR}/docs/*.md
+  ${PROJECT_SOURCE_DIR}/autograd/* ${PROJECT_SOURCE_DIR}/core/*.h ${PROJECT_SOURCE_DIR}/models/*)
+add_custom_command(OUTPUT demo_text.cpp DEPENDS ${demo_sources} ${PROJECT_SOURCE_DIR}/cmake/embed_text.cmake
+  COMMAND ${CMAKE_COMMAND} "-DFILES=${demo_sources}" -DOUTPUT=demo_text.cpp -P ${PROJECT_SOURCE_DIR}/cmake/embed_text.cmake
+  VERBATIM)
+
+add_executable(flashtape_program main.cpp attend.cpp bench.cpp compare.cpp context.cpp demo.cpp output.cpp train.cpp
+  use_model.cpp ${CMAKE_CURRENT_BINARY_DIR}/demo_text.cpp)
+set_target_properties(flashtape_program PROPERTIES
+  OUTPUT_NAME flashtape RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR} INSTALL_RPATH_USE_LINK_PATH ON)
+flashtape_compile_options(flashtape_program)
+target_compile_options(flashtape_program PRIVATE -O1)  # the work is all in the library; this builds faster
+target_compile_definitions(flashtape_program PRIVATE FLASHTAPE_VERSION="${PROJECT_VERSION}")
+flashtape_use_libraries(flashtape_program cli11 fmt json)
+target_link_libraries(flashtape_program PRIVATE flashtape)
+install(TARGETS flashtape_program)

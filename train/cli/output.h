@@ -1,0 +1,37 @@
+// Results go to stdout, for people or as JSON lines. Progress and notes go to stderr.
+#pragma once
+
+#include <fmt/core.h>
+
+#include <cstdint>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "flashtape/train/stopwatch.h"
+#include "flashtape/train/trainer.h"
+
+namespace ft::cli {
+
+struct Field {
+  using Value =
+      std::variant<std::nullptr_t, bool, int64_t, uint64_t, double, std::string, std::vector<int32_t>>;
+  const char* key;
+  Value value;
+};
+using Fields = std::vector<Field>;
+
+// Each erases the progress line first.
+void print_json(const Fields& fields);
+void print_line(const std::string& text);
+void print_note(const std::string& text);
+
+// One line that a terminal rewrites in place. Into a file or a pipe it is written every ten seconds.
+void show_progress(const std::string& text);
+void show_progress(const TrainReport& report, int steps, const std::string& label = "");
+void clear_progress();
+
+std::string format_seconds(double seconds);
+std::string describe(const Gpt& model);
+
+}  // namespace ft::cli
