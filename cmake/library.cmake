@@ -11,7 +11,9 @@ target_link_libraries(flashtape PRIVATE OpenMP::OpenMP_CXX)
 if(FLASHTAPE_WITH_CUDA)
   # Linked by name, so that a project that uses Flashtape need not enable the CUDA language.
   set_target_properties(flashtape PROPERTIES CUDA_RUNTIME_LIBRARY None)
-  target_link_libraries(flashtape PRIVATE CUDA::cudart_static CUDA::cublasLt)
+  target_link_libraries(flashtape PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
+  set_source_files_properties(ops/matmul/gemm.cu PROPERTIES
+    COMPILE_DEFINITIONS FLASHTAPE_CUDA_LIBRARY_FOLDER="${CUDAToolkit_LIBRARY_DIR}")
 endif()
 
 # Sources include "flashtape/core/...", in the build as when installed, so our folders cannot collide with a
@@ -35,6 +37,19 @@ function(flashtape_folder folder)
   list(TRANSFORM ARGN PREPEND ${folder}/ OUTPUT_VARIABLE headers)
   install(FILES ${headers} DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/flashtape/${folder})
   set(FLASHTAPE_PUBLIC_HEADERS ${FLASHTAPE_PUBLIC_HEADERS} ${headers} PARENT_SCOPE)
+endfunction()
+
+# Kernels that use Hopper's own instructions are built for it alone.
+function(flashtape_hopper_folder folder)
+  if(FLASHTAPE_WITH_CUDA)
+    file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cu)
+    add_library(flashtape_hopper OBJECT ${sources})
+    flashtape_compile_options(flashtape_hopper)
+    set_target_properties(flashtape_hopper PROPERTIES CUDA_ARCHITECTURES OFF)
+    target_compile_options(flashtape_hopper PRIVATE -gencode=arch=compute_90a,code=sm_90a)
+    target_include_directories(flashtape_hopper PRIVATE ${FLASHTAPE_INCLUDE})
+    target_sources(flashtape PRIVATE $<TARGET_OBJECTS:flashtape_hopper>)
+  endif()
 endfunction()
 
 function(flashtape_write_umbrella_header)

@@ -1,8 +1,6 @@
 // How kernels are launched. A kernel is a struct of arguments with a cpu() and a cuda() method.
 #pragma once
 
-#include <omp.h>
-
 #include <algorithm>
 #include <cstdint>
 
@@ -55,13 +53,12 @@ void dispatch(DType dtype, F&& f) {
 
 // Splits [0, count) into one range for each thread and calls body(begin, end), which must not throw.
 // `cost` is the elements that an item touches: too little work stays on this thread.
+void parallel_for(int64_t count, int64_t cost, void (*call)(const void*, int64_t, int64_t), const void* body);
+
 template <class Body>
 void parallel_for(int64_t count, int64_t cost, const Body& body) {
-  constexpr int64_t kElementsWorthAThread = 8192;
-  const int64_t parts = std::min({int64_t{thread_count()}, count, count * cost / kElementsWorthAThread});
-  if (parts <= 1) return body(int64_t{0}, count);
-#pragma omp parallel for schedule(static, 1)
-  for (int64_t part = 0; part < parts; ++part) body(count * part / parts, count * (part + 1) / parts);
+  const auto call = [](const void* f, int64_t begin, int64_t end) { (*static_cast<const Body*>(f))(begin, end); };
+  parallel_for(count, cost, call, &body);
 }
 
 // Dense is contiguous and starting on 16 bytes, as wide accesses need.

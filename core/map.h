@@ -21,7 +21,8 @@ struct Walk {
   template <int N>
   FT_HOST_DEVICE void locate(int64_t index, int64_t (&offsets)[N]) const {
     for (int k = 0; k < N; ++k) offsets[k] = 0;
-    for (int d = 0; d < Shape::kMaxRank && d < rank; ++d) {
+    FT_DO_NOT_UNROLL
+    for (int d = 0; d < rank; ++d) {
       const int64_t outer = d + 1 == rank ? 0 : index / sizes[d];
       for (int k = 0; k < N; ++k) offsets[k] += (index - outer * sizes[d]) * strides[k][d];
       index = outer;

@@ -15,6 +15,12 @@
 #define FT_HOST_DEVICE [[gnu::always_inline]] inline
 #endif
 
+#ifdef __CUDA_ARCH__
+#define FT_DO_NOT_UNROLL _Pragma("unroll 1")
+#else
+#define FT_DO_NOT_UNROLL
+#endif
+
 namespace ft::detail {
 
 // The type that arithmetic on stored type T is done in.

@@ -64,13 +64,15 @@ Gpt::Gpt(const GptConfig& config, Device device, DType dtype)
 Gpt::Block Gpt::make_block(Parameters& parameters, const GptConfig& config, int index) {
   const std::string name = "block" + std::to_string(index);
   const int64_t c = config.width;
+  // GPT-2's deviation at GPT-2's width, and elsewhere the one that gives activations of the same size.
   // What a layer adds to the residual stream starts smaller the more layers add to it.
-  const double residual = kDeviation / std::sqrt(2 * config.layers);
+  const double deviation = kDeviation * std::sqrt(768.0 / config.width);
+  const double residual = deviation / std::sqrt(2 * config.layers);
   return {{parameters, name + ".attention_norm", c, config.bias},
-          {parameters, name + ".qkv", c, 3 * c, config.bias, kDeviation},
+          {parameters, name + ".qkv", c, 3 * c, config.bias, deviation},
           {parameters, name + ".attention_out", c, c, config.bias, residual},
           {parameters, name + ".mlp_norm", c, config.bias},
-          {parameters, name + ".mlp_up", c, 4 * c, config.bias, kDeviation},
+          {parameters, name + ".mlp_up", c, 4 * c, config.bias, deviation},
           {parameters, name + ".mlp_down", 4 * c, c, config.bias, residual}};
 }
 

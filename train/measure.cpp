@@ -2,6 +2,7 @@
 
 #include "flashtape/autograd/tape.h"
 #include "flashtape/core/gpu.h"
+#include "flashtape/ops/attention/problem.h"
 #include "flashtape/train/stopwatch.h"
 #include "flashtape/train/trainer.h"
 
@@ -78,7 +79,9 @@ AttentionMeasurement measure_attention(const AttentionSetup& setup) {
   const double forward_ms = kernel_ms([&] { attention(q, k, v, options); }, setup);
   if (backend != Backend::unfused) {
     const AttentionState state = attention_forward(q, k, v, options);
-    return {backend, forward_ms, kernel_ms([&] { attention_backward(q, k, v, state, d_o, options); }, setup)};
+    const double backward_ms = kernel_ms([&] { attention_backward(q, k, v, state, d_o, options); }, setup);
+    if (backend != Backend::flash3_fp8) return {backend, forward_ms, backward_ms};
+    return {backend, forward_ms, backward_ms, kernel_ms([&] { detail::quantize_only(q, k, v, options); }, setup)};
   }
   // An op that takes the gradients and does nothing with them: a parameter would add a conversion to f32.
   const Var anchor = Var::parameter(Tensor::zeros({}));

@@ -39,6 +39,7 @@ struct AttentionSetup {
 struct AttentionMeasurement {
   Backend backend;
   double forward_ms, backward_ms;
+  double quantize_ms = 0;  // the part of forward_ms that flash3-fp8 spends on rounding its inputs
 };
 
 // Medians after a second of warm-up, with every kernel of the op counted. The unfused op cannot run backward

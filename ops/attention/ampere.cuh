@@ -12,11 +12,6 @@ __device__ inline void copy_16_bytes(void* to, const void* from, bool valid) {
                "r"(valid ? 16 : 0));
 }
 
-__device__ inline void copy_float(float* to, const float* from, bool valid) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from),
-               "r"(valid ? 4 : 0));
-}
-
 // After this, every copy that the block has started has landed, and every warp has finished its reads.
 __device__ inline void await_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
@@ -79,22 +74,10 @@ struct alignas(16) Tile {
   }
 
   template <int M, int N>
-  __device__ void put(const Operand<M, N>& x, int row, int column = 0) {
-    x.each_pair(
-        [&](int i, int j, uint32_t pair) { *reinterpret_cast<uint32_t*>(&at[row + i][column + j]) = pair; });
-  }
-
-  // A warp writes its result to global memory, by way of its own rows of the tile so that stores are wide.
-  template <int M>
-  __device__ void write_through(const Operand<M, kColumns>& x, int row, T* to, int64_t stride, int rows,
-                                int columns) {
-    put(x, row);
-    __syncwarp();
-    const int column = lane() % kChunks * 8;
-    unrolled<M * kChunks / 32>([&](int step) {
-      const int i = step * (32 / kChunks) + lane() / kChunks;
-      if (i < rows && column < columns)
-        store(to + i * stride + column, detail::load<8>(&at[row + i][column]));
+  __device__ void put(Operand<M, N> x, int row, int column) {
+    unrolled<M / 8>([&](int r) {
+      T* to = &at[row + 8 * r + lane_row()][column + lane_column()];
+      unrolled<N / 8>([&](int n) { *reinterpret_cast<uint32_t*>(to + 8 * n) = x.pair(r, n); });
     });
   }
 };

@@ -31,43 +31,35 @@ Strided strided(const Tensor& x) {
 // The tensor-core kernels copy 16 bytes at a time. Other layouts are copied first, in linear space.
 Tensor readable(const Tensor& x, const Problem& p) {
   bool aligned = x.strides()[-1] == 1 && reinterpret_cast<uintptr_t>(x.raw()) % 16 == 0;
-  for (int d = 0; d + 1 < x.rank(); ++d) aligned = aligned && x.strides()[d] % 8 == 0;
+  for (int d = 0; d + 1 < x.rank(); ++d) aligned = aligned && (x.dim(d) == 1 || (x.strides()[d] % 8 == 0 && x.strides()[d] > 0));
   return aligned || p.backend == Backend::tiled ? x : x.clone();
 }
 
 Shape statistics_shape(const Problem& p) {
-  return p.query_offsets != nullptr ? Shape{p.heads, p.query_rows} : Shape{p.batch, p.heads, p.query_rows};
+  return p.packed() ? Shape{p.heads, p.query_rows} : Shape{p.batch, p.heads, p.query_rows};
 }
 
-void run_fused(const Problem& p, const Qkv& in, const AttentionState& state, const Tensor& d_o = {},
-               const Qkv& grads = {}) {
-  const Qkv from{readable(in.q, p), readable(in.k, p), readable(in.v, p)};
-  const Tensor o = readable(state.o, p);
-  FusedCall call{p,
-                 strided(from.q),
-                 strided(from.k),
-                 strided(from.v),
-                 strided(o),
-                 {},
-                 {},
-                 {},
-                 {},
-                 const_cast<void*>(state.m.raw()),
-                 const_cast<void*>(state.l.raw())};
-  const bool backward = d_o.defined();
-  const Tensor output_grad = backward ? readable(d_o, p) : Tensor();
-  if (backward) {
-    call.d_o = strided(output_grad);
-    call.dq = strided(grads.q);
-    call.dk = strided(grads.k);
-    call.dv = strided(grads.v);
+// A kernel's arguments, and the copies that they may point into.
+class Arguments {
+ public:
+  Arguments(const Problem& p, const Qkv& in)
+      : call{p, read(p, in.q), read(p, in.k), read(p, in.v), {}, {}, {}, {}, {}, nullptr, nullptr} {}
+
+  Strided read(const Problem& p, const Tensor& x) { return strided(held_.at(count_++) = readable(x, p)); }
+
+  void set_state(const AttentionState& state) {
+    call.o = read(call, state.o);
+    call.m = const_cast<void*>(state.m.raw());
+    call.l = const_cast<void*>(state.l.raw());
   }
-  if (p.backend == Backend::tiled) {
-    backward ? tiled_backward(call) : tiled_forward(call);
-  } else {
-    backward ? run(p.device, Flash2Backward{call}) : run(p.device, Flash2Forward{call});
-  }
-}
+
+ private:
+  std::array<Tensor, 5> held_;
+  size_t count_ = 0;
+
+ public:
+  FusedCall call;
+};
 
 AttentionState fused_forward(const Problem& p, const Qkv& in) {
   AttentionState state{Tensor::like(in.q), {}, {}, p.dropout.stream};
@@ -76,8 +68,33 @@ AttentionState fused_forward(const Problem& p, const Qkv& in) {
     state.m = Tensor::empty(statistics_shape(p), accumulator_of(p.dtype), p.device);
     state.l = Tensor::like(state.m);
   }
-  run_fused(p, in, state);
+  Arguments arguments(p, in);
+  arguments.set_state(state);
+  switch (p.backend) {
+    case Backend::tiled: tiled_forward(arguments.call); break;
+    case Backend::flash2: run(p.device, Flash2Forward{arguments.call}); break;
+    default: run(p.device, Flash3Forward{arguments.call});
+  }
   return state;
+}
+
+void fused_backward(Problem p, const Qkv& in, AttentionState state, const Tensor& d_o, const Qkv& grads) {
+  if (p.backend == Backend::flash3_fp8) {  // rows of P sum to 1 only under the m and l of the same scores
+    p.backend = Backend::flash3;
+    state = fused_forward(p, in);
+  }
+  Arguments arguments(p, in);
+  arguments.set_state(state);
+  FusedCall& call = arguments.call;
+  call.d_o = arguments.read(p, d_o);
+  call.dq = strided(grads.q);
+  call.dk = strided(grads.k);
+  call.dv = strided(grads.v);
+  switch (p.backend) {
+    case Backend::tiled: return tiled_backward(call);
+    case Backend::flash2: return run(p.device, Flash2Backward{call});
+    default: return run(p.device, Flash3Backward{call});
+  }
 }
 
 Problem start(const Qkv& in, const AttentionOptions& options) {
@@ -95,7 +112,7 @@ Var record_fused(const std::vector<Var>& inputs, const Qkv& in, const Problem& p
     const auto grad = [&](int input) { return Tensor::empty(pass.input_shape(input), p.dtype, p.device); };
     const Tensor first = grad(0);
     const Qkv grads = packed ? unpack(first, p.kv_heads) : Qkv{first, grad(1), grad(2)};
-    run_fused(p, saved, {pass.saved("o"), pass.saved("m"), pass.saved("l")}, pass.output_grad(), grads);
+    fused_backward(p, saved, {pass.saved("o"), pass.saved("m"), pass.saved("l")}, pass.output_grad(), grads);
     pass.add_grad(0, first);
     if (packed) return;
     pass.add_grad(1, grads.k);
@@ -143,6 +160,11 @@ Var packed_attention(const Var& qkv, int64_t kv_heads, const AttentionOptions& o
   return record_fused({qkv}, in, start(in, options), options);
 }
 
+void detail::quantize_only(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options) {
+  const Arguments arguments(make_problem(q, k, v, options), {q, k, v});
+  run(q.device(), Fp8Quantization{arguments.call});
+}
+
 size_t attention_saved_bytes(Device device) {
   const std::string scope = join("attention/", kSoftmaxScope);
   size_t bytes = 0;
@@ -180,7 +202,7 @@ AttentionGradients attention_backward(const Tensor& q, const Tensor& k, const Te
         ", got ", x);
   }
   const Qkv grads{Tensor::like(q), Tensor::like(k), Tensor::like(v)};
-  run_fused(p, {q, k, v}, {state.o, state.m.contiguous(), state.l.contiguous()}, d_o, grads);
+  fused_backward(p, {q, k, v}, {state.o, state.m.contiguous(), state.l.contiguous()}, d_o, grads);
   return {grads.q, grads.k, grads.v};
 }
 

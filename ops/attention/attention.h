@@ -17,6 +17,10 @@ enum class Backend : uint8_t {
   unfused,  // matmul, softmax and matmul, which keeps the Tq x Tk probabilities for backward
   tiled,    // fused, on either device, in any dtype
   flash2,   // fused, on the tensor cores of Ampere and later
+  flash3,   // fused, for Hopper
+  // flash3 with forward's products in 8 bits: faster, and much less exact. `fused` never picks it.
+  // Backward is flash3's, after computing o, m and l again in 16 bits.
+  flash3_fp8,
 };
 
 std::string_view name_of(Backend backend);

@@ -13,21 +13,9 @@ using namespace gpu::ampere;
 
 constexpr int kKeys = 128;
 constexpr int kQueries = 64;
-
-#ifndef BWD_KEYS64
-#define BWD_KEYS64 32
-#define BWD_STEP64 16
-#define BWD_STEP128 32
-#endif
-// dK and dV take half of a thread's registers. What is left decides how many queries it scores at a time.
+constexpr int kStep = 32;  // queries scored at a time, in the registers that dK and dV leave
 template <int D>
-constexpr int kWarpKeys = D == 128  ? 16
-                          : D == 64 ? BWD_KEYS64
-                                    : 32;
-template <int D>
-constexpr int kStep = D == 64    ? BWD_STEP64
-                      : D == 128 ? BWD_STEP128
-                                 : 32;
+constexpr int kWarpKeys = D == 128 ? 16 : 32;
 template <int D>
 constexpr int kThreads = kKeys / kWarpKeys<D> * 32;
 
@@ -36,7 +24,7 @@ template <class T, int D>
 struct Shared {
   Tile<T, kKeys, D> k;
   union {
-    Tile<T, kKeys, D> v;  // only on its way to the registers; and dV on its way out
+    Tile<T, kKeys, D> v;  // only on its way to the registers
     struct {
       Tile<T, kQueries, D> q, d_o;
     } streamed;
@@ -44,15 +32,6 @@ struct Shared {
   Tile<T, kKeys, kQueries> ds_t;
   RowTerms<kQueries> terms;
 };
-
-__device__ void add_pair(float* to, float first, float second) {
-#if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12010
-  atomicAdd(reinterpret_cast<float2*>(to), make_float2(first, second));
-#else
-  atomicAdd(to, first);
-  atomicAdd(to + 1, second);
-#endif
-}
 
 template <class T, int D, bool kDropout>
 __global__ void __launch_bounds__(kThreads<D>, 256 / kThreads<D>)
@@ -90,10 +69,9 @@ __global__ void __launch_bounds__(kThreads<D>, 256 / kThreads<D>)
     q.template load<kBlock>(call.q.at<T>(b, sequence.first_query + query, head), call.q.row, rows, call.dim);
     d_o.template load<kBlock>(call.d_o.at<T>(b, sequence.first_query + query, head), call.d_o.row, rows,
                               call.dim);
-    if (const int i = threadIdx.x; i < kQueries) {
-      const float* from = workspace.terms + call.first_statistic(sequence, head) + query + i;
-      unrolled<3>(
-          [&](int t) { copy_float(&shared.terms.term[t][i], from + t * call.statistics(), i < rows); });
+    if (threadIdx.x < sizeof(shared.terms) / 16) {
+      const auto* from = workspace.terms_at<kQueries>(workspace.layout.first_row(call, sequence, head) + query);
+      copy_16_bytes(reinterpret_cast<float4*>(&shared.terms) + threadIdx.x, reinterpret_cast<const float4*>(from) + threadIdx.x, true);
     }
   };
 
@@ -106,11 +84,11 @@ __global__ void __launch_bounds__(kThreads<D>, 256 / kThreads<D>)
     await_copies();
     const bool huge = shared.terms.any_huge();
 #pragma unroll 1
-    for (int i = 0; i < kQueries; i += kStep<D>) {
-      Accumulator<kWarpKeys<D>, kStep<D>> p_t{}, ds_t{};
+    for (int i = 0; i < kQueries; i += kStep) {
+      Accumulator<kWarpKeys<D>, kStep> p_t{}, ds_t{};
       multiply<T, D>(p_t, shared.k.view(warp_row), q.view(i).t());
       multiply<T, D>(ds_t, v, d_o.view(i).t());
-      mask(p_t, scores_t, key, query + i);
+      if (!scores_t.keeps_all(key, kWarpKeys<D>, query + i, kStep)) mask(p_t, scores_t, key, query + i);
       shared.terms.probabilities(p_t, i, scale, huge);
       if constexpr (kDropout) {
         for_dropped<true>(p_t, DropoutMask(call.dropout, b, head), key, query + i, [](float& p) { p = -p; });
@@ -118,10 +96,10 @@ __global__ void __launch_bounds__(kThreads<D>, 256 / kThreads<D>)
       shared.terms.template score_gradients<kDropout>(p_t, ds_t, i, keep_scale);
       const auto ds_rounded = ds_t.template rounded<T>();
       shared.ds_t.put(ds_rounded, warp_row, i);
-      multiply<T, kStep<D>>(dv, p_t.template rounded<T>(), d_o.view(i));
-      multiply<T, kStep<D>>(dk, ds_rounded, q.view(i));
+      multiply<T, kStep>(dv, p_t.template rounded<T>(), d_o.view(i));
+      multiply<T, kStep>(dk, ds_rounded, q.view(i));
     }
-    const int64_t first_row = call.first_statistic(sequence, head) + query;
+    const int64_t first_row = workspace.layout.first_row(call, sequence, head) + query;
     if (workspace.turns != nullptr && threadIdx.x == 0) {
       workspace.await_turn(first_row, work.rank - sequence.scores.columns_of(query, kQueries).begin / kKeys);
     }
@@ -133,25 +111,17 @@ __global__ void __launch_bounds__(kThreads<D>, 256 / kThreads<D>)
     const int row = warp % 2 * 32, column = warp / 2 * kWarpColumns;
     Accumulator<32, kWarpColumns> dq{};
     multiply<T, kKeys>(dq, shared.ds_t.view(0, row).t(), shared.k.view(0, column));
-    float* to = workspace.dq + (first_row + row + lane_row()) * call.dim + column + lane_column();
-    const int rows = scores_t.columns - query - row - lane_row();
-    dq.each([&](float& x, int r, int c) {
-      if (c % 2 == 0 && 8 * r < rows && column + c < call.dim)
-        add_pair(to + 8 * r * call.dim + c, x, dq.at(r, c + 1));
-    });
+    add_fragment<D>(workspace.dq_at<D>(first_row + row, column), dq);
     if (workspace.turns != nullptr) {
       __syncthreads();
       if (threadIdx.x == 0) workspace.end_turn(first_row);
     }
   }
 
-  __syncthreads();
   dk.scale(scale);
   dv.scale(keep_scale);
-  shared.k.write_through(dk.template rounded<T>(), warp_row, key_rows(call.dk, key), call.dk.row,
-                         scores_t.rows - key, call.dim);
-  shared.v.write_through(dv.template rounded<T>(), warp_row, key_rows(call.dv, key), call.dv.row,
-                         scores_t.rows - key, call.dim);
+  dk.template rounded<T>().write(key_rows(call.dk, key), call.dk.row, scores_t.rows - key, call.dim);
+  dv.template rounded<T>().write(key_rows(call.dv, key), call.dv.row, scores_t.rows - key, call.dim);
 }
 
 }  // namespace
@@ -159,11 +129,11 @@ __global__ void __launch_bounds__(kThreads<D>, 256 / kThreads<D>)
 void Flash2Backward::cuda() const {
   const int64_t streamed_bytes = int64_t{8} * call.queries * call.dim * call.group();  // Q, dO and dQ
   const Schedule schedule(call.batch, call.kv_heads, ceil_div(call.keys, kKeys), streamed_bytes);
-  with_backward_workspace(call, [&](const BackwardWorkspace& workspace) {
-    dispatch_kernel<32, 64, 128>(call, [&]<class T, int D, bool kDropout>() {
-      static_assert(sizeof(Shared<T, D>) <= 99 * 1024);
-      launch(flash2_backward_kernel<T, D, kDropout>, {schedule.size(), kThreads<D>, sizeof(Shared<T, D>)},
-             call, workspace, schedule, float(call.scale));
+  dispatch_kernel<32, 64, 128>(call, [&]<class T, int D, bool kDropout>() {
+    static_assert(sizeof(Shared<T, D>) <= 99 * 1024);
+    with_backward_workspace(call, kQueries, D, [&](const BackwardWorkspace& workspace) {
+      launch(flash2_backward_kernel<T, D, kDropout>, {schedule.size(), kThreads<D>, sizeof(Shared<T, D>)}, call,
+             workspace, schedule, float(call.scale));
     });
   });
 }

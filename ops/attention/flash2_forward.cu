@@ -11,15 +11,12 @@ using namespace gpu;
 using namespace gpu::ampere;
 
 constexpr int kThreads = 128;
+constexpr int kKeys = 64;
 constexpr int kWarpQueries = 32;
 constexpr int kQueries = kWarpQueries * kThreads / 32;
 
 template <class T, int D>
 struct Shared {
-#ifndef FWD_KEYS64
-#define FWD_KEYS64 64
-#endif
-  static constexpr int kKeys = D == 64 ? FWD_KEYS64 : 64;
   Tile<T, kQueries, D> q;
   Tile<T, kKeys, D> k, v;
 };
@@ -27,7 +24,6 @@ struct Shared {
 template <class T, int D, bool kDropout>
 __global__ void __launch_bounds__(kThreads, 2)
     flash2_forward_kernel(const __grid_constant__ FusedCall call, Schedule schedule, float scale) {
-  constexpr int kKeys = Shared<T, D>::kKeys;
   auto& shared = shared_memory<Shared<T, D>>();
   const auto [b, head, rank] = schedule[blockIdx.x];
   const Sequence sequence = call.sequence(b);
@@ -50,7 +46,8 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
 
   Accumulator<kWarpQueries, D> o{};
-  OnlineSoftmax<kWarpQueries> softmax(scale);
+  OnlineSoftmax<kWarpQueries> softmax;
+  float factors[kWarpQueries / 8];
   const DropoutMask dropout(call.dropout, b, head);
   for (int key = first_key; key < keys.end; key += kKeys) {
     await_copies();
@@ -60,18 +57,16 @@ __global__ void __launch_bounds__(kThreads, 2)
 
     await_copies();
     if (key + kKeys < keys.end) load_keys(shared.k, call.k, key + kKeys);
-    mask(s, scores, query, key);
-    if (softmax.update(s)) softmax.correct(o);
+    if (!scores.keeps_all(query, kWarpQueries, key, kKeys)) mask(s, scores, query, key);
+    if (softmax.update(s, scale, factors)) o.scale_rows(factors);
     if constexpr (kDropout) for_dropped<false>(s, dropout, query, key, [](float& p) { p = 0; });
     multiply<T, kKeys>(o, s.template rounded<T>(), shared.v.view());
   }
 
-  const int64_t statistic = call.first_statistic(sequence, head) + query;
-  softmax.finish(o, call.dropout.keep_scale(), static_cast<float*>(call.m) + statistic,
-                 static_cast<float*>(call.l) + statistic, scores.rows - query);
-  shared.q.write_through(o.template rounded<T>(), warp_row,
-                         call.o.at<T>(b, sequence.first_query + query, head), call.o.row, scores.rows - query,
-                         call.dim);
+  const int rows = scores.rows - query;
+  softmax.finish(call, call.first_statistic(sequence, head) + query, rows, call.dropout.keep_scale(), factors);
+  o.scale_rows(factors);
+  o.template rounded<T>().write(call.o.at<T>(b, sequence.first_query + query, head), call.o.row, rows, call.dim);
 }
 
 }  // namespace

@@ -34,12 +34,29 @@ struct Operand {
     unrolled<4>([&](int i) { out[i] = block[m][k][i]; });
   }
 
-  // Calls f(row, column, pair) for this lane's pairs of neighbours.
-  template <class F>
-  __device__ void each_pair(F f) const {
+  // The register with columns 8n + lane_column() and the next, of the lane's r-th row.
+  __device__ uint32_t& pair(int r, int n) { return block[r / 2][n / 2][n % 2 * 2 + r % 2]; }
+
+  // Stores the first `rows` x `columns` in global memory. The four lanes of a row trade registers, as in
+  // transposing a 4 x 4 matrix, so that each has 16 neighbouring bytes.
+  template <class T>
+  __device__ void write(T* to, int64_t stride, int rows, int columns) {
+    const int column = lane() % 4 * 8;
+    to += lane_row() * stride + column;
     unrolled<M / 8>([&](int r) {
-      unrolled<K / 8>([&](int n) {
-        f(8 * r + lane_row(), 8 * n + lane_column(), block[r / 2][n / 2][n % 2 * 2 + r % 2]);
+      unrolled<K / 32>([&](int group) {
+        Pack<uint32_t, 4> x;
+        unrolled<4>([&](int i) { x.at[i] = pair(r, 4 * group + i); });
+        unrolled<4>([&](int swap) {
+          const int distance = 1 + swap / 2, low = swap % 2 * (3 - distance), high = low + distance;
+          const bool upper = (lane() & distance) != 0;
+          const uint32_t got = __shfl_xor_sync(~0U, upper ? x.at[low] : x.at[high], distance);
+          x.at[low] = upper ? got : x.at[low];
+          x.at[high] = upper ? x.at[high] : got;
+        });
+        if (8 * r + lane_row() < rows && 32 * group + column < columns) {
+          store(reinterpret_cast<uint32_t*>(to + 8 * r * stride + 32 * group), x);
+        }
       });
     });
   }
@@ -64,13 +81,15 @@ struct Accumulator {
     each([&](float& x, int, int) { x *= factor; });
   }
 
+  __device__ void scale_rows(const float (&factors)[kRows]) {
+    each([&](float& x, int r, int) { x *= factors[r]; });
+  }
+
   template <class T>
   __device__ Operand<M, N> rounded() {
     Operand<M, N> out;
     unrolled<kRows>([&](int r) {
-      unrolled<N / 8>([&](int n) {
-        out.block[r / 2][n / 2][n % 2 * 2 + r % 2] = round_pair<T>(at(r, 8 * n), at(r, 8 * n + 1));
-      });
+      unrolled<N / 8>([&](int n) { out.pair(r, n) = round_pair<T>(at(r, 8 * n), at(r, 8 * n + 1)); });
     });
     return out;
   }

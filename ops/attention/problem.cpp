@@ -12,7 +12,7 @@ namespace {
 using detail::Problem;
 
 // In the order of Backend.
-constexpr std::array<std::string_view, 4> kBackendNames{"fused", "unfused", "tiled", "flash2"};
+constexpr std::array<std::string_view, 6> kBackendNames{"fused", "unfused", "tiled", "flash2", "flash3", "flash3-fp8"};
 
 // Empty if the backend takes the call.
 std::string why_not(Backend backend, const Problem& p) {
@@ -23,11 +23,19 @@ std::string why_not(Backend backend, const Problem& p) {
   if (p.dim % 8 != 0 || p.dim > 128) {
     return detail::join("it takes head sizes that are multiples of 8, up to 128, not ", p.dim);
   }
+  if (backend != Backend::flash2 && detail::gpu::properties().capability != 90) {
+    return "it needs a Hopper GPU, not " + describe(p.device);
+  }
   return "";
 }
 
 Backend resolve(Backend asked, const Problem& p) {
-  if (asked == Backend::fused) return why_not(Backend::flash2, p).empty() ? Backend::flash2 : Backend::tiled;
+  if (asked == Backend::fused) {
+    for (const Backend backend : {Backend::flash3, Backend::flash2}) {
+      if (why_not(backend, p).empty()) return backend;
+    }
+    return Backend::tiled;
+  }
   const std::string reason = why_not(asked, p);
   require(reason.empty(), "attention: the ", asked, " backend cannot take this call: ", reason);
   return asked;
@@ -80,7 +88,7 @@ std::ostream& operator<<(std::ostream& out, Backend backend) { return out << nam
 Backend parse_backend(std::string_view name) {
   const auto* found = std::find(kBackendNames.begin(), kBackendNames.end(), name);
   require(found != kBackendNames.end(), "unknown attention backend '", name,
-          "': expected fused, unfused, tiled or flash2");
+          "': expected fused, unfused, tiled, flash2, flash3 or flash3-fp8");
   return static_cast<Backend>(found - kBackendNames.begin());
 }
 
@@ -110,6 +118,7 @@ Problem detail::make_problem(const Tensor& q, const Tensor& k, const Tensor& v,
             .queries = size(q, -3),
             .keys = size(k, -3),
             .query_rows = size(q, -3),
+            .key_rows = size(k, -3),
             .query_offsets = nullptr,
             .key_offsets = nullptr,
             .scale = options.scale.value_or(1 / std::sqrt(size(q, -1))),

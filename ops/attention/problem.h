@@ -31,13 +31,14 @@ struct Problem {
   DType dtype;
   int batch, heads, kv_heads, dim;
   int queries, keys;                           // of each sequence, or of the longest
-  int query_rows;                              // Tq, or the total of packed sequences
+  int query_rows, key_rows;                              // Tq and Tk, or the totals of packed sequences
   const int32_t *query_offsets, *key_offsets;  // null unless packed
   double scale;
   Causal causal;
   Window window;
   AttentionDropout dropout;
 
+  FT_HOST_DEVICE bool packed() const { return query_offsets != nullptr; }
   FT_HOST_DEVICE int group() const { return heads / kv_heads; }
 
   FT_HOST_DEVICE Band band(int64_t query_count, int64_t key_count) const {
@@ -51,21 +52,20 @@ struct Problem {
   }
 
   FT_HOST_DEVICE Sequence sequence(int b) const {
-    const bool packed = query_offsets != nullptr;
-    const int first_query = packed ? query_offsets[b] : 0;
-    const int first_key = packed ? key_offsets[b] : 0;
-    const int rows = packed ? query_offsets[b + 1] - first_query : queries;
-    const int columns = packed ? key_offsets[b + 1] - first_key : keys;
+    const int first_query = packed() ? query_offsets[b] : 0;
+    const int first_key = packed() ? key_offsets[b] : 0;
+    const int rows = packed() ? query_offsets[b + 1] - first_query : queries;
+    const int columns = packed() ? key_offsets[b + 1] - first_key : keys;
     return {b, first_query, first_key, BandedMatrix::make(rows, columns, band(rows, columns))};
   }
 
   FT_HOST_DEVICE int64_t statistics() const {
-    return int64_t{query_offsets != nullptr ? 1 : batch} * heads * query_rows;
+    return int64_t{packed() ? 1 : batch} * heads * query_rows;
   }
 
   // Where a head's first row is in m and l.
   FT_HOST_DEVICE int64_t first_statistic(const Sequence& s, int h) const {
-    return (int64_t{query_offsets != nullptr ? 0 : s.index} * heads + h) * query_rows + s.first_query;
+    return (int64_t{packed() ? 0 : s.index} * heads + h) * query_rows + s.first_query;
   }
 };
 
@@ -91,6 +91,23 @@ struct Flash2Backward {
   const FusedCall& call;
   void cuda() const;
 };
+
+struct Flash3Forward {
+  const FusedCall& call;
+  void cuda() const;
+};
+
+struct Flash3Backward {
+  const FusedCall& call;
+  void cuda() const;
+};
+
+// Only the pass that rounds q, k and v for flash3-fp8, so that a benchmark can report it apart.
+struct Fp8Quantization {
+  const FusedCall& call;
+  void cuda() const;
+};
+void quantize_only(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options);
 
 Var unfused_attention(const Var& q, const Var& k, const Var& v, const Problem& problem,
                       const AttentionOptions& options);

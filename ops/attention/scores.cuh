@@ -19,11 +19,18 @@ __device__ inline float fast_exp2(float x) {
   return y;
 }
 
+__device__ inline float cubic_exp2(float x) {
+  x = fmaxf(x, -127);
+  const float shifted = x + 0x1.8p23F;
+  const float f = x - (shifted - 0x1.8p23F);
+  const float p = fmaf(fmaf(fmaf(0.0550089F, f, 0.2422110F), f, 0.6932829F), f, 1);
+  return __uint_as_float(__float_as_uint(p) + (__float_as_uint(shifted) << 23));
+}
+
 // Sets what `matrix` does not keep to -infinity, in the fragment whose corner is (row, column).
-// Only fragments on an edge pay for it.
+// Kernels call it only for fragments on an edge.
 template <int M, int N>
 __device__ void mask(Accumulator<M, N>& s, const BandedMatrix& matrix, int row, int column) {
-  if (matrix.keeps_all(row, M, column, N)) return;
   Range kept[M / 8];
   unrolled<M / 8>([&](int r) {
     const Range columns = matrix.columns_of(row + 8 * r + lane_row());
@@ -53,75 +60,86 @@ __device__ void for_dropped(Accumulator<M, N>& s, const DropoutMask& mask, int r
   });
 }
 
-// The running m and l of a warp's M rows. m is raised only when a score passes it by kSlack, so after the
-// first tiles a tile needs no shuffle and no correction of O.
-template <int M>
+// The running m and l of a warp's M rows. m is raised only when a score passes it by a slack, so after the
+// first tiles a tile needs no shuffle and no correction of O. The probabilities come out 2^kBoost times too
+// large, which keeps small ones above the bottom of an 8-bit type.
+template <int M, int kBoost = 0>
 class OnlineSoftmax {
  public:
-  __device__ explicit OnlineSoftmax(float scale) : scale_(scale) {
+  using RowFactors = float[M / 8];
+
+  __device__ OnlineSoftmax() {
     unrolled<kRows>([&](int r) { m_[r] = -kInfinity<float>, l_[r] = 0, offset_[r] = 0; });
   }
 
-  // Turns raw scores into exp(score - m). Returns whether m rose, in which case O needs correct().
+  // Turns raw scores into exp(scale * s - m). Returns whether m rose: then what O has gathered so far must be
+  // multiplied by `correction`.
   template <int N>
-  __device__ bool update(Accumulator<M, N>& s) {
+  __device__ bool update(Accumulator<M, N>& s, float scale, RowFactors& correction) {
     float most[kRows] = {};
     s.each([&](float& x, int r, int c) { most[r] = c == 0 ? x : fmaxf(most[r], x); });
     bool passed = false;
-    unrolled<kRows>([&](int r) { passed |= __fmul_rn(most[r], scale_) > m_[r] + kSlack; });
+    unrolled<kRows>([&](int r) {
+      most[r] = __fmul_rn(most[r], scale);
+      passed |= most[r] > m_[r] + kSlack;
+      correction[r] = 1;
+    });
     const bool rose = __any_sync(~0U, passed);
-    if (rose) raise(most);
-    if (huge_) s.each([&](float& x, int r, int) { x = __fmul_rn(x, scale_) - base(r); });
-    const float factor = huge_ ? kLog2E : scale_ * kLog2E;
-    s.each([&](float& x, int r, int) { l_[r] += x = fast_exp2(fmaf(x, factor, offset_[r])); });
+    if (rose) raise(most, correction);
+    if (huge_) {
+      s.each([&](float& x, int r, int) { l_[r] += x = exp2f(fmaf(__fmul_rn(x, scale) - base(r), kLog2E, kBoost)); });
+    } else {
+      s.each([&](float& x, int r, int c) {
+        x = fmaf(x, scale * kLog2E, offset_[r]);
+#ifdef FT_POLY
+        if (c / 8 % FT_POLY == 0) { l_[r] += x = cubic_exp2(x); return; }
+#endif
+        l_[r] += x = fast_exp2(x);
+      });
+    }
     return rose;
   }
 
-  template <int D>
-  __device__ void correct(Accumulator<M, D>& o) const {
-    o.each([&](float& x, int r, int) { x *= correction_[r]; });
-  }
-
-  // Divides O by l, and stores m and l of the first `rows` rows.
-  template <int D>
-  __device__ void finish(Accumulator<M, D>& o, float o_scale, float* m, float* l, int rows) {
+  // Stores m and l of the first `rows` rows, and gives what O must be multiplied by: o_scale / l.
+  __device__ void finish(const FusedCall& call, int64_t statistic, int rows, float o_scale, RowFactors& factors) const {
     unrolled<kRows>([&](int r) {
       const float sum = warp_reduce<4>(l_[r], Plus());
-      correction_[r] = sum == 0 ? 0 : __fdividef(o_scale, sum);
-      if (const int row = 8 * r + lane_row(); lane_column() == 0 && row < rows) m[row] = m_[r], l[row] = sum;
+      factors[r] = sum == 0 ? 0 : __fdividef(o_scale, sum);
+      if (const int row = 8 * r + lane_row(); lane_column() == 0 && row < rows) {
+        static_cast<float*>(call.m)[statistic + row] = m_[r];
+        static_cast<float*>(call.l)[statistic + row] = sum * (1.F / (1 << kBoost));
+      }
     });
-    correct(o);
   }
 
  private:
   static constexpr int kRows = M / 8;
-  static constexpr float kSlack = 5;  // e^5 is far from the top of f16
+  static constexpr float kSlack = kBoost == 0 ? 5 : 0.5F;  // e^5 fits f16, and 256 e^0.5 fits e4m3
 
   __device__ float base(int r) const { return m_[r] == -kInfinity<float> ? 0 : m_[r]; }
 
-  __device__ void raise(const float (&most)[kRows]) {
+  __device__ void raise(const float (&most)[kRows], RowFactors& correction) {
     bool huge = false;
     unrolled<kRows>([&](int r) {
       const float before = m_[r];
-      m_[r] = fmaxf(before, __fmul_rn(warp_reduce<4>(most[r], Max()), scale_));
-      correction_[r] = fast_exp2((before - base(r)) * kLog2E);
-      l_[r] *= correction_[r];
+      m_[r] = fmaxf(before, warp_reduce<4>(most[r], Max()));
+      correction[r] = fast_exp2((before - base(r)) * kLog2E);
+      l_[r] *= correction[r];
       huge |= fabsf(base(r)) > kHugeScore;
     });
     huge_ = __any_sync(~0U, huge);
-    unrolled<kRows>([&](int r) { offset_[r] = huge_ ? 0 : -base(r) * kLog2E; });
+    unrolled<kRows>([&](int r) { offset_[r] = kBoost - base(r) * kLog2E; });
   }
 
-  float scale_;
   bool huge_ = false;
-  float m_[kRows], l_[kRows];  // l is only this lane's share until finish()
-  float offset_[kRows], correction_[kRows];
+  float m_[kRows], offset_[kRows];
+  float l_[kRows];  // only this lane's share
 };
 
 // What backward needs to know of N queries: p = exp2((score - shift) * log2 e + offset), where the shift is 0
 // unless m is huge; and delta = sum(dO * O).
 template <int N>
-struct RowTerms {
+struct alignas(16) RowTerms {
   enum { kShift, kOffset, kDelta, kCount };
   float term[kCount][N];
 
@@ -139,9 +157,12 @@ struct RowTerms {
   // Turns a fragment of S^T, whose columns are the queries from `first` on, into P^T.
   template <int M, int Columns>
   __device__ void probabilities(Accumulator<M, Columns>& s, int first, float scale, bool huge) const {
-    if (huge) s.each([&](float& x, int, int c) { x = __fmul_rn(x, scale) - of_column(kShift, first, c); });
-    const float factor = huge ? kLog2E : scale * kLog2E;
-    s.each([&](float& x, int, int c) { x = fast_exp2(fmaf(x, factor, of_column(kOffset, first, c))); });
+    const auto offset = [&](int c) { return of_column(kOffset, first, c); };
+    if (huge) {
+      s.each([&](float& x, int, int c) { x = exp2f(fmaf(__fmul_rn(x, scale) - of_column(kShift, first, c), kLog2E, offset(c))); });
+    } else {
+      s.each([&](float& x, int, int c) { x = fast_exp2(fmaf(x, scale * kLog2E, offset(c))); });
+    }
   }
 
   // Turns dP^T into dS^T = P^T (dP^T - delta). With dropout, the dropped elements of p come negated, and

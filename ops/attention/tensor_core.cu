@@ -1,79 +1,93 @@
-// The passes before and after a tensor-core backward kernel. In both, a thread has 8 elements of one row.
-#include "flashtape/ops/attention/scores.cuh"
+// The passes before and after a tensor-core backward kernel. In both, a block has one tile of queries.
 #include "flashtape/ops/attention/tensor_core.cuh"
 
 namespace ft::detail::gpu {
 namespace {
 
-template <int kLanes>
-struct Place {
-  __device__ explicit Place(const FusedCall& call)
-      : row(global_thread() / kLanes),
-        column(threadIdx.x % kLanes * 8),
-        valid(row < call.statistics() && column < call.dim) {
-    const int64_t matrix = row / call.query_rows;
-    position = int(row - matrix * call.query_rows);
-    sequence = int(unsigned(matrix) / call.heads);
-    head = int(unsigned(matrix) % call.heads);
+constexpr int kThreads = 256;
+
+struct QueryTile {
+  __device__ QueryTile(const FusedCall& call, const PaddedRows& layout, unsigned block) {
+    const unsigned tiles = ceil_div(call.queries, layout.tile());
+    const int query = block / call.heads % tiles * layout.tile();
+    const Sequence sequence = call.sequence(block / call.heads / tiles);
+    b = sequence.index;
+    head = block % call.heads;
+    position = sequence.first_query + query;
+    rows = sequence.scores.rows - query;
+    statistic = call.first_statistic(sequence, head) + query;
+    padded_row = layout.first_row(call, sequence, head) + query;
   }
 
-  template <class T>
-  __device__ T* in(const Strided& x) const {
-    return x.at<T>(sequence, position, head) + column;
-  }
-
-  int64_t row;
-  int column;
-  bool valid;
-  int sequence, position, head;
+  int b, head, position, rows;
+  int64_t statistic, padded_row;
 };
 
-template <class T, int kLanes>
-__global__ void prepare(const __grid_constant__ FusedCall call, BackwardWorkspace workspace) {
-  const Place<kLanes> at(call);
-  float delta = 0;
-  if (at.valid) {
-    const auto o = load<8>(at.template in<T>(call.o));
-    const auto d_o = load<8>(at.template in<T>(call.d_o));
-    unrolled<8>([&](int i) { delta += widen(o.at[i]) * widen(d_o.at[i]); });
-    store(workspace.dq + at.row * call.dim + at.column, Pack<float, 8>{});
+// Zeroes dQ and fills in the RowTerms. A thread has 8 elements of a row at a time.
+template <class T, int D>
+__global__ void __launch_bounds__(kThreads) prepare(const __grid_constant__ FusedCall call, BackwardWorkspace workspace) {
+  using Terms = RowTerms<32>;
+  constexpr int kLanes = D / 8;
+  const QueryTile tile(call, workspace.layout, blockIdx.x);
+  if (tile.rows <= 0) return;
+  const int size = workspace.layout.tile();
+  float* terms = workspace.terms + tile.padded_row * Terms::kCount;
+  const int column = threadIdx.x % kLanes * 8;
+#pragma unroll 4
+  for (int i = threadIdx.x / kLanes; i < size; i += kThreads / kLanes) {
+    float delta = 0;
+    if (i < tile.rows && column < call.dim) {
+      const auto o = load<8>(call.o.at<T>(tile.b, tile.position + i, tile.head) + column);
+      const auto d_o = load<8>(call.d_o.at<T>(tile.b, tile.position + i, tile.head) + column);
+      unrolled<8>([&](int d) { delta += widen(o.at[d]) * widen(d_o.at[d]); });
+    }
+    delta = warp_reduce<kLanes>(delta, Plus());
+    if (column == 0) terms[Terms::kDelta * size + i] = delta;
   }
-  delta = warp_reduce<kLanes>(delta, Plus());
-  if (!at.valid || at.column != 0) return;
-  const float l = static_cast<const float*>(call.l)[at.row];
-  const float m = l == 0 ? 0 : static_cast<const float*>(call.m)[at.row];
+  for (int i = 4 * threadIdx.x; i < size * D; i += 4 * kThreads) {
+    store(workspace.dq_at<D>(tile.padded_row, 0) + i, Pack<float, 4>{});
+  }
+
+  const int i = threadIdx.x;
+  if (i >= size) return;
+  const float l = i < tile.rows ? static_cast<const float*>(call.l)[tile.statistic + i] : 0;
+  const float m = l == 0 ? 0 : static_cast<const float*>(call.m)[tile.statistic + i];
   const float shift = fabsf(m) > kHugeScore ? m : 0;
-  float* terms = workspace.terms + at.row;
-  terms[RowTerms<32>::kShift * call.statistics()] = shift;
-  terms[RowTerms<32>::kOffset * call.statistics()] = l == 0 ? 0 : (shift - m) * kLog2E - log2f(l);
-  terms[RowTerms<32>::kDelta * call.statistics()] = delta;
-  if (workspace.turns != nullptr) workspace.turns[at.row] = 0;
+  terms[Terms::kShift * size + i] = shift;
+  terms[Terms::kOffset * size + i] = l == 0 ? 0 : (shift - m) * kLog2E - log2f(l);
+  if (workspace.turns != nullptr && i % 8 == 0) workspace.turns[(tile.padded_row + i) / 8] = 0;
 }
 
-template <class T, int kLanes>
-__global__ void round_dq(const __grid_constant__ FusedCall call, BackwardWorkspace workspace, float scale) {
-  const Place<kLanes> at(call);
-  if (!at.valid) return;
-  const auto sums = load<8>(workspace.dq + at.row * call.dim + at.column);
-  Pack<T, 8> dq;
-  unrolled<8>([&](int i) { dq.at[i] = narrow<T>(sums.at[i] * scale); });
-  store(at.template in<T>(call.dq), dq);
+// A warp reads 16 rows back as an accumulator. The last tiles go first: they are still in L2.
+template <class T, int D>
+__global__ void __launch_bounds__(kThreads) round_dq(const __grid_constant__ FusedCall call, BackwardWorkspace workspace, float scale) {
+  const QueryTile tile(call, workspace.layout, gridDim.x - 1 - blockIdx.x);
+  const int row = threadIdx.x / 32 * 16;
+  if (row >= tile.rows) return;
+  Accumulator<16, D> dq;
+  unrolled<D / 8>([&](int n) {
+    const auto sums = load<4>(workspace.dq_at<D>(tile.padded_row + row, 8 * n) + 4 * lane());
+    unrolled<4>([&](int i) { dq.block[0][n][i] = sums.at[i] * scale; });
+  });
+  dq.template rounded<T>().write(call.dq.at<T>(tile.b, tile.position + row, tile.head), call.dq.row, tile.rows - row, call.dim);
 }
 
 }  // namespace
 
-void with_backward_workspace(const FusedCall& call,
+void with_backward_workspace(const FusedCall& call, int tile, int padded_dim,
                              const std::function<void(const BackwardWorkspace&)>& kernel) {
-  const int64_t rows = call.statistics();
-  const Tensor terms = Tensor::empty({RowTerms<32>::kCount, rows}, DType::f32, Device::cuda);
-  const Tensor dq = Tensor::empty({rows, call.dim}, DType::f32, Device::cuda);
-  const Tensor turns = Tensor::empty({deterministic() ? rows : 0}, DType::i32, Device::cuda);
-  const BackwardWorkspace workspace{terms.mutable_data<float>(), dq.mutable_data<float>(),
-                                    turns.mutable_data<int>()};
-  dispatch_kernel<32, 64, 128>(call, [&]<class T, int D, bool>() {
-    launch(prepare<T, D / 8>, threads_for(rows * (D / 8)), call, workspace);
+  const PaddedRows layout(call, call.heads, call.query_rows, tile);
+  const Tensor terms = Tensor::empty({layout.size(), RowTerms<32>::kCount}, DType::f32, Device::cuda);
+  const Tensor dq = Tensor::empty({layout.size(), padded_dim}, DType::f32, Device::cuda);
+  const Tensor turns = Tensor::empty({deterministic() ? layout.size() / 8 : 0}, DType::i32, Device::cuda);
+  const BackwardWorkspace workspace{layout, terms.mutable_data<float>(), dq.mutable_data<float>(), turns.mutable_data<int>()};
+  const int64_t tiles = int64_t{call.batch} * call.heads * ceil_div(call.queries, tile);
+  Problem padded = call;
+  padded.dim = padded_dim;
+  dispatch_kernel<32, 64, 128>(padded, [&]<class T, int D, bool>() {
+    launch(prepare<T, D>, {tiles, kThreads}, call, workspace);
     kernel(workspace);
-    launch(round_dq<T, D / 8>, threads_for(rows * (D / 8)), call, workspace, float(call.scale));
+    launch(round_dq<T, D>, {tiles, 2 * unsigned(tile)}, call, workspace, float(call.scale));
   });
 }
 

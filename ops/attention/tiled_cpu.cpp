@@ -1,5 +1,7 @@
 // Flash attention on the CPU. Tiles are held transposed, [key][query], so that the queries lie across the
 // vector lanes and a row's maximum and sum need no horizontal step.
+#include <omp.h>
+
 #include "flashtape/ops/attention/cpu_tile.h"
 #include "flashtape/ops/attention/tiled.h"
 

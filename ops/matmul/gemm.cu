@@ -1,6 +1,7 @@
 // cuBLASLt is column-major, where a row-major matrix reads as its transpose. So it is asked for c^T = b^T
 // a^T.
 #include <cublasLt.h>
+#include <dlfcn.h>
 
 #include <array>
 #include <map>
@@ -12,14 +13,32 @@
 namespace ft::detail {
 namespace {
 
+// The library is loaded on first use: it takes 200 MiB, and a run on the CPU must not need it installed.
+void* library_function(const char* name) {
+  static void* const library = [] {
+    const std::string file = join("libcublasLt.so.", CUBLAS_VER_MAJOR);
+    void* found = dlopen(file.c_str(), RTLD_NOW);
+    if (found == nullptr) found = dlopen(join(FLASHTAPE_CUDA_LIBRARY_FOLDER, "/", file).c_str(), RTLD_NOW);
+    require(found != nullptr, "cannot load ", file, "; put its folder in LD_LIBRARY_PATH, or use the CPU");
+    return found;
+  }();
+  void* function = dlsym(library, name);
+  require(function != nullptr, "cuBLASLt has no ", name);
+  return function;
+}
+
+#define FT_LT_FUNCTION(name) \
+  [] { static const auto f = reinterpret_cast<decltype(&cublasLt##name)>(library_function("cublasLt" #name)); return f; }()
+#define FT_LT(name, ...) check(FT_LT_FUNCTION(name)(__VA_ARGS__), #name)
+
 void check(cublasStatus_t status, const char* what) {
-  if (status != CUBLAS_STATUS_SUCCESS) fail("cuBLASLt: ", what, ": ", cublasLtGetStatusString(status));
+  if (status != CUBLAS_STATUS_SUCCESS) fail("cuBLASLt: ", what, ": ", FT_LT_FUNCTION(GetStatusString)(status));
 }
 
 cublasLtHandle_t handle() {
   static const cublasLtHandle_t result = [] {
     cublasLtHandle_t created{};
-    check(cublasLtCreate(&created), "starting");
+    FT_LT(Create, &created);
     return created;
   }();
   return result;
@@ -38,10 +57,10 @@ struct Call {
 };
 
 // The descriptors and the algorithm for one kind of call. The heuristic's choice depends on nothing else,
-// so results repeat.
+// so results repeat. Plans last as long as the process.
 struct Plan {
   Plan(const Gemm& g, const Call& call) {
-    check(cublasLtMatmulDescInit(&product, CUBLAS_COMPUTE_32F, CUDA_R_32F), "describing a product");
+    FT_LT(MatmulDescCreate, &product, CUBLAS_COMPUTE_32F, CUDA_R_32F);
     set(CUBLASLT_MATMUL_DESC_TRANSA, g.b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
     set(CUBLASLT_MATMUL_DESC_TRANSB, g.a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
     if (g.bias != nullptr) set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
@@ -50,11 +69,10 @@ struct Plan {
     describe(a, g.in, g.m, g.k, g.a, call.count, call.strides[1]);
     describe(b, g.in, g.k, g.n, g.b, call.count, call.strides[2]);
 
-    cublasLtMatmulPreferenceOpaque_t wishes;
-    check(cublasLtMatmulPreferenceInit(&wishes), "describing a search");
+    cublasLtMatmulPreference_t wishes;
+    FT_LT(MatmulPreferenceCreate, &wishes);
     const auto wish = [&](cublasLtMatmulPreferenceAttributes_t what, auto value) {
-      check(cublasLtMatmulPreferenceSetAttribute(&wishes, what, &value, sizeof(value)),
-            "describing a search");
+      FT_LT(MatmulPreferenceSetAttribute, wishes, what, &value, sizeof(value));
     };
     wish(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, g.workspace.bytes());
     wish(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
@@ -63,29 +81,27 @@ struct Plan {
     wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, call.alignments[0]);
     wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, call.alignments[0]);
     int found = 0;
-    check(cublasLtMatmulAlgoGetHeuristic(handle(), &product, &b, &a, &c, &c, &wishes, 1, &best, &found),
-          "choosing an algorithm");
+    FT_LT(MatmulAlgoGetHeuristic, handle(), product, b, a, c, c, wishes, 1, &best, &found);
+    FT_LT(MatmulPreferenceDestroy, wishes);
     require(found == 1, "cuBLASLt has no algorithm for a ", g.m, " x ", g.k, " x ", g.n, " product in ",
             g.in);
   }
 
   template <class Value>
   void set(cublasLtMatmulDescAttributes_t what, Value value) {
-    check(cublasLtMatmulDescSetAttribute(&product, what, &value, sizeof(value)), "describing a product");
+    FT_LT(MatmulDescSetAttribute, product, what, &value, sizeof(value));
   }
 
-  static void describe(cublasLtMatrixLayoutOpaque_t& out, DType dtype, int64_t rows, int64_t columns,
+  static void describe(cublasLtMatrixLayout_t& out, DType dtype, int64_t rows, int64_t columns,
                        Gemm::Layout layout, int32_t count, int64_t stride) {
     if (!layout.transposed) std::swap(rows, columns);
-    check(cublasLtMatrixLayoutInit(&out, cuda_type(dtype), rows, columns, layout.leading),
-          "describing a matrix");
-    check(cublasLtMatrixLayoutSetAttribute(&out, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, &count, 4), "batching");
-    check(cublasLtMatrixLayoutSetAttribute(&out, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, &stride, 8),
-          "batching");
+    FT_LT(MatrixLayoutCreate, &out, cuda_type(dtype), rows, columns, layout.leading);
+    FT_LT(MatrixLayoutSetAttribute, out, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, &count, 4);
+    FT_LT(MatrixLayoutSetAttribute, out, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, &stride, 8);
   }
 
-  cublasLtMatmulDescOpaque_t product;
-  cublasLtMatrixLayoutOpaque_t a, b, c;
+  cublasLtMatmulDesc_t product;
+  cublasLtMatrixLayout_t a, b, c;
   cublasLtMatmulHeuristicResult_t best;
 };
 
@@ -114,10 +130,9 @@ void multiply(const Gemm& g, const Call& call) {
   plan.set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, g.bias);
   const float alpha = float(g.scale);
   const float beta = g.accumulate ? 1 : 0;
-  check(cublasLtMatmul(handle(), &plan.product, &alpha, call.data[2], &plan.b, call.data[1], &plan.a, &beta,
-                       call.data[0], &plan.c, call.data[0], &plan.c, &plan.best.algo,
-                       g.workspace.mutable_raw(), g.workspace.bytes(), gpu::stream()),
-        "multiplying");
+  FT_LT(Matmul, handle(), plan.product, &alpha, call.data[2], plan.b, call.data[1], plan.a, &beta,
+                       call.data[0], plan.c, call.data[0], plan.c, &plan.best.algo,
+                       g.workspace.mutable_raw(), g.workspace.bytes(), gpu::stream());
 }
 
 }  // namespace

@@ -141,7 +141,7 @@ std::vector<Tensor> run_attention(const AttentionInputs& in, const AttentionOpti
 
 std::vector<Backend> fused_backends(const AttentionInputs& in, AttentionOptions options) {
   std::vector<Backend> backends;
-  for (const Backend backend : {Backend::tiled, Backend::flash2}) {
+  for (const Backend backend : {Backend::tiled, Backend::flash2, Backend::flash3}) {
     options.backend = backend;
     if (error_of([&] { choose_backend(in.q, in.k, in.v, options); }).find("cannot take") ==
         std::string::npos) {
@@ -202,7 +202,7 @@ void check_accuracy(const AttentionInputs& in, AttentionOptions options) {
   for (const Backend backend : fused_backends(in, options)) {
     const Values fused = errors(backend);
     for (size_t i = 0; i < 4; ++i) {
-      INFO(backend, ": ", std::string(std::array{"o", "dq", "dk", "dv"}[i]));
+      INFO(name_of(backend), ": ", std::string(std::array{"o", "dq", "dk", "dv"}[i]));
       CHECK(fused[i] <= (i == 0 ? 2 : 3) * unfused[i] + floor(i));
     }
     check_statistics(in, options, reference.log_sums);

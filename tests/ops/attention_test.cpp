@@ -19,7 +19,9 @@ Tensor rearranged(const Tensor& x, Dice& dice) {
   return view;
 }
 
-void check_random_call(Dice& dice, Device device) {
+std::pair<AttentionInputs, AttentionOptions> random_call(int seed, Device device) {
+  random::seed(seed);
+  Dice dice(seed);
   const int batch = dice.between(1, 3);
   const int kv_heads = dice.between(1, 2);
   const auto length = [&] { return dice.between(dice.one_in(8) ? 0 : 8, dice.pick({20, 140, 300})); };
@@ -48,7 +50,7 @@ void check_random_call(Dice& dice, Device device) {
   for (Tensor* x : {&in.q, &in.k, &in.v, &in.d_o}) {
     if (dice.one_in(3)) *x = rearranged(*x, dice);
   }
-  check_accuracy(in, options);
+  return {in, options};
 }
 
 }  // namespace
@@ -83,9 +85,8 @@ DEVICE_TEST("attention meets the accuracy rule on random shapes, strides and opt
   const char* asked = std::getenv("FLASHTAPE_TEST_CASES");
   for (int seed = 0; seed < (asked != nullptr ? std::stoi(asked) : 100); ++seed) {
     CAPTURE(seed);
-    random::seed(seed);
-    Dice dice(seed);
-    check_random_call(dice, device);
+    const auto [in, options] = random_call(seed, device);
+    check_accuracy(in, options);
   }
 }
 
@@ -221,6 +222,79 @@ TEST_CASE("attention refuses bad calls, and says why") {
   CHECK_ERROR(call({8, 1, 8}, {5, 1, 8}, {.query_sequences = five, .key_sequences = five}),
               "end at 5, but it has 8 rows");
   CHECK_ERROR(Sequences({0, 5, 3}, Device::cpu), "must not fall");
+}
+
+namespace {
+
+double root_mean_square_error(const Tensor& found, const Tensor& expected) {
+  return std::sqrt(mean_squared_error(found.to(DType::f32), expected.to(DType::f32)).item());
+}
+
+// Rounded to e4m3 under one scale for the whole tensor.
+Tensor plain_fp8(const Tensor& x) {
+  std::vector<double> values = x.to_vector<double>();
+  const double scale = scale_of(values) / 448;
+  for (double& value : values) {
+    const double step = scale * std::exp2(std::max(-6, std::ilogb(value / scale)) - 3);
+    value = std::nearbyint(value / step) * step;
+  }
+  return Tensor::from(values, x.shape()).to(DType::f32).to(x.device());
+}
+
+}  // namespace
+
+HOPPER_TEST("attention: on outliers, FP8 has at most half the error of plain per-tensor FP8") {
+  random::seed(10);
+  const auto draw = [](const Shape& shape) {
+    const Var chosen = relu(1 - Var(random::integers(shape, 1000, Device::cuda).to(DType::f32)));
+    const auto normal = [&](double deviation) { return Var(random::normal(shape, deviation, DType::f32, Device::cuda)); };
+    return (normal(1) + chosen * normal(10)).value().to(DType::bf16);
+  };
+  for (const Shape& shape : {Shape{1, 4096, 8, 128}, Shape{1, 16384, 2, 128}}) {
+    const Tensor q = draw(shape), k = draw(shape), v = draw(shape);
+    const Tensor exact = attention(q.to(DType::f32), k.to(DType::f32), v.to(DType::f32)).value();
+    const double plain = root_mean_square_error(attention(plain_fp8(q), plain_fp8(k), plain_fp8(v)).value(), exact);
+    const double ours = root_mean_square_error(attention(q, k, v, {.backend = Backend::flash3_fp8}).value(), exact);
+    MESSAGE("RMSE at ", shape, ": ", ours, " against ", plain);
+    CHECK(ours <= plain / 2);
+  }
+}
+
+HOPPER_TEST("attention: FP8 takes every option, and its gradients are those of 16 bits") {
+  set_deterministic(true);
+  int checked = 0;
+  for (int seed = 0; seed < 150; ++seed) {
+    CAPTURE(seed);
+    auto [in, options] = random_call(seed, Device::cuda);
+    if (fused_backends(in, options).back() != Backend::flash3 || in.q.numel() == 0) continue;
+    ++checked;
+    options.backend = Backend::flash3;
+    const std::vector<Tensor> expected = run_attention(in, options);
+    options.backend = Backend::flash3_fp8;
+    const std::vector<Tensor> found = run_attention(in, options);
+    CHECK(root_mean_square_error(found[0], expected[0]) <= 0.1 * root_mean_square_error(Tensor::zeros(in.q.shape(), DType::f32, Device::cuda), expected[0]));
+    for (const int i : {1, 2, 3}) CHECK(largest_difference(found[i], expected[i]) == 0);
+  }
+  CHECK(checked > 30);
+  set_deterministic(false);
+}
+
+// Far more tiles than blocks, so that each persistent block goes from one to the next many times.
+GPU_TEST("attention: the tensor-core backends agree with the tiled one on many long heads") {
+  random::seed(11);
+  for (const int64_t dim : {64, 128}) {
+    const auto in = AttentionInputs::draw({3, 1500, 16, dim}, 1100, 8, DType::f16, Device::cuda);
+    for (const Causal causal : kCausals) {
+      const std::vector<Tensor> expected = run_attention(in, {.causal = causal, .backend = Backend::tiled});
+      for (const Backend backend : fused_backends(in, {})) {
+        INFO(name_of(backend), " at head size ", dim);
+        set_deterministic(causal == Causal::top_left);
+        const std::vector<Tensor> found = run_attention(in, {.causal = causal, .backend = backend});
+        for (int i = 0; i < 4; ++i) CHECK(root_mean_square_error(found[i], expected[i]) < 2e-4);
+      }
+    }
+  }
+  set_deterministic(false);
 }
 
 // The last of many sequences must come out as it does alone.

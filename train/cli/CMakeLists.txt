@@ -8,7 +8,7 @@ add_custom_command(OUTPUT demo_text.cpp DEPENDS ${demo_sources} ${PROJECT_SOURCE
 add_executable(flashtape_program main.cpp attend.cpp bench.cpp compare.cpp context.cpp demo.cpp output.cpp train.cpp
   use_model.cpp ${CMAKE_CURRENT_BINARY_DIR}/demo_text.cpp)
 set_target_properties(flashtape_program PROPERTIES
-  OUTPUT_NAME flashtape RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR} INSTALL_RPATH_USE_LINK_PATH ON)
+  OUTPUT_NAME flashtape RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 flashtape_compile_options(flashtape_program)
 target_compile_options(flashtape_program PRIVATE -O1)  # the work is all in the library; this builds faster
 target_compile_definitions(flashtape_program PRIVATE FLASHTAPE_VERSION="${PROJECT_VERSION}")

@@ -4,7 +4,7 @@
 namespace ft::cli {
 namespace {
 
-constexpr const char* kColumns = "{:<8} {:>4} {:>7} {:>6} {:>6} {:>6} {:>10} {:>10} {:>12} {:>12}";
+constexpr const char* kColumns = "{:<10} {:>4} {:>7} {:>6} {:>6} {:>6} {:>10} {:>10} {:>12} {:>12}";
 
 // Forward counts 4 B H T^2 D operations, half of that when causal, and backward 2.5 times as many.
 void time_attention(const AttentionSetup& setup, bool json) {
@@ -17,8 +17,9 @@ void time_attention(const AttentionSetup& setup, bool json) {
              {"batch", batch},
              {"heads", heads}};
   std::array<std::string, 4> cells{"out of", "memory"};
+  std::string remark;
   try {
-    const auto [backend, forward_ms, backward_ms] = measure_attention(setup);
+    const auto [backend, forward_ms, backward_ms, quantize_ms] = measure_attention(setup);
     const double giga = (causal ? 2e-9 : 4e-9) * static_cast<double>(setup.shape.numel() * length);
     const std::array figures{forward_ms, backward_ms, giga / forward_ms, 2.5 * giga / backward_ms};
     row[0].value = std::string(name_of(backend));
@@ -27,13 +28,17 @@ void time_attention(const AttentionSetup& setup, bool json) {
                            {"fwd_tflops", figures[2]},
                            {"bwd_tflops", figures[3]}});
     for (size_t i = 0; i < cells.size(); ++i) cells[i] = fmt::format("{:.4g}", figures[i]);
+    if (quantize_ms > 0) {
+      row.push_back({"quantize_ms", quantize_ms});
+      remark = fmt::format("  (forward includes {:.4g} ms of quantisation)", quantize_ms);
+    }
   } catch (const OutOfMemory&) {
     row.push_back({"status", "out_of_memory"});
   }
   row.push_back({"threads", thread_count()});
   json ? print_json(row)
        : print_line(fmt::format(kColumns, std::get<std::string>(row[0].value), dim, causal ? "yes" : "no",
-                                length, batch, heads, cells[0], cells[1], cells[2], cells[3]));
+                                length, batch, heads, cells[0], cells[1], cells[2], cells[3]) + remark);
 }
 
 }  // namespace

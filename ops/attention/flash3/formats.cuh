@@ -1,0 +1,115 @@
+// The two forms in which flash3's forward takes q, k and v. A format says how tiles are stored and loaded, how
+// P is rounded, and how O is gathered; forward.cu has the algorithm.
+#pragma once
+
+#include "flashtape/ops/attention/flash3/fp8.cuh"
+#include "flashtape/ops/attention/flash3/wgmma.cuh"
+
+namespace ft::detail::gpu::hopper {
+
+constexpr int kForwardKeys = 128;
+
+// bf16 or f16, read where the caller has them.
+template <class T, int D, int kQueries>
+struct Format16 {
+  using Element = T;
+  using Queries = Tile<kQueries, 2 * D>;
+  using Keys = Tile<kForwardKeys, 2 * D>;
+  using Values = Keys;
+  static constexpr int kBytes = 2;
+  static constexpr int kBoost = 0;
+
+  // Of a tile of queries, and of the first key of its sequence.
+  struct Place {
+    Corner q, kv;
+  };
+
+  __device__ Place place(const FusedCall& call, const Sequence& s, int head, int query) const {
+    const int batch = call.packed() ? 0 : s.index;
+    return {{batch, head, s.first_query + query}, {batch, head / call.group(), s.first_key}};
+  }
+  __device__ void load_q(Queries& to, const Place& at, Barrier& ready) const { to.load(q, at.q, ready); }
+  __device__ void load_k(Keys& to, const Place& at, int key, Barrier& ready) const { to.load(k, at.kv.down(key), ready); }
+  __device__ void load_v(Values& to, const Place& at, int key, Barrier& ready) const { to.load(v, at.kv.down(key), ready); }
+
+  __device__ static float score_scale(const Place&, int /*key*/) { return 1; }
+  __device__ static auto by_element(const Values& tile) { return tile.columns(); }
+  __device__ static auto rounded(Accumulator<16, kForwardKeys>& p) { return p.template rounded<T>(); }
+
+  struct Output {
+    Accumulator<16, D> sums{};
+
+    __device__ void expect(const Format16&, const Place&, int /*key*/) {}
+    __device__ void correct(const float (&factors)[2]) { sums.scale_rows(factors); }
+    __device__ void settle() {}
+    __device__ Accumulator<16, D>& total() { return sums; }
+  };
+
+  CUtensorMap q, k, v;
+};
+
+// e4m3 with block scales: see fp8.cuh.
+template <int D>
+struct Format8 {
+  using Element = Float8;
+  using Queries = Tile<kFp8Rows, D>;
+  using Keys = Queries;
+  using Values = Tile<D, kFp8Rows>;
+  static constexpr int kBytes = 1;
+  static constexpr int kBoost = 8;
+
+  struct Place {
+    int q, kv;  // tiles
+  };
+
+  __device__ Place place(const FusedCall& call, const Sequence& s, int head, int query) const {
+    return {int((in.q.layout.first_row(call, s, head) + query) / kFp8Rows),
+            int(in.k.layout.first_row(call, s.index, s.first_key, head / call.group()) / kFp8Rows)};
+  }
+  __device__ static int tile(const Place& at, unsigned key) { return at.kv + key / kFp8Rows; }
+  __device__ void load_q(Queries& to, const Place& at, Barrier& ready) const { load_block(to, static_cast<Queries*>(in.q.tiles) + at.q, ready); }
+  __device__ void load_k(Keys& to, const Place& at, int key, Barrier& ready) const { load_block(to, static_cast<Keys*>(in.k.tiles) + tile(at, key), ready); }
+  __device__ void load_v(Values& to, const Place& at, int key, Barrier& ready) const { load_block(to, static_cast<Values*>(in.v.tiles) + tile(at, key), ready); }
+
+  __device__ float score_scale(const Place& at, int key) const { return __ldg(in.q.scales + at.q) * __ldg(in.k.scales + tile(at, key)); }
+  __device__ static auto by_element(const Values& tile) { return tile.rows(); }
+
+  __device__ static auto rounded(Accumulator<16, kForwardKeys>& p) {
+    Operand<16, kForwardKeys / 2> out;
+    unrolled<2>([&](int r) {
+      unrolled<kForwardKeys / 16>([&](int n) {
+        out.pair(r, n) = round_to_fp8(p.at(r, 16 * n), p.at(r, 16 * n + 1), p.at(r, 16 * n + 8), p.at(r, 16 * n + 9));
+      });
+    });
+    return out;
+  }
+
+  // The tensor cores keep only about 14 bits of an 8-bit product's sum. So after each block of V, the sums move
+  // to true f32, which is also where that block's scale comes in.
+  struct Output {
+    Accumulator<16, D> sums{}, settled{};
+    float scale = 0;
+    bool block_ends = false;
+
+    // The next product that adds to the sums is that of these keys.
+    __device__ void expect(const Format8& format, const Place& at, int key) {
+      scale = __ldg(format.in.v.scales + tile(at, key));
+      block_ends = (key + kFp8Rows) % kFp8ValueBlock == 0;
+    }
+    __device__ void correct(const float (&factors)[2]) {
+      sums.scale_rows(factors);
+      settled.scale_rows(factors);
+    }
+    __device__ void settle() {
+      if (block_ends) total();
+    }
+    __device__ Accumulator<16, D>& total() {
+      sums.each([&](float& x, int r, int c) { settled.at(r, c) += x * scale, x = 0; });
+      return settled;
+    }
+  };
+
+  Fp8Inputs in;
+};
+
+}  // namespace ft::detail::gpu::hopper

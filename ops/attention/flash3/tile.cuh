@@ -1,0 +1,104 @@
+// flash3's vocabulary for space: tiles in shared memory, and the copy engine (TMA) that fills them.
+#pragma once
+
+#include <cuda.h>
+
+#include "flashtape/ops/attention/flash3/pipeline.cuh"
+#include "flashtape/ops/attention/problem.h"
+
+namespace ft::detail::gpu::hopper {
+
+// Describes a 16-bit [B, T, H, D] tensor to the copy engine, for tiles of `tile_rows`. What lies outside the
+// tensor reads as zeros, which pads both the last tile and the head size.
+inline CUtensorMap tensor_map(const FusedCall& call, const Strided& x, int rows, int heads, int tile_rows) {
+  CUtensorMap map{};
+  if (rows == 0) return map;
+  const cuuint64_t sizes[4] = {cuuint64_t(call.dim), cuuint64_t(rows), cuuint64_t(heads), cuuint64_t(call.packed() ? 1 : call.batch)};
+  const auto bytes = [&](int dim, int64_t stride) { return cuuint64_t(sizes[dim] == 1 ? 16 : 2 * stride); };
+  const cuuint64_t strides[3] = {bytes(1, x.row), bytes(2, x.head), bytes(3, x.batch)};
+  const cuuint32_t box[4] = {64, cuuint32_t(tile_rows), 1, 1}, steps[4] = {1, 1, 1, 1};
+  static const auto encode = FT_DRIVER(cuTensorMapEncodeTiled);
+  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, x.data, sizes, strides, box, steps,
+                                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  require(status == CUDA_SUCCESS, "attention: the driver refused a tensor map (error ", int(status), ")");
+  return map;
+}
+
+// Where a tile starts in such a tensor.
+struct Corner {
+  int batch, head, row;
+
+  __device__ Corner down(int rows) const { return {batch, head, row + rows}; }
+};
+
+// Starts a copy of contiguous bytes, which `ready` must be expecting.
+template <class Block>
+__device__ void load_block(Block& to, const Block* from, Barrier& ready) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(shared_address(&to)), "l"(from), "n"(sizeof(Block)), "r"(ready.address()) : "memory");
+}
+
+// Ordinary stores to shared memory need this before the copy engine or the tensor cores read them.
+__device__ inline void publish_shared_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Part of a tile as an operand of wgmma. The product's sum runs along the tile's rows, or if kTransposed down
+// its columns, in steps of 32 bytes or of 16 rows.
+template <int kSlabBytes, bool kTransposed>
+struct View {
+  static constexpr int kIsTransposed = kTransposed ? 1 : 0;
+  uint32_t corner;  // a shared address, in units of 16 bytes
+
+  // The start; the distance between slabs; the distance between groups of 8 rows; and the 128-byte swizzle.
+  __device__ uint64_t descriptor(int step) const {
+    const int offset = kTransposed ? step * 16 * 128 : step / 4 * kSlabBytes + step % 4 * 32;
+    const uint32_t low = corner + (offset / 16 + (kSlabBytes / 16 << 16));
+    return uint64_t{1024 / 16 | 1U << 30} << 32 | low;
+  }
+};
+
+// Rows of kBytes, stored as slabs that are 128 bytes wide. Within a row of a slab, the 16-byte chunks are
+// permuted by the row's number, so that 8 rows of a column lie in different banks.
+template <int kRows, int kBytes>
+struct alignas(1024) Tile {
+  static constexpr int kSlabs = ceil_div(kBytes, 128);
+  static constexpr int kSlabBytes = kRows * 128;
+  uint4 chunks[kSlabs][kRows][8];
+
+  __device__ uint4& chunk(int row, int index) { return chunks[index / 8][row][(index ^ row) % 8]; }
+
+  __device__ View<kSlabBytes, false> rows(int first = 0) const { return {(shared_address(this) + first * 128) / 16}; }
+  // Of 16-bit elements.
+  __device__ View<kSlabBytes, true> columns(int first = 0) const {
+    return {(shared_address(this) + first / 64 * kSlabBytes + first % 64 * 2) / 16};
+  }
+
+  // Starts a copy, which `ready` must be expecting.
+  __device__ void load(const CUtensorMap& map, Corner at, Barrier& ready) {
+    unrolled<kSlabs>([&](int slab) {
+      asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
+                   ::"r"(shared_address(chunks[slab])), "l"(&map), "r"(64 * slab), "r"(at.row), "r"(at.head), "r"(at.batch),
+                   "r"(ready.address()) : "memory");
+    });
+  }
+
+  // Brings a tile to L2, for a load that cannot start yet.
+  __device__ static void prefetch(const CUtensorMap& map, Corner at) {
+    unrolled<kSlabs>([&](int slab) {
+      asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
+                   ::"l"(&map), "r"(64 * slab), "r"(at.row), "r"(at.head), "r"(at.batch));
+    });
+  }
+
+  // A warp stores 16 whole rows.
+  __device__ void put(const Operand<16, kBytes / 2>& x, int row) {
+    unrolled<kBytes / 32>([&](int n) {
+      const auto& block = x.block[0][n];
+      const uint32_t to = shared_address(&chunks[n / 4][row + lane() % 16][(2 * n % 8 + lane() / 16) ^ lane() % 8]);
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                   ::"r"(to), "r"(block[0]), "r"(block[1]), "r"(block[2]), "r"(block[3]) : "memory");
+    });
+  }
+};
+
+}  // namespace ft::detail::gpu::hopper
