@@ -42,7 +42,9 @@ def attention_table(ours: list[Row], theirs: list[Row]) -> None:
             rates = flops / row["fwd_ms"] / 1e9, 2.5 * flops / row["bwd_ms"] / 1e9
             columns.setdefault(prefix + row["backend"], {})[shape_of(row)] = rates
     subject, *others = columns.values()
-    ratios = [{s: [a / b for a, b in zip(subject[s], other[s], strict=True)] for s in subject} for other in others]
+    ratios = [
+        {s: [a / b for a, b in zip(subject[s], other[s], strict=True)] for s in subject} for other in others
+    ]
 
     lines = [["D", "Mask", "Length", *columns]]
     for shape, (forward, backward) in subject.items():
@@ -59,9 +61,16 @@ def attention_table(ours: list[Row], theirs: list[Row]) -> None:
 def step_table(ours: Row, theirs: Row) -> None:
     def cells(name: str, row: Row) -> list[str]:
         peak = f"{row['peak_mib']:.0f}" if row["peak_mib"] else ""
-        return [f"{name}, {row['backend']}", f"{row['step_ms']:.2f}", peak, f"{row['step_ms'] / ours['step_ms']:.2f}×"]
+        return [
+            f"{name}, {row['backend']}",
+            f"{row['step_ms']:.2f}",
+            peak,
+            f"{row['step_ms'] / ours['step_ms']:.2f}×",
+        ]
 
-    print_table([[ours["preset"], "ms", "Peak MiB", "Ratio"], cells("Flashtape", ours), cells("PyTorch", theirs)])
+    print_table(
+        [[ours["preset"], "ms", "Peak MiB", "Ratio"], cells("Flashtape", ours), cells("PyTorch", theirs)]
+    )
 
 
 def main() -> None:
@@ -73,7 +82,9 @@ def main() -> None:
     args, shared = parser.parse_known_args()
     flag = "--backends" if args.what == "attention" else "--backend"
     ours = rows_of(args.program, "bench", args.what, "--json", *shared, flag, *args.ours)
-    theirs = rows_of(sys.executable, HERE / "torch_peer.py", args.what, *shared, *([flag, *args.peers] * bool(args.peers)))
+    theirs = rows_of(
+        sys.executable, HERE / "torch_peer.py", args.what, *shared, *([flag, *args.peers] * bool(args.peers))
+    )
     if args.what == "attention":
         attention_table(ours, theirs)
     else:

@@ -77,7 +77,8 @@ void set_thread_count(int threads) {
   omp_set_num_threads(threads);
 }
 
-void detail::parallel_for(int64_t count, int64_t cost, void (*call)(const void*, int64_t, int64_t), const void* body) {
+void detail::parallel_for(int64_t count, int64_t cost, void (*call)(const void*, int64_t, int64_t),
+                          const void* body) {
   constexpr int64_t kElementsWorthAThread = 8192;
   const int64_t parts = std::min({int64_t{thread_count()}, count, count * cost / kElementsWorthAThread});
   if (parts <= 1) return call(body, 0, count);

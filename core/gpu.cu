@@ -68,7 +68,9 @@ class GpuPages final : public Pages {
 
   void* allocate_alone(size_t bytes) override {
     void* block = nullptr;
-    if (cudaMalloc(&block, bytes) != cudaSuccess) cudaGetLastError();
+    cudaMalloc(&block, bytes);
+    if (const cudaError_t status = cudaGetLastError(); status != cudaErrorMemoryAllocation)
+      check(status, "allocating");
     return block;
   }
   void free_alone(void* block) override { cudaFree(block); }

@@ -57,7 +57,9 @@ void parallel_for(int64_t count, int64_t cost, void (*call)(const void*, int64_t
 
 template <class Body>
 void parallel_for(int64_t count, int64_t cost, const Body& body) {
-  const auto call = [](const void* f, int64_t begin, int64_t end) { (*static_cast<const Body*>(f))(begin, end); };
+  const auto call = [](const void* f, int64_t begin, int64_t end) {
+    (*static_cast<const Body*>(f))(begin, end);
+  };
   parallel_for(count, cost, call, &body);
 }
 

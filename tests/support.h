@@ -16,8 +16,9 @@
 // A test that shows as skipped where there is no GPU.
 #define GPU_TEST(name) TEST_CASE(name " [gpu]" * doctest::skip(!ft::cuda_available()))
 
-#define HOPPER_TEST(name) \
-  TEST_CASE(name " [gpu]" * doctest::skip(!ft::cuda_available() || ft::detail::gpu::properties().capability != 90))
+#define HOPPER_TEST(name)   \
+  TEST_CASE(name " [gpu]" * \
+            doctest::skip(!ft::cuda_available() || ft::detail::gpu::properties().capability != 90))
 
 // One test for each device; the body sees `device`.
 #define DEVICE_TEST(name) DEVICE_TEST_NAMED(name, DOCTEST_ANONYMOUS(device_test_))

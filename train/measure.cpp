@@ -81,7 +81,8 @@ AttentionMeasurement measure_attention(const AttentionSetup& setup) {
     const AttentionState state = attention_forward(q, k, v, options);
     const double backward_ms = kernel_ms([&] { attention_backward(q, k, v, state, d_o, options); }, setup);
     if (backend != Backend::flash3_fp8) return {backend, forward_ms, backward_ms};
-    return {backend, forward_ms, backward_ms, kernel_ms([&] { detail::quantize_only(q, k, v, options); }, setup)};
+    return {backend, forward_ms, backward_ms,
+            kernel_ms([&] { detail::quantize_only(q, k, v, options); }, setup)};
   }
   // An op that takes the gradients and does nothing with them: a parameter would add a conversion to f32.
   const Var anchor = Var::parameter(Tensor::zeros({}));

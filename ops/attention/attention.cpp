@@ -31,7 +31,8 @@ Strided strided(const Tensor& x) {
 // The tensor-core kernels copy 16 bytes at a time. Other layouts are copied first, in linear space.
 Tensor readable(const Tensor& x, const Problem& p) {
   bool aligned = x.strides()[-1] == 1 && reinterpret_cast<uintptr_t>(x.raw()) % 16 == 0;
-  for (int d = 0; d + 1 < x.rank(); ++d) aligned = aligned && (x.dim(d) == 1 || (x.strides()[d] % 8 == 0 && x.strides()[d] > 0));
+  for (int d = 0; d + 1 < x.rank(); ++d)
+    aligned = aligned && (x.dim(d) == 1 || (x.strides()[d] % 8 == 0 && x.strides()[d] > 0));
   return aligned || p.backend == Backend::tiled ? x : x.clone();
 }
 
@@ -40,25 +41,23 @@ Shape statistics_shape(const Problem& p) {
 }
 
 // A kernel's arguments, and the copies that they may point into.
-class Arguments {
- public:
-  Arguments(const Problem& p, const Qkv& in)
-      : call{p, read(p, in.q), read(p, in.k), read(p, in.v), {}, {}, {}, {}, {}, nullptr, nullptr} {}
+struct Arguments {
+  Arguments(const Problem& p, const Qkv& in) : call{p, {}, {}, {}, {}, {}, {}, {}, {}, nullptr, nullptr} {
+    call.q = read(in.q);
+    call.k = read(in.k);
+    call.v = read(in.v);
+  }
 
-  Strided read(const Problem& p, const Tensor& x) { return strided(held_.at(count_++) = readable(x, p)); }
+  Strided read(const Tensor& x) { return strided(held.emplace_back(readable(x, call))); }
 
   void set_state(const AttentionState& state) {
-    call.o = read(call, state.o);
+    call.o = read(state.o);
     call.m = const_cast<void*>(state.m.raw());
     call.l = const_cast<void*>(state.l.raw());
   }
 
- private:
-  std::array<Tensor, 5> held_;
-  size_t count_ = 0;
-
- public:
   FusedCall call;
+  std::vector<Tensor> held;
 };
 
 AttentionState fused_forward(const Problem& p, const Qkv& in) {
@@ -86,7 +85,7 @@ void fused_backward(Problem p, const Qkv& in, AttentionState state, const Tensor
   Arguments arguments(p, in);
   arguments.set_state(state);
   FusedCall& call = arguments.call;
-  call.d_o = arguments.read(p, d_o);
+  call.d_o = arguments.read(d_o);
   call.dq = strided(grads.q);
   call.dk = strided(grads.k);
   call.dv = strided(grads.v);
@@ -160,7 +159,8 @@ Var packed_attention(const Var& qkv, int64_t kv_heads, const AttentionOptions& o
   return record_fused({qkv}, in, start(in, options), options);
 }
 
-void detail::quantize_only(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options) {
+void detail::quantize_only(const Tensor& q, const Tensor& k, const Tensor& v,
+                           const AttentionOptions& options) {
   const Arguments arguments(make_problem(q, k, v, options), {q, k, v});
   run(q.device(), Fp8Quantization{arguments.call});
 }

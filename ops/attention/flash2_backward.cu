@@ -33,6 +33,14 @@ struct Shared {
   RowTerms<kQueries> terms;
 };
 
+__device__ void add_four(float* to, const float (&x)[4]) {
+#if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12010
+  atomicAdd(reinterpret_cast<float4*>(to), make_float4(x[0], x[1], x[2], x[3]));
+#else
+  unrolled<4>([&](int i) { atomicAdd(to + i, x[i]); });
+#endif
+}
+
 template <class T, int D, bool kDropout>
 __global__ void __launch_bounds__(kThreads<D>, 256 / kThreads<D>)
     flash2_backward_kernel(const __grid_constant__ FusedCall call, BackwardWorkspace workspace,
@@ -70,8 +78,10 @@ __global__ void __launch_bounds__(kThreads<D>, 256 / kThreads<D>)
     d_o.template load<kBlock>(call.d_o.at<T>(b, sequence.first_query + query, head), call.d_o.row, rows,
                               call.dim);
     if (threadIdx.x < sizeof(shared.terms) / 16) {
-      const auto* from = workspace.terms_at<kQueries>(workspace.layout.first_row(call, sequence, head) + query);
-      copy_16_bytes(reinterpret_cast<float4*>(&shared.terms) + threadIdx.x, reinterpret_cast<const float4*>(from) + threadIdx.x, true);
+      const auto* from =
+          workspace.terms_at<kQueries>(workspace.layout.first_row(call, sequence, head) + query);
+      copy_16_bytes(reinterpret_cast<float4*>(&shared.terms) + threadIdx.x,
+                    reinterpret_cast<const float4*>(from) + threadIdx.x, true);
     }
   };
 
@@ -82,14 +92,15 @@ __global__ void __launch_bounds__(kThreads<D>, 256 / kThreads<D>)
   while (!tile.done()) {
     const int head = tile.head, query = tile.query;
     await_copies();
-    const bool huge = shared.terms.any_huge();
+    const bool huge = __any_sync(~0U, shared.terms.lane_shifts() != 0);
 #pragma unroll 1
     for (int i = 0; i < kQueries; i += kStep) {
       Accumulator<kWarpKeys<D>, kStep> p_t{}, ds_t{};
       multiply<T, D>(p_t, shared.k.view(warp_row), q.view(i).t());
       multiply<T, D>(ds_t, v, d_o.view(i).t());
       if (!scores_t.keeps_all(key, kWarpKeys<D>, query + i, kStep)) mask(p_t, scores_t, key, query + i);
-      shared.terms.probabilities(p_t, i, scale, huge);
+      if (huge) shared.terms.shift(p_t, i, scale);
+      shared.terms.exponentiate(p_t, i, huge ? 1 : scale);
       if constexpr (kDropout) {
         for_dropped<true>(p_t, DropoutMask(call.dropout, b, head), key, query + i, [](float& p) { p = -p; });
       }
@@ -100,8 +111,8 @@ __global__ void __launch_bounds__(kThreads<D>, 256 / kThreads<D>)
       multiply<T, kStep>(dk, ds_rounded, q.view(i));
     }
     const int64_t first_row = workspace.layout.first_row(call, sequence, head) + query;
-    if (workspace.turns != nullptr && threadIdx.x == 0) {
-      workspace.await_turn(first_row, work.rank - sequence.scores.columns_of(query, kQueries).begin / kKeys);
+    if (workspace.in_order && threadIdx.x == 0) {
+      workspace.await_turn(first_row, turn_of<kQueries, kKeys>(sequence, query, block_key));
     }
     __syncthreads();
 
@@ -111,10 +122,13 @@ __global__ void __launch_bounds__(kThreads<D>, 256 / kThreads<D>)
     const int row = warp % 2 * 32, column = warp / 2 * kWarpColumns;
     Accumulator<32, kWarpColumns> dq{};
     multiply<T, kKeys>(dq, shared.ds_t.view(0, row).t(), shared.k.view(0, column));
-    add_fragment<D>(workspace.dq_at<D>(first_row + row, column), dq);
-    if (workspace.turns != nullptr) {
+    unrolled<2>([&](int m) {
+      float* to = workspace.dq_at<D>(first_row + row + 16 * m, column) + 4 * lane();
+      unrolled<kWarpColumns / 8>([&](int n) { add_four(to + 128 * n, dq.block[m][n]); });
+    });
+    if (workspace.in_order) {
       __syncthreads();
-      if (threadIdx.x == 0) workspace.end_turn(first_row);
+      if (threadIdx.x == 0) __threadfence(), workspace.end_turn(first_row);
     }
   }
 
@@ -131,9 +145,9 @@ void Flash2Backward::cuda() const {
   const Schedule schedule(call.batch, call.kv_heads, ceil_div(call.keys, kKeys), streamed_bytes);
   dispatch_kernel<32, 64, 128>(call, [&]<class T, int D, bool kDropout>() {
     static_assert(sizeof(Shared<T, D>) <= 99 * 1024);
-    with_backward_workspace(call, kQueries, D, [&](const BackwardWorkspace& workspace) {
-      launch(flash2_backward_kernel<T, D, kDropout>, {schedule.size(), kThreads<D>, sizeof(Shared<T, D>)}, call,
-             workspace, schedule, float(call.scale));
+    with_backward_workspace(call, kQueries, D, /*zero_dq=*/true, [&](const BackwardWorkspace& workspace) {
+      launch(flash2_backward_kernel<T, D, kDropout>, {schedule.size(), kThreads<D>, sizeof(Shared<T, D>)},
+             call, workspace, schedule, float(call.scale));
     });
   });
 }

@@ -58,15 +58,18 @@ __global__ void __launch_bounds__(kThreads, 2)
     await_copies();
     if (key + kKeys < keys.end) load_keys(shared.k, call.k, key + kKeys);
     if (!scores.keeps_all(query, kWarpQueries, key, kKeys)) mask(s, scores, query, key);
-    if (softmax.update(s, scale, factors)) o.scale_rows(factors);
+    if (softmax.follow_maximum(s, scale, factors)) o.scale_rows(factors);
+    softmax.add(softmax.exponentiate(s, scale));
     if constexpr (kDropout) for_dropped<false>(s, dropout, query, key, [](float& p) { p = 0; });
     multiply<T, kKeys>(o, s.template rounded<T>(), shared.v.view());
   }
 
   const int rows = scores.rows - query;
-  softmax.finish(call, call.first_statistic(sequence, head) + query, rows, call.dropout.keep_scale(), factors);
+  softmax.finish(call, call.first_statistic(sequence, head) + query, rows, call.dropout.keep_scale(),
+                 factors);
   o.scale_rows(factors);
-  o.template rounded<T>().write(call.o.at<T>(b, sequence.first_query + query, head), call.o.row, rows, call.dim);
+  o.template rounded<T>().write(call.o.at<T>(b, sequence.first_query + query, head), call.o.row, rows,
+                                call.dim);
 }
 
 }  // namespace

@@ -12,7 +12,8 @@ namespace {
 using detail::Problem;
 
 // In the order of Backend.
-constexpr std::array<std::string_view, 6> kBackendNames{"fused", "unfused", "tiled", "flash2", "flash3", "flash3-fp8"};
+constexpr std::array<std::string_view, 6> kBackendNames{"fused",  "unfused", "tiled",
+                                                        "flash2", "flash3",  "flash3-fp8"};
 
 // Empty if the backend takes the call.
 std::string why_not(Backend backend, const Problem& p) {

@@ -31,7 +31,7 @@ struct Problem {
   DType dtype;
   int batch, heads, kv_heads, dim;
   int queries, keys;                           // of each sequence, or of the longest
-  int query_rows, key_rows;                              // Tq and Tk, or the totals of packed sequences
+  int query_rows, key_rows;                    // Tq and Tk, or the totals of packed sequences
   const int32_t *query_offsets, *key_offsets;  // null unless packed
   double scale;
   Causal causal;
@@ -59,9 +59,7 @@ struct Problem {
     return {b, first_query, first_key, BandedMatrix::make(rows, columns, band(rows, columns))};
   }
 
-  FT_HOST_DEVICE int64_t statistics() const {
-    return int64_t{packed() ? 1 : batch} * heads * query_rows;
-  }
+  FT_HOST_DEVICE int64_t statistics() const { return int64_t{packed() ? 1 : batch} * heads * query_rows; }
 
   // Where a head's first row is in m and l.
   FT_HOST_DEVICE int64_t first_statistic(const Sequence& s, int h) const {

@@ -4,7 +4,7 @@
 
 namespace ft::detail::gpu {
 
-// Orders the tiles of all heads. Heads go in groups whose streamed tensors fit in L2 together, and within a
+// Orders the tiles of all heads. Heads go in groups whose streamed tensors fill a quarter of L2, and within a
 // group rank 0 of every head comes first, then rank 1: kernels give low ranks their longest tiles.
 class Schedule {
  public:
@@ -15,7 +15,7 @@ class Schedule {
   Schedule(int batch, int heads, int tiles, int64_t bytes_a_head) : heads_(heads), tiles_(tiles) {
     const int64_t all_heads = int64_t{batch} * heads;
     require(all_heads * tiles <= INT_MAX, "attention: the call has more than 2^31 tiles");
-    const int64_t fitting = int64_t(properties().l2_bytes) / 2 / std::max<int64_t>(bytes_a_head, 1);
+    const int64_t fitting = int64_t(properties().l2_bytes) / 4 / std::max<int64_t>(bytes_a_head, 1);
     all_heads_ = unsigned(all_heads);
     together_ = unsigned(std::max<int64_t>(1, ceil_div(all_heads, ceil_div(all_heads + 1, fitting + 1))));
   }

@@ -5,6 +5,8 @@
 // two rounded products no longer cancel, so such rows first subtract m itself.
 #pragma once
 
+#include <cfloat>
+
 #include "flashtape/ops/attention/fragment.cuh"
 #include "flashtape/ops/attention/problem.h"
 
@@ -19,24 +21,26 @@ __device__ inline float fast_exp2(float x) {
   return y;
 }
 
-__device__ inline float cubic_exp2(float x) {
-  x = fmaxf(x, -127);
-  const float shifted = x + 0x1.8p23F;
-  const float f = x - (shifted - 0x1.8p23F);
-  const float p = fmaf(fmaf(fmaf(0.0550089F, f, 0.2422110F), f, 0.6932829F), f, 1);
-  return __uint_as_float(__float_as_uint(p) + (__float_as_uint(shifted) << 23));
-}
-
 // Sets what `matrix` does not keep to -infinity, in the fragment whose corner is (row, column).
 // Kernels call it only for fragments on an edge.
 template <int M, int N>
 __device__ void mask(Accumulator<M, N>& s, const BandedMatrix& matrix, int row, int column) {
-  Range kept[M / 8];
+  // A bit for each of the lane's elements of a row, set for those left of column `end`.
+  const auto left_of = [&](int end) {
+    const int x = max(0, end - column - lane_column());
+    return __funnelshift_lc(~0U, 0, x / 8 * 2 + min(x % 8, 2));
+  };
+  uint32_t kept[M / 8];
   unrolled<M / 8>([&](int r) {
     const Range columns = matrix.columns_of(row + 8 * r + lane_row());
-    kept[r] = {columns.begin - column - lane_column(), columns.end - column - lane_column()};
+    kept[r] = left_of(columns.end) & ~left_of(columns.begin);
   });
-  s.each([&](float& x, int r, int c) { x = kept[r].contains(c) ? x : -kInfinity<float>; });
+  static_assert(N <= 128);
+  unrolled<M / 8>([&](int r) {
+    unrolled<N / 4>([&](int i) {
+      if ((kept[r] & 1U << i) == 0) s.at(r, i / 2 * 8 + i % 2) = -kInfinity<float>;
+    });
+  });
 }
 
 // Calls f(value) on the elements that dropout removes, from a fragment of S, or of S^T if kTransposed.
@@ -61,60 +65,93 @@ __device__ void for_dropped(Accumulator<M, N>& s, const DropoutMask& mask, int r
 }
 
 // The running m and l of a warp's M rows. m is raised only when a score passes it by a slack, so after the
-// first tiles a tile needs no shuffle and no correction of O. The probabilities come out 2^kBoost times too
+// first tiles a tile needs no shuffle and no correction of O. The probabilities come out kBoost times too
 // large, which keeps small ones above the bottom of an 8-bit type.
-template <int M, int kBoost = 0>
+template <int M, int kBoost = 1>
 class OnlineSoftmax {
+  static constexpr int kRows = M / 8;
+
  public:
-  using RowFactors = float[M / 8];
+  using RowFactors = float[kRows];
 
-  __device__ OnlineSoftmax() {
-    unrolled<kRows>([&](int r) { m_[r] = -kInfinity<float>, l_[r] = 0, offset_[r] = 0; });
-  }
+  // A lane's sum or maximum over a row of a tile, in four chains, so that no instruction waits for the last.
+  struct Parts {
+    float of[kRows][4];
 
-  // Turns raw scores into exp(scale * s - m). Returns whether m rose: then what O has gathered so far must be
-  // multiplied by `correction`.
-  template <int N>
-  __device__ bool update(Accumulator<M, N>& s, float scale, RowFactors& correction) {
-    float most[kRows] = {};
-    s.each([&](float& x, int r, int c) { most[r] = c == 0 ? x : fmaxf(most[r], x); });
-    bool passed = false;
-    unrolled<kRows>([&](int r) {
-      most[r] = __fmul_rn(most[r], scale);
-      passed |= most[r] > m_[r] + kSlack;
-      correction[r] = 1;
-    });
-    const bool rose = __any_sync(~0U, passed);
-    if (rose) raise(most, correction);
-    if (huge_) {
-      s.each([&](float& x, int r, int) { l_[r] += x = exp2f(fmaf(__fmul_rn(x, scale) - base(r), kLog2E, kBoost)); });
-    } else {
+    template <int N, class Combine>
+    __device__ Parts(Accumulator<M, N>& s, Combine combine) : of{} {
       s.each([&](float& x, int r, int c) {
-        x = fmaf(x, scale * kLog2E, offset_[r]);
-#ifdef FT_POLY
-        if (c / 8 % FT_POLY == 0) { l_[r] += x = cubic_exp2(x); return; }
-#endif
-        l_[r] += x = fast_exp2(x);
+        float& part = of[r][c / 8 % 2 * 2 + c % 2];
+        part = c < 16 ? x : combine(part, x);
       });
     }
-    return rose;
+
+    template <class Combine>
+    __device__ float row(int r, Combine combine) const {
+      return combine(combine(of[r][0], of[r][1]), combine(of[r][2], of[r][3]));
+    }
+  };
+
+  __device__ OnlineSoftmax() {
+    unrolled<kRows>([&](int r) { m_[r] = -kInfinity<float>, l_[r] = 0, offset_[r] = FLT_MAX; });
+  }
+
+  // Makes m large enough for a tile. Returns whether it rose: then what O has gathered so far must be
+  // multiplied by `correction`.
+  template <int N>
+  __device__ bool follow_maximum(Accumulator<M, N>& s, float scale, RowFactors& correction) {
+    const Parts maxima(s, Max());
+    float most[kRows];
+    bool passed = huge_;
+    unrolled<kRows>([&](int r) {
+      most[r] = __fmul_rn(maxima.row(r, Max()), scale);
+      passed |= most[r] > m_[r] + kSlack;
+    });
+    if (!__any_sync(~0U, passed)) return false;
+    raise(most, correction);
+    if (huge_) s.each([&](float& x, int r, int) { x = __fmul_rn(x, scale) - base(r); });
+    return true;
+  }
+
+  // Leaves exp(scale * s - m), and returns the sums to add().
+  template <int N>
+  __device__ Parts exponentiate(Accumulator<M, N>& s, float scale) const {
+    const float factor = huge_ ? kLog2E : scale * kLog2E;
+    s.each([&](float& x, int r, int) { x = fast_exp2(fmaf(x, factor, offset_[r])); });
+    return {s, Plus()};
+  }
+
+  __device__ void add(const Parts& sums) {
+    unrolled<kRows>([&](int r) { l_[r] += sums.row(r, Plus()); });
+  }
+
+  // Unless m is huge, a kernel may guess that it will not rise, and skip follow_maximum(). The sums tell
+  // whether that was right, since none of their terms is larger than they are.
+  __device__ bool may_guess() const { return !huge_; }
+  __device__ static bool guessed_right(const Parts& sums) {
+    bool small = true;
+    unrolled<kRows>([&](int r) { small &= sums.row(r, Max()) <= kLargest; });
+    return __all_sync(~0U, small);
   }
 
   // Stores m and l of the first `rows` rows, and gives what O must be multiplied by: o_scale / l.
-  __device__ void finish(const FusedCall& call, int64_t statistic, int rows, float o_scale, RowFactors& factors) const {
+  __device__ void finish(const FusedCall& call, int64_t statistic, int rows, float o_scale,
+                         RowFactors& factors) const {
     unrolled<kRows>([&](int r) {
       const float sum = warp_reduce<4>(l_[r], Plus());
       factors[r] = sum == 0 ? 0 : __fdividef(o_scale, sum);
       if (const int row = 8 * r + lane_row(); lane_column() == 0 && row < rows) {
         static_cast<float*>(call.m)[statistic + row] = m_[r];
-        static_cast<float*>(call.l)[statistic + row] = sum * (1.F / (1 << kBoost));
+        static_cast<float*>(call.l)[statistic + row] = sum * (1.F / kBoost);
       }
     });
   }
 
  private:
-  static constexpr int kRows = M / 8;
-  static constexpr float kSlack = kBoost == 0 ? 5 : 0.5F;  // e^5 fits f16, and 256 e^0.5 fits e4m3
+  static_assert(kBoost == 1 || kBoost == 48);
+  static constexpr float kLog2Boost = kBoost == 1 ? 0 : 5.5849625F;
+  static constexpr float kSlack = kBoost == 1 ? 5 : 2.2F;
+  static constexpr float kLargest = kBoost == 1 ? 148 : 433;  // kBoost e^kSlack, which fits f16 or e4m3
 
   __device__ float base(int r) const { return m_[r] == -kInfinity<float> ? 0 : m_[r]; }
 
@@ -128,7 +165,9 @@ class OnlineSoftmax {
       huge |= fabsf(base(r)) > kHugeScore;
     });
     huge_ = __any_sync(~0U, huge);
-    unrolled<kRows>([&](int r) { offset_[r] = kBoost - base(r) * kLog2E; });
+    unrolled<kRows>([&](int r) {  // with no m yet, any score overflows, and so fails a guess
+      offset_[r] = huge_ ? kLog2Boost : fminf(kLog2Boost - m_[r] * kLog2E, FLT_MAX);
+    });
   }
 
   bool huge_ = false;
@@ -148,21 +187,25 @@ struct alignas(16) RowTerms {
     return c % 2 == 0 ? pair.x : pair.y;
   }
 
-  __device__ bool any_huge() const {
-    bool huge = false;
-    unrolled<N / 32>([&](int i) { huge |= term[kShift][32 * i + lane()] != 0; });
-    return __any_sync(~0U, huge);
+  // Not 0 in some lane, if any row has a shift.
+  __device__ uint32_t lane_shifts() const {
+    const auto shifts = load<N / 32>(&term[kShift][lane() * (N / 32)]);
+    uint32_t bits = 0;
+    unrolled<N / 32>([&](int i) { bits |= __float_as_uint(shifts.at[i]); });
+    return bits;
   }
 
-  // Turns a fragment of S^T, whose columns are the queries from `first` on, into P^T.
+  // These take a fragment of S^T, whose columns are the queries from `first` on.
   template <int M, int Columns>
-  __device__ void probabilities(Accumulator<M, Columns>& s, int first, float scale, bool huge) const {
-    const auto offset = [&](int c) { return of_column(kOffset, first, c); };
-    if (huge) {
-      s.each([&](float& x, int, int c) { x = exp2f(fmaf(__fmul_rn(x, scale) - of_column(kShift, first, c), kLog2E, offset(c))); });
-    } else {
-      s.each([&](float& x, int, int c) { x = fast_exp2(fmaf(x, scale * kLog2E, offset(c))); });
-    }
+  __device__ void shift(Accumulator<M, Columns>& s, int first, float scale) const {
+    s.each([&](float& x, int, int c) { x = __fmul_rn(x, scale) - of_column(kShift, first, c); });
+  }
+
+  // Leaves P^T. After shift(), the scale is 1.
+  template <int M, int Columns>
+  __device__ void exponentiate(Accumulator<M, Columns>& s, int first, float scale) const {
+    s.each(
+        [&](float& x, int, int c) { x = fast_exp2(fmaf(x, scale * kLog2E, of_column(kOffset, first, c))); });
   }
 
   // Turns dP^T into dS^T = P^T (dP^T - delta). With dropout, the dropped elements of p come negated, and

@@ -15,17 +15,20 @@ struct QueryTile {
     head = block % call.heads;
     position = sequence.first_query + query;
     rows = sequence.scores.rows - query;
+    sees_keys = sequence.scores.columns_of(query, layout.tile()).size() > 0;
     statistic = call.first_statistic(sequence, head) + query;
     padded_row = layout.first_row(call, sequence, head) + query;
   }
 
   int b, head, position, rows;
+  bool sees_keys;
   int64_t statistic, padded_row;
 };
 
-// Zeroes dQ and fills in the RowTerms. A thread has 8 elements of a row at a time.
+// Fills in the RowTerms. A thread has 8 elements of a row at a time.
 template <class T, int D>
-__global__ void __launch_bounds__(kThreads) prepare(const __grid_constant__ FusedCall call, BackwardWorkspace workspace) {
+__global__ void __launch_bounds__(kThreads)
+    prepare(const __grid_constant__ FusedCall call, BackwardWorkspace workspace, bool zero_dq) {
   using Terms = RowTerms<32>;
   constexpr int kLanes = D / 8;
   const QueryTile tile(call, workspace.layout, blockIdx.x);
@@ -44,7 +47,7 @@ __global__ void __launch_bounds__(kThreads) prepare(const __grid_constant__ Fuse
     delta = warp_reduce<kLanes>(delta, Plus());
     if (column == 0) terms[Terms::kDelta * size + i] = delta;
   }
-  for (int i = 4 * threadIdx.x; i < size * D; i += 4 * kThreads) {
+  for (int i = 4 * threadIdx.x; zero_dq && i < size * D; i += 4 * kThreads) {
     store(workspace.dq_at<D>(tile.padded_row, 0) + i, Pack<float, 4>{});
   }
 
@@ -55,37 +58,40 @@ __global__ void __launch_bounds__(kThreads) prepare(const __grid_constant__ Fuse
   const float shift = fabsf(m) > kHugeScore ? m : 0;
   terms[Terms::kShift * size + i] = shift;
   terms[Terms::kOffset * size + i] = l == 0 ? 0 : (shift - m) * kLog2E - log2f(l);
-  if (workspace.turns != nullptr && i % 8 == 0) workspace.turns[(tile.padded_row + i) / 8] = 0;
+  if (i % 32 == 0) workspace.turns[(tile.padded_row + i) / 32] = 0;
 }
 
 // A warp reads 16 rows back as an accumulator. The last tiles go first: they are still in L2.
 template <class T, int D>
-__global__ void __launch_bounds__(kThreads) round_dq(const __grid_constant__ FusedCall call, BackwardWorkspace workspace, float scale) {
+__global__ void __launch_bounds__(kThreads)
+    round_dq(const __grid_constant__ FusedCall call, BackwardWorkspace workspace, float scale) {
   const QueryTile tile(call, workspace.layout, gridDim.x - 1 - blockIdx.x);
   const int row = threadIdx.x / 32 * 16;
   if (row >= tile.rows) return;
   Accumulator<16, D> dq;
   unrolled<D / 8>([&](int n) {
     const auto sums = load<4>(workspace.dq_at<D>(tile.padded_row + row, 8 * n) + 4 * lane());
-    unrolled<4>([&](int i) { dq.block[0][n][i] = sums.at[i] * scale; });
+    unrolled<4>([&](int i) { dq.block[0][n][i] = tile.sees_keys ? sums.at[i] * scale : 0; });
   });
-  dq.template rounded<T>().write(call.dq.at<T>(tile.b, tile.position + row, tile.head), call.dq.row, tile.rows - row, call.dim);
+  dq.template rounded<T>().write(call.dq.at<T>(tile.b, tile.position + row, tile.head), call.dq.row,
+                                 tile.rows - row, call.dim);
 }
 
 }  // namespace
 
-void with_backward_workspace(const FusedCall& call, int tile, int padded_dim,
+void with_backward_workspace(const FusedCall& call, int tile, int padded_dim, bool zero_dq,
                              const std::function<void(const BackwardWorkspace&)>& kernel) {
   const PaddedRows layout(call, call.heads, call.query_rows, tile);
   const Tensor terms = Tensor::empty({layout.size(), RowTerms<32>::kCount}, DType::f32, Device::cuda);
   const Tensor dq = Tensor::empty({layout.size(), padded_dim}, DType::f32, Device::cuda);
-  const Tensor turns = Tensor::empty({deterministic() ? layout.size() / 8 : 0}, DType::i32, Device::cuda);
-  const BackwardWorkspace workspace{layout, terms.mutable_data<float>(), dq.mutable_data<float>(), turns.mutable_data<int>()};
+  const Tensor turns = Tensor::empty({layout.size() / 32}, DType::i32, Device::cuda);
+  const BackwardWorkspace workspace{layout, terms.mutable_data<float>(), dq.mutable_data<float>(),
+                                    turns.mutable_data<int>(), deterministic()};
   const int64_t tiles = int64_t{call.batch} * call.heads * ceil_div(call.queries, tile);
   Problem padded = call;
   padded.dim = padded_dim;
   dispatch_kernel<32, 64, 128>(padded, [&]<class T, int D, bool>() {
-    launch(prepare<T, D>, {tiles, kThreads}, call, workspace);
+    launch(prepare<T, D>, {tiles, kThreads}, call, workspace, zero_dq);
     kernel(workspace);
     launch(round_dq<T, D>, {tiles, 2 * unsigned(tile)}, call, workspace, float(call.scale));
   });

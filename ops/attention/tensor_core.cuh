@@ -50,7 +50,9 @@ class PaddedRows {
  public:
   // `rows` is the sequence length, or the total of packed sequences.
   PaddedRows(const Problem& p, int heads, int rows, int tile)
-      : heads_(heads), tile_(tile), a_head_(p.packed() ? (int64_t{rows} / tile + p.batch) * tile : round_up(rows, tile)),
+      : heads_(heads),
+        tile_(tile),
+        a_head_(p.packed() ? (int64_t{rows} / tile + p.batch) * tile : round_up(rows, tile)),
         size_((p.packed() ? 1 : p.batch) * a_head_ * heads) {}
 
   __host__ __device__ int64_t size() const { return size_; }
@@ -58,7 +60,8 @@ class PaddedRows {
 
   // `start` is the sequence's first query or key.
   __device__ int64_t first_row(const Problem& p, int sequence, int start, int head) const {
-    return p.packed() ? head * a_head_ + (start & -tile_) + int64_t{sequence} * tile_ : (int64_t{sequence} * heads_ + head) * a_head_;
+    return p.packed() ? head * a_head_ + (start & -tile_) + int64_t{sequence} * tile_
+                      : (int64_t{sequence} * heads_ + head) * a_head_;
   }
   __device__ int64_t first_row(const Problem& p, const Sequence& s, int head) const {
     return first_row(p, s.index, s.first_query, head);
@@ -69,13 +72,14 @@ class PaddedRows {
   int64_t a_head_, size_;
 };
 
-// Backward's blocks each own some keys, so they all add to dQ. They do so in f32, here, and in the order of an
-// accumulator's registers, which makes every addition contiguous: [rows / 16][D / 8][lane][4].
+// Backward's blocks each own some keys, so they all add to dQ. They do so in f32, here, and in the order of
+// an accumulator's registers, which makes every addition contiguous: [rows / 16][D / 8][lane][4].
 struct BackwardWorkspace {
   PaddedRows layout;
   float* terms;  // a RowTerms for each tile
   float* dq;
-  int* turns;  // null unless deterministic: for each 8 rows, a count of the blocks that have added
+  int* turns;  // for each 32 rows, a count of the blocks that have added
+  bool in_order;
 
   template <int kTile>
   __device__ const RowTerms<kTile>* terms_at(int64_t row) const {
@@ -87,37 +91,26 @@ struct BackwardWorkspace {
     return dq + row * D + column * 16;
   }
 
-  // Sums in floating point repeat only if their order does, so a block may wait for those with earlier keys.
-  // They were started before it, so they are running or done.
+  // A block may wait for those with earlier keys: they were started before it, so they are running or done.
+  // Sums in floating point repeat only if their order does.
   __device__ void await_turn(int64_t row, int turn) const {
-    for (int seen = -1; seen != turn;) {
-      asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(turns + row / 8) : "memory");
+    for (int seen = 0; seen < turn;) {
+      asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(turns + row / 32) : "memory");
     }
   }
-  __device__ void end_turn(int64_t row) const {
-    asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(turns + row / 8) : "memory");
-  }
+  // Once the additions have landed.
+  __device__ void end_turn(int64_t row) const { atomicAdd(turns + row / 32, 1); }
 };
 
-// Adds a warp's part of dQ at dq_at() of its corner.
-template <int D, int M, int N>
-__device__ void add_fragment(float* corner, const Accumulator<M, N>& dq) {
-  unrolled<M / 16>([&](int m) {
-    unrolled<N / 8>([&](int n) {
-      float* to = corner + 16 * D * m + 128 * n + 4 * lane();
-      const auto& x = dq.block[m][n];
-#if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12010
-      atomicAdd(reinterpret_cast<float4*>(to), make_float4(x[0], x[1], x[2], x[3]));
-#else
-      unrolled<4>([&](int i) { atomicAdd(to + i, x[i]); });
-#endif
-    });
-  });
+// How many tiles of keys before this one add to the dQ of a tile of queries.
+template <int kQueries, int kKeys>
+__device__ int turn_of(const Sequence& sequence, int query, int key) {
+  return key / kKeys - sequence.scores.columns_of(query, kQueries).begin / kKeys;
 }
 
 // Fills a workspace for a kernel with this query tile and head size, calls `kernel` with it, and then scales
-// and rounds dQ.
-void with_backward_workspace(const FusedCall& call, int tile, int padded_dim,
+// and rounds dQ. Without `zero_dq`, the kernel's first turn at a tile must store instead of adding.
+void with_backward_workspace(const FusedCall& call, int tile, int padded_dim, bool zero_dq,
                              const std::function<void(const BackwardWorkspace&)>& kernel);
 
 }  // namespace ft::detail::gpu

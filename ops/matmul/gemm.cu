@@ -27,12 +27,16 @@ void* library_function(const char* name) {
   return function;
 }
 
-#define FT_LT_FUNCTION(name) \
-  [] { static const auto f = reinterpret_cast<decltype(&cublasLt##name)>(library_function("cublasLt" #name)); return f; }()
+#define FT_LT_FUNCTION(name)                                                                               \
+  [] {                                                                                                     \
+    static const auto f = reinterpret_cast<decltype(&cublasLt##name)>(library_function("cublasLt" #name)); \
+    return f;                                                                                              \
+  }()
 #define FT_LT(name, ...) check(FT_LT_FUNCTION(name)(__VA_ARGS__), #name)
 
 void check(cublasStatus_t status, const char* what) {
-  if (status != CUBLAS_STATUS_SUCCESS) fail("cuBLASLt: ", what, ": ", FT_LT_FUNCTION(GetStatusString)(status));
+  if (status != CUBLAS_STATUS_SUCCESS)
+    fail("cuBLASLt: ", what, ": ", FT_LT_FUNCTION(GetStatusString)(status));
 }
 
 cublasLtHandle_t handle() {
@@ -131,8 +135,8 @@ void multiply(const Gemm& g, const Call& call) {
   const float alpha = float(g.scale);
   const float beta = g.accumulate ? 1 : 0;
   FT_LT(Matmul, handle(), plan.product, &alpha, call.data[2], plan.b, call.data[1], plan.a, &beta,
-                       call.data[0], plan.c, call.data[0], plan.c, &plan.best.algo,
-                       g.workspace.mutable_raw(), g.workspace.bytes(), gpu::stream());
+        call.data[0], plan.c, call.data[0], plan.c, &plan.best.algo, g.workspace.mutable_raw(),
+        g.workspace.bytes(), gpu::stream());
 }
 
 }  // namespace

@@ -10,6 +10,7 @@ struct Range {
   int begin, end;  // begin <= end
 
   FT_HOST_DEVICE int size() const { return end - begin; }
+  FT_HOST_DEVICE bool covers(int first, int count) const { return begin <= first && first + count <= end; }
   FT_HOST_DEVICE bool contains(int x) const {
     return static_cast<unsigned>(x - begin) < static_cast<unsigned>(end - begin);
   }
@@ -37,10 +38,16 @@ struct BandedMatrix {
     return begin < end ? Range{begin, end} : Range{0, 0};
   }
 
+  // The columns that all of those rows keep.
+  FT_HOST_DEVICE Range columns_of_all(int row, int count) const {
+    const int begin = math::max(0, row + count - 1 + lower);
+    const int end = row + count <= rows ? math::min(columns, row + upper + 1) : 0;
+    return begin < end ? Range{begin, end} : Range{0, 0};
+  }
+
   // Whether every element of a tile is kept, so that it needs no masking.
   FT_HOST_DEVICE bool keeps_all(int row, int row_count, int column, int column_count) const {
-    return row + row_count <= rows && column + column_count <= columns &&
-           lower <= column - (row + row_count - 1) && column + column_count - 1 - row <= upper;
+    return columns_of_all(row, row_count).covers(column, column_count);
   }
 };
 

@@ -135,6 +135,17 @@ DEVICE_TEST("attention: a maximum that keeps rising is followed, to beyond where
   }
 }
 
+GPU_TEST("attention: long packed sequences, with scores that jump late in a row") {
+  random::seed(12);
+  for (const int64_t dim : {40, 128}) {
+    const auto in = AttentionInputs::draw({2300, 2, dim}, 1000, 1, DType::bf16, Device::cuda);
+    for (const auto& [key, size] : {std::pair(300, 3.0), {450, 40.0}}) in.k.select(0, key).fill(size);
+    check_accuracy(in, {.window = {-1, 1900},
+                        .query_sequences = Sequences({0, 2100, 2170, 2300}, Device::cuda),
+                        .key_sequences = Sequences({0, 700, 700, 1000}, Device::cuda)});
+  }
+}
+
 DEVICE_TEST("attention: empty packed sequences, broadcast inputs, and dropout across a tile's edge") {
   random::seed(7);
   for (const DType dtype : kDTypes) {
@@ -247,14 +258,18 @@ HOPPER_TEST("attention: on outliers, FP8 has at most half the error of plain per
   random::seed(10);
   const auto draw = [](const Shape& shape) {
     const Var chosen = relu(1 - Var(random::integers(shape, 1000, Device::cuda).to(DType::f32)));
-    const auto normal = [&](double deviation) { return Var(random::normal(shape, deviation, DType::f32, Device::cuda)); };
+    const auto normal = [&](double deviation) {
+      return Var(random::normal(shape, deviation, DType::f32, Device::cuda));
+    };
     return (normal(1) + chosen * normal(10)).value().to(DType::bf16);
   };
   for (const Shape& shape : {Shape{1, 4096, 8, 128}, Shape{1, 16384, 2, 128}}) {
     const Tensor q = draw(shape), k = draw(shape), v = draw(shape);
     const Tensor exact = attention(q.to(DType::f32), k.to(DType::f32), v.to(DType::f32)).value();
-    const double plain = root_mean_square_error(attention(plain_fp8(q), plain_fp8(k), plain_fp8(v)).value(), exact);
-    const double ours = root_mean_square_error(attention(q, k, v, {.backend = Backend::flash3_fp8}).value(), exact);
+    const double plain =
+        root_mean_square_error(attention(plain_fp8(q), plain_fp8(k), plain_fp8(v)).value(), exact);
+    const double ours =
+        root_mean_square_error(attention(q, k, v, {.backend = Backend::flash3_fp8}).value(), exact);
     MESSAGE("RMSE at ", shape, ": ", ours, " against ", plain);
     CHECK(ours <= plain / 2);
   }
@@ -272,7 +287,8 @@ HOPPER_TEST("attention: FP8 takes every option, and its gradients are those of 1
     const std::vector<Tensor> expected = run_attention(in, options);
     options.backend = Backend::flash3_fp8;
     const std::vector<Tensor> found = run_attention(in, options);
-    CHECK(root_mean_square_error(found[0], expected[0]) <= 0.1 * root_mean_square_error(Tensor::zeros(in.q.shape(), DType::f32, Device::cuda), expected[0]));
+    CHECK(root_mean_square_error(found[0], expected[0]) <=
+          0.1 * root_mean_square_error(Tensor::zeros(in.q.shape(), DType::f32, Device::cuda), expected[0]));
     for (const int i : {1, 2, 3}) CHECK(largest_difference(found[i], expected[i]) == 0);
   }
   CHECK(checked > 30);
@@ -283,7 +299,7 @@ HOPPER_TEST("attention: FP8 takes every option, and its gradients are those of 1
 GPU_TEST("attention: the tensor-core backends agree with the tiled one on many long heads") {
   random::seed(11);
   for (const int64_t dim : {64, 128}) {
-    const auto in = AttentionInputs::draw({3, 1500, 16, dim}, 1100, 8, DType::f16, Device::cuda);
+    const auto in = AttentionInputs::draw({2, 2100, 16, dim}, 1100, 8, DType::f16, Device::cuda);
     for (const Causal causal : kCausals) {
       const std::vector<Tensor> expected = run_attention(in, {.causal = causal, .backend = Backend::tiled});
       for (const Backend backend : fused_backends(in, {})) {

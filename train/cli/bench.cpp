@@ -38,7 +38,8 @@ void time_attention(const AttentionSetup& setup, bool json) {
   row.push_back({"threads", thread_count()});
   json ? print_json(row)
        : print_line(fmt::format(kColumns, std::get<std::string>(row[0].value), dim, causal ? "yes" : "no",
-                                length, batch, heads, cells[0], cells[1], cells[2], cells[3]) + remark);
+                                length, batch, heads, cells[0], cells[1], cells[2], cells[3]) +
+                    remark);
 }
 
 }  // namespace

@@ -71,7 +71,8 @@ class Parser {
   }
 
   void add_backends(CLI::App& app, const std::string& names, bool several) {
-    CLI::Option* option = app.add_option(names, args_.attention, "fused, unfused, tiled, flash2, flash3 or flash3-fp8");
+    CLI::Option* option =
+        app.add_option(names, args_.attention, "fused, unfused, tiled, flash2, flash3 or flash3-fp8");
     option->check(parsed_by(parse_backend, ""));
     if (!several) option->expected(1)->allow_extra_args(false);
   }

@@ -1,6 +1,8 @@
-// FlashAttention-3 backward. As in flash2, a block owns 128 keys, with their dK and dV in registers, and streams
-// Q and dO past them; each of two consumers has 64 of the keys. dQ needs dS from both. So that neither waits for
-// the other, a tile's dQ is computed one step late, and the two can take turns at the tensor cores.
+// FlashAttention-3 backward. As in flash2, a block owns 128 keys, with their dK and dV in registers, and
+// streams Q and dO past them; each of two consumers has 64 of the keys. dQ needs dS from both. So that
+// neither waits for the other, a tile's dQ is computed one step late, and the two drift apart to share the
+// tensor cores. Each consumer computes half of that dQ, and a helper warp carries it from shared memory to
+// the workspace.
 #include "flashtape/ops/attention/flash3/wgmma.cuh"
 #include "flashtape/ops/attention/tensor_core.cuh"
 
@@ -22,27 +24,31 @@ struct Work {
   int kv_head, key;
 };
 
-template <int D_, int kQueries_, int kStages_, bool kBulk_>
+template <int kHeadSize>
 struct Shared {
-  static constexpr int D = D_, kQueries = kQueries_, kStages = kStages_;
-  static constexpr bool kBulk = kBulk_;
-  static constexpr int kDqColumns = kQueries == 128 ? D : D / 2;  // of 64 rows, for each consumer
+  static constexpr int D = kHeadSize;
+  static constexpr int kQueries = 8192 / D;  // S^T and dP^T get the registers that dK and dV leave
 
-  Tile<kKeys, 2 * D> k[2], v;  // the last step's dQ still reads the last Work's K
-  Tile<kQueries, 2 * D> q[kStages], d_o[kStages];
+  // A consumer's half of dQ has 64 rows.
+  static constexpr int kDqColumns = kQueries == 128 ? D : D / 2;
+  __device__ static int dq_row(int consumer) { return kQueries == 128 ? 64 * consumer : 0; }
+  __device__ static int dq_column(int consumer) { return kQueries == 128 ? 0 : kDqColumns * consumer; }
+
+  Tile<kKeys, 2 * D> k[2], v;  // the late dQ still reads the last Work's K
+  Tile<kQueries, 2 * D> q[2], d_o[2];
   Tile<kKeys, 2 * kQueries> ds_t[2];
-  Pack<float, 4> dq[kWarps][kBulk ? kDqColumns / 8 : 1][kBulk ? 32 : 1];
-  RowTerms<kQueries> terms[kStages];
-  Pipeline<2> k_pipeline, ds_pipeline;
-  Pipeline<1> v_pipeline;
-  Pipeline<kStages> q_pipeline;
+  Pack<float, 4> dq[2][4][kDqColumns / 8][32];  // by consumer, warp, block and lane
+  RowTerms<kQueries> terms[2];
+  Pipeline<2> k_pipeline, q_pipeline, ds_pipeline;
+  Pipeline<1> v_pipeline, dq_pipeline[2];
   WorkQueue<Work> queue;
 };
 
 __device__ unsigned next_tile = 0;
 
 template <class Shared>
-__device__ void produce(Shared& shared, const FusedCall& call, const TensorMaps& maps, const BackwardWorkspace& workspace, const Schedule& schedule) {
+__device__ void produce(Shared& shared, const FusedCall& call, const TensorMaps& maps,
+                        const BackwardWorkspace& workspace, const Schedule& schedule) {
   constexpr int kQueries = Shared::kQueries;
   const auto describe = [&](unsigned index, Work& work) {
     const Schedule::Work tile = schedule[index];
@@ -54,166 +60,150 @@ __device__ void produce(Shared& shared, const FusedCall& call, const TensorMaps&
     const Sequence& s = work.sequence;
     QueryTiles<kQueries> tile(call, s.scores.transposed(), work.kv_head, work.key, kKeys);
     if (tile.done()) return;
-    const auto keys = [&] { return Corner{call.packed() ? 0 : s.index, work.kv_head, s.first_key + work.key}; };
+    const auto keys = [&] {
+      return Corner{call.packed() ? 0 : s.index, work.kv_head, s.first_key + work.key};
+    };
     shared.v.prefetch(maps.v, keys());
-    Barrier& k_ready = shared.k_pipeline.acquire(works);
-    k_ready.arrive_expecting(sizeof(shared.v));
-    shared.k[shared.k_pipeline.stage(works)].load(maps.k, keys(), k_ready);
+    shared.k[shared.k_pipeline.stage(works)].load(
+        maps.k, keys(), shared.k_pipeline.acquire(works).expecting(sizeof(shared.v)));
     for (bool first = true; !tile.done(); tile.advance(), ++steps, first = false) {
       const int stage = shared.q_pipeline.stage(steps);
       const Corner queries{call.packed() ? 0 : s.index, tile.head, s.first_query + tile.query};
-      Barrier& ready = shared.q_pipeline.acquire(steps);
-      ready.arrive_expecting(2 * sizeof(shared.q[0]) + sizeof(shared.terms[0]));
+      Barrier& ready =
+          shared.q_pipeline.acquire(steps).expecting(2 * sizeof(shared.q[0]) + sizeof(shared.terms[0]));
       shared.q[stage].load(maps.q, queries, ready);
       shared.d_o[stage].load(maps.d_o, queries, ready);
-      load_block(shared.terms[stage], workspace.terms_at<kQueries>(workspace.layout.first_row(call, s, tile.head) + tile.query), ready);
-      if (!first) continue;
-      Barrier& v_ready = shared.v_pipeline.acquire(works++);  // last, because it is freed last
-      v_ready.arrive_expecting(sizeof(shared.v));
-      shared.v.load(maps.v, keys(), v_ready);
+      load_block(shared.terms[stage],
+                 workspace.terms_at<kQueries>(workspace.layout.first_row(call, s, tile.head) + tile.query),
+                 ready);
+      // V comes last, because its one buffer is freed last.
+      if (first)
+        shared.v.load(maps.v, keys(), shared.v_pipeline.acquire(works++).expecting(sizeof(shared.v)));
     }
   });
 }
 
-// A warp's part of dQ, from one step after its dS was stored until it has been added to the workspace.
-template <class T, class Shared>
-class LateDq {
- public:
-  __device__ LateDq(Shared& shared, const BackwardWorkspace& workspace, int consumer, int warp)
-      : shared_(shared), workspace_(workspace), consumer_(consumer), warp_(warp) {}
-
-  using Sums = Accumulator<16, Shared::kDqColumns>;
-
-  // Of the step before `step`. Before the first there is none: the product then runs on whatever is there.
-  __device__ void start(Sums& dq, unsigned step) {
-    if (step > 0) shared_.ds_pipeline.wait(step - 1);
-    const auto ds = shared_.ds_t[shared_.ds_pipeline.stage(step - 1)].columns(first_row());
-    start_product<T, 2 * kKeys, false>(dq, ds, shared_.k[k_stage_].columns(first_column()));
-  }
-
-  __device__ void add(Sums& dq, unsigned step) {
-    if (step == 0) return;
-    shared_.ds_pipeline.release(step - 1);
-    float* to = workspace_.dq_at<Shared::D>(row_, first_column());
-    const int64_t ticket = row_ + (first_column() > 0 ? 8 : 0);
-    if (workspace_.turns != nullptr) {
-      end_turn();
-      if (lane() == 0) workspace_.await_turn(ticket, turn_);
-      __syncwarp();
-      open_ticket_ = ticket;
-    }
-    if constexpr (Shared::kBulk) {
-      auto& staging = shared_.dq[4 * consumer_ + warp_];
-      asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
-      __syncwarp();
-      unrolled<Shared::kDqColumns / 8>([&](int n) {
-        const auto& x = dq.block[0][n];
-        staging[n][lane()] = {x[0], x[1], x[2], x[3]};
-      });
+// Follows a consumer through its steps. The first block to reach a tile stores, which spares a pass of zeros;
+// the others wait for that one, or in deterministic mode for all before them, and add.
+template <class Shared>
+__device__ void carry_dq(Shared& shared, const FusedCall& call, const BackwardWorkspace& workspace,
+                         int consumer) {
+  unsigned steps = 0;
+  int64_t row = 0;  // of the step before
+  int turn = 0;
+  const auto carry = [&] {
+    const bool real = steps > 0 && lane() == 0;
+    const int64_t ticket = row + 32 * consumer;
+    if (real) workspace.await_turn(ticket, workspace.in_order ? turn : min(turn, 1));
+    shared.dq_pipeline[consumer].wait(steps);
+    if (real) {
       publish_shared_stores();
-      __syncwarp();
-      if (lane() == 0) {
-        asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;\ncp.async.bulk.commit_group;"
-                     ::"l"(to), "r"(shared_address(&staging)), "n"(sizeof(staging)) : "memory");
-      }
-    } else {
-      add_fragment<Shared::D>(to, dq);
+      float* to = workspace.dq_at<Shared::D>(row + Shared::dq_row(consumer), Shared::dq_column(consumer));
+      unrolled<4>(
+          [&](int warp) { store_block(to + 16 * Shared::D * warp, shared.dq[consumer][warp], turn > 0); });
+      await_blocks_read();
     }
-  }
-
-  // Where the dQ of the step that has just stored its dS goes.
-  __device__ void aim(int64_t tile_row, int turn, int k_stage) {
-    row_ = tile_row + first_row() + 16 * warp_;
-    turn_ = turn;
-    k_stage_ = k_stage;
-  }
-
-  // A turn ends only when the next begins, by when its addition has long landed.
-  __device__ void end_turn() {
-    asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
-    __syncwarp();
-    if (open_ticket_ >= 0 && lane() == 0) workspace_.end_turn(open_ticket_);
-  }
-
- private:
-  __device__ int first_row() const { return Shared::kQueries == 128 ? 64 * consumer_ : 0; }
-  __device__ int first_column() const { return Shared::kQueries == 128 ? 0 : Shared::kDqColumns * consumer_; }
-
-  Shared& shared_;
-  const BackwardWorkspace& workspace_;
-  int consumer_, warp_;
-  int64_t row_ = 0, open_ticket_ = -1;
-  int turn_ = 0, k_stage_ = 0;
-};
+    shared.dq_pipeline[consumer].release(steps++);
+    if (real && (turn == 0 || workspace.in_order)) {
+      await_blocks_written();
+      workspace.end_turn(ticket);
+    }
+  };
+  shared.queue.consume([&](const Work& work) {
+    QueryTiles<Shared::kQueries> tile(call, work.sequence.scores.transposed(), work.kv_head, work.key, kKeys);
+    for (; !tile.done(); tile.advance()) {
+      carry();
+      row = workspace.layout.first_row(call, work.sequence, tile.head) + tile.query;
+      turn = turn_of<Shared::kQueries, kKeys>(work.sequence, tile.query, work.key);
+    }
+  });
+  carry();
+  await_blocks_written();
+}
 
 template <class T, bool kDropout, class Shared>
-__device__ void consume(Shared& shared, const FusedCall& call, const BackwardWorkspace& workspace, float scale, int consumer, int warp, int variant) {
+__device__ void consume(Shared& shared, const FusedCall& call, float scale, int consumer, int warp) {
   constexpr int D = Shared::D, kQueries = Shared::kQueries;
+  using Dq = Accumulator<16, Shared::kDqColumns>;
   const int warp_row = 64 * consumer + 16 * warp;
   const float keep_scale = kDropout ? call.dropout.keep_scale() : 1;
-  const Turns<2> turns(consumer);
-  LateDq<T, Shared> late(shared, workspace, consumer, warp);
   unsigned works = 0, steps = 0;
+
+  // Step n reads the dS that step n - 1 stored. Step 0 reads whatever is there, and its dQ goes nowhere.
+  shared.ds_pipeline.acquire(0).arrive_as_warp();
+  const auto start_dq = [&](Dq& dq, unsigned work) {
+    const auto ds = shared.ds_t[shared.ds_pipeline.stage(steps)].columns(Shared::dq_row(consumer));
+    start_product<T, 2 * kKeys, false>(
+        dq, ds, shared.k[shared.k_pipeline.stage(work)].columns(Shared::dq_column(consumer)));
+  };
+  const auto hand_over = [&](const Dq& dq, Barrier& ready) {
+    unrolled<Shared::kDqColumns / 8>([&](int n) {
+      const auto& x = dq.block[0][n];
+      shared.dq[consumer][warp][n][lane()] = {x[0], x[1], x[2], x[3]};
+    });
+    ready.arrive_as_warp();
+  };
 
   shared.queue.consume([&](const Work& work) {
     const Sequence& sequence = work.sequence;
+    const int key = work.key + warp_row;
+    const Range unmasked = sequence.scores.transposed().columns_of_all(key, 16);
     Accumulator<16, D> dk{}, dv{};
     QueryTiles<kQueries> tile(call, sequence.scores.transposed(), work.kv_head, work.key, kKeys);
     const bool has_steps = !tile.done();
+    if (has_steps) shared.k_pipeline.wait(works);
     for (bool first = true; !tile.done(); ++steps, first = false) {
       const int stage = shared.q_pipeline.stage(steps);
       const auto& terms = shared.terms[stage];
       Accumulator<16, kQueries> p_t, ds_t;
-      if (first) shared.k_pipeline.wait(works);
       shared.q_pipeline.wait(steps);
-      start_product<T, 2 * D, false>(p_t, shared.k[shared.k_pipeline.stage(works)].rows(64 * consumer), shared.q[stage].rows());
+      const uint32_t shifts = terms.lane_shifts();  // now, while shared memory is not busy with products
+      start_product<T, 2 * D, false>(p_t, shared.k[shared.k_pipeline.stage(works)].rows(64 * consumer),
+                                     shared.q[stage].rows());
       if (first) shared.v_pipeline.wait(works);
       start_product<T, 2 * D, false>(ds_t, shared.v.rows(64 * consumer), shared.d_o[stage].rows());
-      if (variant == 1 && steps > 0) turns.pass();
 
-      const int head = tile.head, query = tile.query, key = work.key + warp_row;
+      const int head = tile.head, query = tile.query;
       tile.advance();
-      const bool huge = terms.any_huge();
-      const bool on_edge = !sequence.scores.keeps_all(query, kQueries, key, 16);
+      const bool huge = __any_sync(~0U, shifts != 0);
+      Barrier& ds_stored = shared.ds_pipeline.acquire(steps + 1);
       await_products<1>(p_t);
-      if (on_edge) mask(p_t, sequence.scores.transposed(), key, query);
-      terms.probabilities(p_t, 0, scale, huge);
+      if (!unmasked.covers(query, kQueries)) mask(p_t, sequence.scores.transposed(), key, query);
+      if (huge) terms.shift(p_t, 0, scale);
+      terms.exponentiate(p_t, 0, huge ? 1 : scale);
       if constexpr (kDropout) {
-        for_dropped<true>(p_t, DropoutMask(call.dropout, sequence.index, head), key, query, [](float& p) { p = -p; });
+        for_dropped<true>(p_t, DropoutMask(call.dropout, sequence.index, head), key, query,
+                          [](float& p) { p = -p; });
       }
-      pin(p_t);
       await_products<0>(ds_t);
-      if (tile.done()) shared.v_pipeline.release(works);
       terms.template score_gradients<kDropout>(p_t, ds_t, 0, keep_scale);
       auto p_rounded = p_t.template rounded<T>();
       auto ds_rounded = ds_t.template rounded<T>();
-      Barrier& stored = shared.ds_pipeline.acquire(steps);
-      shared.ds_t[shared.ds_pipeline.stage(steps)].put(ds_rounded, warp_row);
       pin(p_rounded);
+      shared.ds_t[shared.ds_pipeline.stage(steps + 1)].put(ds_rounded, warp_row);
+      if (tile.done()) shared.v_pipeline.release(works);
 
-      typename LateDq<T, Shared>::Sums dq;
-      if (variant != 2) turns.await();
+      Dq dq;
       start_product<T, 2 * kQueries, true>(dv, p_rounded, shared.d_o[stage].columns());
-      late.start(dq, steps);
+      shared.ds_pipeline.wait(steps);
+      start_dq(dq, first ? works - 1 : works);
       start_product<T, 2 * kQueries, true>(dk, ds_rounded, shared.q[stage].columns());
-      if (variant == 0) turns.pass();
 
       publish_shared_stores();
-      stored.arrive_as_warp();
-
+      ds_stored.arrive_as_warp();
+      Barrier& dq_stored = shared.dq_pipeline[consumer].acquire(steps);
       await_products<1>(dq);
+      hand_over(dq, dq_stored);
+      shared.ds_pipeline.release(steps);
       if (first && works > 0) shared.k_pipeline.release(works - 1);
-      late.add(dq, steps);
-      const int turn = workspace.turns == nullptr ? 0 : (work.key - sequence.scores.columns_of(query, kQueries).begin / kKeys * kKeys) / kKeys;
-      late.aim(workspace.layout.first_row(call, sequence, head) + query, turn, shared.k_pipeline.stage(works));
       await_products<0>(dv, dk, p_rounded, ds_rounded);
       shared.q_pipeline.release(steps);
     }
     works += has_steps ? 1 : 0;
 
-    const int key = work.key + warp_row;
     const auto write = [&](Accumulator<16, D>& sums, const Strided& to) {
-      sums.template rounded<T>().write(to.at<T>(sequence.index, sequence.first_key + key, work.kv_head), to.row, sequence.scores.columns - key, call.dim);
+      sums.template rounded<T>().write(to.at<T>(sequence.index, sequence.first_key + key, work.kv_head),
+                                       to.row, sequence.scores.columns - key, call.dim);
     };
     dk.scale(scale);
     if constexpr (kDropout) dv.scale(keep_scale);
@@ -221,31 +211,34 @@ __device__ void consume(Shared& shared, const FusedCall& call, const BackwardWor
     write(dv, call.dv);
   });
 
-  if (variant == 1 && steps > 0) turns.pass();
-  typename LateDq<T, Shared>::Sums dq;
-  late.start(dq, steps);
+  Dq dq;
+  shared.ds_pipeline.wait(steps);
+  start_dq(dq, works - 1);
   await_products<0>(dq);
-  late.add(dq, steps);
-  late.end_turn();
+  hand_over(dq, shared.dq_pipeline[consumer].acquire(steps));
 }
 
 template <class T, bool kDropout, class Shared>
 __global__ void __launch_bounds__(384, 1)
     flash3_backward_kernel(const __grid_constant__ FusedCall call, const __grid_constant__ TensorMaps maps,
-                           const __grid_constant__ BackwardWorkspace workspace, const __grid_constant__ Schedule schedule, float scale, int variant) {
+                           const __grid_constant__ BackwardWorkspace workspace,
+                           const __grid_constant__ Schedule schedule, float scale) {
   auto& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) {
-    shared.queue.init(kWarps);
+    shared.queue.init(kWarps + 2);
+    for (auto& pipeline : shared.dq_pipeline) pipeline.init(4, 1);
     shared.k_pipeline.init(1, kWarps);
     shared.v_pipeline.init(1, kWarps);
     shared.q_pipeline.init(1, kWarps);
     shared.ds_pipeline.init(kWarps, kWarps);
   }
-  split_roles<2>([&] { produce(shared, call, maps, workspace, schedule); },
-                 [&](int consumer, int warp) { consume<T, kDropout>(shared, call, workspace, scale, consumer, warp, variant); });
+  const auto helpers = [&](int warp) {
+    if (threadIdx.x == 0) produce(shared, call, maps, workspace, schedule);
+    if (warp >= 2) carry_dq(shared, call, workspace, warp - 2);
+  };
+  split_roles<2, 40>(
+      helpers, [&](int consumer, int warp) { consume<T, kDropout>(shared, call, scale, consumer, warp); });
 }
-
-int knob(const char* name) { return getenv(name) ? atoi(getenv(name)) : 0; }
 
 template <class T, bool kDropout, class Shared>
 void launch_backward(const FusedCall& call) {
@@ -256,25 +249,20 @@ void launch_backward(const FusedCall& call) {
                         tensor_map(call, call.k, call.key_rows, call.kv_heads, kKeys),
                         tensor_map(call, call.v, call.key_rows, call.kv_heads, kKeys),
                         tensor_map(call, call.d_o, call.query_rows, call.heads, Shared::kQueries)};
-  with_backward_workspace(call, Shared::kQueries, Shared::D, [&](const BackwardWorkspace& workspace) {
-    launch(flash3_backward_kernel<T, kDropout, Shared>, {std::min(schedule.size(), properties().multiprocessors), 384, sizeof(Shared)},
-           call, maps, workspace, schedule, float(call.scale), knob("BTURN"));
-  });
+  with_backward_workspace(
+      call, Shared::kQueries, Shared::D, /*zero_dq=*/false, [&](const BackwardWorkspace& workspace) {
+        launch(flash3_backward_kernel<T, kDropout, Shared>,
+               {std::min(schedule.size(), properties().multiprocessors), 384, sizeof(Shared)}, call, maps,
+               workspace, schedule, float(call.scale));
+      });
 }
 
 }  // namespace
 
 void Flash3Backward::cuda() const {
   if (call.batch == 0) return;
-  dispatch_kernel<64, 128>(call, [&]<class T, int D, bool kDropout>() {
-    if constexpr (std::is_same_v<T, BFloat16> && !kDropout) {
-      if (knob("BCFG") == 1) return launch_backward<T, kDropout, Shared<D, 8192 / D, 3, false>>(call);
-      if constexpr (D == 64) {
-        if (knob("BCFG") == 2) return launch_backward<T, kDropout, Shared<D, 64, 4, true>>(call);
-      }
-    }
-    launch_backward<T, kDropout, Shared<D, 8192 / D, 2, true>>(call);
-  });
+  dispatch_kernel<64, 128>(
+      call, [&]<class T, int D, bool kDropout>() { launch_backward<T, kDropout, Shared<D>>(call); });
 }
 
 }  // namespace ft::detail

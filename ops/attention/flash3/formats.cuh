@@ -1,5 +1,5 @@
-// The two forms in which flash3's forward takes q, k and v. A format says how tiles are stored and loaded, how
-// P is rounded, and how O is gathered; forward.cu has the algorithm.
+// The two forms in which flash3's forward takes q, k and v. A format says how tiles are stored and loaded,
+// how P is rounded, and how O is gathered; forward.cu has the algorithm.
 #pragma once
 
 #include "flashtape/ops/attention/flash3/fp8.cuh"
@@ -17,7 +17,7 @@ struct Format16 {
   using Keys = Tile<kForwardKeys, 2 * D>;
   using Values = Keys;
   static constexpr int kBytes = 2;
-  static constexpr int kBoost = 0;
+  static constexpr int kBoost = 1;
 
   // Of a tile of queries, and of the first key of its sequence.
   struct Place {
@@ -29,20 +29,28 @@ struct Format16 {
     return {{batch, head, s.first_query + query}, {batch, head / call.group(), s.first_key}};
   }
   __device__ void load_q(Queries& to, const Place& at, Barrier& ready) const { to.load(q, at.q, ready); }
-  __device__ void load_k(Keys& to, const Place& at, int key, Barrier& ready) const { to.load(k, at.kv.down(key), ready); }
-  __device__ void load_v(Values& to, const Place& at, int key, Barrier& ready) const { to.load(v, at.kv.down(key), ready); }
+  __device__ void load_k(Keys& to, const Place& at, int key, Barrier& ready) const {
+    to.load(k, at.kv.down(key), ready);
+  }
+  __device__ void load_v(Values& to, const Place& at, int key, Barrier& ready) const {
+    to.load(v, at.kv.down(key), ready);
+  }
 
-  __device__ static float score_scale(const Place&, int /*key*/) { return 1; }
+  struct Scales {
+    __device__ static float of_scores() { return 1; }
+  };
+  __device__ static void load_k_scale(Scales&, const Place&, int /*key*/) {}
+  __device__ static void load_v_scale(Scales&, const Place&, int /*key*/) {}
+
   __device__ static auto by_element(const Values& tile) { return tile.columns(); }
   __device__ static auto rounded(Accumulator<16, kForwardKeys>& p) { return p.template rounded<T>(); }
 
   struct Output {
     Accumulator<16, D> sums{};
 
-    __device__ void expect(const Format16&, const Place&, int /*key*/) {}
     __device__ void correct(const float (&factors)[2]) { sums.scale_rows(factors); }
-    __device__ void settle() {}
-    __device__ Accumulator<16, D>& total() { return sums; }
+    __device__ void settle(const Scales&, int /*next_key*/) {}
+    __device__ Accumulator<16, D>& total(const Scales&) { return sums; }
   };
 
   CUtensorMap q, k, v;
@@ -56,7 +64,7 @@ struct Format8 {
   using Keys = Queries;
   using Values = Tile<D, kFp8Rows>;
   static constexpr int kBytes = 1;
-  static constexpr int kBoost = 8;
+  static constexpr int kBoost = 48;  // exact in e4m3, and 8 terms of it stay under the top
 
   struct Place {
     int q, kv;  // tiles
@@ -67,44 +75,54 @@ struct Format8 {
             int(in.k.layout.first_row(call, s.index, s.first_key, head / call.group()) / kFp8Rows)};
   }
   __device__ static int tile(const Place& at, unsigned key) { return at.kv + key / kFp8Rows; }
-  __device__ void load_q(Queries& to, const Place& at, Barrier& ready) const { load_block(to, static_cast<Queries*>(in.q.tiles) + at.q, ready); }
-  __device__ void load_k(Keys& to, const Place& at, int key, Barrier& ready) const { load_block(to, static_cast<Keys*>(in.k.tiles) + tile(at, key), ready); }
-  __device__ void load_v(Values& to, const Place& at, int key, Barrier& ready) const { load_block(to, static_cast<Values*>(in.v.tiles) + tile(at, key), ready); }
+  __device__ void load_q(Queries& to, const Place& at, Barrier& ready) const {
+    load_block(to, static_cast<Queries*>(in.q.tiles) + at.q, ready);
+  }
+  __device__ void load_k(Keys& to, const Place& at, int key, Barrier& ready) const {
+    load_block(to, static_cast<Keys*>(in.k.tiles) + tile(at, key), ready);
+  }
+  __device__ void load_v(Values& to, const Place& at, int key, Barrier& ready) const {
+    load_block(to, static_cast<Values*>(in.v.tiles) + tile(at, key), ready);
+  }
 
-  __device__ float score_scale(const Place& at, int key) const { return __ldg(in.q.scales + at.q) * __ldg(in.k.scales + tile(at, key)); }
+  struct Scales {
+    float qk, v;
+    __device__ float of_scores() const { return qk; }
+  };
+  __device__ void load_k_scale(Scales& to, const Place& at, int key) const {
+    to.qk = in.q.scales[at.q] * in.k.scales[tile(at, key)];
+  }
+  __device__ void load_v_scale(Scales& to, const Place& at, int key) const {
+    to.v = in.v.scales[tile(at, key)];
+  }
+
   __device__ static auto by_element(const Values& tile) { return tile.rows(); }
 
   __device__ static auto rounded(Accumulator<16, kForwardKeys>& p) {
     Operand<16, kForwardKeys / 2> out;
     unrolled<2>([&](int r) {
       unrolled<kForwardKeys / 16>([&](int n) {
-        out.pair(r, n) = round_to_fp8(p.at(r, 16 * n), p.at(r, 16 * n + 1), p.at(r, 16 * n + 8), p.at(r, 16 * n + 9));
+        out.pair(r, n) =
+            round_to_fp8(p.at(r, 16 * n), p.at(r, 16 * n + 1), p.at(r, 16 * n + 8), p.at(r, 16 * n + 9));
       });
     });
     return out;
   }
 
-  // The tensor cores keep only about 14 bits of an 8-bit product's sum. So after each block of V, the sums move
-  // to true f32, which is also where that block's scale comes in.
+  // The tensor cores keep only about 14 bits of an 8-bit product's sum. So after each block of V, the sums
+  // move to true f32, which is also where that block's scale comes in.
   struct Output {
     Accumulator<16, D> sums{}, settled{};
-    float scale = 0;
-    bool block_ends = false;
 
-    // The next product that adds to the sums is that of these keys.
-    __device__ void expect(const Format8& format, const Place& at, int key) {
-      scale = __ldg(format.in.v.scales + tile(at, key));
-      block_ends = (key + kFp8Rows) % kFp8ValueBlock == 0;
-    }
     __device__ void correct(const float (&factors)[2]) {
       sums.scale_rows(factors);
       settled.scale_rows(factors);
     }
-    __device__ void settle() {
-      if (block_ends) total();
+    __device__ void settle(const Scales& scales, int next_key) {
+      if (next_key % kFp8ValueBlock == 0) total(scales);
     }
-    __device__ Accumulator<16, D>& total() {
-      sums.each([&](float& x, int r, int c) { settled.at(r, c) += x * scale, x = 0; });
+    __device__ Accumulator<16, D>& total(const Scales& scales) {
+      sums.each([&](float& x, int r, int c) { settled.at(r, c) += x * scales.v, x = 0; });
       return settled;
     }
   };

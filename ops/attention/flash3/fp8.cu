@@ -12,7 +12,9 @@ struct Source {
   static constexpr int kLanes = D / 8;
   static constexpr int kStride = kThreads / kLanes;
 
-  __device__ Source(const FusedCall& call, const Strided& x, bool of_keys, const PaddedRows& layout, int block_rows) : stride(x.row) {
+  __device__ Source(const FusedCall& call, const Strided& x, bool of_keys, const PaddedRows& layout,
+                    int block_rows)
+      : stride(x.row) {
     const unsigned heads = of_keys ? call.kv_heads : call.heads;
     const unsigned blocks = ceil_div(of_keys ? call.keys : call.queries, block_rows);
     const Sequence sequence = call.sequence(blockIdx.x / heads / blocks);
@@ -25,7 +27,9 @@ struct Source {
 
   __device__ static int row(int step) { return threadIdx.x / kLanes + step * kStride; }
   __device__ static int column() { return threadIdx.x % kLanes * 8; }
-  __device__ Pack<T, 8> read(int i) const { return data != nullptr && i < rows ? load<8>(data + i * stride) : Pack<T, 8>{}; }
+  __device__ Pack<T, 8> read(int i) const {
+    return data != nullptr && i < rows ? load<8>(data + i * stride) : Pack<T, 8>{};
+  }
 
   const T* data;
   int64_t stride, tile;
@@ -58,7 +62,8 @@ __device__ void hadamard(float (&x)[8]) {
 }
 
 template <class T, int D>
-__global__ void __launch_bounds__(kThreads) rotate_and_round(const __grid_constant__ FusedCall call, bool of_keys, Fp8Tensor out) {
+__global__ void __launch_bounds__(kThreads)
+    rotate_and_round(const __grid_constant__ FusedCall call, bool of_keys, Fp8Tensor out) {
   using From = Source<T, D>;
   constexpr int kSteps = kFp8Rows / From::kStride;
   const From from(call, of_keys ? call.k : call.q, of_keys, out.layout, kFp8Rows);
@@ -78,14 +83,17 @@ __global__ void __launch_bounds__(kThreads) rotate_and_round(const __grid_consta
   if (threadIdx.x == 0) out.scales[from.tile] = scale * rsqrtf(D);
   auto& tile = static_cast<Tile<kFp8Rows, D>*>(out.tiles)[from.tile];
   unrolled<kSteps>([&](int step) {
-    const auto four = [&](const float* y) { return round_to_fp8(y[0] * inverse, y[1] * inverse, y[2] * inverse, y[3] * inverse); };
+    const auto four = [&](const float* y) {
+      return round_to_fp8(y[0] * inverse, y[1] * inverse, y[2] * inverse, y[3] * inverse);
+    };
     auto* halves = reinterpret_cast<uint2*>(&tile.chunk(From::row(step), From::column() / 16));
     halves[From::column() / 8 % 2] = {four(x[step]), four(x[step] + 4)};
   });
 }
 
 template <class T, int D>
-__global__ void __launch_bounds__(kThreads) transpose_and_round(const __grid_constant__ FusedCall call, Fp8Tensor out) {
+__global__ void __launch_bounds__(kThreads)
+    transpose_and_round(const __grid_constant__ FusedCall call, Fp8Tensor out) {
   using From = Source<T, D>;
   const From from(call, call.v, true, out.layout, kFp8ValueBlock);
   if (from.rows <= 0) return;
@@ -105,8 +113,11 @@ __global__ void __launch_bounds__(kThreads) transpose_and_round(const __grid_con
     out.scales[index] = scale;
     unrolled<8>([&](int i) {
       const auto y = [&](int slot) { return widen(x[slot].at[i]) * inverse; };
-      const auto four = [&](int slot) { return round_to_fp8(y(slot), y(slot + 1), y(slot + 2), y(slot + 3)); };
-      static_cast<Tile<D, kFp8Rows>*>(out.tiles)[index].chunk(From::column() + i, key % kFp8Rows / 16) = {four(0), four(4), four(8), four(12)};
+      const auto four = [&](int slot) {
+        return round_to_fp8(y(slot), y(slot + 1), y(slot + 2), y(slot + 3));
+      };
+      static_cast<Tile<D, kFp8Rows>*>(out.tiles)[index].chunk(From::column() + i, key % kFp8Rows / 16) = {
+          four(0), four(4), four(8), four(12)};
     });
   }
 }
@@ -118,8 +129,11 @@ void with_fp8_inputs(const FusedCall& call, const std::function<void(const Fp8In
   const auto allocate = [&](int heads, int rows, int64_t tile_bytes) {
     const PaddedRows layout(call, heads, rows, kFp8Rows);
     const int64_t tiles = layout.size() / kFp8Rows;
-    void* data = held.emplace_back(Tensor::empty({tiles, tile_bytes}, DType::boolean, Device::cuda)).mutable_raw();
-    return Fp8Tensor{layout, data, held.emplace_back(Tensor::empty({tiles}, DType::f32, Device::cuda)).mutable_data<float>()};
+    void* data =
+        held.emplace_back(Tensor::empty({tiles, tile_bytes}, DType::boolean, Device::cuda)).mutable_raw();
+    return Fp8Tensor{
+        layout, data,
+        held.emplace_back(Tensor::empty({tiles}, DType::f32, Device::cuda)).mutable_data<float>()};
   };
   const auto grid = [&](int heads, int rows, int block_rows) {
     return Grid{int64_t{call.batch} * heads * ceil_div(rows, block_rows), kThreads};

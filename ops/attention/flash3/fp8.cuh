@@ -1,7 +1,8 @@
 // q, k and v in 8 bits (e4m3), for flash3's forward.
 //
-// Q and K are first rotated by random signs and a Hadamard matrix. That leaves every q.k as it was, but spreads
-// an outlier over the whole head, where its rounding errors cancel. Each block of rows then gets its own scale.
+// Q and K are first rotated by random signs and a Hadamard matrix. That leaves every q.k as it was, but
+// spreads an outlier over the whole head, where its rounding errors cancel. Each block of rows then gets its
+// own scale.
 #pragma once
 
 #include "flashtape/ops/attention/flash3/tile.cuh"

@@ -1,5 +1,5 @@
-// flash3's vocabulary for time: who runs when. One producer thread feeds shared memory through the copy engine,
-// and consumer warpgroups of 128 threads do the arithmetic.
+// flash3's vocabulary for time: who runs when. One producer thread feeds shared memory through the copy
+// engine, and consumer warpgroups of 128 threads do the arithmetic.
 #pragma once
 
 #include "flashtape/ops/attention/fragment.cuh"
@@ -10,15 +10,17 @@ namespace ft::detail::gpu::hopper {
 __device__ inline int warp_index() { return __shfl_sync(~0U, threadIdx.x / 32, 0); }
 
 // A block is one producer warpgroup and then the consumers, to whom it gives most of its registers.
-template <int kConsumers, class Producer, class Consumer>
+// Calls producer(warp) or consumer(index, warp), with the warp's number in its group.
+template <int kConsumers, int kProducerRegisters, class Producer, class Consumer>
 __device__ void split_roles(Producer producer, Consumer consumer) {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   __syncthreads();
   if (const int warp = warp_index(); warp < 4) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kConsumers == 2 ? 24 : 32));
-    if (threadIdx.x == 0) producer();
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducerRegisters));
+    producer(warp);
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumers == 2 ? 240 : 160));
+    asm volatile(
+        "setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"((512 - kProducerRegisters) / kConsumers / 8 * 8));
     consumer(warp / 4 - 1, warp % 4);
   }
 }
@@ -29,17 +31,24 @@ class Barrier {
   __device__ void init(int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
   }
-  __device__ void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory"); }
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
   __device__ void arrive_as_warp() {
     __syncwarp();
     if (lane() == 0) arrive();
   }
-  __device__ void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+  __device__ Barrier& expecting(int bytes) {  // arrives, too
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
+                 : "memory");
+    return *this;
   }
   __device__ void wait(int phase) {
-    asm volatile("{\n.reg .pred done;\nagain: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n@!done bra again;\n}"
-                 ::"r"(address()), "r"(phase) : "memory");
+    asm volatile(
+        "{\n.reg .pred done;\nagain: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n@!done bra "
+        "again;\n}" ::"r"(address()),
+        "r"(phase)
+        : "memory");
   }
   __device__ uint32_t address() const { return shared_address(&state_); }
 
@@ -64,6 +73,7 @@ class Pipeline {
   }
   __device__ void wait(unsigned count) { full_[stage(count)].wait(count / kStages % 2); }
   __device__ void release(unsigned count) { empty_[stage(count)].arrive_as_warp(); }
+  __device__ void release_as_thread(unsigned count) { empty_[stage(count)].arrive(); }
 
  private:
   Barrier full_[kStages], empty_[kStages];
@@ -73,7 +83,7 @@ class Pipeline {
 template <class Work>
 class WorkQueue {
  public:
-  __device__ void init(int consumer_warps) { pipeline_.init(1, consumer_warps); }
+  __device__ void init(int consumer_warps) { pipeline_.init(1, 32 * consumer_warps); }
 
   // Calls feed(work) for each of this block's tiles. describe(index, work) returns false to skip one.
   // Every block draws once past the end, so the counter wraps to 0 for the next launch.
@@ -95,7 +105,7 @@ class WorkQueue {
 
   template <class Use>
   __device__ void consume(Use use) {
-    for (unsigned count = 0;; pipeline_.release(count++)) {
+    for (unsigned count = 0;; pipeline_.release_as_thread(count++)) {
       pipeline_.wait(count);
       const Slot& slot = slots_[pipeline_.stage(count)];
       if (slot.last) return;

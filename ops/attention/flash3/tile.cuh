@@ -13,7 +13,8 @@ namespace ft::detail::gpu::hopper {
 inline CUtensorMap tensor_map(const FusedCall& call, const Strided& x, int rows, int heads, int tile_rows) {
   CUtensorMap map{};
   if (rows == 0) return map;
-  const cuuint64_t sizes[4] = {cuuint64_t(call.dim), cuuint64_t(rows), cuuint64_t(heads), cuuint64_t(call.packed() ? 1 : call.batch)};
+  const cuuint64_t sizes[4] = {cuuint64_t(call.dim), cuuint64_t(rows), cuuint64_t(heads),
+                               cuuint64_t(call.packed() ? 1 : call.batch)};
   const auto bytes = [&](int dim, int64_t stride) { return cuuint64_t(sizes[dim] == 1 ? 16 : 2 * stride); };
   const cuuint64_t strides[3] = {bytes(1, x.row), bytes(2, x.head), bytes(3, x.batch)};
   const cuuint32_t box[4] = {64, cuuint32_t(tile_rows), 1, 1}, steps[4] = {1, 1, 1, 1};
@@ -35,12 +36,36 @@ struct Corner {
 // Starts a copy of contiguous bytes, which `ready` must be expecting.
 template <class Block>
 __device__ void load_block(Block& to, const Block* from, Barrier& ready) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-               ::"r"(shared_address(&to)), "l"(from), "n"(sizeof(Block)), "r"(ready.address()) : "memory");
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+          shared_address(&to)),
+      "l"(from), "n"(sizeof(Block)), "r"(ready.address())
+      : "memory");
 }
 
+// Starts to store a block of floats in global memory, or to add it to what is there.
+template <class Block>
+__device__ void store_block(float* to, const Block& from, bool add) {
+  if (add) {
+    asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to),
+                 "r"(shared_address(&from)), "n"(sizeof(Block))
+                 : "memory");
+  } else {
+    asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to),
+                 "r"(shared_address(&from)), "n"(sizeof(Block))
+                 : "memory");
+  }
+  asm volatile("cp.async.bulk.commit_group;");
+}
+
+// Wait until this thread's blocks have left shared memory, or until they have landed.
+__device__ inline void await_blocks_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+__device__ inline void await_blocks_written() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
 // Ordinary stores to shared memory need this before the copy engine or the tensor cores read them.
-__device__ inline void publish_shared_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+__device__ inline void publish_shared_stores() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 // Part of a tile as an operand of wgmma. The product's sum runs along the tile's rows, or if kTransposed down
 // its columns, in steps of 32 bytes or of 16 rows.
@@ -67,7 +92,9 @@ struct alignas(1024) Tile {
 
   __device__ uint4& chunk(int row, int index) { return chunks[index / 8][row][(index ^ row) % 8]; }
 
-  __device__ View<kSlabBytes, false> rows(int first = 0) const { return {(shared_address(this) + first * 128) / 16}; }
+  __device__ View<kSlabBytes, false> rows(int first = 0) const {
+    return {(shared_address(this) + first * 128) / 16};
+  }
   // Of 16-bit elements.
   __device__ View<kSlabBytes, true> columns(int first = 0) const {
     return {(shared_address(this) + first / 64 * kSlabBytes + first % 64 * 2) / 16};
@@ -76,17 +103,19 @@ struct alignas(1024) Tile {
   // Starts a copy, which `ready` must be expecting.
   __device__ void load(const CUtensorMap& map, Corner at, Barrier& ready) {
     unrolled<kSlabs>([&](int slab) {
-      asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
-                   ::"r"(shared_address(chunks[slab])), "l"(&map), "r"(64 * slab), "r"(at.row), "r"(at.head), "r"(at.batch),
-                   "r"(ready.address()) : "memory");
+      asm volatile(
+          "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, "
+          "%4, %5}], [%6];" ::"r"(shared_address(chunks[slab])),
+          "l"(&map), "r"(64 * slab), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(ready.address())
+          : "memory");
     });
   }
 
   // Brings a tile to L2, for a load that cannot start yet.
   __device__ static void prefetch(const CUtensorMap& map, Corner at) {
     unrolled<kSlabs>([&](int slab) {
-      asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
-                   ::"l"(&map), "r"(64 * slab), "r"(at.row), "r"(at.head), "r"(at.batch));
+      asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+                   "r"(64 * slab), "r"(at.row), "r"(at.head), "r"(at.batch));
     });
   }
 
@@ -94,9 +123,11 @@ struct alignas(1024) Tile {
   __device__ void put(const Operand<16, kBytes / 2>& x, int row) {
     unrolled<kBytes / 32>([&](int n) {
       const auto& block = x.block[0][n];
-      const uint32_t to = shared_address(&chunks[n / 4][row + lane() % 16][(2 * n % 8 + lane() / 16) ^ lane() % 8]);
-      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-                   ::"r"(to), "r"(block[0]), "r"(block[1]), "r"(block[2]), "r"(block[3]) : "memory");
+      const uint32_t to =
+          shared_address(&chunks[n / 4][row + lane() % 16][(2 * n % 8 + lane() / 16) ^ lane() % 8]);
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to),
+                   "r"(block[0]), "r"(block[1]), "r"(block[2]), "r"(block[3])
+                   : "memory");
     });
   }
 };

@@ -8,8 +8,8 @@ namespace ft::detail::gpu::hopper {
 
 struct Float8 {};  // e4m3
 
-// The instruction lists every accumulator register, so there is one asm statement for each width, type and home
-// of the left operand. `rest` numbers the operands that follow the accumulators.
+// The instruction lists every accumulator register, so there is one asm statement for each width, type and
+// home of the left operand. `rest` numbers the operands that follow the accumulators.
 // clang-format off
 #define FT_D16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define FT_D32 FT_D16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
@@ -74,7 +74,8 @@ __device__ void start_product(Accumulator<16, N>& c, const Left& a, const Right&
     if constexpr (std::is_same_v<Left, Operand<16, kBytes / 2>>) {
       wgmma<T, N, true, 0, Right::kIsTransposed>(c.block[0], a.block[0][step], 0, b.descriptor(step), add);
     } else {
-      wgmma<T, N, false, Left::kIsTransposed, Right::kIsTransposed>(c.block[0], {}, a.descriptor(step), b.descriptor(step), add);
+      wgmma<T, N, false, Left::kIsTransposed, Right::kIsTransposed>(c.block[0], {}, a.descriptor(step),
+                                                                    b.descriptor(step), add);
     }
   });
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
