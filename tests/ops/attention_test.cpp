@@ -295,6 +295,29 @@ HOPPER_TEST("attention: FP8 takes every option, and its gradients are those of 1
   set_deterministic(false);
 }
 
+// Small enough for racecheck, and long enough that every buffer is used twice.
+GPU_TEST("attention: each fused kernel agrees with the CPU") {
+  random::seed(13);
+  for (const auto& [queries, keys, dim, dropout] :
+       {std::tuple(300, 300, 32, 0.2), {270, 650, 64, 0.0}, {140, 650, 128, 0.0}, {2048, 20, 64, 0.0}}) {
+    const auto in = AttentionInputs::draw({1, queries, 1, dim}, keys, 1, DType::f16, Device::cuda);
+    AttentionOptions options{.dropout = dropout};
+    const auto on_cpu = [](const Tensor& x) { return x.to(Device::cpu); };
+    const auto expected = run_attention({on_cpu(in.q), on_cpu(in.k), on_cpu(in.v), on_cpu(in.d_o)}, options);
+    std::vector<Backend> backends = fused_backends(in, options);
+    if (backends.back() == Backend::flash3 && dim == 128) backends.push_back(Backend::flash3_fp8);
+    for (const Backend backend : backends) {
+      options.backend = backend;
+      const std::vector<Tensor> found = run_attention(in, options);
+      for (int i = 0; i < 4; ++i) {
+        const double tolerance = backend == Backend::flash3_fp8 && i == 0 ? 0.05 : 0.003;
+        CHECK(largest_difference(found[i], expected[i]) <
+              tolerance * scale_of(expected[i].to_vector<double>()));
+      }
+    }
+  }
+}
+
 // Far more tiles than blocks, so that each persistent block goes from one to the next many times.
 GPU_TEST("attention: the tensor-core backends agree with the tiled one on many long heads") {
   random::seed(11);

@@ -66,7 +66,7 @@ TEST_CASE("the learning rate rises in a line and falls along a cosine") {
 TEST_CASE("batches pair each token with the next, and windows cover the text once") {
   std::vector<int32_t> tokens(100);
   std::iota(tokens.begin(), tokens.end(), 0);
-  const auto [first, last] = Dataset(tokens).split(0.1);
+  const Dataset first = Dataset(tokens).split(0.1).first, last = Dataset(tokens).split(0.1).second;
   const Batch batch = first.random_batch(500, 4, 1, 2);
   const std::vector<float> targets = batch.targets.to_vector();
   CHECK((Var(batch.inputs.to(DType::f32)) + 1).value().to_vector() == targets);

@@ -39,7 +39,8 @@ struct Shared {
   Tile<kKeys, 2 * kQueries> ds_t[2];
   Pack<float, 4> dq[2][4][kDqColumns / 8][32];  // by consumer, warp, block and lane
   RowTerms<kQueries> terms[2];
-  Pipeline<2> k_pipeline, q_pipeline, ds_pipeline;
+  Pipeline<2> k_pipeline, ds_pipeline;
+  Pipeline<2, true> q_pipeline;
   Pipeline<1> v_pipeline, dq_pipeline[2];
   WorkQueue<Work> queue;
 };

@@ -34,7 +34,8 @@ struct Shared {
   typename Format::Values v[kStages];
   typename Format::Scales scales[kStages];
   Pipeline<2> q_pipeline;
-  Pipeline<kStages> k_pipeline, v_pipeline;
+  Pipeline<kStages> k_pipeline;
+  Pipeline<kStages, !std::is_empty_v<typename Format::Scales>> v_pipeline;
   WorkQueue<Work<Format>> queue;
 };
 
@@ -126,7 +127,7 @@ __device__ void consume(Shared<Format>& shared, const FusedCall& call, const For
     const auto q = shared.q[shared.q_pipeline.stage(works)].rows(64 * consumer);
     const int query = work.query + warp_row;
     const Range unmasked = work.scores.columns_of_all(query, 16);
-    bool guessing = true;  // that m will not rise; a Work guesses wrong at most once
+    bool guessing = true;  // that m will not rise, unless it just has
 
     const auto step = [&]<bool kFirst>(int key) {
       const int stage = shared.k_pipeline.stage(steps);
@@ -169,11 +170,11 @@ __device__ void consume(Shared<Format>& shared, const FusedCall& call, const For
       };
       auto sums = make_p();
       if (guess && !Softmax::guessed_right(sums)) {
-        guessing = false;
         rose = softmax.follow_maximum(s, tile_scale, correction);
         sums = make_p();
       }
       softmax.add(sums);
+      guessing = kFirst || !rose;
       if constexpr (kFirst) {
         write(o.total(scales), inverse_l, o_offset, rows);
         o = {};

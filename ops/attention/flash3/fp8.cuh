@@ -10,8 +10,8 @@
 
 namespace ft::detail::gpu::hopper {
 
-constexpr int kFp8Rows = 128;        // of a tile, and of a block of Q or K with one scale
-constexpr int kFp8ValueBlock = 512;  // keys of V with one scale
+constexpr int kFp8Rows = 128;         // of a tile, and of a block of Q or K with one scale
+constexpr int kFp8ValueBlock = 1024;  // keys of V with one scale
 
 __device__ inline uint32_t round_to_fp8(float a, float b, float c, float d) {
   uint16_t low, high;

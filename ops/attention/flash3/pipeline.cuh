@@ -57,11 +57,14 @@ class Barrier {
 };
 
 // The barriers of a ring of buffers. Writers and readers each count their own way round it, from 0.
-template <int kStages>
+// One lane releases a buffer for its warp if only the tensor cores read it. With kByLane, for buffers that
+// lanes read themselves, each does: racecheck does not follow the order through another lane.
+template <int kStages, bool kByLane = false>
 class Pipeline {
  public:
-  __device__ void init(int writers, int readers) {
-    unrolled<kStages>([&](int i) { full_[i].init(writers), empty_[i].init(readers); });
+  __device__ void init(int writers, int reading_warps) {
+    unrolled<kStages>(
+        [&](int i) { full_[i].init(writers), empty_[i].init(reading_warps * (kByLane ? 32 : 1)); });
   }
 
   __device__ static int stage(unsigned count) { return count % kStages; }
@@ -72,8 +75,9 @@ class Pipeline {
     return full_[stage(count)];
   }
   __device__ void wait(unsigned count) { full_[stage(count)].wait(count / kStages % 2); }
-  __device__ void release(unsigned count) { empty_[stage(count)].arrive_as_warp(); }
-  __device__ void release_as_thread(unsigned count) { empty_[stage(count)].arrive(); }
+  __device__ void release(unsigned count) {
+    kByLane ? empty_[stage(count)].arrive() : empty_[stage(count)].arrive_as_warp();
+  }
 
  private:
   Barrier full_[kStages], empty_[kStages];
@@ -83,7 +87,7 @@ class Pipeline {
 template <class Work>
 class WorkQueue {
  public:
-  __device__ void init(int consumer_warps) { pipeline_.init(1, 32 * consumer_warps); }
+  __device__ void init(int consumer_warps) { pipeline_.init(1, consumer_warps); }
 
   // Calls feed(work) for each of this block's tiles. describe(index, work) returns false to skip one.
   // Every block draws once past the end, so the counter wraps to 0 for the next launch.
@@ -105,7 +109,7 @@ class WorkQueue {
 
   template <class Use>
   __device__ void consume(Use use) {
-    for (unsigned count = 0;; pipeline_.release_as_thread(count++)) {
+    for (unsigned count = 0;; pipeline_.release(count++)) {
       pipeline_.wait(count);
       const Slot& slot = slots_[pipeline_.stage(count)];
       if (slot.last) return;
@@ -119,7 +123,7 @@ class WorkQueue {
     bool last;
   };
 
-  Pipeline<2> pipeline_;
+  Pipeline<2, true> pipeline_;
   Slot slots_[2];
 };
 
