@@ -1,7 +1,9 @@
-# Writes the text of FILES to OUTPUT as a C++ string.
+# Writes the text of FILES to OUTPUT as a C++ string. Deep indentation is cut, or samples would be mostly spaces.
 set(bytes "")
 foreach(file IN LISTS FILES)
-  file(READ ${file} hex HEX)
+  file(READ ${file} text)
+  string(REGEX REPLACE "\n     +" "\n    " text "${text}")
+  string(HEX "${text}" hex)
   string(APPEND bytes ${hex})
 endforeach()
 string(REGEX REPLACE "(..)" "\\\\x\\1" bytes ${bytes})

@@ -133,7 +133,7 @@ TEST_CASE("program: the demo and the benchmarks run") {
   const TempFolder folder;
   const auto demo = run_in(folder, "demo --steps 2 --device cpu --json").rows();
   CHECK(demo.at(1)["attention_saved_bytes"].get<int64_t>() ==
-        128 * demo.at(0)["attention_saved_bytes"].get<int64_t>());
+        64 * demo.at(0)["attention_saved_bytes"].get<int64_t>());
   CHECK(run_in(folder, "bench step --preset tiny --layers 1 --repeats 1 --json").rows().at(0)["step_ms"] > 0);
   CHECK(run_in(folder, "bench attention --seq 32 --dim 8 --batch 1 --heads 2 --json")
             .rows()

@@ -1,6 +1,6 @@
-# The demo trains on the project's own text, which is built into the program.
-file(GLOB demo_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/README.md ${PROJECT_SOURCE_DIR}/docs/*.md
-  ${PROJECT_SOURCE_DIR}/autograd/* ${PROJECT_SOURCE_DIR}/core/*.h ${PROJECT_SOURCE_DIR}/models/*)
+# The demo trains on the project's own source, which is built into the program.
+file(GLOB demo_sources CONFIGURE_DEPENDS
+  ${PROJECT_SOURCE_DIR}/autograd/*.cpp ${PROJECT_SOURCE_DIR}/models/*.cpp ${PROJECT_SOURCE_DIR}/ops/*/*.cpp)
 add_custom_command(OUTPUT demo_text.cpp DEPENDS ${demo_sources} ${PROJECT_SOURCE_DIR}/cmake/embed_text.cmake
   COMMAND ${CMAKE_COMMAND} "-DFILES=${demo_sources}" -DOUTPUT=demo_text.cpp -P ${PROJECT_SOURCE_DIR}/cmake/embed_text.cmake
   VERBATIM)

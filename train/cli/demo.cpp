@@ -3,7 +3,7 @@
 
 namespace ft::cli {
 
-const char* demo_text();  // the build makes it from the project's own docs and sources
+const char* demo_text();  // the build makes it from the project's own sources
 
 namespace {
 
@@ -21,22 +21,20 @@ int demo(const Context& context) {
   const Arguments& args = context.args;
   const Tokenizer tokenizer = Tokenizer::characters(demo_text());
   const auto [training, held_out] = Dataset(tokenizer.encode(demo_text())).split(0.1);
-  GptConfig config{.layers = 2, .heads = 2, .width = 64, .context = 256, .vocab = tokenizer.size()};
-  const bool gpu = context.device == Device::cuda;
-  const TrainOptions options{.steps = args.steps.value_or(gpu ? 1000 : 600),
-                             .batch = gpu ? 16 : 4,
-                             .optimizer = {.learning_rate = 1e-2},
-                             .warmup_steps = 30,
+  GptConfig config{.layers = 2, .heads = 4, .width = 64, .context = 128, .vocab = tokenizer.size()};
+  const TrainOptions options{.steps = args.steps.value_or(1400),
+                             .batch = 6,
+                             .optimizer = {.learning_rate = 3e-3},
                              .eval_every = 0,
                              .seed = args.seed};
   print_note(
-      fmt::format("Training one small GPT twice from one seed, on {} characters of Flashtape's own text.\n"
+      fmt::format("Training one small GPT twice from one seed, on {} characters of Flashtape's own source.\n"
                   "Device: {}; {} steps at context {}\n",
                   training.size(), describe(context.device), options.steps, config.context));
   if (!args.json)
     print_line(fmt::format(kColumns, "attention", "val loss", "attention saved", "peak memory", "tokens/s"));
 
-  const std::string prompt = "// The ";
+  const std::string prompt = "  const Tensor ";
   std::string text;
   for (const Backend backend : {Backend::fused, Backend::unfused}) {
     const std::string name(name_of(backend));
@@ -52,7 +50,7 @@ int demo(const Context& context) {
     const double val_loss = last.val_loss.value_or(0);
     if (backend == Backend::fused) {
       text = tokenizer.decode(
-          generate(model, tokenizer.encode(prompt), {.tokens = 240, .temperature = 0.7, .seed = args.seed}));
+          generate(model, tokenizer.encode(prompt), {.tokens = 240, .temperature = 0.6, .seed = args.seed}));
     }
     if (args.json) {
       print_json({{"attention", name},
@@ -75,7 +73,7 @@ int demo(const Context& context) {
   print_line(
       fmt::format("\nBoth compute the same function, up to rounding. For backward, the fused op keeps two\n"
                   "numbers a row, and the unfused op every probability: {0} x {0} for each head.\n\n"
-                  "A sample from the fused model:\n\n{1}{2}\n\n"
+                  "The fused model's idea of C++, after these few seconds:\n\n{1}{2}\n\n"
                   "Next: 'compare' shows the gap grow with the context, and 'train' takes your own text.",
                   config.context, prompt, text));
   return 0;
