@@ -22,7 +22,7 @@ int demo(const Context& context) {
   const Tokenizer tokenizer = Tokenizer::characters(demo_text());
   const auto [training, held_out] = Dataset(tokenizer.encode(demo_text())).split(0.1);
   GptConfig config{.layers = 2, .heads = 4, .width = 64, .context = 128, .vocab = tokenizer.size()};
-  const TrainOptions options{.steps = args.steps.value_or(1400),
+  const TrainOptions options{.steps = args.steps.value_or(1200),
                              .batch = 6,
                              .optimizer = {.learning_rate = 3e-3},
                              .eval_every = 0,
