@@ -81,7 +81,7 @@ def main() -> None:
     parser.add_argument("--program", type=Path, default=HERE.parent / "build" / "flashtape")
     args, shared = parser.parse_known_args()
     flag = "--backends" if args.what == "attention" else "--backend"
-    ours = rows_of(args.program, "bench", args.what, "--json", *shared, flag, *args.ours)
+    ours = rows_of(args.program.resolve(), "bench", args.what, "--json", *shared, flag, *args.ours)
     theirs = rows_of(
         sys.executable, HERE / "torch_peer.py", args.what, *shared, *([flag, *args.peers] * bool(args.peers))
     )

@@ -137,6 +137,18 @@ std::vector<std::vector<double>> run(const Case& c, Device device, DType dtype) 
   return results;
 }
 
+void check_parity(const Case& c, Device device) {
+  const auto expected = run(c, Device::cpu, DType::f64);
+  for (const DType dtype : {DType::f32, DType::bf16, DType::f16}) {
+    const auto found = run(c, device, dtype);
+    for (size_t i = 0; i < found.size(); ++i) {
+      INFO(std::string(c.name), " in ", name_of(dtype), ", result ", i);
+      const double tolerance = (dtype == DType::f32 ? 16 : 3) * epsilon_of(dtype);
+      CHECK(largest_difference(found[i], expected[i]) <= tolerance * scale_of(expected[i]));
+    }
+  }
+}
+
 void check_values(const Var& y, const std::vector<double>& expected) {
   CHECK(largest_difference(y.value().to_vector<double>(), expected) < 1e-5);
 }
@@ -154,18 +166,12 @@ TEST_CASE("every op passes the gradient check") {
 }
 
 DEVICE_TEST("every op agrees with its f64 result in every dtype") {
-  for (const auto* cases : {&small_cases(), &large_cases()}) {
-    for (const Case& c : *cases) {
-      const auto expected = run(c, Device::cpu, DType::f64);
-      for (const DType dtype : {DType::f32, DType::bf16, DType::f16}) {
-        const auto found = run(c, device, dtype);
-        for (size_t i = 0; i < found.size(); ++i) {
-          INFO(std::string(c.name), " in ", dtype, ", result ", i);
-          const double tolerance = (dtype == DType::f32 ? 16 : 3) * epsilon_of(dtype);
-          CHECK(largest_difference(found[i], expected[i]) <= tolerance * scale_of(expected[i]));
-        }
-      }
-    }
+  for (const Case& c : small_cases()) check_parity(c, device);
+}
+
+DEVICE_TEST("every op agrees with its f64 result on larger inputs") {
+  for (const Case& c : large_cases()) {
+    SUBCASE(c.name) { check_parity(c, device); }
   }
 }
 
