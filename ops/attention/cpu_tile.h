@@ -111,12 +111,22 @@ class HeadRows {
     }
   }
 
-  // to[d][i] = x[first + i][d], with zeros from `count` to the end of the panel.
-  void pack_transposed(Tile<R> to, int first, int count) const {
-    for (int i = 0; i < count; ++i) {
-      const T* from = data_ + (first + i) * row_;
-      for (int d = 0; d < dim_; ++d) to[d][i] = widen(from[d * column_]);
-    }
+  // to[d][i] = scale * x[first + i][d], with zeros from `count` to the end of the panel.
+  void pack_transposed(Tile<R> to, int first, int count, R scale = 1) const {
+    constexpr int kRows = 8;  // gathered into one vector store
+    int i = 0;
+    const auto gather = [&]<int kCount>() {
+      for (; i + kCount <= count; i += kCount) {
+        const T* from = data_ + (first + i) * row_;
+        for (int d = 0; d < dim_; ++d) {
+          R column[kCount];
+          for (int r = 0; r < kCount; ++r) column[r] = widen(from[r * row_ + d * column_]) * scale;
+          std::memcpy(to[d] + i, column, sizeof(column));
+        }
+      }
+    };
+    gather.template operator()<kRows>();
+    gather.template operator()<1>();
     for (int d = 0; d < dim_; ++d) std::fill(to[d] + count, to[d] + round_up(count, kPanel<R>), R{0});
   }
 

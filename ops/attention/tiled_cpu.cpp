@@ -63,7 +63,7 @@ class Worker {
     head_ = head;
     query_ = tile * kQueryTile;
     queries_ = std::min(kQueryTile, sequence_.scores.rows - query_);
-    if (queries_ > 0) query_rows(call_.q).pack_transposed(q_t_, query_, queries_);
+    if (queries_ > 0) query_rows(call_.q).pack_transposed(q_t_, query_, queries_, scale_);
     return queries_ > 0;
   }
 
@@ -87,16 +87,16 @@ class Worker {
     const int first = std::clamp(seen.begin - key_, 0, keys_);
     const Range keys{first, std::clamp(seen.end - key_, first, keys_)};
     multiply<false>(p_t_.from(first, i), as_is(k_.from(first)), q_t_.from(0, i), keys.size(), dim_);
-    const bool whole = sequence_.scores.keeps_all(query_ + i, kLanes, key_ + first, keys.size());
-    const BandedMatrix by_key = sequence_.scores.transposed();
-    const R scale = scale_;
     const int query = query_ + i;
+    const Range unmasked = sequence_.scores.columns_of_all(query, kLanes);
+    if (unmasked.covers(key_ + first, keys.size())) return keys;
     for (int j = keys.begin; j < keys.end; ++j) {
-      const Range kept = whole ? Range{query, query + kLanes} : by_key.columns_of(key_ + j);
+      if (unmasked.contains(key_ + j)) continue;
+      const Range kept = sequence_.scores.transposed().columns_of(key_ + j);
       R* s = p_t_[j] + i;
 #pragma omp simd
       for (int lane = 0; lane < kLanes; ++lane)
-        s[lane] = kept.contains(query + lane) ? s[lane] * scale : -kInfinity<R>;
+        s[lane] = kept.contains(query + lane) ? s[lane] : -kInfinity<R>;
     }
     return keys;
   }
@@ -281,22 +281,25 @@ class BackwardWorker : Worker<T> {
     multiply<false>(ds_t_.from(keys.begin, i), as_is(v_.from(keys.begin)), do_t_.from(0, i), keys.size(),
                     dim_);
     this->drop(ds_t_, i, keys);
-    for (int j = 0; j < keys_; ++j) {
-      R* p = p_t_[j] + i;
-      R* ds = ds_t_[j] + i;
-      if (!keys.contains(j)) {
-        for (R* unseen : {p, ds}) std::fill_n(unseen, kLanes, R{0});
-        continue;
-      }
-#pragma omp simd
-      for (int x = 0; x < kLanes; ++x) {
-        p[x] = math::exp(p[x] - m_[i + x]) * inverse_l_[i + x];
-        ds[x] = p[x] * (ds[x] - delta_[i + x]);
+    for (int j = keys.begin; j < keys.end; ++j) to_gradients(p_t_[j] + i, ds_t_[j] + i, i);
+    for (const Range unseen : {Range{0, keys.begin}, Range{keys.end, keys_}}) {
+      for (int j = unseen.begin; j < unseen.end; ++j) {
+        for (R* row : {p_t_[j], ds_t_[j]}) std::fill_n(row + i, kLanes, R{0});
       }
     }
     this->drop(p_t_, i, keys);
     multiply<true>(dq_t_.from(0, i), transposed(k_.from(keys.begin)), ds_t_.from(keys.begin, i), dim_,
                    keys.size());
+  }
+
+  // Turns one key's scores into P, and its dP into dS.
+  void to_gradients(R* __restrict p, R* __restrict ds, int64_t i) const {
+    const R *m = m_ + i, *inverse_l = inverse_l_ + i, *delta = delta_ + i;
+#pragma omp simd
+    for (int x = 0; x < kLanes; ++x) {
+      p[x] = math::exp(p[x] - m[x]) * inverse_l[x];
+      ds[x] = p[x] * (ds[x] - delta[x]);
+    }
   }
 
   // A few keys at a time, over only the queries that see them.
