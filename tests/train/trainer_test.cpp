@@ -175,6 +175,6 @@ TEST_CASE("a short run on Shakespeare learns" * doctest::skip(data_file("tinysha
   const auto [training, held_out] = Dataset(Tokenizer::characters(text).encode(text)).split(0.01);
   random::seed(0);
   const Gpt model({.layers = 1, .width = 64});
-  const TrainOptions options{.steps = 150, .optimizer = {.learning_rate = 5e-3}, .warmup_steps = 10};
+  const TrainOptions options{.steps = 400, .optimizer = {.learning_rate = 3e-3}, .warmup_steps = 10};
   CHECK(train(model, training, held_out, options).val_loss.value_or(9) < 2.7);
 }
