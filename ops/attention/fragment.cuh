@@ -70,11 +70,6 @@ struct Accumulator {
 
   __device__ float& at(int r, int c) { return block[r / 2][c / 8][r % 2 * 2 + c % 2]; }
 
-  // The lane's four values of block n of the first 16 rows.
-  __device__ Pack<float, 4> pack(int n) const {
-    return {block[0][n][0], block[0][n][1], block[0][n][2], block[0][n][3]};
-  }
-
   // Calls f(value, r, c) for this lane's elements.
   template <class F>
   __device__ void each(F f) {

@@ -138,7 +138,10 @@ __device__ void consume(Shared& shared, const FusedCall& call, float scale, int 
         dq, ds, shared.k[shared.k_pipeline.stage(work)].columns(Shared::dq_column(consumer)));
   };
   const auto hand_over = [&](const Dq& dq, Barrier& ready) {
-    unrolled<Shared::kDqColumns / 8>([&](int n) { shared.dq[consumer][warp][n][lane()] = dq.pack(n); });
+    unrolled<Shared::kDqColumns / 8>([&](int n) {
+      const auto& x = dq.block[0][n];
+      shared.dq[consumer][warp][n][lane()] = {x[0], x[1], x[2], x[3]};
+    });
     ready.arrive_as_warp();
   };
 

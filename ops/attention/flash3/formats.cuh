@@ -16,7 +16,6 @@ struct Format16 {
   using Queries = Tile<kQueries, 2 * D>;
   using Keys = Tile<kForwardKeys, 2 * D>;
   using Values = Keys;
-  static constexpr int kWarps = kQueries / 16;
   static constexpr int kBytes = 2;
   static constexpr int kBoost = 1;
 
@@ -47,12 +46,11 @@ struct Format16 {
   __device__ static auto rounded(Accumulator<16, kForwardKeys>& p) { return p.template rounded<T>(); }
 
   struct Output {
-    struct Store {};
     Accumulator<16, D> sums{};
 
     __device__ void correct(const float (&factors)[2]) { sums.scale_rows(factors); }
-    __device__ void settle(Store&, const Scales&, int /*next_key*/) {}
-    __device__ Accumulator<16, D>& total(const Store&, const Scales&) { return sums; }
+    __device__ void settle(const Scales&, int /*next_key*/) {}
+    __device__ Accumulator<16, D>& total(const Scales&) { return sums; }
   };
 
   CUtensorMap q, k, v;
@@ -65,7 +63,6 @@ struct Format8 {
   using Queries = Tile<kFp8Rows, D>;
   using Keys = Queries;
   using Values = Tile<D, kFp8Rows>;
-  static constexpr int kWarps = kFp8Rows / 16;
   static constexpr int kBytes = 1;
   static constexpr int kBoost = 48;  // exact in e4m3, and 8 terms of it stay under the top
 
@@ -113,33 +110,20 @@ struct Format8 {
   }
 
   // The tensor cores keep only about 14 bits of an 8-bit product's sum. So after each block of V, the sums
-  // move to true f32 in shared memory, which is also where that block's scale comes in.
+  // move to true f32, which is also where that block's scale comes in.
   struct Output {
-    using Store = Pack<float, 4>[D / 8][32];  // a warp's
-    Accumulator<16, D> sums{};
-    float owed[2] = {1, 1};  // the corrections since the sums were last stored
-    bool stored = false;
+    Accumulator<16, D> sums{}, settled{};
 
     __device__ void correct(const float (&factors)[2]) {
       sums.scale_rows(factors);
-      unrolled<2>([&](int r) { owed[r] *= factors[r]; });
+      settled.scale_rows(factors);
     }
-
-    __device__ void settle(Store& store, const Scales& scales, int next_key) {
-      if (next_key % kFp8ValueBlock != 0) return;
-      total(store, scales);
-      unrolled<D / 8>([&](int n) { store[n][lane()] = sums.pack(n); });
-      *this = {.stored = true};
+    __device__ void settle(const Scales& scales, int next_key) {
+      if (next_key % kFp8ValueBlock == 0) total(scales);
     }
-
-    __device__ Accumulator<16, D>& total(const Store& store, const Scales& scales) {
-      sums.scale(scales.v);
-      if (!stored) return sums;
-      unrolled<D / 8>([&](int n) {
-        const Pack<float, 4> earlier = store[n][lane()];
-        unrolled<4>([&](int i) { sums.block[0][n][i] += earlier.at[i] * owed[i / 2]; });
-      });
-      return sums;
+    __device__ Accumulator<16, D>& total(const Scales& scales) {
+      sums.each([&](float& x, int r, int c) { settled.at(r, c) += x * scales.v, x = 0; });
+      return settled;
     }
   };
 

@@ -32,7 +32,6 @@ struct Shared {
   // A step has one tile's K and the last tile's V. They arrive on K's barrier, but K is freed sooner.
   typename Format::Keys k[kStages];
   typename Format::Values v[kStages];
-  typename Format::Output::Store outputs[Format::kWarps];  // by warp
   typename Format::Scales scales[kStages];
   Pipeline<2> q_pipeline;
   Pipeline<kStages> k_pipeline;
@@ -95,7 +94,6 @@ __device__ void consume(Shared<Format>& shared, const FusedCall& call, const For
                         int consumer, int warp) {
   using Element = typename Format::Element;
   using Softmax = OnlineSoftmax<16, Format::kBoost>;
-  constexpr bool kTwoPs = kConsumers == 2 && D * Format::kBytes <= 128;
   const int warp_row = 64 * consumer + 16 * warp;
   const Turns<kConsumers> turns(consumer);
   const float keep_scale = kDropout ? call.dropout.keep_scale() : 1;
@@ -103,7 +101,6 @@ __device__ void consume(Shared<Format>& shared, const FusedCall& call, const For
 
   // Of the Work whose last product with V is still to come.
   typename Format::Output o;
-  auto& store = shared.outputs[warp_row / 16];
   Operand<16, kKeys * Format::kBytes / 2> p{};
   Softmax softmax;
   int64_t o_offset = 0, statistic = 0;
@@ -158,13 +155,8 @@ __device__ void consume(Shared<Format>& shared, const FusedCall& call, const For
         rose = softmax.follow_maximum(s, tile_scale, correction);
       }
 
-      // With registers for a second P, the exponentials need not wait for P V to finish reading the first.
-      const auto finish_pv = [&] {
-        await_products<0>(o.sums, p);
-        shared.v_pipeline.release(steps++);
-      };
-      if constexpr (!kTwoPs) finish_pv();
-      decltype(p) next_p;
+      await_products<0>(o.sums, p);
+      shared.v_pipeline.release(steps++);
       const auto make_p = [&] {
         Accumulator<16, kKeys> e = s;
         const auto sums = softmax.exponentiate(e, tile_scale);
@@ -172,8 +164,8 @@ __device__ void consume(Shared<Format>& shared, const FusedCall& call, const For
           for_dropped<false>(e, DropoutMask(call.dropout, work.sequence, work.head), query, key,
                              [](float& x) { x = 0; });
         }
-        next_p = Format::rounded(e);
-        pin(next_p);
+        p = Format::rounded(e);
+        pin(p);
         return sums;
       };
       auto sums = make_p();
@@ -182,16 +174,13 @@ __device__ void consume(Shared<Format>& shared, const FusedCall& call, const For
         sums = make_p();
       }
       softmax.add(sums);
-      if constexpr (kTwoPs) finish_pv();
-      kTwoPs ? copy_apart(p, next_p) : void(p = next_p);
-      pin(p);
       guessing = kFirst || !rose;
       if constexpr (kFirst) {
-        write(o.total(store, scales), inverse_l, o_offset, rows);
+        write(o.total(scales), inverse_l, o_offset, rows);
         o = {};
         o_offset = work.o_offset, statistic = work.statistic + warp_row, rows = work.rows - warp_row;
       } else {
-        o.settle(store, scales, key);
+        o.settle(scales, key);
         if (rose) o.correct(correction);
       }
     };
@@ -207,7 +196,7 @@ __device__ void consume(Shared<Format>& shared, const FusedCall& call, const For
   start_pv(shared.k_pipeline.stage(steps));
   softmax.finish(call, statistic, rows, keep_scale, inverse_l);
   await_products<0>(o.sums, p);
-  write(o.total(store, shared.scales[shared.k_pipeline.stage(steps)]), inverse_l, o_offset, rows);
+  write(o.total(shared.scales[shared.k_pipeline.stage(steps)]), inverse_l, o_offset, rows);
 }
 
 template <class T, int D, int kConsumers, bool kDropout, class Format>
@@ -221,7 +210,10 @@ __global__ void __launch_bounds__(128 + 128 * kConsumers, 1)
     shared.k_pipeline.init(2, 4 * kConsumers);
     shared.v_pipeline.init(1, 4 * kConsumers);
   }
-  split_roles<kConsumers, kConsumers == 3 ? 32 : 40>(
+  constexpr bool kTwoOutputs = sizeof(typename Format::Output) > 256;  // then consumers need every register
+  split_roles<kConsumers, kConsumers == 3 ? 32
+                          : kTwoOutputs   ? 24
+                                          : 40>(
       [&](int) {
         if (threadIdx.x == 0) produce<64 * kConsumers>(shared, call, format, schedule);
       },
@@ -232,7 +224,6 @@ __global__ void __launch_bounds__(128 + 128 * kConsumers, 1)
 
 template <class T, int D, int kConsumers, bool kDropout, class Format>
 void launch_forward(const FusedCall& call, const Format& format) {
-  static_assert(sizeof(Shared<Format>) <= 227 * 1024);
   const int64_t kv_bytes = int64_t{2} * Format::kBytes * call.keys * call.dim / call.group();
   const Schedule schedule(call.batch, call.heads, ceil_div(call.queries, 64 * kConsumers), kv_bytes);
   const Grid grid{std::min(schedule.size(), properties().multiprocessors), 128 + 128 * kConsumers,

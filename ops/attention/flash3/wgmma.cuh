@@ -64,13 +64,6 @@ __device__ void pin(Operand<16, K>& a) {
   unrolled<K / 4>([&](int i) { asm volatile("" : "+r"(a.block[0][i / 4][i % 4])::"memory"); });
 }
 
-// A copy that the compiler cannot merge with its source, because it cannot see that gridDim.z is 1.
-// Merged, the source could not be written while a product still reads the target.
-template <int K>
-__device__ void copy_apart(Operand<16, K>& to, const Operand<16, K>& from) {
-  unrolled<K / 4>([&](int i) { to.block[0][i / 4][i % 4] = from.block[0][i / 4][i % 4] * gridDim.z; });
-}
-
 // Starts c [64, N] = (or +=) a b, over kBytes of a's rows. `a` is a View, or an Operand in registers.
 template <class T, int kBytes, bool kAccumulate, int N, class Left, class Right>
 __device__ void start_product(Accumulator<16, N>& c, const Left& a, const Right& b) {
