@@ -44,6 +44,15 @@ void Parameters::assign(const std::string& name, const Tensor& values) const {
   fail("there is no parameter '", name, "'");
 }
 
+void Parameters::refresh() const {
+  if (dtype_ == accumulator_of(dtype_)) return;
+  for (const Entry& entry : entries()) entry.var.value().copy_from(entry.master);
+}
+
+Tensor Parameters::part_of(const Tensor& buffer, const Entry& entry) const {
+  return buffer.slice(0, entry.offset, entry.offset + entry.master.numel()).reshape(entry.master.shape());
+}
+
 void Parameters::zero_grad() const {
   for (const Entry& entry : entries()) entry.var.zero_grad();
 }
@@ -71,8 +80,9 @@ const Parameters::Flat& Parameters::flat() const {
   int64_t next_vector = matrix_elements;
   for (Entry& entry : shared_->entries) {
     int64_t& next = entry.master.rank() >= 2 ? next_matrix : next_vector;
+    entry.offset = next;
     const auto move_into = [&](const Tensor& buffer, Tensor& tensor) {
-      const Tensor part = buffer.slice(0, next, next + entry.master.numel()).reshape(entry.master.shape());
+      const Tensor part = part_of(buffer, entry);
       if (tensor.defined()) part.copy_from(tensor);
       tensor = part;
     };

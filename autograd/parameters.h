@@ -17,6 +17,7 @@ class Parameters {
     std::string name;
     Var var;
     Tensor master;
+    int64_t offset = 0;  // in the flat buffers
   };
 
   // Every parameter side by side, for optimisers: matrices first, then vectors.
@@ -31,10 +32,15 @@ class Parameters {
   Var add(const std::string& name, const Tensor& initial);
   // Overwrites a parameter's master copy and value.
   void assign(const std::string& name, const Tensor& values) const;
+  // Rounds the master copies to the values, after they were written to directly.
+  void refresh() const;
   void zero_grad() const;
 
   // Moves the parameters into flat buffers on the first call; none can be added afterwards.
   const Flat& flat() const;
+
+  // The part of a buffer like the flat ones that belongs to `entry`.
+  Tensor part_of(const Tensor& buffer, const Entry& entry) const;
 
   const std::vector<Entry>& entries() const { return shared_->entries; }
   int64_t element_count() const;

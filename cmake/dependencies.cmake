@@ -1,4 +1,4 @@
-# Header-only libraries: the system's package if there is one, else a pinned download.
+# Libraries: the system's package if there is one, else a pinned download.
 include(FetchContent)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
@@ -15,6 +15,27 @@ function(flashtape_use target package version imported repository tag include)
     set(folders ${${name}_SOURCE_DIR}/${include})
   endif()
   target_include_directories(${target} SYSTEM PRIVATE ${folders})
+endfunction()
+
+# PCRE2 is the one that is not header-only. A download is built, and installed with us.
+function(flashtape_use_pcre2 target)
+  find_path(FLASHTAPE_PCRE2_INCLUDE pcre2.h)
+  find_library(FLASHTAPE_PCRE2_LIBRARY pcre2-8)
+  if(FLASHTAPE_PCRE2_INCLUDE AND FLASHTAPE_PCRE2_LIBRARY)
+    target_include_directories(${target} SYSTEM PRIVATE ${FLASHTAPE_PCRE2_INCLUDE})
+    target_link_libraries(${target} PRIVATE ${FLASHTAPE_PCRE2_LIBRARY})
+    return()
+  endif()
+  set(CMAKE_POLICY_DEFAULT_CMP0077 NEW)
+  set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+  set(PCRE2_SUPPORT_JIT ON CACHE BOOL "")
+  set(PCRE2_BUILD_PCRE2GREP OFF CACHE BOOL "")
+  set(PCRE2_BUILD_TESTS OFF CACHE BOOL "")
+  FetchContent_Declare(flashtape_pcre2 GIT_REPOSITORY https://github.com/PCRE2Project/pcre2.git
+    GIT_TAG pcre2-10.44 GIT_SHALLOW ON)
+  FetchContent_MakeAvailable(flashtape_pcre2)
+  target_link_libraries(${target} PRIVATE
+    $<BUILD_INTERFACE:pcre2-8-static> $<INSTALL_INTERFACE:${CMAKE_INSTALL_FULL_LIBDIR}/libpcre2-8.a>)
 endfunction()
 
 function(flashtape_use_libraries target)

@@ -5,6 +5,7 @@ add_library(flashtape STATIC)
 add_library(flashtape::flashtape ALIAS flashtape)
 flashtape_compile_options(flashtape)
 flashtape_use_libraries(flashtape eigen json)
+flashtape_use_pcre2(flashtape)
 target_compile_features(flashtape PUBLIC cxx_std_20)
 target_link_libraries(flashtape PRIVATE OpenMP::OpenMP_CXX)
 

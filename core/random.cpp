@@ -31,6 +31,7 @@ Stream next_stream(Device device) {
 Tensor normal(const Shape& shape, double deviation, DType dtype, Device device) {
   require(is_floating(dtype), "normal: expected a floating dtype, got ", dtype);
   const Stream stream = next_stream(device);
+  if (deviation == 0) return Tensor::zeros(shape, dtype, device);
   const Tensor out = Tensor::empty(shape, DType::f32, device);
   const detail::DrawNormal draw{stream, static_cast<float>(deviation), out.numel(),
                                 out.mutable_data<float>()};

@@ -29,6 +29,8 @@ class Tensor {
   static Tensor zeros(const Shape& shape, DType dtype = DType::f32, Device device = Device::cpu) {
     return full(shape, 0, dtype, device);
   }
+  // i32 [count]: 0, 1, 2 and so on.
+  static Tensor range(int64_t count, Device device = Device::cpu);
   // A copy of `values`, in row-major order.
   template <class T>
   static Tensor from(const std::vector<T>& values, const Shape& shape, Device device = Device::cpu) {

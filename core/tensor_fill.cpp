@@ -52,6 +52,13 @@ Tensor Tensor::full(const Shape& shape, double value, DType dtype, Device device
   return result;
 }
 
+Tensor Tensor::range(int64_t count, Device device) {
+  require(count <= INT32_MAX, "range: ", count, " does not fit i32");
+  Tensor result = empty({count}, DType::i32, device);
+  detail::run(device, detail::Each<detail::Count>{count, {result.mutable_data<int32_t>()}});
+  return result;
+}
+
 Tensor Tensor::clone() const {
   Tensor result = like(*this);
   result.copy_from(*this);

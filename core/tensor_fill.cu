@@ -1,3 +1,4 @@
+#include "flashtape/core/each.cuh"
 #include "flashtape/core/map.cuh"
 #include "flashtape/core/tensor_fill.h"
 
@@ -25,5 +26,6 @@ void Convert::cuda() const {
 }
 
 template void Map<Sum, 2>::cuda() const;
+template void Each<Count>::cuda() const;
 
 }  // namespace ft::detail

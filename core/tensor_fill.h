@@ -24,6 +24,11 @@ struct Constant {
   FT_HOST_DEVICE double operator()() const { return value; }
 };
 
+struct Count {
+  int32_t* out;
+  FT_HOST_DEVICE void operator()(int64_t i) const { out[i] = static_cast<int32_t>(i); }
+};
+
 // Unlike Map, these two take every dtype.
 struct Fill {
   Walk walk;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <vector>
 
 #include "flashtape/models/gpt.h"
@@ -10,12 +11,22 @@ namespace ft {
 struct SamplingOptions {
   int tokens = 200;
   double temperature = 0.8;  // 0 always takes the likeliest token
+  int top_k = 0;             // draws among this many of the likeliest; 0 is all
+  double top_p = 1;          // and among the fewest of those that have this much of their probability
   uint64_t seed = 0;
-  std::function<void(int32_t)> on_token{};  // called with each token as it is drawn
+  std::optional<int32_t> stop_token{};  // ends a sequence, and is left out of it
+  std::optional<int> vocab{};           // draws only ids under this, for a tokenizer smaller than its model
+  std::function<void(int sequence, int32_t id)> on_token{};  // called with each token as it is drawn
 };
 
-// The tokens that follow `prompt`. The model sees the last `context` tokens, so the window slides.
+// The tokens that follow `prompt`. A KV cache makes each cost one token's work until the context is full;
+// from then on the window slides, and the model reads its last `context` tokens anew each time.
 std::vector<int32_t> generate(const Gpt& model, const std::vector<int32_t>& prompt,
                               const SamplingOptions& options = {});
+
+// The same for several prompts of any lengths at once. Equal prompts are read once, and share their pages.
+std::vector<std::vector<int32_t>> generate_batch(const Gpt& model,
+                                                 const std::vector<std::vector<int32_t>>& prompts,
+                                                 const SamplingOptions& options = {});
 
 }  // namespace ft

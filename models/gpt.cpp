@@ -9,105 +9,142 @@
 #include "flashtape/ops/embedding/embedding.h"
 #include "flashtape/ops/loss/loss.h"
 #include "flashtape/ops/matmul/matmul.h"
+#include "flashtape/ops/rotary/rotary.h"
 #include "flashtape/ops/view/view.h"
 
 namespace ft {
-namespace {
 
-constexpr double kDeviation = 0.02;
+Gpt::Gpt(const GptConfig& config, Device device, DType dtype) : Gpt(config, device, dtype, 0.02) {}
 
-const GptConfig& validated(const GptConfig& config) {
-  config.validate();
-  return config;
+Gpt Gpt::blank(const GptConfig& config, Device device, DType dtype) {
+  const random::State callers = random::state();
+  Gpt model(config, device, dtype, 0);
+  random::set_state(callers);
+  return model;
 }
 
-// `rows` random rows, then zeros up to a multiple of `multiple`.
-Tensor initial_table(int64_t rows, int64_t multiple, int64_t width, Device device) {
-  Tensor table = Tensor::zeros({detail::round_up(rows, multiple), width}, DType::f32, device);
-  table.slice(0, 0, rows).copy_from(random::normal({rows, width}, kDeviation, DType::f32, device));
-  return table;
-}
-
-}  // namespace
-
-GptConfig GptConfig::preset(std::string_view name) {
-  if (name == "tiny") return {};
-  if (name == "small") return {.layers = 6, .heads = 6, .width = 384, .context = 256, .dropout = 0.2};
-  require(name == "gpt2", "unknown preset '", name, "': expected tiny, small or gpt2");
-  return {.layers = 12, .heads = 12, .width = 768, .context = 1024, .vocab = 50257, .bias = true};
-}
-
-void GptConfig::validate() const {
-  const auto check = [](const char* name, int size, int most) {
-    require(1 <= size && size <= most, "GPT: ", name, " must be from 1 to ", most, ", got ", size);
-  };
-  check("layers", layers, 1024);
-  check("heads", heads, 1024);
-  check("width", width, 1 << 16);
-  check("context", context, 1 << 24);
-  check("vocab", vocab, 1 << 24);
-  require(width % heads == 0, "GPT: ", heads, " heads do not divide the width, ", width);
-  check("the head size (width / heads)", width / heads, 256);
-  require(0 <= dropout && dropout < 1, "GPT: dropout must be in [0, 1), got ", dropout);
-}
-
-Gpt::Gpt(const GptConfig& config, Device device, DType dtype)
-    : config_(validated(config)),
+Gpt::Gpt(const GptConfig& config, Device device, DType dtype, double deviation)
+    : config_(config.resolved()),
       parameters_(device, dtype),
-      tokens_(parameters_.add(
-          "tokens.weight", initial_table(config.vocab, config.vocab > 1024 ? 128 : 8, config.width, device))),
-      positions_(parameters_.add("positions.weight", initial_table(config.context, 1, config.width, device))),
-      final_norm_(parameters_, "final_norm", config.width, config.bias) {
-  for (int i = 0; i < config.layers; ++i) blocks_.push_back(make_block(parameters_, config, i));
+      tokens_(make_table("tokens", config.vocab, true, deviation)),
+      positions_(config.form == Form::gpt2 ? make_table("positions", config.context, false, deviation)
+                                           : Var()),
+      final_norm_(make_norm("final_norm")) {
+  for (int i = 0; i < config.layers; ++i) blocks_.push_back(make_block(i, deviation));
+  head_ = config.tied ? tokens_ : make_table("head", config.vocab, true, deviation);
 }
 
-Gpt::Block Gpt::make_block(Parameters& parameters, const GptConfig& config, int index) {
+Var Gpt::make_table(const std::string& name, int64_t rows, bool padded, double deviation) {
+  const int64_t all = padded ? detail::round_up(rows, rows > 1024 ? 128 : 8) : rows;
+  const Tensor table = random::normal({all, config_.width}, deviation, DType::f32, device());
+  table.slice(0, rows, all).fill(0);
+  return parameters_.add(name + ".weight", table);
+}
+
+Norm Gpt::make_norm(const std::string& name) {
+  return {parameters_,
+          name,
+          config_.width,
+          {.rms = config_.form == Form::llama, .bias = config_.bias, .epsilon = config_.norm_epsilon}};
+}
+
+Gpt::Block Gpt::make_block(int index, double deviation) {
+  const GptConfig& c = config_;
   const std::string name = "block" + std::to_string(index);
-  const int64_t c = config.width;
   // GPT-2's deviation at GPT-2's width, and elsewhere the one that gives activations of the same size.
   // What a layer adds to the residual stream starts smaller the more layers add to it.
-  const double deviation = kDeviation * std::sqrt(768.0 / config.width);
-  const double residual = deviation / std::sqrt(2 * config.layers);
-  return {{parameters, name + ".attention_norm", c, config.bias},
-          {parameters, name + ".qkv", c, 3 * c, config.bias, deviation},
-          {parameters, name + ".attention_out", c, c, config.bias, residual},
-          {parameters, name + ".mlp_norm", c, config.bias},
-          {parameters, name + ".mlp_up", c, 4 * c, config.bias, deviation},
-          {parameters, name + ".mlp_down", 4 * c, c, config.bias, residual}};
+  deviation *= std::sqrt(768.0 / c.width);
+  const double residual = deviation / std::sqrt(2 * c.layers);
+  return {
+      make_norm(name + ".attention_norm"),
+      {parameters_, name + ".qkv", c.width, (c.heads + 2 * c.kv_heads) * c.head_size, c.bias, deviation},
+      {parameters_, name + ".attention_out", c.heads * c.head_size, c.width, c.bias, residual},
+      make_norm(name + ".mlp_norm"),
+      {parameters_, name + ".mlp_up", c.width, (c.form == Form::llama ? 2 : 1) * c.hidden, c.bias, deviation},
+      {parameters_, name + ".mlp_down", c.hidden, c.width, c.bias, residual}};
+}
+
+// [B, T] to [B, T, C]. GPT-2 adds positions here; Llama turns q and k by them in every block.
+Var Gpt::embed(const Tensor& inputs, Pass& pass) const {
+  const Var x = embedding(tokens_, inputs, config_.vocab);
+  const Tensor positions = pass.cache ? pass.cache->positions() : Tensor::range(inputs.dim(1), device());
+  if (config_.form == Form::gpt2) return x + embedding(positions_, positions);
+  pass.rotations = rotary_table(positions, config_.head_size, config_.rope_theta, x.dtype());
+  return x;
 }
 
 // x is [B, T, C].
-Var Gpt::attend(const Block& block, const Var& x, double drop) const {
-  const int64_t heads = config_.heads;
-  const Var qkv = reshape(block.qkv(x), {x.dim(0), x.dim(1), 3 * heads, x.dim(2) / heads});  // [B, T, 3H, D]
-  const Var o = packed_attention(
-      qkv, heads, {.causal = Causal::bottom_right, .dropout = drop, .backend = config_.attention});
-  return block.attention_out(reshape(o, x.shape()));
+Var Gpt::attend(int layer, const Var& x, const Pass& pass) const {
+  const int64_t b = x.dim(0), t = x.dim(1), heads = config_.heads, kv_heads = config_.kv_heads;
+  Var qkv = reshape(blocks_[layer].qkv(x), {b, t, heads + 2 * kv_heads, config_.head_size});
+  if (config_.form == Form::llama) qkv = rotate(qkv, pass.rotations, heads + kv_heads);
+  const AttentionOptions options{
+      .causal = Causal::bottom_right, .dropout = pass.dropout, .backend = config_.attention};
+  const auto part = [&](int64_t first, int64_t count) { return qkv.value().slice(2, first, first + count); };
+  const Var o = pass.cache ? pass.cache->attend(layer, part(0, heads), part(heads, kv_heads),
+                                                part(heads + kv_heads, kv_heads), options)
+                           : packed_attention(qkv, kv_heads, options);
+  return blocks_[layer].attention_out(reshape(o, {b, t, heads * config_.head_size}));
+}
+
+Var Gpt::mlp(const Block& block, const Var& x) const {
+  const Scope scope("mlp");
+  const auto activate = config_.form == Form::llama ? swiglu : config_.erf_gelu ? gelu_erf : gelu;
+  return block.mlp_down(activate(block.mlp_up(x)));
 }
 
 // [B, T] to [B, T, C].
-Var Gpt::features(const Tensor& inputs, double drop) const {
+Var Gpt::features(const Tensor& inputs, Pass pass) const {
   require(inputs.rank() == 2 && inputs.dim(1) <= config_.context, "GPT: expected ids [B, T] with T at most ",
           config_.context, ", got ", inputs);
-  Var x = dropout(embedding(tokens_, inputs) + slice(positions_, 0, 0, inputs.dim(1)), drop);
-  for (int index = 0; const Block& block : blocks_) {
-    const Scope scope("block" + std::to_string(index++));
-    x = x + dropout(attend(block, block.attention_norm(x), drop), drop);
-    const Scope mlp("mlp");
-    x = x + dropout(block.mlp_down(gelu(block.mlp_up(block.mlp_norm(x)))), drop);
+  Var x = dropout(embed(inputs, pass), pass.dropout);
+  for (int layer = 0; layer < config_.layers; ++layer) {
+    const Scope scope("block" + std::to_string(layer));
+    const Block& block = blocks_[layer];
+    x = x + dropout(attend(layer, block.attention_norm(x), pass), pass.dropout);
+    x = x + dropout(mlp(block, block.mlp_norm(x)), pass.dropout);
   }
   return final_norm_(x);
 }
 
-Var Gpt::loss(const Tensor& inputs, const Tensor& targets, double drop) const {
-  const Var x = features(inputs, drop);
+Var Gpt::loss(const Tensor& inputs, const Tensor& targets, const Pass& pass) const {
+  const Var x = features(inputs, pass);
   const Scope scope("head");
-  return cross_entropy(linear(x, tokens_), targets, config_.vocab);
+  return cross_entropy(linear(x, head_), targets, config_.vocab);
 }
 
-Var Gpt::logits(const Tensor& inputs, bool last_only) const {
-  const Var x = features(inputs, 0);
-  return slice(linear(last_only ? slice(x, 1, x.dim(1) - 1, x.dim(1)) : x, tokens_), -1, 0, config_.vocab);
+Var Gpt::loss(const Tensor& inputs, const Tensor& targets) const {
+  return loss(inputs, targets, {.dropout = config_.dropout});
+}
+
+Var Gpt::evaluation_loss(const Tensor& inputs, const Tensor& targets) const {
+  return loss(inputs, targets, {});
+}
+
+Var Gpt::logits(const Tensor& inputs, bool last_only, const Pass& pass) const {
+  const Var x = features(inputs, pass);
+  return slice(linear(last_only ? slice(x, 1, x.dim(1) - 1, x.dim(1)) : x, head_), -1, 0, config_.vocab);
+}
+
+Var Gpt::logits(const Tensor& inputs, bool last_only) const { return logits(inputs, last_only, {}); }
+
+KvCacheOptions Gpt::cache_options(int sequences) const {
+  return {.layers = config_.layers,
+          .sequences = sequences,
+          .kv_heads = config_.kv_heads,
+          .dim = config_.head_size,
+          .capacity = config_.context,
+          .dtype = parameters_.dtype(),
+          .device = device()};
+}
+
+Tensor Gpt::next_logits(const Tensor& inputs, KvCache& cache, const std::vector<int>& sequences) const {
+  require(inputs.rank() == 2 && inputs.dim(0) == std::ssize(sequences) &&
+              cache.options().capacity <= config_.context,
+          "GPT: expected ids [", sequences.size(), ", T] and a cache of at most ", config_.context,
+          " tokens, got ", inputs, " and ", cache.options().capacity);
+  cache.extend(sequences, static_cast<int>(inputs.dim(1)));
+  return logits(inputs, true, {.cache = &cache}).value().select(1, 0);
 }
 
 }  // namespace ft

@@ -1,68 +1,72 @@
 #pragma once
 
-#include <string_view>
 #include <vector>
 
+#include "flashtape/models/gpt_config.h"
 #include "flashtape/models/layers.h"
-#include "flashtape/ops/attention/attention.h"
+#include "flashtape/ops/kv_cache/kv_cache.h"
 
 namespace ft {
 
-struct GptConfig {
-  int layers = 4;
-  int heads = 4;
-  int width = 128;
-  int context = 64;
-  int vocab = 65;
-  bool bias = false;  // in the linear layers and norms
-  double dropout = 0;
-  Backend attention = Backend::fused;
-
-  // "tiny", "small" or "gpt2".
-  static GptConfig preset(std::string_view name);
-  // Throws if no model has these sizes.
-  void validate() const;
-};
-
-// GPT-2's architecture: learned positions, pre-norm blocks, GELU, and a head tied to the token embedding.
+// A decoder of pre-norm blocks, in GPT-2's form or Llama's. Copies share their parameters.
 // Token ids are i32 [B, T], on either device, with T at most the context.
 class Gpt {
  public:
   // Draws the weights from ft::random. With a 16-bit dtype, the master weights stay in f32.
   explicit Gpt(const GptConfig& config, Device device = Device::cpu, DType dtype = DType::f32);
+  // A model to load weights into: nothing is drawn.
+  static Gpt blank(const GptConfig& config, Device device = Device::cpu, DType dtype = DType::f32);
 
   // The mean cross-entropy of predicting `targets`, with dropout. Negative targets do not count.
-  Var loss(const Tensor& inputs, const Tensor& targets) const {
-    return loss(inputs, targets, config_.dropout);
-  }
+  Var loss(const Tensor& inputs, const Tensor& targets) const;
   // The same without dropout.
-  Var evaluation_loss(const Tensor& inputs, const Tensor& targets) const { return loss(inputs, targets, 0); }
+  Var evaluation_loss(const Tensor& inputs, const Tensor& targets) const;
   // [B, T, vocab], without dropout; or with `last_only`, [B, 1, vocab].
   Var logits(const Tensor& inputs, bool last_only = false) const;
 
-  const GptConfig& config() const { return config_; }
+  // The options of a cache that fits this model. Its capacity, the context, may be lowered.
+  KvCacheOptions cache_options(int sequences = 1) const;
+  // Appends each row of `inputs` to one of the cache's `sequences`, and returns what comes next: [B, vocab].
+  Tensor next_logits(const Tensor& inputs, KvCache& cache, const std::vector<int>& sequences = {0}) const;
+
+  const GptConfig& config() const { return config_; }  // resolved
   const Parameters& parameters() const { return parameters_; }
   Device device() const { return parameters_.device(); }
 
  private:
   struct Block {
-    LayerNorm attention_norm;
+    Norm attention_norm;
     Linear qkv, attention_out;
-    LayerNorm mlp_norm;
+    Norm mlp_norm;
     Linear mlp_up, mlp_down;
   };
 
-  static Block make_block(Parameters& parameters, const GptConfig& config, int index);
-  Var attend(const Block& block, const Var& x, double drop) const;
-  Var features(const Tensor& inputs, double drop) const;
-  Var loss(const Tensor& inputs, const Tensor& targets, double drop) const;
+  // What the blocks of one forward pass share.
+  struct Pass {
+    double dropout = 0;
+    KvCache* cache = nullptr;
+    Tensor rotations{};
+  };
+
+  Gpt(const GptConfig& config, Device device, DType dtype, double deviation);
+  Var make_table(const std::string& name, int64_t rows, bool padded, double deviation);
+  Norm make_norm(const std::string& name);
+  Block make_block(int index, double deviation);
+
+  Var embed(const Tensor& inputs, Pass& pass) const;
+  Var attend(int layer, const Var& x, const Pass& pass) const;
+  Var mlp(const Block& block, const Var& x) const;
+  Var features(const Tensor& inputs, Pass pass) const;
+  Var logits(const Tensor& inputs, bool last_only, const Pass& pass) const;
+  Var loss(const Tensor& inputs, const Tensor& targets, const Pass& pass) const;
 
   GptConfig config_;
   Parameters parameters_;
   Var tokens_;     // [vocab, width], and then rows of zeros up to a size that multiplies fast
-  Var positions_;  // [context, width]
+  Var positions_;  // [context, width], in GPT-2's form
+  Norm final_norm_;
   std::vector<Block> blocks_;
-  LayerNorm final_norm_;
+  Var head_;  // like tokens_, or the same
 };
 
 }  // namespace ft

@@ -14,10 +14,13 @@ Linear::Linear(Parameters& parameters, const std::string& name, int64_t in, int6
 
 Var Linear::operator()(const Var& x) const { return linear(x, weight, bias); }
 
-LayerNorm::LayerNorm(Parameters& parameters, const std::string& name, int64_t width, bool with_bias)
-    : weight(parameters.add(name + ".weight", Tensor::full({width}, 1))),
-      bias(with_bias ? parameters.add(name + ".bias", Tensor::zeros({width})) : Var()) {}
+Norm::Norm(Parameters& parameters, const std::string& name, int64_t width, const NormOptions& options)
+    : options(options),
+      weight(parameters.add(name + ".weight", Tensor::full({width}, 1))),
+      bias(options.bias && !options.rms ? parameters.add(name + ".bias", Tensor::zeros({width})) : Var()) {}
 
-Var LayerNorm::operator()(const Var& x) const { return layer_norm(x, weight, bias); }
+Var Norm::operator()(const Var& x) const {
+  return options.rms ? rms_norm(x, weight, options.epsilon) : layer_norm(x, weight, bias, options.epsilon);
+}
 
 }  // namespace ft

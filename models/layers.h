@@ -17,10 +17,17 @@ struct Linear {
   Var bias;    // [out], or undefined
 };
 
-struct LayerNorm {
-  LayerNorm(Parameters& parameters, const std::string& name, int64_t width, bool with_bias = true);
+struct NormOptions {
+  bool rms = false;  // RMS norm, which has no bias, instead of layer norm
+  bool bias = true;
+  double epsilon = 1e-5;
+};
+
+struct Norm {
+  Norm(Parameters& parameters, const std::string& name, int64_t width, const NormOptions& options = {});
   Var operator()(const Var& x) const;
 
+  NormOptions options;
   Var weight;
   Var bias;
 };

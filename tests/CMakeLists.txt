@@ -1,5 +1,5 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *_test.cpp)
-add_executable(flashtape_tests main.cpp ops/attention_check.cpp ${sources})
+add_executable(flashtape_tests main.cpp fuzz/readers.cpp ops/attention_check.cpp ${sources})
 flashtape_compile_options(flashtape_tests)
 flashtape_use_libraries(flashtape_tests doctest json)
 target_compile_options(flashtape_tests PRIVATE -O1)
@@ -9,6 +9,13 @@ target_include_directories(flashtape_tests PRIVATE .)
 target_link_libraries(flashtape_tests PRIVATE flashtape OpenMP::OpenMP_CXX)
 add_dependencies(flashtape_tests flashtape_program)
 set_target_properties(flashtape_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+
+# What tests/parity needs of the library beyond the program.
+add_executable(flashtape_parity parity/driver.cpp)
+flashtape_compile_options(flashtape_parity)
+target_link_libraries(flashtape_parity PRIVATE flashtape)
+add_dependencies(flashtape_tests flashtape_parity)
+set_target_properties(flashtape_parity PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
 add_test(NAME unit COMMAND flashtape_tests)
 add_test(NAME layers COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -P ${CMAKE_CURRENT_SOURCE_DIR}/layers.cmake)

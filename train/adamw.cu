@@ -5,6 +5,7 @@
 namespace ft::detail {
 
 template void PartialSums<SquareTerm<float>>::cuda() const;
+template void Each<AdamWStart<float>>::cuda() const;
 FT_INSTANTIATE_FOR_GPU(Each, AdamWUpdate);
 
 }  // namespace ft::detail

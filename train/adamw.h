@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include "flashtape/autograd/parameters.h"
 
 namespace ft {
@@ -23,15 +25,21 @@ class AdamW {
   // If the gradients are not finite, nothing changes.
   void step();
   void set_learning_rate(double rate);
-  // Of the last step, before clipping. It waits for the GPU.
-  double gradient_norm() const;
+
+  // These two wait for the GPU.
+  double gradient_norm() const;  // of the last step, before clipping
+  int steps() const;             // that changed the weights
+
+  // Views of all that it keeps between steps, by name: to save, or to fill from what was saved.
+  std::map<std::string, Tensor> state() const;
 
  private:
   Parameters parameters_;
   AdamWOptions options_;
   Tensor mean_, variance_;  // running averages of the gradient and its square
-  Tensor squared_norm_;
-  int64_t steps_ = 0;
+  // On the device, so that a replayed CUDA graph sees them change.
+  Tensor learning_rate_, steps_;
+  Tensor factors_;  // of the last step
 };
 
 }  // namespace ft

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "flashtape/ops/reduce/sum.h"
+#include "flashtape/train/adamw.h"
 
 namespace ft::detail {
 
@@ -13,33 +14,60 @@ struct SquareTerm {
   FT_HOST_DEVICE Real<T> operator()(int64_t /*row*/, Real<T> x, Real<T> /*same*/) const { return x * x; }
 };
 
+// What all the elements of one step share.
+template <class R>
+struct AdamWFactors {
+  R norm;                 // of the gradients
+  R clipping;             // what they are multiplied by
+  R step_size;            // the learning rate, with the mean's bias correction
+  R variance_correction;  // 1 / (1 - beta2^t)
+  R decay;                // what is left of a matrix weight
+};
+
+// One item.
+template <class R>
+struct AdamWStart {
+  AdamWOptions options;
+  const R *squared_norm, *learning_rate;
+  int32_t* steps;
+  AdamWFactors<R>* factors;
+
+  FT_HOST_DEVICE void operator()(int64_t /*only*/) const {
+    const R norm = std::sqrt(*squared_norm);
+    const double t = norm < kInfinity<R> ? ++*steps : 1;
+    *factors = {norm, options.clip > 0 ? math::min(R{1}, R(options.clip) / (norm + R(1e-6))) : 1,
+                R(*learning_rate / (1 - std::pow(options.beta1, t))), R(1 / (1 - std::pow(options.beta2, t))),
+                R(1 - *learning_rate * options.weight_decay)};
+  }
+};
+
 // T is the type of the values that ops read.
 template <class T>
 struct AdamWUpdate {
   using R = Real<T>;
-  R step_size;            // the learning rate, with the mean's bias correction
-  R variance_correction;  // 1 / (1 - beta2^t)
-  R beta1, beta2, epsilon, clip;
-  R decay;  // what is left of a matrix weight
+  R beta1, beta2, epsilon;
   int64_t matrix_elements;
-  const R *squared_norm, *grad;
+  const AdamWFactors<R>* factors;
+  const R* grad;
   R *master, *mean, *variance;
   T* value;
 
   FT_HOST_DEVICE void operator()(int64_t i) const {
-    const R norm = std::sqrt(*squared_norm);
-    const bool finite = norm < kInfinity<R>;
-    const R g = grad[i] * math::min(R{1}, clip / (norm + R(1e-6)));
+    const AdamWFactors<R> f = *factors;
+    const R g = grad[i] * f.clipping;
     const R m = beta1 * mean[i] + (1 - beta1) * g;
     const R v = beta2 * variance[i] + (1 - beta2) * g * g;
-    const R w = master[i] * (i < matrix_elements ? decay : 1) -
-                step_size * m / (std::sqrt(v * variance_correction) + epsilon);
-    if (!finite) return;
+    const R w = master[i] * (i < matrix_elements ? f.decay : 1) -
+                f.step_size * m / (std::sqrt(v * f.variance_correction) + epsilon);
+    if (!(f.norm < kInfinity<R>)) return;
     mean[i] = m;
     variance[i] = v;
     master[i] = w;
     if constexpr (!std::is_same_v<T, R>) value[i] = narrow<T>(w);
   }
 };
+
+// Of one of the flat buffers: [1, 1, 1].
+Tensor squared_norm(const Tensor& flat);
 
 }  // namespace ft::detail

@@ -15,6 +15,9 @@ Var activate(const char* op, const Var& x) {
   });
 }
 
+Tensor gate_of(const Tensor& x) { return x.slice(-1, 0, x.dim(-1) / 2); }
+Tensor up_of(const Tensor& x) { return x.slice(-1, x.dim(-1) / 2, x.dim(-1)); }
+
 }  // namespace
 
 Var exp(const Var& x) { return activate<detail::Exp>("exp", x); }
@@ -25,5 +28,19 @@ Var sigmoid(const Var& x) { return activate<detail::Sigmoid>("sigmoid", x); }
 Var relu(const Var& x) { return activate<detail::Relu>("relu", x); }
 Var silu(const Var& x) { return activate<detail::Silu>("silu", x); }
 Var gelu(const Var& x) { return activate<detail::Gelu>("gelu", x); }
+Var gelu_erf(const Var& x) { return activate<detail::GeluErf>("gelu_erf", x); }
+
+Var swiglu(const Var& x) {
+  require_floating("swiglu", x.value());
+  require(x.rank() >= 1 && x.dim(-1) % 2 == 0, "swiglu: expected x [..., 2 N], got ", x.shape());
+  const Tensor y = detail::map(detail::GatedSilu(), gate_of(x.value()), up_of(x.value()));
+  return record("swiglu", {x}, y, {{"x", x.value()}}, [](Backward& pass) {
+    const Tensor& in = pass.saved("x");
+    const Tensor dx = Tensor::like(in);
+    detail::map_into(gate_of(dx), detail::GatedSilu(), gate_of(in), up_of(in), pass.output_grad());
+    detail::map_into(up_of(dx), detail::GatedSilu(), gate_of(in), pass.output_grad());
+    pass.add_grad(0, dx);
+  });
+}
 
 }  // namespace ft

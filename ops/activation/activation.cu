@@ -15,5 +15,8 @@ FT_ACTIVATION(Sigmoid);
 FT_ACTIVATION(Relu);
 FT_ACTIVATION(Silu);
 FT_ACTIVATION(Gelu);
+FT_ACTIVATION(GeluErf);
+template void Map<GatedSilu, 2>::cuda() const;
+template void Map<GatedSilu, 3>::cuda() const;
 
 }  // namespace ft::detail

@@ -64,6 +64,25 @@ struct Gelu {
   }
 };
 
+template <class R>
+struct GeluErf {
+  FT_HOST_DEVICE static R gate(R x) { return (1 + std::erf(x * R(0.7071067811865476))) / 2; }
+  FT_HOST_DEVICE static R value(R x) { return x * gate(x); }
+  FT_HOST_DEVICE static R slope(R x) { return gate(x) + x * R(0.3989422804014327) * math::exp(-x * x / 2); }
+};
+
+// Of two inputs it is the value, and also up's gradient from dy; of three, the gate's gradient.
+struct GatedSilu {
+  template <class R>
+  FT_HOST_DEVICE R operator()(R gate, R up) const {
+    return Silu<R>::value(gate) * up;
+  }
+  template <class R>
+  FT_HOST_DEVICE R operator()(R gate, R up, R dy) const {
+    return dy * up * Silu<R>::slope(gate);
+  }
+};
+
 // Mapped over x it is the forward pass; over x and dy, the backward pass.
 template <template <class> class Function>
 struct Activation {

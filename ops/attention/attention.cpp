@@ -23,11 +23,6 @@ Qkv unpack(const Tensor& qkv, int64_t kv_heads) {
           qkv.slice(-2, heads + kv_heads, qkv.dim(-2))};
 }
 
-Strided strided(const Tensor& x) {
-  const Shape& strides = x.strides();
-  return {const_cast<void*>(x.raw()), x.rank() == 4 ? strides[0] : 0, strides[-3], strides[-2], strides[-1]};
-}
-
 // The tensor-core kernels copy 16 bytes at a time. Other layouts are copied first, in linear space.
 Tensor readable(const Tensor& x, const Problem& p) {
   bool aligned = x.strides()[-1] == 1 && reinterpret_cast<uintptr_t>(x.raw()) % 16 == 0;

@@ -25,6 +25,11 @@ struct Strided {
   }
 };
 
+inline Strided strided(const Tensor& x) {
+  const Shape& strides = x.strides();
+  return {const_cast<void*>(x.raw()), x.rank() == 4 ? strides[0] : 0, strides[-3], strides[-2], strides[-1]};
+}
+
 struct Problem {
   Backend backend;
   Device device;

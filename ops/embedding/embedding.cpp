@@ -25,10 +25,12 @@ void ScatterRows::cpu() const {
   });
 }
 
-Var embedding(const Var& table, const Tensor& ids) {
+Var embedding(const Var& table, const Tensor& ids, std::optional<int64_t> count) {
   require_floating("embedding", table.value());
   require(table.rank() == 2 && ids.dtype() == DType::i32 && ids.numel() < INT_MAX / 2,
           "embedding: expected a table [V, C] and under 2^30 i32 ids, got ", table.value(), " and ", ids);
+  const int64_t used = count.value_or(table.dim(0));
+  require(0 <= used && used <= table.dim(0), "embedding: ", used, " rows do not fit a table ", table.shape());
   const Device device = table.device();
   const Tensor rows = dense(table.value());
   const Tensor indices = ids.to(device).contiguous();
@@ -36,7 +38,7 @@ Var embedding(const Var& table, const Tensor& ids) {
   shape.push_back(table.dim(1));
   const Tensor y = Tensor::empty(shape, table.dtype(), device);
   dispatch_floating(y.dtype(), [&]<class T>() {
-    for_each_row(y, GatherRows<T>{IndexCheck("embedding: id", table.dim(0), device), rows.data<T>(),
+    for_each_row(y, GatherRows<T>{IndexCheck("embedding: id", used, device), rows.data<T>(),
                                   indices.data<int32_t>(), y.mutable_data<T>()});
   });
   IndexCheck::finish();

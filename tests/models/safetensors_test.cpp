@@ -49,7 +49,7 @@ TEST_CASE("a file that breaks the format gets a message that names it and the ca
   CHECK_ERROR(read("{" + entry("a", "F32", "[-1]", "[0,4]") + "}", 4), "expected a whole number");
   CHECK_ERROR(read("{" + entry("a", "C64", "[1]", "[0,8]") + "}", 8), "dtype C64");
   CHECK_ERROR(read("{" + entry("a", "I64", "[1]", "[0,8]") + "}", 8), "does not fit 32 bits");
-  CHECK_ERROR(read(std::string(100'000, '['), 0), "nested more than 16 deep");
+  CHECK_ERROR(read(std::string(100'000, '['), 0), "nested more than 32 deep");
   CHECK_ERROR(read_safetensors(folder.write("text", "this is not a tensor file")), "header size");
 }
 

@@ -16,6 +16,10 @@ struct Case {
 Tensor ids(const Shape& shape, int bound) { return random::integers(shape, bound); }
 Var positive(const Var& x) { return x * x + 0.5; }
 
+Var turned(const Var& x, const Shape& positions, int heads) {
+  return rotate(x, rotary_table(ids(positions, 100'000).to(x.device()), x.dim(3), 1e4, x.dtype()), heads);
+}
+
 // Small enough for finite differences.
 const std::vector<Case>& small_cases() {
   static const std::vector<Case> cases{
@@ -32,6 +36,14 @@ const std::vector<Case>& small_cases() {
       {"relu", {{7}}, [](In x) { return relu(x[0]); }},
       {"silu", {{7}}, [](In x) { return silu(x[0]); }},
       {"gelu", {{3, 8}}, [](In x) { return gelu(transpose(x[0], 0, 1)); }},
+      {"gelu_erf", {{7}}, [](In x) { return gelu_erf(x[0]); }},
+      {"swiglu", {{2, 3, 16}}, [](In x) { return swiglu(x[0]); }},
+      {"rotate",
+       {{2, 3, 3, 6}},
+       [](In x) {
+         return turned(x[0], {2, 3}, 2);
+       }},
+      {"rotate, wide", {{2, 2, 1, 16}}, [](In x) { return turned(x[0], {2}, 1); }},
       {"sum", {{2, 3, 4}}, [](In x) { return sum(x[0], 1) * sum(x[0]); }},
       {"mean", {{2, 3, 4}}, [](In x) { return mean(x[0], -1, true) + mean(x[0]); }},
       {"views",
@@ -185,6 +197,11 @@ DEVICE_TEST("ops give values worked by hand") {
   check_values(linear(w, x, slice(w, 0, 1, 3)), {7, 9});
   check_values(relu(x), {1, 2, 3, 0, 0, 4});
   check_values(gelu(w), {0.841192, 0, 1.954598});
+  check_values(gelu_erf(w), {0.841345, 0, 1.954500});
+  check_values(swiglu(reshape(x, {6})), {-0.731059, 0, 11.430890});
+  check_values(rotate(reshape(x, {1, 1, 3, 2}),
+                      rotary_table(Tensor::full({1}, 1, DType::i32, device), 2, 1e4, DType::f32), 1),
+               {-1.142640, 1.922076, 3, -1, 0, 4});
   check_values(silu(w), {0.731059, 0, 1.761594});
   check_values(tanh(w), {0.761594, 0, 0.964028});
   check_values(sqrt(log(exp(w))), {1, 0, 1.414214});

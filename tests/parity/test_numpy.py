@@ -1,22 +1,12 @@
 """The program against NumPy and the safetensors package, which share no code with it."""
 
 import json
-import os
-import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
+from program import ROOT, run
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
-
-ROOT = Path(__file__).parents[2]
-PROGRAM = os.environ.get("FLASHTAPE_PROGRAM", ROOT / "build" / "flashtape")
-
-
-def run(*arguments):
-    command = [PROGRAM, *map(str, arguments), "--json", "--dtype", "f32"]
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.splitlines()[-1])
 
 
 def log_softmax(x):

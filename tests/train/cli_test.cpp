@@ -1,38 +1,9 @@
-// Runs the program, which is built beside the tests.
-#include <sys/wait.h>
-
-#include <nlohmann/json.hpp>
-
 #include "ops/attention_check.h"
+#include "train/program.h"
 
 using namespace test;
-using Json = nlohmann::json;
 
 namespace {
-
-struct Outcome {
-  int code;
-  std::string out, errors;
-
-  std::vector<Json> rows() const {
-    REQUIRE_MESSAGE(code == 0, errors);
-    std::vector<Json> result;
-    std::istringstream lines(out);
-    for (std::string line; std::getline(lines, line);) result.push_back(Json::parse(line));
-    return result;
-  }
-  bool failed(int with_code, const std::string& saying) const {
-    return code == with_code && errors.find(saying) != std::string::npos;
-  }
-};
-
-Outcome run_in(const TempFolder& folder, const std::string& arguments, const std::string& launcher = "") {
-  const std::string program = std::filesystem::read_symlink("/proc/self/exe").replace_filename("flashtape");
-  const std::string command =
-      "cd '" + folder / "" + "' && " + launcher + " '" + program + "' " + arguments + " >.out 2>.errors";
-  const int status = std::system(command.c_str());
-  return {WEXITSTATUS(status), bytes_of(folder / ".out"), bytes_of(folder / ".errors")};
-}
 
 const char* const kTrain = "train --data a.txt --out run --layers 1 --width 32 --context 16 ";
 
@@ -83,15 +54,26 @@ TEST_CASE("program: errors name their cause, and lose nothing") {
   CHECK(run_in(folder, "").failed(2, "Usage"));
 }
 
-TEST_CASE("program: an interrupted run saves its model") {
+TEST_CASE("program: text goes to a token file, to a model, and out to Hugging Face's format") {
   const TempFolder folder;
-  folder.write("a.txt", wordy_text(500));
-  const std::string once_started =
-      R"(sh -c '(until [ -s .out ]; do sleep 0.1; done; kill $$) & exec "$0" "$@"')";
-  const Outcome outcome =
-      run_in(folder, kTrain + std::string("--device cpu --steps 100000 --eval-every 0 --json"), once_started);
-  CHECK(outcome.code == 143);
-  CHECK(load_model(folder / "run").model.config().width == 32);
+  folder.write("a.txt", wordy_text(3000));
+  CHECK(run_in(folder, "tokenize --tokenizer bpe --vocab 270 --data a.txt --out a.bin").code == 0);
+  const auto ids =
+      run_in(folder, "tokenize --tokenizer a.tokenizer.json --data a.txt --json").rows().at(0)["ids"];
+  CHECK(TokenFile(folder / "a.bin", 270).size() == ids.size() + 1);
+  folder.write(
+      "c.json",
+      R"({"data": "a.bin", "tokenizer": "a.tokenizer.json", "form": "llama", "kv_heads": 2, "layers": 1, "steps": 9})");
+  CHECK(run_in(folder, "train --config c.json --out run --steps 3 --json").rows().back()["step"] == 3);
+  CHECK(run_in(folder, "export --model run --out hf").code == 0);
+  CHECK(run_in(folder, "export --model run --out hf").failed(1, "pass --overwrite"));
+  CHECK(run_in(folder, "export --model hf --out run --overwrite").failed(1, "an export would destroy"));
+  const std::string sample =
+      "sample --prompt flash --prompt tape --samples 2 --tokens 9 --top-k 5 --json --model ";
+  CHECK(run_in(folder, sample + "hf").rows().size() == 4);
+  CHECK(run_in(folder, sample + "hf").out == run_in(folder, sample + "run").out);
+  CHECK(run_in(folder, "train --init hf --data a.txt --out tuned --steps 1").code == 0);
+  CHECK(run_in(folder, "train --init hf --data a.txt --out wider --width 256").failed(1, "has width 128"));
 }
 
 DEVICE_TEST("program: compare shows linear against quadratic growth, and running out of memory as a row") {

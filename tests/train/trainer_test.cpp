@@ -6,9 +6,9 @@ using namespace test;
 
 namespace {
 
-struct Run {
-  explicit Run(Device device, DType dtype = DType::f32, Backend attention = Backend::fused,
-               double dropout = 0)
+struct Example {
+  explicit Example(Device device, DType dtype = DType::f32, Backend attention = Backend::fused,
+                   double dropout = 0)
       : model((random::seed(1),
                Gpt({2, 2, 64, 32, tokenizer.size(), true, dropout, attention}, device, dtype))) {}
 
@@ -78,16 +78,19 @@ TEST_CASE("batches pair each token with the next, and windows cover the text onc
 
 DEVICE_TEST("training: fused and unfused runs from one seed stay within 1e-3 for 100 steps") {
   for (const double dropout : {0.0, 0.1}) {
-    const auto fused = Run(device, DType::f32, Backend::fused, dropout).losses(100);
-    CHECK(largest_difference(fused, Run(device, DType::f32, Backend::unfused, dropout).losses(100)) < 1e-3);
+    const auto fused = Example(device, DType::f32, Backend::fused, dropout).losses(100);
+    CHECK(largest_difference(fused, Example(device, DType::f32, Backend::unfused, dropout).losses(100)) <
+          1e-3);
     CHECK(fused.back() < fused.front() / 2);
   }
 }
 
 GPU_TEST("training: the GPU follows the CPU, in f32 and in bf16") {
-  const auto expected = Run(Device::cpu, DType::f32, Backend::fused, 0.1).losses(30);
-  CHECK(largest_difference(expected, Run(Device::cuda, DType::f32, Backend::fused, 0.1).losses(30)) < 1e-3);
-  CHECK(largest_difference(expected, Run(Device::cuda, DType::bf16, Backend::fused, 0.1).losses(30)) < 0.03);
+  const auto expected = Example(Device::cpu, DType::f32, Backend::fused, 0.1).losses(30);
+  CHECK(largest_difference(expected, Example(Device::cuda, DType::f32, Backend::fused, 0.1).losses(30)) <
+        1e-3);
+  CHECK(largest_difference(expected, Example(Device::cuda, DType::bf16, Backend::fused, 0.1).losses(30)) <
+        0.03);
 }
 
 DEVICE_TEST("training: a deterministic run repeats bit for bit") {
@@ -106,7 +109,7 @@ DEVICE_TEST("training: a deterministic run repeats bit for bit") {
 
 DEVICE_TEST("steps return to the same live bytes, and take no more from the system") {
   memory::set_debug({.poison = true});
-  const Run run(device);
+  const Example run(device);
   AdamW optimizer(run.model.parameters());
   const auto usage_after = [&](int steps) {
     for (int step = 0; step < steps; ++step)
@@ -118,8 +121,26 @@ DEVICE_TEST("steps return to the same live bytes, and take no more from the syst
   memory::set_debug(debug_options());
 }
 
+DEVICE_TEST("accumulation takes the mean over all counted tokens") {
+  const auto after_a_step = [&](bool divided) {
+    const Example run(device);
+    AdamW optimizer(run.model.parameters());
+    const Batch all = run.data.random_batch(8, 32, 0, 1);
+    all.targets.reshape({-1}).slice(0, 11, 256 - 101).fill(-1);
+    const auto half = [&](int first) {
+      return Batch{all.inputs.slice(0, first, first + 4), all.targets.slice(0, first, first + 4)};
+    };
+    const double loss =
+        train_step(run.model, optimizer, divided ? std::vector{half(0), half(4)} : std::vector{all}).item();
+    return std::pair(loss, optimizer.state().at("mean/block0.qkv.weight"));
+  };
+  const auto whole = after_a_step(false), divided = after_a_step(true);
+  CHECK(divided.first == doctest::Approx(whole.first));
+  CHECK(largest_difference(divided.second, whole.second) < 1e-7);
+}
+
 TEST_CASE("evaluation is the mean over every predicted token, whatever the batch") {
-  const Run run(Device::cpu);
+  const Example run(Device::cpu);
   const Dataset data = run.data.split(0.01).second;
   const Evaluation one = evaluate(run.model, data, {.batch = 1});
   CHECK(one.tokens == data.size() - 1);
@@ -128,7 +149,7 @@ TEST_CASE("evaluation is the mean over every predicted token, whatever the batch
 }
 
 TEST_CASE("train reports, can be stopped, and refuses what cannot work") {
-  const Run run(Device::cpu);
+  const Example run(Device::cpu);
   std::vector<int> evaluated;
   const auto note = [&](const TrainReport& report) {
     if (report.val_loss) evaluated.push_back(report.step);
@@ -146,14 +167,14 @@ TEST_CASE("train reports, can be stopped, and refuses what cannot work") {
 
 DEVICE_TEST("a saved model comes back with its master weights and tokenizer") {
   const TempFolder folder;
-  const Run run(device, DType::bf16);
+  const Example run(device, DType::bf16);
   run.losses(2);
-  save_model(folder / "run", run.model, run.tokenizer);
+  save_model(folder / "run", {run.model, run.tokenizer});
   const SavedModel loaded = load_model(folder / "run", {device, DType::bf16});
   CHECK(largest_difference(loaded.model.parameters().flat().master, run.model.parameters().flat().master) ==
         0);
   CHECK(largest_difference(loaded.model.parameters().flat().value, run.model.parameters().flat().value) == 0);
-  CHECK(loaded.tokenizer.encode("注意") == run.tokenizer.encode("注意"));
+  CHECK(loaded.tokenizer.value_or(Tokenizer::bytes()).json() == run.tokenizer.json());
 
   const Safetensors good = read_safetensors(folder / "run/model.safetensors");
   const auto load_changed = [&](const auto& change) {

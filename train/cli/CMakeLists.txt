@@ -5,8 +5,8 @@ add_custom_command(OUTPUT demo_text.cpp DEPENDS ${demo_sources} ${PROJECT_SOURCE
   COMMAND ${CMAKE_COMMAND} "-DFILES=${demo_sources}" -DOUTPUT=demo_text.cpp -P ${PROJECT_SOURCE_DIR}/cmake/embed_text.cmake
   VERBATIM)
 
-add_executable(flashtape_program main.cpp attend.cpp bench.cpp compare.cpp context.cpp demo.cpp output.cpp train.cpp
-  use_model.cpp ${CMAKE_CURRENT_BINARY_DIR}/demo_text.cpp)
+add_executable(flashtape_program main.cpp attend.cpp bench.cpp compare.cpp context.cpp demo.cpp output.cpp
+  tokenize.cpp train.cpp use_model.cpp ${CMAKE_CURRENT_BINARY_DIR}/demo_text.cpp)
 set_target_properties(flashtape_program PROPERTIES
   OUTPUT_NAME flashtape RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 flashtape_compile_options(flashtape_program)

@@ -34,7 +34,7 @@ AttentionOptions options_of(const Context& context, const Tensors& given, Device
                                                 : Causal::bottom_right,
           .scale = args.scale,
           .window = args.window.empty() ? Window{} : Window{args.window[0], args.window[1]},
-          .dropout = args.dropout.value_or(0),
+          .dropout = context.settings.dropout.value_or(0),
           .backend = context.backend(),
           .query_sequences = sequences("cu_seqlens_q"),
           .key_sequences = sequences("cu_seqlens_k")};
@@ -48,11 +48,12 @@ int attend(const Context& context) {
   std::error_code ignored;
   require(!std::filesystem::equivalent(args.in, args.out, ignored), "the output would replace the input, ",
           args.in);
-  const bool only_on_cpu = args.device == "auto" && args.dtype.empty() && given.at("q").dtype() == DType::f64;
+  const bool only_on_cpu =
+      context.settings.device != "cuda" && !context.settings.dtype && given.at("q").dtype() == DType::f64;
   const Device device = only_on_cpu ? Device::cpu : context.device;
   const auto input = [&](const char* name) {  // in the file's dtype, unless --dtype names one
     require_floating(name, given.at(name));
-    return (args.dtype.empty() ? given.at(name) : given.at(name).to(context.dtype)).to(device);
+    return (!context.settings.dtype ? given.at(name) : given.at(name).to(context.dtype)).to(device);
   };
   const Var q = Var::parameter(input("q")), k = Var::parameter(input("k")), v = Var::parameter(input("v"));
   const AttentionOptions options = options_of(context, given, device);
@@ -62,7 +63,7 @@ int attend(const Context& context) {
   if (backend != Backend::unfused) {  // the tape keeps m and l to itself
     const AttentionState state = attention_forward(q.value(), k.value(), v.value(), options);
     out.tensors = {{"m", state.m.to(Device::cpu)}, {"l", state.l.to(Device::cpu)}};
-    random::seed(args.seed);
+    random::seed(context.seed);
   }
   memory::reset_peak(device);
   Tape tape;

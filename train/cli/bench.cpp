@@ -61,10 +61,10 @@ int bench_attention(const Context& context) {
     for (const Causal causal : {Causal::bottom_right, Causal::none}) {
       for (const int length : lengths) {
         for (const Backend backend : context.backends({Backend::fused})) {
-          const Shape shape{args.batch.value_or(std::max(1, tokens / length)), length,
-                            args.heads.value_or(width / dim), dim};
+          const Shape shape{context.settings.batch.value_or(std::max(1, tokens / length)), length,
+                            context.settings.heads.value_or(width / dim), dim};
           const AttentionOptions options{
-              .causal = causal, .dropout = args.dropout.value_or(0), .backend = backend};
+              .causal = causal, .dropout = context.settings.dropout.value_or(0), .backend = backend};
           time_attention({shape, options, context.device, context.dtype, args.calls}, args.json);
         }
       }
@@ -75,12 +75,16 @@ int bench_attention(const Context& context) {
 
 int bench_step(const Context& context) {
   const Arguments& args = context.args;
-  const std::string preset = args.preset.empty() ? "gpt2" : args.preset;
-  StepSetup setup{
-      context.model(preset), context.recipe(preset).batch, context.device, context.dtype, args.seed, 1,
-      args.repeats};
+  const std::string preset = context.settings.preset.value_or("gpt2");
+  StepSetup setup{context.settings.model(preset),
+                  context.settings.recipe(preset).batch,
+                  context.device,
+                  context.dtype,
+                  context.seed,
+                  1,
+                  args.repeats};
   setup.model.bias = true;
-  setup.model.dropout = args.dropout.value_or(0);
+  setup.model.dropout = context.settings.dropout.value_or(0);
   show_progress("timing training steps");
   const StepMeasurement step = measure_step(setup);
   const double tokens_per_s = 1e3 * setup.batch * setup.model.context / step.step_ms;

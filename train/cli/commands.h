@@ -10,31 +10,24 @@
 
 namespace ft::cli {
 
-// What is left unset takes the preset's value, or the command's default.
 struct Arguments {
-  std::string device = "auto";
-  std::string dtype, memory_limit;
-  std::vector<std::string> attention;
-  std::optional<int> threads;
-  uint64_t seed = 0;
+  Settings settings;
   bool json = false;
-  bool deterministic = false;
 
-  std::string preset;
-  std::optional<int> layers, heads, width, context, vocab, batch;
-  std::optional<double> dropout;
+  // train
+  std::string config;
+  bool resume = false, overwrite = false;
+  std::optional<int> stop_at;
 
-  // train, eval and sample
-  std::vector<std::string> data;
-  std::string out, model, prompt;
-  std::string tokenizer = "char";
-  std::optional<int> steps, warmup, eval_every;
-  std::optional<double> learning_rate;
-  bool overwrite = false;
-  int tokens = 500;
-  double temperature = 0.8;
+  // sample, eval, export and tokenize
+  std::string model, out;
+  std::vector<std::string> prompts{""};
+  int samples = 1;
+  SamplingOptions sampling{.tokens = 500};
+  bool stop_at_end = false;
 
   // compare and bench
+  std::vector<std::string> backends;
   std::vector<int> lengths;
   std::vector<int> dims{64, 128};
   int repeats = 7;
@@ -46,20 +39,17 @@ struct Arguments {
   std::vector<int64_t> window;
 };
 
-// Applies the flags for the process, and resolves the rest.
-struct Context {
-  explicit Context(const Arguments& given);
+// Applies the settings for the process.
+struct Context : Settings::Compute {
+  Context(const Arguments& given, const Settings& resolved);
 
-  GptConfig model(std::string_view default_preset) const;
-  TrainOptions recipe(std::string_view default_preset) const;
   std::vector<Backend> backends(const std::vector<Backend>& by_default) const;
-  Backend backend() const { return backends({Backend::fused}).front(); }
-  // The texts of --data, one after another.
-  std::string text() const;
+  Backend backend() const { return parse_backend(settings.attention.value_or("fused")); }
+  Corpus corpus() const;
 
   const Arguments& args;
-  Device device;
-  DType dtype;  // by default, bf16 on the GPU and f32 on the CPU
+  Settings settings;  // the flags', over the config file's
+  uint64_t seed;
 };
 
 // Each returns the program's exit code.
@@ -67,6 +57,8 @@ int demo(const Context& context);
 int train(const Context& context);
 int sample(const Context& context);
 int eval(const Context& context);
+int export_folder(const Context& context);
+int tokenize(const Context& context);
 int compare(const Context& context);
 int attend(const Context& context);
 int bench_attention(const Context& context);

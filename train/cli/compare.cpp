@@ -32,7 +32,8 @@ void print_row(const GptConfig& model, const std::optional<StepMeasurement>& ste
 
 int compare(const Context& context) {
   const Arguments& args = context.args;
-  StepSetup setup{context.model("tiny"), args.batch.value_or(1), context.device, context.dtype, args.seed};
+  StepSetup setup{context.settings.model("tiny"), context.settings.batch.value_or(1), context.device,
+                  context.dtype, context.seed};
   setup.repeats = context.device == Device::cuda ? 3 : 1;
   const GptConfig& model = setup.model;
   print_note(fmt::format(

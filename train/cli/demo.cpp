@@ -22,11 +22,11 @@ int demo(const Context& context) {
   const Tokenizer tokenizer = Tokenizer::characters(demo_text());
   const auto [training, held_out] = Dataset(tokenizer.encode(demo_text())).split(0.1);
   GptConfig config{.layers = 2, .heads = 4, .width = 64, .context = 128, .vocab = tokenizer.size()};
-  const TrainOptions options{.steps = args.steps.value_or(1200),
+  const TrainOptions options{.steps = context.settings.steps.value_or(1200),
                              .batch = 6,
                              .optimizer = {.learning_rate = 3e-3},
                              .eval_every = 0,
-                             .seed = args.seed};
+                             .seed = context.seed};
   print_note(
       fmt::format("Training one small GPT twice from one seed, on {} characters of Flashtape's own source.\n"
                   "Device: {}; {} steps at context {}\n",
@@ -39,7 +39,7 @@ int demo(const Context& context) {
   for (const Backend backend : {Backend::fused, Backend::unfused}) {
     const std::string name(name_of(backend));
     config.attention = backend;
-    random::seed(args.seed);
+    random::seed(context.seed);
     const Gpt model(config, context.device, context.dtype);
     const size_t saved =
         attention_bytes_of_a_step(model, training.random_batch(options.batch, config.context, 0, 0));
@@ -49,8 +49,8 @@ int demo(const Context& context) {
     });
     const double val_loss = last.val_loss.value_or(0);
     if (backend == Backend::fused) {
-      text = tokenizer.decode(
-          generate(model, tokenizer.encode(prompt), {.tokens = 240, .temperature = 0.6, .seed = args.seed}));
+      text = tokenizer.decode(generate(model, tokenizer.encode(prompt),
+                                       {.tokens = 240, .temperature = 0.6, .seed = context.seed}));
     }
     if (args.json) {
       print_json({{"attention", name},

@@ -1,14 +1,19 @@
 // The command line. Exit codes: 0, 1 for an error, and 2 for wrong usage.
 #include <CLI/CLI.hpp>
 #include <climits>
+#include <csignal>
 
 #include "flashtape/train/cli/commands.h"
 #include "flashtape/train/cli/output.h"
+#include "flashtape/train/run/settings_table.h"
 
 namespace ft::cli {
 namespace {
 
+using detail::Setting;
 using Command = int (*)(const Context&);
+
+const std::string kModel = "preset form layers heads kv_heads width hidden vocab dropout batch";
 
 // Checks a value with one of the library's parsers.
 template <class Parse>
@@ -35,114 +40,142 @@ class Parser {
     add_train();
     add_sample();
     add_eval();
+    add_tokenize();
+    add_export();
     add_compare();
     add_attend();
     add_bench();
   }
 
   int run(int argc, char** argv) {
+    Settings settings;
     try {
       app_.parse(argc, argv);
+      settings = args_.settings.over(args_.config.empty() ? Settings() : Settings::load(args_.config));
+      if (command_ == train && !settings.out) throw CLI::RequiredError("--out");
+      if (command_ == train && !settings.data && !args_.resume) throw CLI::RequiredError("--data");
     } catch (const CLI::ParseError& error) {
       return app_.exit(error) == 0 ? 0 : 2;
     }
-    if (command_ != nullptr) return command_(Context(args_));
+    if (command_ != nullptr) return command_(Context(args_, settings));
     print_note(app_.help());
     return 2;
   }
 
  private:
-  // A command, with the flags that all of them take.
-  CLI::App& add(CLI::App& parent, const char* name, const char* help, Command command) {
+  template <class T>
+  static void add_setting(CLI::App& app, const Setting& setting, std::optional<T>& value) {
+    constexpr std::array kGroups{"Data", "Model", "Recipe", "Run", "Common options"};  // as Setting::Kind
+    std::string name = setting.name;
+    std::replace(name.begin(), name.end(), '_', '-');
+    const auto set = [&value, setting, name](const T& given) {
+      try {
+        setting.check(value.emplace(given));
+      } catch (const Error& error) {
+        throw CLI::ValidationError("--" + name, error.what());
+      }
+    };
+    const char* alias = name == "learning-rate" ? ",--lr" : name == "attention" ? ",--backend" : "";
+    CLI::Option* option = nullptr;
+    if constexpr (std::is_same_v<T, bool>) {
+      option = app.add_flag_function(
+          "--" + name + ",!--no-" + name, [set](int64_t n) { set(n > 0); }, setting.help);
+    } else {
+      option = app.add_option_function<T>("--" + name + alias, set, setting.help);
+    }
+    if (!setting.choices.empty()) option->type_name(std::string(setting.choices));
+    if (setting.kind == Setting::machine || app.get_name() == "train") option->group(kGroups[setting.kind]);
+  }
+
+  // A command, with the settings that all of them take and those that `names` lists; "*" is all.
+  CLI::App& add(CLI::App& parent, const char* name, const char* help, Command command,
+                const std::string& names) {
     CLI::App& app = *parent.add_subcommand(name, help)->callback([this, command] { command_ = command; });
-    const auto common = [](CLI::Option* option) { return option->group("Common options"); };
-    common(app.add_option("--device", args_.device, "Default: auto"))
-        ->check(CLI::IsMember({"auto", "cpu", "cuda"}));
-    common(app.add_option("--dtype", args_.dtype, "Default: bf16 on the GPU, f32 on the CPU"))
-        ->check(CLI::IsMember({"f32", "bf16", "f16", "f64"}));
-    common(app.add_option("--seed", args_.seed, "Default: 0"));
-    common(app.add_option("--threads", args_.threads, "CPU threads; default: all"))
-        ->check(CLI::Range(1, 1024));
-    common(app.add_option("--memory-limit", args_.memory_limit, "For tensors on the device, as 8GiB"))
-        ->check(parsed_by(memory::parse_bytes, ""));
-    common(app.add_flag("--deterministic", args_.deterministic, "Repeat bit for bit on the GPU too"));
-    common(app.add_flag("--json", args_.json, "One JSON object a line on stdout"));
+    detail::for_each_setting([&](const Setting& setting, auto field) {
+      const bool listed = (" " + names + " ").find(detail::join(' ', setting.name, ' ')) != std::string::npos;
+      if (listed || names == "*" || setting.kind == Setting::machine)
+        add_setting(app, setting, args_.settings.*field);
+    });
+    app.add_flag("--json", args_.json, "One JSON object a line on stdout")->group("Common options");
     return app;
   }
 
-  void add_backends(CLI::App& app, const std::string& names, bool several) {
-    CLI::Option* option =
-        app.add_option(names, args_.attention, "fused, unfused, tiled, flash2, flash3 or flash3-fp8");
-    option->check(parsed_by(parse_backend, ""));
-    if (!several) option->expected(1)->allow_extra_args(false);
+  void add_backends(CLI::App& app, const std::string& names) {
+    app.add_option(names, args_.backends, "Of fused, unfused, tiled, flash2, flash3 and flash3-fp8")
+        ->check(parsed_by(parse_backend, ""));
   }
 
-  void add_count(CLI::App& app, const char* name, std::optional<int>& value, const char* help,
-                 int least = 1) {
-    app.add_option(name, value, help)->check(at_least(least));
-  }
-
-  void add_dropout(CLI::App& app) { app.add_option("--dropout", args_.dropout, "A probability in [0, 1)"); }
-
-  void add_model(CLI::App& app, const std::string& default_preset) {
-    app.add_option("--preset", args_.preset, "Default: " + default_preset)
-        ->check(CLI::IsMember({"tiny", "small", "gpt2"}));
-    add_count(app, "--layers", args_.layers, "Instead of the preset's");
-    add_count(app, "--heads", args_.heads, "Instead of the preset's");
-    add_count(app, "--width", args_.width, "Instead of the preset's");
-    add_dropout(app);
+  void add_model_folder(CLI::App& app) {
+    app.add_option("--model", args_.model, "A run's folder, or a Hugging Face folder")->required();
+    app.get_option("--tokenizer")->description("A tokenizer.json, instead of the model's");
   }
 
   void add_demo() {
-    CLI::App& app = add(app_, "demo", "Train on built-in text with fused and unfused attention", demo);
-    add_count(app, "--steps", args_.steps, "For each of the two runs");
+    add(app_, "demo", "Train on built-in text with fused and unfused attention", demo, "steps");
   }
 
   void add_train() {
-    CLI::App& app = add(app_, "train", "Train a GPT on text files; the last tenth is held out", train);
-    app.add_option("--data", args_.data, "Text files")->required();
-    app.add_option("--out", args_.out, "The folder for the model")->required();
-    app.add_flag("--overwrite", args_.overwrite, "Replace a model that is already there");
-    app.add_option("--tokenizer", args_.tokenizer, "Default: char")->check(CLI::IsMember({"char", "byte"}));
-    add_model(app, "tiny");
-    add_count(app, "--context", args_.context, "Instead of the preset's");
-    add_count(app, "--batch", args_.batch, "Instead of the preset's");
-    add_count(app, "--steps", args_.steps, "Instead of the preset's");
-    add_count(app, "--warmup", args_.warmup, "Steps over which the learning rate rises", 0);
-    add_count(app, "--eval-every", args_.eval_every, "Steps between evaluating and saving; default: 250", 0);
-    app.add_option("--learning-rate,--lr", args_.learning_rate, "The peak; it falls to a tenth");
-    add_backends(app, "--attention", false);
+    CLI::App& app = add(app_, "train", "Train a GPT, from scratch or from a model", train, "*");
+    app.add_option("--config", args_.config, "A JSON file of settings, which flags override");
+    CLI::Option* resume =
+        app.add_flag("--resume", args_.resume, "Continue the run in --out, with its settings");
+    app.add_flag("--overwrite", args_.overwrite, "Replace the run in --out")->excludes(resume);
+    app.add_option("--stop-at", args_.stop_at, "Save and exit after this step")->check(at_least(1));
   }
 
   void add_sample() {
-    CLI::App& app = add(app_, "sample", "Generate text from a saved model", sample);
-    app.add_option("--model", args_.model, "A folder that train wrote")->required();
-    app.add_option("--prompt", args_.prompt, "The text to continue");
-    app.add_option("--tokens", args_.tokens, "How many to generate; default: 500")->check(at_least(0));
-    app.add_option("--temperature", args_.temperature, "0 is greedy; default: 0.8")
+    CLI::App& app = add(app_, "sample", "Generate text from a model", sample, "tokenizer attention");
+    add_model_folder(app);
+    SamplingOptions& o = args_.sampling;
+    app.add_option("--prompt", args_.prompts, "The text to continue; repeat the flag for several")
+        ->allow_extra_args(false);
+    app.add_option("--samples", args_.samples, "For each prompt; default: 1")
+        ->check(CLI::Range(1, 65536).description(""));
+    app.add_option("--tokens", o.tokens, "How many to generate; default: 500")->check(at_least(0));
+    app.add_option("--temperature", o.temperature, "0 is greedy; default: 0.8")
         ->check(CLI::Range(0.0, 1e6).description(""));
-    add_backends(app, "--attention", false);
+    app.add_option("--top-k", o.top_k, "Draw among this many of the likeliest")->check(at_least(0));
+    app.add_option("--top-p", o.top_p, "Draw among the likeliest that have this much probability")
+        ->check(CLI::Range(1e-9, 1.0).description(""));
+    app.add_flag("--stop-at-end", args_.stop_at_end, "Stop at the end-of-text token");
   }
 
   void add_eval() {
-    CLI::App& app = add(app_, "eval", "The mean loss of a saved model over a whole text", eval);
-    app.add_option("--model", args_.model, "A folder that train wrote")->required();
-    app.add_option("--data", args_.data, "Text files")->required();
-    add_count(app, "--batch", args_.batch, "Windows at a time");
-    add_backends(app, "--attention", false);
+    CLI::App& app = add(app_, "eval", "The mean loss of a model over a whole text", eval,
+                        "data encoding text_field tokenizer context batch attention");
+    add_model_folder(app);
+    app.get_option("--data")->required();
+  }
+
+  void add_tokenize() {
+    CLI::App& app = add(app_, "tokenize", "Encode text, to a token file or as a list of ids", tokenize,
+                        "data encoding text_field tokenizer vocab");
+    app.get_option("--data")->description("Text files, JSON Lines, or folders of them")->required();
+    app.get_option("--tokenizer")
+        ->description("A tokenizer.json or a model's folder; or char, byte or bpe")
+        ->required();
+    app.get_option("--vocab")->description("For bpe; default: 4096");
+    app.add_option("--out", args_.out, "A token file, NAME.bin; a new tokenizer goes to NAME.tokenizer.json");
+  }
+
+  void add_export() {
+    CLI::App& app = add(app_, "export", "Write a model as a Hugging Face folder", export_folder, "tokenizer");
+    add_model_folder(app);
+    app.add_option("--out", args_.out, "The folder to write")->required();
+    app.add_flag("--overwrite", args_.overwrite, "Replace an earlier export");
   }
 
   void add_compare() {
-    CLI::App& app = add(app_, "compare", "Memory and time of a training step with each attention", compare);
+    CLI::App& app =
+        add(app_, "compare", "Memory and time of a training step with each attention", compare, kModel);
     app.add_option("--context", args_.lengths, "Default: 256 512 1024 2048 4096")->check(at_least(1));
-    add_model(app, "tiny");
-    add_count(app, "--vocab", args_.vocab, "Instead of the preset's");
-    add_count(app, "--batch", args_.batch, "Default: 1");
-    add_backends(app, "--attention", true);
+    app.get_option("--batch")->description("Default: 1");
+    add_backends(app, "--attention");
   }
 
   void add_attend() {
-    CLI::App& app = add(app_, "attend", "One attention call on safetensors files", attend);
+    CLI::App& app =
+        add(app_, "attend", "One attention call on safetensors files", attend, "dropout attention");
     app.add_option("IN", args_.in, "Has q, k and v; and may have do, cu_seqlens_q and cu_seqlens_k")
         ->required();
     app.add_option("OUT", args_.out, "Gets o; m and l when fused; dq, dk and dv if IN has do")->required();
@@ -157,31 +190,23 @@ class Parser {
         ->expected(2)
         ->allow_extra_args(false);
     app.get_option("--dtype")->description("Default: the file's");
-    add_dropout(app);
-    add_backends(app, "--attention", false);
   }
 
   void add_bench() {
     CLI::App& bench =
         *app_.add_subcommand("bench", "Time attention, or a training step")->require_subcommand(1);
-    CLI::App& attention =
-        add(bench, "attention", "Forward and backward over a grid of shapes", bench_attention);
+    CLI::App& attention = add(bench, "attention", "Forward and backward over a grid of shapes",
+                              bench_attention, "batch heads dropout");
     attention.add_option("--seq", args_.lengths, "Sequence lengths")->check(at_least(1));
     attention.add_option("--dim", args_.dims, "Head sizes; default: 64 128")->check(CLI::Range(1, 256));
-    add_count(attention, "--batch", args_.batch, "Default: 16,384 tokens on the GPU, 4,096 on the CPU");
-    add_count(attention, "--heads", args_.heads, "Default: a width of 2,048 on the GPU, 256 on the CPU");
+    attention.get_option("--batch")->description("Default: 16,384 tokens on the GPU, 4,096 on the CPU");
+    attention.get_option("--heads")->description("Default: a width of 2,048 on the GPU, 256 on the CPU");
     attention.add_option("--calls", args_.calls, "In the CUDA graph; default: 10")->check(at_least(1));
-    add_dropout(attention);
-    add_backends(attention, "--backends,--attention", true);
+    add_backends(attention, "--backends,--attention");
 
-    CLI::App& step =
-        add(bench, "step", "Forward, backward, clipping and AdamW, with biases and no dropout", bench_step);
-    add_model(step, "gpt2");
-    add_count(step, "--context", args_.context, "Instead of the preset's");
-    add_count(step, "--vocab", args_.vocab, "Instead of the preset's");
-    add_count(step, "--batch", args_.batch, "Instead of the preset's");
+    CLI::App& step = add(bench, "step", "Forward, backward, clipping and AdamW, with biases and no dropout",
+                         bench_step, kModel + " context attention");
     step.add_option("--repeats", args_.repeats, "Default: 7")->check(at_least(1));
-    add_backends(step, "--backend,--attention", false);
   }
 
   CLI::App app_{"Flashtape trains small transformers, and shows what flash attention saves.", "flashtape"};
@@ -193,6 +218,7 @@ class Parser {
 }  // namespace ft::cli
 
 int main(int argc, char** argv) {
+  std::signal(SIGXFSZ, SIG_IGN);  // a limit on file sizes is then an error like a full disk
   try {
     return ft::cli::Parser().run(argc, argv);
   } catch (const std::exception& error) {

@@ -20,7 +20,10 @@ void print_to(std::FILE* stream, const std::string& text) {
 }  // namespace
 
 void print_line(const std::string& text) { print_to(stdout, text); }
-void print_note(const std::string& text) { print_to(stderr, text); }
+
+void print_note(const std::string& text) {
+  if (!text.empty()) print_to(stderr, text);
+}
 
 void print_json(const Fields& fields) {
   nlohmann::ordered_json object;
@@ -59,8 +62,9 @@ std::string format_seconds(double seconds) {
 
 std::string describe(const Gpt& model) {
   const GptConfig& c = model.config();
-  return fmt::format("{} layers, {} heads, width {}, context {}: {:.2f}M parameters in {}", c.layers, c.heads,
-                     c.width, c.context, static_cast<double>(model.parameters().element_count()) / 1e6,
+  return fmt::format("{} form, {} layers, {} heads, width {}, context {}: {:.2f}M parameters in {}",
+                     c.form == Form::gpt2 ? "GPT-2" : "Llama", c.layers, c.heads, c.width, c.context,
+                     static_cast<double>(model.parameters().element_count()) / 1e6,
                      name_of(model.parameters().dtype()));
 }
 

@@ -24,7 +24,7 @@ using Fields = std::vector<Field>;
 // Each erases the progress line first.
 void print_json(const Fields& fields);
 void print_line(const std::string& text);
-void print_note(const std::string& text);
+void print_note(const std::string& text);  // unless it is empty
 
 // One line that a terminal rewrites in place. Into a file or a pipe it is written every ten seconds.
 void show_progress(const std::string& text);

@@ -3,20 +3,27 @@
 
 #include "flashtape/train/cli/commands.h"
 #include "flashtape/train/cli/output.h"
+#include "flashtape/train/run/ingredients.h"
 
 namespace ft::cli {
 namespace {
 
-SavedModel load(const Context& context) {
-  return load_model(context.args.model, {context.device, context.dtype, context.backend()});
+SavedModel load(const Context& context, Device device, DType dtype) {
+  const std::optional<std::string>& name = context.settings.tokenizer;
+  SavedModel saved = load_model(context.args.model, {device, dtype, context.backend(), 0, !name});
+  if (name) saved.tokenizer = name == "byte" ? Tokenizer::bytes() : load_tokenizer(*name);
+  return saved;
 }
 
 // With no prompt, the model starts as it would after a line end, or else after its first token.
-std::vector<int32_t> start_of_line(const Tokenizer& tokenizer) {
-  for (int32_t id = 0; id < tokenizer.size(); ++id) {
-    if (tokenizer.piece(id) == "\n") return {id};
+std::vector<int32_t> encode_prompt(const Tokenizer& tokenizer, const std::string& prompt) {
+  int64_t dropped = 0;
+  std::vector<int32_t> ids = tokenizer.encode(prompt, &dropped);
+  print_note(detail::describe_dropped(dropped));
+  for (int32_t id = 0; ids.empty() && id < tokenizer.size(); ++id) {
+    if (tokenizer.piece(id) == "\n") ids = {id};
   }
-  return {0};
+  return ids.empty() ? std::vector{0} : ids;
 }
 
 void print_at_once(const std::string& text) {
@@ -28,26 +35,40 @@ void print_at_once(const std::string& text) {
 
 int sample(const Context& context) {
   const Arguments& args = context.args;
-  const SavedModel saved = load(context);
-  const auto prompt =
-      args.prompt.empty() ? start_of_line(saved.tokenizer) : saved.tokenizer.encode(args.prompt);
-  SamplingOptions options{.tokens = args.tokens, .temperature = args.temperature, .seed = args.seed};
-  if (args.json) {
-    const std::vector<int32_t> ids = generate(saved.model, prompt, options);
-    print_json({{"text", saved.tokenizer.decode(ids)}, {"ids", ids}});
+  const SavedModel saved = load(context, context.device, context.dtype);
+  if (!saved.tokenizer) fail("the model in ", args.model, " has no tokenizer; name one with --tokenizer");
+  const Tokenizer& tokenizer = *saved.tokenizer;
+  std::vector<std::vector<int32_t>> prompts;
+  for (const std::string& prompt : args.prompts)
+    prompts.insert(prompts.end(), args.samples, encode_prompt(tokenizer, prompt));
+  SamplingOptions options = args.sampling;
+  options.seed = context.seed;
+  options.vocab = tokenizer.size();
+  if (args.stop_at_end) options.stop_token = tokenizer.end_of_text();
+
+  if (prompts.size() == 1 && !args.json) {
+    StreamDecoder decoder(tokenizer);
+    options.on_token = [&](int, int32_t id) { print_at_once(decoder.add(id)); };
+    print_at_once(args.prompts[0]);
+    generate(saved.model, prompts[0], options);
+    print_line(decoder.finish());
     return 0;
   }
-  StreamDecoder decoder(saved.tokenizer);
-  options.on_token = [&](int32_t id) { print_at_once(decoder.add(id)); };
-  print_at_once(args.prompt);
-  generate(saved.model, prompt, options);
-  print_line(decoder.finish());
+  for (int index = 0; const std::vector<int32_t>& ids : generate_batch(saved.model, prompts, options)) {
+    const std::string text = tokenizer.decode(ids);
+    args.json ? print_json({{"text", text}, {"ids", ids}})
+              : print_line((index > 0 ? "--------\n" : "") + args.prompts[index / args.samples] + text);
+    ++index;
+  }
   return 0;
 }
 
 int eval(const Context& context) {
-  const SavedModel saved = load(context);
-  const Dataset data(saved.tokenizer.encode(context.text()));
+  const SavedModel saved = load(context, context.device, context.dtype);
+  const GptConfig& config = saved.model.config();
+  int64_t dropped = 0;
+  const Dataset data = context.corpus().dataset(saved.tokenizer, config.vocab, &dropped);
+  print_note(detail::describe_dropped(dropped));
   const detail::Stopwatch watch;
   const auto on_progress = [&](const Evaluation& so_far) {
     const double rate = static_cast<double>(so_far.tokens) / watch.seconds();
@@ -55,15 +76,32 @@ int eval(const Context& context) {
                               data.size() - 1, so_far.loss, rate,
                               memory::format_bytes(memory::usage(context.device).peak),
                               format_seconds(static_cast<double>(data.size() - so_far.tokens) / rate)));
+    return true;
   };
-  const int batch = context.args.batch.value_or(std::max(1, 4096 / saved.model.config().context));
-  const Evaluation result = evaluate(saved.model, data, {.batch = batch, .on_progress = on_progress});
+  const int window = context.settings.context.value_or(config.context);
+  const int batch = context.settings.batch.value_or(std::max(1, 4096 / window));
+  const Evaluation result =
+      evaluate(saved.model, data, {.batch = batch, .context = window, .on_progress = on_progress});
   if (context.args.json) {
     print_json({{"loss", result.loss}, {"tokens", result.tokens}});
   } else {
     print_line(fmt::format("loss {:.4f} (perplexity {:.2f}) over {} tokens", result.loss,
                            std::exp(result.loss), result.tokens));
   }
+  return 0;
+}
+
+int export_folder(const Context& context) {
+  const std::string& out = context.args.out;
+  require(context.args.overwrite || !(holds_model(out) || std::filesystem::exists(out + "/config.json")), out,
+          " already holds a model; choose another --out, or pass --overwrite");
+  const SavedModel saved = load(context, Device::cpu, DType::f32);
+  export_model(out, saved);
+  const std::string form(name_of(saved.model.config().form));
+  context.args.json
+      ? print_json({{"out", out}, {"model_type", form}, {"tokenizer", saved.tokenizer.has_value()}})
+      : print_line(fmt::format("Wrote a {} model{} to {}; transformers loads it with from_pretrained", form,
+                               saved.tokenizer ? " and its tokenizer" : "", out));
   return 0;
 }
 

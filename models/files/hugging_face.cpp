@@ -1,0 +1,153 @@
+// One list says which view of our parameters each of transformers' tensors is. Reading copies into those
+// views, and writing copies out of them.
+#include "flashtape/models/files/hugging_face.h"
+
+#include "flashtape/models/files/files.h"
+#include "flashtape/models/files/hugging_face_config.h"
+#include "flashtape/models/files/json.h"
+#include "flashtape/models/files/safetensors.h"
+#include "flashtape/models/files/weights.h"
+
+namespace ft {
+namespace {
+
+using namespace detail;
+
+constexpr const char* kWeights = "model.safetensors";
+constexpr const char* kIndex = "model.safetensors.index.json";
+constexpr const char* kHead = "lm_head.weight";
+
+// By their names in transformers, less the prefix of the form.
+class Views {
+ public:
+  explicit Views(const Gpt& model) : config_(model.config()) {
+    for (const Parameters::Entry& entry : model.parameters().entries())
+      ours_[entry.name] = without_padding(config_, entry.name, entry.master);
+    config_.form == Form::gpt2 ? list_gpt2() : list_llama();
+    if (!config_.tied) theirs[kHead] = ours_.at("head.weight");
+  }
+
+  std::map<std::string, Tensor> theirs;
+
+ private:
+  void list_gpt2() {
+    // Their linear weights are [in, out], and every layer has a bias.
+    const auto layer = [&](const std::string& their, const std::string& our) {
+      const Tensor& weight = ours_.at(our + ".weight");
+      theirs[their + ".weight"] = weight.transpose(0, -1);
+      theirs[their + ".bias"] = config_.bias ? ours_.at(our + ".bias") : Tensor::zeros({weight.dim(0)});
+    };
+    theirs["wte.weight"] = ours_.at("tokens.weight");
+    theirs["wpe.weight"] = ours_.at("positions.weight");
+    layer("ln_f", "final_norm");
+    for (int i = 0; i < config_.layers; ++i) {
+      const std::string their = join("h.", i, "."), our = join("block", i, ".");
+      layer(their + "ln_1", our + "attention_norm");
+      layer(their + "attn.c_attn", our + "qkv");
+      layer(their + "attn.c_proj", our + "attention_out");
+      layer(their + "ln_2", our + "mlp_norm");
+      layer(their + "mlp.c_fc", our + "mlp_up");
+      layer(their + "mlp.c_proj", our + "mlp_down");
+    }
+  }
+
+  void list_llama() {
+    // Their layer is `rows` of the outputs of ours, from `first` on; by default, all.
+    const auto layer = [&](const std::string& their, const std::string& our, int first = 0, int rows = 0) {
+      for (const char* kind : {".weight", ".bias"}) {
+        if (!ours_.contains(our + kind)) continue;
+        const Tensor& whole = ours_.at(our + kind);
+        theirs[their + kind] = rows == 0 ? whole : whole.slice(0, first, first + rows);
+      }
+    };
+    const int q = config_.heads * config_.head_size, kv = config_.kv_heads * config_.head_size;
+    layer("embed_tokens", "tokens");
+    layer("norm", "final_norm");
+    for (int i = 0; i < config_.layers; ++i) {
+      const std::string their = join("layers.", i, "."), our = join("block", i, ".");
+      layer(their + "input_layernorm", our + "attention_norm");
+      layer(their + "self_attn.q_proj", our + "qkv", 0, q);
+      layer(their + "self_attn.k_proj", our + "qkv", q, kv);
+      layer(their + "self_attn.v_proj", our + "qkv", q + kv, kv);
+      layer(their + "self_attn.o_proj", our + "attention_out");
+      layer(their + "post_attention_layernorm", our + "mlp_norm");
+      layer(their + "mlp.gate_proj", our + "mlp_up", 0, config_.hidden);
+      layer(their + "mlp.up_proj", our + "mlp_up", config_.hidden, config_.hidden);
+      layer(their + "mlp.down_proj", our + "mlp_down");
+    }
+  }
+
+  const GptConfig& config_;
+  std::map<std::string, Tensor> ours_;
+};
+
+std::string prefix_of(Form form) { return form == Form::gpt2 ? "transformer." : "model."; }
+
+// Buffers that are no weights, and a tied head that was stored twice.
+bool ignored(const std::string& name, const GptConfig& config) {
+  return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||
+         name.ends_with("rotary_emb.inv_freq") || (config.tied && name == kHead);
+}
+
+std::vector<Path> weight_files(const Path& folder) {
+  if (present(folder / kWeights)) return {folder / kWeights};
+  require(present(folder / kIndex), "there is no ", kWeights, " in ", folder.string(),
+          present(folder / "pytorch_model.bin") ? "; PyTorch's own format is not read" : "");
+  const std::string text = read_small_file(folder / kIndex);
+  return explaining("cannot read " + (folder / kIndex).string(), [&] {
+    const Json index = parse_json(text);
+    std::vector<Path> files;
+    for (const Json& shard : index.at("weight_map")) {
+      const Path name = shard.get<std::string>();
+      require(name == name.filename(), "the shard ", excerpt(shard), " is not in the same folder");
+      if (std::ranges::find(files, folder / name) == files.end()) files.push_back(folder / name);
+    }
+    return files;
+  });
+}
+
+}  // namespace
+
+Gpt read_hugging_face(const Path& folder, const LoadOptions& options) {
+  const std::string text = read_small_file(folder / "config.json");
+  GptConfig config = explaining("cannot load " + (folder / "config.json").string(),
+                                [&] { return parse_hugging_face_config(text); });
+  config.attention = options.attention;
+  config.dropout = options.dropout;
+  const std::vector<Path> paths = weight_files(folder);
+  const std::vector<SafetensorsFile> files(paths.begin(), paths.end());
+
+  return explaining("cannot load " + folder.string(), [&] {
+    int64_t elements = 0;
+    for (const SafetensorsFile& file : files) {
+      for (const auto& [name, entry] : file.entries()) elements += entry.shape.numel();
+    }
+    require_enough_weights(config, elements);
+    Gpt model = Gpt::blank(config, options.device, options.dtype);
+    Views views(model);
+    const std::string prefix = prefix_of(config.form);
+    for (const SafetensorsFile& file : files) {
+      for (const auto& [name, entry] : file.entries()) {
+        if (ignored(name, config)) continue;
+        const auto view = views.theirs.extract(name.starts_with(prefix) ? name.substr(prefix.size()) : name);
+        require(!view.empty(), "its config has no place for the tensor '", name, "'");
+        file.read_into(name, view.mapped());
+      }
+    }
+    if (!views.theirs.empty()) fail("it has no '", views.theirs.begin()->first, "'");
+    model.parameters().refresh();
+    return model;
+  });
+}
+
+void write_hugging_face(const Path& folder, const Gpt& model, std::optional<int32_t> end_of_text) {
+  Safetensors file;
+  const Views views(model);
+  for (const auto& [name, view] : views.theirs)
+    file.tensors[name == kHead ? name : prefix_of(model.config().form) + name] = view;
+  make_folder(folder);
+  write_safetensors(folder / kWeights, file);
+  write_small_file(folder / "config.json", hugging_face_config(model.config(), end_of_text));
+}
+
+}  // namespace ft

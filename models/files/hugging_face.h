@@ -1,0 +1,30 @@
+// The GPT-2 and Llama folders of Hugging Face's transformers: config.json, and weights in safetensors.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include "flashtape/models/gpt.h"
+
+namespace ft {
+
+struct LoadOptions {
+  Device device = Device::cpu;
+  DType dtype = DType::f32;
+  Backend attention = Backend::fused;
+  double dropout = 0;          // for further training
+  bool with_tokenizer = true;  // for load_model: false leaves a tokenizer.json unread
+};
+
+// From the text of a config.json. What the model would not compute as transformers does is refused by name.
+GptConfig parse_hugging_face_config(std::string_view json);
+
+// The weights may be in one file or in shards, and in any floating dtype.
+Gpt read_hugging_face(const std::filesystem::path& folder, const LoadOptions& options = {});
+
+// Writes config.json and the master weights. A GPT-2 without biases gets zeros for them.
+void write_hugging_face(const std::filesystem::path& folder, const Gpt& model,
+                        std::optional<int32_t> end_of_text = {});
+
+}  // namespace ft

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <iconv.h>
+
+#include "flashtape/models/files/files.h"
+
+namespace ft::detail {
+
+// Reads a file or a pipe, piece by piece, as UTF-8 with "\n" line ends and no byte-order mark. A mark
+// decides the encoding; without one it is `encoding` (any that iconv knows), or UTF-8 if that is empty.
+class TextReader {
+ public:
+  // `advice` ends the message about bytes that are not text in that encoding.
+  TextReader(Path path, std::string encoding, std::string advice);
+
+  // Appends some whole characters. False at the end of the file.
+  bool read(std::string& text);
+  std::string read_all(size_t most_bytes);
+
+  // The encoding that the start of a file announces, or "".
+  static std::string marked_encoding(std::string_view start);
+
+ private:
+  struct CloseConverter {
+    void operator()(iconv_t converter) const { iconv_close(converter); }
+  };
+
+  void fill();
+  size_t convert(std::string& text);
+  size_t validate(std::string& text) const;
+  [[noreturn]] void refuse(const char* what, size_t at) const;
+
+  Path path_;
+  std::string encoding_, advice_;
+  File file_;
+  std::unique_ptr<void, CloseConverter> converter_;  // null for UTF-8
+  std::string bytes_;                                // read, and not yet decoded
+  uint64_t offset_ = 0;                              // of those in the file
+  bool ended_ = false, at_start_ = true, after_return_ = false;
+};
+
+}  // namespace ft::detail

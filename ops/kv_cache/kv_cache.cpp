@@ -1,0 +1,150 @@
+#include "flashtape/ops/kv_cache/kv_cache.h"
+
+#include <bit>
+#include <map>
+#include <numeric>
+#include <set>
+
+#include "flashtape/ops/kv_cache/pages.h"
+
+namespace ft {
+
+using namespace detail;
+
+namespace {
+
+void move_tokens(const CachePages& pages, const Tensor& k, const Tensor& v, const int32_t* positions, int b) {
+  dispatch_floating(k.dtype(), [&]<class T>() {
+    const MoveTokens<T> formula{pages, strided(k), strided(v), static_cast<int>(k.dim(1)), positions, b};
+    run_as<T>(k.device(), Each<MoveTokens<T>>{k.numel(), formula});
+  });
+}
+
+}  // namespace
+
+KvCache::KvCache(const KvCacheOptions& options)
+    : options_(options), page_size_(options.page_size > 0 ? options.page_size : options.capacity) {
+  const KvCacheOptions& o = options;
+  require(std::min({o.layers, o.sequences, o.kv_heads, o.dim, o.capacity}) >= 1 && o.pages >= 0 &&
+              o.capacity <= BandedMatrix::kMaxSize && is_floating(o.dtype),
+          "KvCache: the sizes must be positive, the capacity at most 2^29, and the dtype floating");
+  require(o.page_size == 0 || (o.page_size >= 16 && std::has_single_bit(static_cast<unsigned>(o.page_size))),
+          "KvCache: the page size must be a power of two from 16, got ", o.page_size);
+  const int64_t pages = o.pages > 0 ? o.pages : o.sequences * ceil_div<int64_t>(o.capacity, page_size_);
+  const Scope scope("kv_cache");
+  pool_ = Tensor::empty({o.layers, 2, pages, o.kv_heads, page_size_, o.dim}, o.dtype, o.device);
+  sequences_.resize(o.sequences);
+  users_.resize(pages);
+  free_.resize(pages);
+  std::iota(free_.rbegin(), free_.rend(), 0);
+}
+
+const KvCache::Sequence& KvCache::at(int sequence) const {
+  require(0 <= sequence && sequence < options_.sequences, "KvCache: there is no sequence ", sequence, " of ",
+          options_.sequences);
+  return sequences_[sequence];
+}
+
+int32_t KvCache::take_page() {
+  const int32_t page = free_.back();
+  free_.pop_back();
+  users_[page] = 1;
+  return page;
+}
+
+void KvCache::require_room(const std::vector<int>& sequences, int tokens) const {
+  require(tokens >= 1 && !sequences.empty(), "KvCache: a step needs at least one sequence and one token");
+  require(std::set(sequences.begin(), sequences.end()).size() == sequences.size(),
+          "KvCache: a step names a sequence twice");
+  int64_t needed = 0;
+  std::map<int32_t, int> leaving;  // a shared page's last user keeps it
+  for (const int index : sequences) {
+    const Sequence& s = at(index);
+    require(tokens <= options_.capacity - s.length, "KvCache: sequence ", index, " is full: it has ",
+            s.length, " of ", options_.capacity, " tokens, and cannot take ", tokens, " more");
+    needed += ceil_div<int64_t>(s.length + tokens, page_size_) - std::ssize(s.pages);
+    if (s.length % page_size_ != 0 && ++leaving[s.pages.back()] < users_[s.pages.back()]) ++needed;
+  }
+  require(needed <= free_pages(), "KvCache: it is full: the step needs ", needed, " pages, and ",
+          free_pages(), " are free");
+}
+
+void KvCache::extend(const std::vector<int>& sequences, int tokens) {
+  require_room(sequences, tokens);
+  std::vector<int32_t> positions;
+  int64_t width = 0;
+  lengths_.clear();
+  for (const int index : sequences) {
+    Sequence& s = sequences_[index];
+    if (const int used = s.length % page_size_; used != 0 && users_[s.pages.back()] > 1) {  // copy on write
+      const int32_t shared = std::exchange(s.pages.back(), take_page());
+      --users_[shared];
+      pool_.select(2, s.pages.back()).slice(3, 0, used).copy_from(pool_.select(2, shared).slice(3, 0, used));
+    }
+    for (int t = 0; t < tokens; ++t) positions.push_back(s.length++);
+    while (std::ssize(s.pages) * page_size_ < s.length) s.pages.push_back(take_page());
+    width = std::max(width, std::ssize(s.pages));
+    lengths_.push_back(s.length);
+  }
+  std::vector<int32_t> table;
+  for (const int index : sequences) {
+    const std::vector<int32_t>& pages = sequences_[index].pages;
+    table.insert(table.end(), pages.begin(), pages.end());
+    table.resize(table.size() + width - pages.size());
+  }
+  block_table_ = Tensor::from(table, {std::ssize(sequences), width}, options_.device);
+  positions_ = Tensor::from(positions, {std::ssize(sequences), tokens}, options_.device);
+}
+
+Tensor KvCache::attend(int layer, const Tensor& q, const Tensor& k, const Tensor& v,
+                       AttentionOptions options) {
+  require(0 <= layer && layer < options_.layers, "KvCache: there is no layer ", layer);
+  require(positions_.defined(), "KvCache: a step starts with extend()");
+  require_alike("KvCache", pool_, k);
+  const Shape shape{positions_.dim(0), positions_.dim(1), options_.kv_heads, options_.dim};
+  require(k.shape() == shape && q.rank() == 4 && q.dim(1) == shape[1], "KvCache: this step has k and v of ",
+          shape, " and as many queries, got k ", k.shape(), " and q ", q.shape());
+  require(options.dropout == 0 && options.causal != Causal::top_left,
+          "KvCache: attention has no dropout here, and is aligned bottom-right");
+  options.causal = Causal::bottom_right;
+  make_problem(q, k, v, options);  // checks the rest
+
+  const Tensor both = pool_.select(0, layer);
+  const CachePages pages{both.select(0, 0).mutable_raw(),
+                         both.select(0, 1).mutable_raw(),
+                         block_table_.data<int32_t>(),
+                         block_table_.dim(1),
+                         options_.kv_heads,
+                         page_size_,
+                         options_.dim};
+  move_tokens(pages, k, v, positions_.data<int32_t>(), 0);
+  if (std::ranges::max(lengths_) == shape[1]) return attention(q, k, v, options).value();
+
+  // Several tokens after a past: the work is in the products, so the past can be gathered first.
+  Tensor o = Tensor::like(q);
+  for (int b = 0; b < shape[0]; ++b) {
+    const Tensor keys = Tensor::empty(shape.with(0, 1).with(1, lengths_[b]), k.dtype(), k.device());
+    const Tensor values = Tensor::like(keys);
+    move_tokens(pages, keys, values, nullptr, b);
+    o.slice(0, b, b + 1).copy_from(attention(q.slice(0, b, b + 1), keys, values, options).value());
+  }
+  return o;
+}
+
+void KvCache::fork(int from, int to) {
+  const Sequence source = at(from);
+  at(to);  // checks the index before anything changes
+  for (const int32_t page : source.pages) ++users_[page];
+  release(to);
+  sequences_[to] = source;
+}
+
+void KvCache::release(int sequence) {
+  for (const int32_t page : at(sequence).pages) {
+    if (--users_[page] == 0) free_.push_back(page);
+  }
+  sequences_[sequence] = {};
+  positions_ = {};  // the step may have had these pages
+}
+
+}  // namespace ft

@@ -1,0 +1,18 @@
+// Rotary position embeddings (RoPE), which pair element i of a head with element i + D / 2.
+#pragma once
+
+#include <optional>
+
+#include "flashtape/autograd/var.h"
+
+namespace ft {
+
+// For i32 positions [...], f32 (or f64) [..., D]: the cosines of position * theta^(-2 i / D), then the sines.
+// One table serves every layer whose activations have this dtype.
+Tensor rotary_table(const Tensor& positions, int64_t dim, double theta, DType dtype);
+
+// Turns the heads of x [B, T, H, D] by a table for [B, T], [1, T] or [T] positions. With `heads`, the heads
+// from there on pass unchanged, as the values of a packed QKV must. Saves only the table.
+Var rotate(const Var& x, const Tensor& table, std::optional<int64_t> heads = {});
+
+}  // namespace ft

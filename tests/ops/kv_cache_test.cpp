@@ -1,0 +1,99 @@
+#include "support.h"
+
+using namespace test;
+
+namespace {
+
+// Follows a cache with the plain keys and values of each sequence.
+struct Mirror {
+  explicit Mirror(const KvCacheOptions& options, int query_heads)
+      : cache(options), heads(query_heads), keys(options.sequences), values(keys) {
+    for (int s = 0; s < options.sequences; ++s) release(s);
+  }
+
+  Tensor draw(int64_t batch, int tokens, int head_count) const {
+    const KvCacheOptions& o = cache.options();
+    return random::normal({batch, tokens, head_count, o.dim}, 1, o.dtype, o.device);
+  }
+  void release(int s) {
+    cache.release(s);
+    keys[s] = values[s] = draw(1, 0, cache.options().kv_heads);
+  }
+  void fork(int from, int to) {
+    cache.fork(from, to);
+    keys[to] = keys[from], values[to] = values[from];
+  }
+
+  void step(const std::vector<int>& sequences, int tokens, const AttentionOptions& options = {}) {
+    const int64_t batch = std::ssize(sequences);
+    const Tensor q = draw(batch, tokens, heads), k = draw(batch, tokens, cache.options().kv_heads),
+                 v = draw(batch, tokens, cache.options().kv_heads);
+    cache.extend(sequences, tokens);
+    const Tensor o = cache.attend(cache.options().layers - 1, q, k, v, options);
+    for (int b = 0; b < batch; ++b) {
+      const int s = sequences[b];
+      keys[s] = concat({keys[s], k.slice(0, b, b + 1)}, 1).value();
+      values[s] = concat({values[s], v.slice(0, b, b + 1)}, 1).value();
+      const auto exact = [](const Tensor& x) { return x.to(Device::cpu).to(DType::f64); };
+      AttentionOptions plain = options;
+      plain.causal = Causal::bottom_right, plain.backend = Backend::unfused;
+      const auto expected = attention(exact(q.slice(0, b, b + 1)), exact(keys[s]), exact(values[s]), plain)
+                                .value()
+                                .to_vector<double>();
+      const double tolerance =
+          (q.dtype() == DType::f32 ? 16 : 1) * epsilon_of(q.dtype()) * scale_of(expected);
+      CHECK(largest_difference(o.select(0, b).to_vector<double>(), expected) <= tolerance);
+    }
+  }
+
+  KvCache cache;
+  int heads;
+  std::vector<Tensor> keys, values;
+};
+
+}  // namespace
+
+// The tests fill fresh memory with NaN, so every unused slot has one.
+DEVICE_TEST("a KV cache gives plain attention through random appends, forks and releases") {
+  Dice dice(11);
+  for (int trial = 0; trial < 24; ++trial) {
+    const int kv_heads = dice.between(1, 3);
+    Mirror mirror({.layers = 2,
+                   .sequences = 3,
+                   .kv_heads = kv_heads,
+                   .dim = dice.pick({5, 32, 64, 80, 128, 256}),
+                   .capacity = 5001,
+                   .page_size = dice.pick({0, 16, 64}),
+                   .dtype = dice.pick({DType::f32, DType::bf16, DType::f16}),
+                   .device = device},
+                  kv_heads * dice.pick({1, 1, 4, 19}));
+    INFO("trial ", trial);
+    if (mirror.heads <= 4) mirror.step({0}, dice.between(1, 600));
+    for (int turn = 0; turn < 10; ++turn) {
+      const int s = dice.between(0, 2), other = (s + dice.between(1, 2)) % 3;
+      if (dice.one_in(4)) mirror.fork(s, other);
+      if (dice.one_in(12)) mirror.release(other);
+      mirror.step(dice.one_in(3) ? std::vector{s} : std::vector{s, other},
+                  dice.one_in(3) ? dice.between(2, 40) : 1,
+                  {.window = {dice.one_in(3) ? dice.between(0, 300) : -1, -1}});
+    }
+  }
+}
+
+DEVICE_TEST("a full KV cache refuses before any write, and shared pages are counted once") {
+  Mirror mirror({.sequences = 3, .dim = 8, .capacity = 40, .page_size = 16, .pages = 4, .device = device}, 1);
+  KvCache& cache = mirror.cache;
+  mirror.step({0}, 36);
+  mirror.fork(0, 1);
+  mirror.fork(0, 2);
+  CHECK(cache.free_pages() == 1);
+  CHECK_ERROR(cache.extend({0}, 5), "sequence 0 is full");
+  CHECK_ERROR(cache.extend({0, 1, 2}, 1), "needs 2 pages, and 1 are free");
+  CHECK((cache.length(0) == 36 && cache.length(2) == 36 && cache.free_pages() == 1));
+  mirror.release(2);
+  mirror.step({0, 1}, 1);
+  mirror.release(0);
+  CHECK(cache.free_pages() == 1);
+  mirror.release(1);
+  CHECK(cache.free_pages() == 4);
+}

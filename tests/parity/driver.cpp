@@ -1,0 +1,27 @@
+// flashtape_parity MODEL IN OUT: the logits of IN's `ids` [B, T], and then the losses of one AdamW step on
+// each of its `batches` [steps, B, T + 1], if it has them. All in f32.
+#include <flashtape/flashtape.h>
+
+#include <iostream>
+
+int main(int argc, char** argv) try {
+  ft::require(argc == 4, "usage: flashtape_parity MODEL IN OUT");
+  const ft::Gpt model = ft::load_model(argv[1], {.device = ft::best_device()}).model;
+  const auto in = ft::read_safetensors(argv[2]).tensors;
+  ft::Safetensors out{{{"logits", model.logits(in.at("ids")).value()}}};
+  if (in.contains("batches")) {
+    const ft::Tensor& batches = in.at("batches");
+    const ft::Tensor losses = out.tensors["losses"] = ft::Tensor::empty({batches.dim(0)});
+    ft::AdamW optimizer(model.parameters(), {.learning_rate = 1e-4});
+    for (int step = 0; step < batches.dim(0); ++step) {
+      const ft::Tensor batch = batches.select(0, step);
+      const int64_t end = batch.dim(1);
+      losses.select(0, step).copy_from(
+          ft::train_step(model, optimizer, {batch.slice(1, 0, end - 1), batch.slice(1, 1, end)}));
+    }
+  }
+  ft::write_safetensors(argv[3], out);
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
+}

@@ -1,0 +1,155 @@
+"""Loading, training, generating and exporting, against transformers."""
+
+import json
+import subprocess
+
+import pytest
+import torch
+import transformers
+from program import MODELS, PROGRAM, ROOT, attempt, downloaded, run
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+TEXT = (ROOT / "docs" / "architecture.md").read_text()
+PROMPT = "In 1815, the city of"
+SMALL_GPT2 = {"n_layer": 2, "n_head": 2, "n_embd": 32, "n_positions": 40, "vocab_size": 300}
+SMALL_LLAMA = {
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "vocab_size": 300,
+}
+
+
+def theirs(folder):
+    model, info = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    assert not info["missing_keys"] and not info["mismatched_keys"]
+    return model.eval()
+
+
+def ours(folder, scratch, **tensors):
+    save_file({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, scratch / "in")
+    subprocess.run(
+        [PROGRAM.with_name("flashtape_parity"), folder, scratch / "in", scratch / "out"], check=True
+    )
+    return load_file(scratch / "out")
+
+
+def largest_difference(a, b):
+    assert a.shape == b.shape
+    difference = (a - b).abs().max().item()
+    print(f"largest difference {difference:.2g}")
+    return difference
+
+
+def adamw_losses(model, batches):
+    groups = [
+        {"params": [p for p in model.parameters() if (p.dim() == 2) == matrix], "weight_decay": 0.1 * matrix}
+        for matrix in (True, False)
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=1e-4, betas=(0.9, 0.99), fused=True)
+    losses = []
+    for batch in batches:
+        loss = torch.nn.functional.cross_entropy(
+            model(batch[:, :-1]).logits.flatten(0, 1), batch[:, 1:].flatten()
+        )
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.detach())
+    return torch.stack(losses)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_real_model_gives_the_same_logits_tokens_and_losses(tmp_path, name):
+    folder = downloaded(name)
+    model, tokenizer = theirs(folder), AutoTokenizer.from_pretrained(folder)
+    batches = torch.tensor(tokenizer.encode(TEXT)[: 10 * 2 * 25]).view(10, 2, 25)
+    ids = batches[:4].reshape(2, 100)
+    found = ours(folder, tmp_path, ids=ids, batches=batches)
+    with torch.no_grad():
+        assert largest_difference(found["logits"], model(ids).logits) < 1e-3
+
+    prompt = tokenizer(PROMPT, return_tensors="pt")
+    expected = model.generate(**prompt, max_new_tokens=50, do_sample=False)[0, -50:].tolist()
+    sampled = run("sample", "--model", folder, "--prompt", PROMPT, "--tokens", 50, "--temperature", 0)
+    assert sampled == {"ids": expected, "text": tokenizer.decode(expected)}
+
+    run("export", "--model", folder, "--out", tmp_path / "exported")
+    with torch.no_grad():
+        assert largest_difference(found["logits"], theirs(tmp_path / "exported")(ids).logits) < 1e-3
+    assert AutoTokenizer.from_pretrained(tmp_path / "exported").encode(TEXT) == tokenizer.encode(TEXT)
+
+    assert largest_difference(found["losses"], adamw_losses(model, batches)) < 1e-3
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        transformers.GPT2Config(
+            **SMALL_GPT2, activation_function="gelu", n_inner=40, tie_word_embeddings=False
+        ),
+        transformers.LlamaConfig(**SMALL_LLAMA, num_key_value_heads=2, head_dim=16, rope_theta=500.0),
+        transformers.LlamaConfig(**SMALL_LLAMA, attention_bias=True, mlp_bias=True, tie_word_embeddings=True),
+    ],
+    ids=["gpt2", "llama", "llama with biases"],
+)
+def test_a_random_model_in_bf16_shards_gives_the_same_logits(tmp_path, config):
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config).to(torch.bfloat16)
+    for parameter in model.parameters():
+        parameter.data += 0.2 * torch.randn_like(parameter)
+    model.save_pretrained(tmp_path / "model", max_shard_size="20KB")
+    assert (tmp_path / "model" / "model.safetensors.index.json").exists()
+    ids = torch.randint(300, (2, 40))
+    assert (
+        largest_difference(
+            ours(tmp_path / "model", tmp_path, ids=ids)["logits"], theirs(tmp_path / "model")(ids).logits
+        )
+        < 1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--tokenizer char",
+        "--tokenizer byte --bias --no-tied",
+        "--tokenizer bpe --vocab 400 --form llama --kv-heads 2",
+    ],
+)
+def test_transformers_loads_a_model_trained_from_scratch(tmp_path, flags):
+    sizes = "--layers 2 --width 32 --context 32 --steps 30 --warmup 3 --lr 1e-2"
+    run("train", "--data", ROOT / "docs", "--out", tmp_path / "run", *sizes.split(), *flags.split())
+    run("export", "--model", tmp_path / "run", "--out", tmp_path / "exported")
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "exported")
+    ids = run("tokenize", "--tokenizer", tmp_path / "run", "--data", ROOT / "docs" / "architecture.md")["ids"]
+    assert tokenizer.encode(TEXT) == ids and tokenizer.decode(ids) == TEXT
+    ids = torch.tensor(ids[:64]).view(2, 32)
+    assert (
+        largest_difference(
+            ours(tmp_path / "run", tmp_path, ids=ids)["logits"], theirs(tmp_path / "exported")(ids).logits
+        )
+        < 1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("config", "change", "message"),
+    [
+        (transformers.GPT2Config(**SMALL_GPT2), {"scale_attn_weights": False}, "scale_attn_weights"),
+        (transformers.GPT2Config(**SMALL_GPT2), {"activation_function": "relu"}, "activation_function"),
+        (transformers.GPT2Config(**SMALL_GPT2), {"n_layer": 1}, "no place for the tensor"),
+        (transformers.GPT2Config(**SMALL_GPT2), {"n_embd": 512}, "its config needs over"),
+        (transformers.LlamaConfig(**SMALL_LLAMA), {"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
+        (transformers.LlamaConfig(**SMALL_LLAMA), {"model_type": "mistral"}, "mistral"),
+    ],
+)
+def test_what_would_compute_something_else_is_refused(tmp_path, config, change, message):
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    result = attempt("sample", "--model", tmp_path)
+    assert result.returncode == 1 and message in result.stderr

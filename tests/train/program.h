@@ -1,0 +1,49 @@
+// Runs the program, which is built beside the tests.
+#pragma once
+
+#include <sys/wait.h>
+
+#include <nlohmann/json.hpp>
+
+#include "support.h"
+
+namespace test {
+
+using Json = nlohmann::json;
+
+inline std::vector<Json> json_lines(const std::string& text) {
+  std::vector<Json> result;
+  std::istringstream lines(text);
+  for (std::string line; std::getline(lines, line);) result.push_back(Json::parse(line));
+  return result;
+}
+
+struct Outcome {
+  int code;
+  std::string out, errors;
+
+  std::vector<Json> rows() const {
+    REQUIRE_MESSAGE(code == 0, errors);
+    return json_lines(out);
+  }
+  bool failed(int with_code, const std::string& saying) const {
+    return code == with_code && errors.find(saying) != std::string::npos;
+  }
+};
+
+inline Outcome run_in(const TempFolder& folder, const std::string& arguments,
+                      const std::string& launcher = "") {
+  const std::string program = std::filesystem::read_symlink("/proc/self/exe").replace_filename("flashtape");
+  const std::string command =
+      "cd '" + folder / "" + "' && " + launcher + " '" + program + "' " + arguments + " >.out 2>.errors";
+  const int status = std::system(command.c_str());
+  return {WEXITSTATUS(status), bytes_of(folder / ".out"), bytes_of(folder / ".errors")};
+}
+
+// A launcher that sends the program a signal, some seconds after its first line of output.
+inline std::string signalling(const std::string& signal, double delay = 0) {
+  return "rm -f .out; sh -c '(until [ -s .out ]; do kill -0 $$ || exit; sleep 0.01; done; sleep " +
+         std::to_string(delay) + "; kill -" + signal + R"( $$) & exec "$0" "$@"')";
+}
+
+}  // namespace test

@@ -1,0 +1,97 @@
+#include "flashtape/train/data/dataset.h"
+
+#include "flashtape/core/kernel.h"
+#include "flashtape/core/philox.h"
+#include "flashtape/models/files/files.h"
+
+namespace ft {
+
+Dataset::Dataset(std::vector<int32_t> tokens) : end_(std::ssize(tokens)) {
+  read_ = std::make_shared<Read>([all = std::move(tokens)](int64_t first, std::span<int32_t> out) {
+    std::copy_n(all.begin() + first, out.size(), out.begin());
+  });
+}
+
+Dataset Dataset::mapped(std::vector<TokenFile> shards) {
+  Dataset result;
+  std::vector<int64_t> starts;
+  starts.reserve(shards.size());
+  for (const TokenFile& shard : shards)
+    starts.push_back(std::exchange(result.end_, result.end_ + shard.size()));
+  result.read_ =
+      std::make_shared<Read>([starts, all = std::move(shards)](int64_t first, std::span<int32_t> out) {
+        for (size_t s = std::ranges::upper_bound(starts, first) - starts.begin() - 1; !out.empty(); ++s) {
+          const int64_t count = std::min(std::ssize(out), starts[s] + all[s].size() - first);
+          all[s].read(first - starts[s], out.first(count));
+          out = out.subspan(count);
+          first += count;
+        }
+      });
+  return result;
+}
+
+Dataset Dataset::part(int64_t begin, int64_t end) const {
+  require(0 <= begin && begin <= end && end <= size(), "[", begin, ", ", end, ") is not a part of ", size(),
+          " tokens");
+  Dataset result = *this;
+  result.begin_ = begin_ + begin;
+  result.end_ = begin_ + end;
+  return result;
+}
+
+std::pair<Dataset, Dataset> Dataset::split(double fraction) const {
+  require(0 <= fraction && fraction <= 1, "split: the fraction must be from 0 to 1, got ", fraction);
+  const auto middle = static_cast<int64_t>(static_cast<double>(size()) * (1 - fraction));
+  return {part(0, middle), part(middle, size())};
+}
+
+// Up to 4 Mi tokens, that is all of them.
+uint32_t Dataset::fingerprint() const {
+  constexpr int64_t kPlaces = 1024, kMostAtAPlace = 4096;
+  const int64_t count = size(), spacing = count / kPlaces + 1;
+  uint32_t crc = detail::crc32c(&count, sizeof(count));
+  std::vector<int32_t> tokens;
+  for (int64_t at = 0; at < count; at += spacing) {
+    tokens.resize(std::min({kMostAtAPlace, spacing, count - at}));
+    (*read_)(begin_ + at, tokens);
+    crc = detail::crc32c(tokens.data(), tokens.size() * sizeof(int32_t), crc);
+  }
+  return crc;
+}
+
+Batch Dataset::random_batch(int batch, int context, uint64_t seed, int64_t step) const {
+  require(batch >= 1 && context >= 1, "a batch needs a positive size and context, got ", batch, " and ",
+          context);
+  require(size() > context, "a context of ", context, " needs at least ", context + 1,
+          " tokens, but there are ", size());
+  const detail::Philox philox(detail::Philox(~seed).bits64(step));  // ~seed: apart from the model's numbers
+  std::vector<int64_t> starts(batch);
+  for (int b = 0; b < batch; ++b) starts[b] = static_cast<int64_t>(philox.bits64(b) % (size() - context));
+  return gather(starts, context);
+}
+
+int64_t Dataset::window_count(int context) const {
+  require(context >= 1, "a window needs a positive context, got ", context);
+  return size() < 2 ? 0 : detail::ceil_div(size() - 1, context);
+}
+
+Batch Dataset::windows(int context, int64_t first, int64_t count, int64_t every) const {
+  require(first >= 0 && count >= 1 && every >= 1 && first + (count - 1) * every < window_count(context),
+          "windows: there are only ", window_count(context));
+  std::vector<int64_t> starts(count);
+  for (int64_t i = 0; i < count; ++i) starts[i] = (first + i * every) * context;
+  return gather(starts, static_cast<int>(std::min<int64_t>(context, size() - 1)));
+}
+
+Batch Dataset::gather(const std::vector<int64_t>& starts, int context) const {
+  const Shape shape{std::ssize(starts), context};
+  Batch batch{Tensor::zeros(shape, DType::i32), Tensor::full(shape, -1, DType::i32)};
+  for (int64_t b = 0; b < shape[0]; ++b) {
+    const int64_t length = std::min<int64_t>(context, size() - 1 - starts[b]);
+    (*read_)(begin_ + starts[b], std::span(batch.inputs.mutable_data<int32_t>() + b * context, length));
+    (*read_)(begin_ + starts[b] + 1, std::span(batch.targets.mutable_data<int32_t>() + b * context, length));
+  }
+  return batch;
+}
+
+}  // namespace ft

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <string>
+#include <string_view>
+
+namespace ft {
+
+struct TextOptions {
+  // Of files that have no byte-order mark: any name that iconv knows, as "gbk" or "latin1". By default,
+  // UTF-8.
+  std::string encoding{};
+  std::string text_field = "text";  // of JSON Lines
+};
+
+// A file's text as UTF-8 with "\n" line ends and no byte-order mark. Bytes that are not text in its encoding
+// get an error with the file and the offset. The limit is 1 GiB.
+std::string read_text(const std::filesystem::path& path, const TextOptions& options = {});
+
+// Calls `on_text` with the text field of each line of a JSON Lines file, which may be of any size. Empty
+// lines are skipped. The limit for a line is 256 MiB.
+void read_json_lines(const std::filesystem::path& path, const TextOptions& options,
+                     const std::function<void(std::string_view)>& on_text);
+
+}  // namespace ft

@@ -1,0 +1,51 @@
+// nanoGPT's token files are bare uint16. llm.c's have a header of 256 int32 (a magic number, a version, the
+// count, and zeros), and then uint16 or uint32.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <span>
+
+namespace ft {
+namespace detail {
+class AtomicFile;
+}
+
+// A file of either kind, mapped into memory: only the pages that are read are loaded.
+class TokenFile {
+ public:
+  // Ids from `vocab` on are an error when they are read.
+  TokenFile(std::filesystem::path path, int vocab);
+
+  int64_t size() const { return size_; }
+  void read(int64_t first, std::span<int32_t> out) const;
+
+ private:
+  void read_header(uint64_t bytes);
+
+  std::filesystem::path path_;
+  int vocab_;
+  std::shared_ptr<const std::byte> mapping_;
+  const std::byte* tokens_ = nullptr;
+  int64_t size_ = 0;
+  bool wide_ = false;
+};
+
+// Writes llm.c's kind: uint16 if the vocabulary fits, else uint32. The file appears on commit(), whole.
+class TokenFileWriter {
+ public:
+  TokenFileWriter(const std::filesystem::path& path, int vocab);
+  ~TokenFileWriter();
+
+  void add(std::span<const int32_t> ids);
+  int64_t size() const { return size_; }
+  void commit();
+
+ private:
+  std::unique_ptr<detail::AtomicFile> file_;
+  int vocab_;
+  int64_t size_ = 0;
+};
+
+}  // namespace ft

@@ -1,0 +1,16 @@
+// The parts of model.safetensors that saved models and a run's checkpoints share.
+#pragma once
+
+#include "flashtape/models/files/safetensors.h"
+#include "flashtape/train/run/saved_model.h"
+
+namespace ft::detail {
+
+constexpr const char* kModelFile = "model.safetensors";
+constexpr std::string_view kOptimizerPrefix = "optimizer/";  // of the tensors that only a checkpoint has
+
+Safetensors contents_of(const SavedModel& saved);
+// Its errors do not name the file.
+SavedModel restore(const SafetensorsFile& file, const LoadOptions& options);
+
+}  // namespace ft::detail

@@ -1,0 +1,54 @@
+// A training run that lives in a folder:
+//   model.safetensors        the last checkpoint: a saved model, with the optimiser's state and the settings
+//   best/model.safetensors   the model with the lowest held-out loss
+//   resolved-config.json, metrics.jsonl, and a TensorBoard event file
+#pragma once
+
+#include <memory>
+
+#include "flashtape/train/run/saved_model.h"
+#include "flashtape/train/run/settings.h"
+
+namespace ft {
+
+enum class Start : uint8_t {
+  fresh,      // refuses a folder that holds a model
+  overwrite,  // replaces it, at the first checkpoint
+  resume,     // continues it exactly, with its own settings but for those that are given
+};
+
+struct RunHooks {
+  std::function<void(const std::string&)> on_note{};  // what a person should know: a skipped file, say
+  std::function<void(const TrainReport&)> on_report{};
+  std::function<void(const Evaluation&)> on_evaluation{};
+  std::function<bool(int step)> should_stop{};  // asked after each step; then the run saves and returns
+};
+
+struct RunSummary {
+  TrainReport last;
+  std::optional<double> best_val_loss{};
+  int best_step = 0;
+  bool finished = false;
+};
+
+class Run {
+ public:
+  // Locks the folder `settings.out`, and makes ready the data, the tokenizer and the model.
+  explicit Run(const Settings& settings, Start start = Start::fresh, RunHooks hooks = {});
+  ~Run();
+
+  // If a loss or a gradient is not finite, or the disk is full, it throws and the last checkpoint stays.
+  RunSummary train();
+
+  const Settings& settings() const;  // resolved
+  const SavedModel& saved() const;
+  const Dataset& training() const;
+  const Dataset& held_out() const;
+  int steps_done() const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace ft

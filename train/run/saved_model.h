@@ -1,0 +1,28 @@
+// A saved model is a folder with one file, model.safetensors: the master weights, and in its metadata the
+// format's version, the config, the tokenizer and a checksum. One file can be replaced atomically.
+#pragma once
+
+#include <filesystem>
+
+#include "flashtape/models/files/hugging_face.h"
+#include "flashtape/train/tokenizer/tokenizer.h"
+
+namespace ft {
+
+struct SavedModel {
+  Gpt model;
+  std::optional<Tokenizer> tokenizer{};  // a model that was trained on token files may have none
+};
+
+// Makes the folder if needed, and replaces any model in it.
+void save_model(const std::filesystem::path& folder, const SavedModel& saved);
+// From a folder that save_model or a run wrote, or from a Hugging Face folder.
+SavedModel load_model(const std::filesystem::path& folder, const LoadOptions& options = {});
+// From a tokenizer.json, or from either kind of folder.
+Tokenizer load_tokenizer(const std::filesystem::path& path);
+bool holds_model(const std::filesystem::path& folder);
+
+// Writes a folder that transformers loads, with the tokenizer. It replaces an earlier export, but not a run.
+void export_model(const std::filesystem::path& folder, const SavedModel& saved);
+
+}  // namespace ft

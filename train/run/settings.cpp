@@ -1,0 +1,121 @@
+#include "flashtape/models/files/files.h"
+#include "flashtape/models/files/json.h"
+#include "flashtape/train/run/settings_table.h"
+
+namespace ft {
+namespace {
+
+using namespace detail;
+
+template <class T>
+T read_value(const Json& value) {
+  if constexpr (std::is_same_v<T, int>) return static_cast<int>(natural(value, INT32_MAX));
+  if constexpr (std::is_same_v<T, uint64_t>)
+    require(value.is_number_unsigned(), "expected a whole number from 0");
+  if constexpr (std::is_same_v<T, std::vector<std::string>>) {
+    if (value.is_string()) return {value.get<std::string>()};
+  }
+  return value.get<T>();
+}
+
+// Calls f(setting, value) for each setting that is a member of the model's config, or of the recipe.
+template <class Given, class Config, class F>
+void pair_with_model(Given& s, Config& c, const F& f) {
+  f(s.layers, c.layers), f(s.heads, c.heads), f(s.kv_heads, c.kv_heads), f(s.width, c.width),
+      f(s.hidden, c.hidden);
+  f(s.context, c.context), f(s.vocab, c.vocab), f(s.bias, c.bias), f(s.tied, c.tied);
+  f(s.rope_theta, c.rope_theta), f(s.dropout, c.dropout);
+}
+
+template <class Given, class Options, class F>
+void pair_with_recipe(Given& s, Options& o, const F& f) {
+  f(s.steps, o.steps), f(s.batch, o.batch), f(s.accumulate, o.accumulate), f(s.context, o.context);
+  f(s.warmup, o.warmup_steps), f(s.final_rate_fraction, o.final_rate_fraction), f(s.seed, o.seed);
+  f(s.eval_every, o.eval_every), f(s.log_every, o.log_every);
+  f(s.learning_rate, o.optimizer.learning_rate), f(s.beta1, o.optimizer.beta1), f(s.beta2, o.optimizer.beta2);
+  f(s.weight_decay, o.optimizer.weight_decay), f(s.clip, o.optimizer.clip);
+}
+
+constexpr auto kOverride = [](const auto& setting, auto& value) { value = setting.value_or(value); };
+
+}  // namespace
+
+Settings Settings::from_json(std::string_view text) {
+  return explaining("the config is unusable", [&] {
+    Json json = parse_json(text);
+    require(json.is_object(), "expected one JSON object");
+    Settings result;
+    for_each_setting([&]<class T>(const Setting& setting, Maybe<T> Settings::*field) {
+      if (const Json& value = member(json, setting.name); !value.is_null())
+        explaining(setting.name, [&] { setting.check((result.*field).emplace(read_value<T>(value))); });
+      json.erase(setting.name);
+    });
+    if (json.empty()) return result;
+    std::string keys;
+    for_each_setting(
+        [&](const Setting& setting, auto) { keys += join(keys.empty() ? "" : ", ", setting.name); });
+    fail("the key ", excerpt(json.begin().key()), " is unknown. The keys are ", keys);
+  });
+}
+
+Settings Settings::load(const Path& path) {
+  const std::string text = read_small_file(path);
+  return explaining("cannot load " + path.string(), [&] { return from_json(text); });
+}
+
+std::string Settings::to_json() const {
+  nlohmann::ordered_json json = nlohmann::ordered_json::object();
+  for_each_setting([&](const Setting& setting, auto field) {
+    if (this->*field) json[setting.name] = *(this->*field);
+  });
+  return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
+}
+
+Settings Settings::over(const Settings& base) const {
+  Settings result = *this;
+  for_each_setting([&](const Setting&, auto field) {
+    if (!(result.*field)) result.*field = base.*field;
+  });
+  return result;
+}
+
+Settings::Compute Settings::apply() const {
+  const std::string name = device.value_or("auto");
+  const Device where =
+      name == "auto" && dtype == "f64" ? Device::cpu : parse_device(name);  // only it has f64
+  if (threads) set_thread_count(*threads);
+  if (memory_limit) memory::set_limit(where, memory::parse_bytes(*memory_limit));
+  if (deterministic) set_deterministic(*deterministic);
+  random::seed(seed.value_or(0));
+  return {where, parse_dtype(dtype.value_or(where == Device::cuda ? "bf16" : "f32"))};
+}
+
+GptConfig Settings::model(std::string_view default_preset) const {
+  GptConfig config = GptConfig::preset(preset.value_or(std::string(default_preset)));
+  config.form = parse_form(form.value_or("gpt2"));
+  config.bias = config.bias && config.form == Form::gpt2;
+  config.attention = parse_backend(attention.value_or("fused"));
+  pair_with_model(*this, config, kOverride);
+  return config.resolved();
+}
+
+TrainOptions Settings::recipe(std::string_view default_preset) const {
+  constexpr TrainOptions kFineTuning{
+      .steps = 500, .batch = 4, .optimizer = {.learning_rate = 1e-4, .beta2 = 0.95}, .warmup_steps = 20};
+  TrainOptions options =
+      init && !preset ? kFineTuning : TrainOptions::preset(preset.value_or(std::string(default_preset)));
+  pair_with_recipe(*this, options, kOverride);
+  return options;
+}
+
+TextOptions Settings::text() const { return {encoding.value_or(""), text_field.value_or("text")}; }
+
+void Settings::record(const GptConfig& config, const TrainOptions& options) {
+  const auto keep = [](auto& setting, const auto& value) { setting = setting.value_or(value); };
+  pair_with_recipe(*this, options, keep);
+  pair_with_model(*this, config, keep);
+  keep(form, std::string(name_of(config.form)));
+  keep(attention, std::string(name_of(config.attention)));
+}
+
+}  // namespace ft

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "flashtape/train/data/text_file.h"
+#include "flashtape/train/trainer.h"
+
+namespace ft {
+
+// What flags and config files can say. A key is named as its member, and a flag the same with dashes.
+// What is left unset takes the preset's value, or a default.
+struct Settings {
+  template <class T>
+  using Maybe = std::optional<T>;
+
+  Maybe<std::vector<std::string>> data{}, val_data{};
+  Maybe<std::string> out{}, init{}, tokenizer{}, encoding{}, text_field{};
+
+  Maybe<std::string> preset{}, form{};
+  Maybe<int> layers{}, heads{}, kv_heads{}, width{}, hidden{}, context{}, vocab{};
+  Maybe<bool> bias{}, tied{};
+  Maybe<double> rope_theta{}, dropout{};
+  Maybe<std::string> attention{};
+
+  Maybe<int> steps{}, batch{}, accumulate{}, warmup{}, eval_every{}, checkpoint_every{}, log_every{};
+  Maybe<double> learning_rate{}, final_rate_fraction{}, beta1{}, beta2{}, weight_decay{}, clip{};
+
+  Maybe<std::string> device{}, dtype{}, memory_limit{};
+  Maybe<int> threads{};
+  Maybe<uint64_t> seed{};
+  Maybe<bool> deterministic{};
+
+  // One JSON object. A key that is unknown, or a value that does not fit its key, is refused.
+  static Settings from_json(std::string_view text);
+  static Settings load(const std::filesystem::path& path);
+  std::string to_json() const;
+  // These, and where they are unset, those of `base`.
+  Settings over(const Settings& base) const;
+
+  struct Compute {
+    Device device;
+    DType dtype;  // by default, bf16 on the GPU and f32 on the CPU
+  };
+  // Sets the process's threads, memory limit, determinism and seed.
+  Compute apply() const;
+
+  GptConfig model(std::string_view default_preset = "tiny") const;
+  // With `init` and no preset, it is a recipe for fine-tuning.
+  TrainOptions recipe(std::string_view default_preset = "tiny") const;
+  TextOptions text() const;
+  // Sets what is unset from what it came to.
+  void record(const GptConfig& config, const TrainOptions& options);
+};
+
+}  // namespace ft

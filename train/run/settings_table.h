@@ -1,0 +1,103 @@
+// The one list of settings, from which come the flags, the keys of config files, and their checks.
+#pragma once
+
+#include "flashtape/train/run/settings.h"
+
+namespace ft::detail {
+
+struct Setting {
+  enum Kind {
+    data,
+    shape,  // of the model: a run or a loaded model has it for good
+    recipe,
+    bookkeeping,  // changes no weight
+    machine,
+  };
+
+  const char* name;
+  Kind kind;
+  const char* help;
+  double least = 0, most = INT32_MAX;  // of a number
+  std::string_view choices{};          // of a string, if not any
+  void (*parse)(const std::string&) = nullptr;
+
+  // Throws what is wrong with a value, without naming the setting.
+  template <class T>
+  void check(const T& value) const {
+    if constexpr (std::is_same_v<T, int> || std::is_same_v<T, double>) {
+      if (most == INT32_MAX) require(value >= least, "expected ", least, " or more, got ", value);
+      require(least <= value && value <= most, "expected a number from ", least, " to ", most, ", got ",
+              value);
+    } else if constexpr (std::is_same_v<T, std::string>) {
+      require(!value.empty(), "it is empty");
+      require(choices.empty() || join('|', choices, '|').find('|' + value + '|') != std::string::npos,
+              "expected ", choices, ", got '", value, "'");
+      if (parse != nullptr) parse(value);
+    }
+  }
+};
+
+// Calls f(setting, member) for each.
+template <class F>
+void for_each_setting(const F& f) {
+  using enum Setting::Kind;
+  using S = Settings;
+  const auto one_of = [](const char* name, Setting::Kind kind, const char* help, const char* choices) {
+    return Setting{.name = name, .kind = kind, .help = help, .choices = choices};
+  };
+  const auto parsed = [](const char* name, Setting::Kind kind, const char* help,
+                         void (*parse)(const std::string&)) {
+    return Setting{.name = name, .kind = kind, .help = help, .parse = parse};
+  };
+  f({"data", data, "Text files, JSON Lines, token files (.bin), or folders of them"}, &S::data);
+  f({"val_data", data, "Held-out data; default: the last tenth of the data"}, &S::val_data);
+  f({"encoding", data, "Of text with no byte-order mark, as gbk or latin1; default: UTF-8"}, &S::encoding);
+  f({"text_field", data, "Of JSON Lines; default: text"}, &S::text_field);
+  f({"out", bookkeeping, "The run's folder"}, &S::out);
+  f({"init", shape, "Start from the weights in a run's or a Hugging Face folder"}, &S::init);
+  f({"tokenizer", shape, "char, byte, bpe, or a tokenizer.json; default: the model's, or char"},
+    &S::tokenizer);
+
+  f(one_of("preset", recipe, "Sizes and a recipe, which other flags change", "tiny|small|gpt2"), &S::preset);
+  f(one_of("form", shape, "llama has RoPE, RMSNorm and SwiGLU; default: gpt2", "gpt2|llama"), &S::form);
+  f({"layers", shape, "Blocks", 1}, &S::layers);
+  f({"heads", shape, "Query heads", 1}, &S::heads);
+  f({"kv_heads", shape, "Key and value heads, in the Llama form; default: as many", 1}, &S::kv_heads);
+  f({"width", shape, "Of the residual stream", 1}, &S::width);
+  f({"hidden", shape, "Of the MLP; default: 4 x width, or 8/3 x in the Llama form", 1}, &S::hidden);
+  f({"vocab", shape, "Tokens: for bpe (default: 4096), or where there is no tokenizer", 1}, &S::vocab);
+  f({"bias", shape, "Biases in linear layers and layer norms"}, &S::bias);
+  f({"tied", shape, "The head is the token embedding; default: on"}, &S::tied);
+  f({"rope_theta", shape, "Default: 10000", 1e-3, 1e18}, &S::rope_theta);
+  f({"context", recipe, "Tokens in a window", 1}, &S::context);
+  f({"dropout", recipe, "A probability", 0, 0.999}, &S::dropout);
+  f(parsed("attention", recipe, "fused, unfused, tiled, flash2, flash3 or flash3-fp8",
+           [](const std::string& name) { parse_backend(name); }),
+    &S::attention);
+
+  f({"steps", recipe, "Of the optimiser, in the whole run", 1}, &S::steps);
+  f({"batch", recipe, "Windows at a time", 1}, &S::batch);
+  f({"accumulate", recipe, "Batches to a step; default: 1", 1}, &S::accumulate);
+  f({"learning_rate", recipe, "At its peak", 0, 1e38}, &S::learning_rate);
+  f({"warmup", recipe, "Steps over which the learning rate rises"}, &S::warmup);
+  f({"final_rate_fraction", recipe, "Of the peak, at the last step; default: 0.1", 0, 1},
+    &S::final_rate_fraction);
+  f({"beta1", recipe, "AdamW's; default: 0.9", 0, 1}, &S::beta1);
+  f({"beta2", recipe, "AdamW's", 0, 1}, &S::beta2);
+  f({"weight_decay", recipe, "On matrices; default: 0.1"}, &S::weight_decay);
+  f({"clip", recipe, "The gradients' largest norm, or 0 for any; default: 1"}, &S::clip);
+  f({"eval_every", bookkeeping, "Steps between held-out losses, or 0; default: 250"}, &S::eval_every);
+  f({"checkpoint_every", bookkeeping, "Steps between checkpoints, or 0; default: 250"}, &S::checkpoint_every);
+  f({"log_every", bookkeeping, "Steps between rows of metrics; default: 10", 1}, &S::log_every);
+
+  f(one_of("device", machine, "Default: auto", "auto|cpu|cuda"), &S::device);
+  f(one_of("dtype", machine, "Default: bf16 on the GPU, f32 on the CPU", "f32|bf16|f16|f64"), &S::dtype);
+  f({"seed", machine, "Default: 0"}, &S::seed);
+  f({"threads", machine, "CPU threads; default: all", 1, 1024}, &S::threads);
+  f(parsed("memory_limit", machine, "For tensors on the device, as 8GiB",
+           [](const std::string& text) { memory::parse_bytes(text); }),
+    &S::memory_limit);
+  f({"deterministic", machine, "Repeat bit for bit on the GPU too"}, &S::deterministic);
+}
+
+}  // namespace ft::detail
