@@ -3,8 +3,8 @@
 
     tokenizer_speed.py TOKENIZER_JSON TEXT...
 
-Our time is the whole command's: loading the tokenizer, reading, encoding and writing. The package's is that of
-encode_batch_fast alone, on pieces of 100 lines, so that it uses every core.
+Our time is the whole command's: loading the tokenizer, reading, encoding and writing. The package's is
+that of encode_batch_fast alone, on pieces of 100 lines, so that it uses every core.
 """
 
 import random
