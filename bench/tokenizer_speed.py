@@ -34,6 +34,7 @@ def best_seconds(work: Callable[[], object], repeats: int) -> float:
 def ours(scratch: Path, text: str, tokenizer: str, repeats: int = 3) -> float:
     (scratch / "a.txt").write_text(text)
     command = [str(PROGRAM), "tokenize", "--tokenizer", tokenizer, "--data", "a.txt", "--out", "a.bin"]
+    command.append("--overwrite")
     return best_seconds(
         partial(subprocess.run, command, cwd=scratch, check=True, capture_output=True), repeats
     )

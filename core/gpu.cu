@@ -93,7 +93,7 @@ const Properties& properties() {
     require_available();
     const cudaDeviceProp device = device_properties();
     return Properties{device.name, device.major * 10 + device.minor, device.multiProcessorCount,
-                      size_t(device.l2CacheSize)};
+                      size_t(device.l2CacheSize), device.sharedMemPerBlockOptin};
   }();
   return result;
 }

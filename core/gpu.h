@@ -16,6 +16,7 @@ struct Properties {
   int capability;  // 90 for Hopper
   int multiprocessors;
   size_t l2_bytes;
+  size_t shared_bytes;  // that a block can have
 };
 
 // Empty if there is a usable GPU.

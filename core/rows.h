@@ -46,9 +46,10 @@ struct Rows {
   int64_t count;
   int width;
   Formula formula;
+  int64_t passes = 1;  // roughly, over a row: whether threads are worth it
 
   void cpu() const {
-    parallel_for(count, width, [&](int64_t begin, int64_t end) { run_range(begin, end); });
+    parallel_for(count, width * passes, [&](int64_t begin, int64_t end) { run_range(begin, end); });
   }
   void cuda() const;
 
@@ -60,9 +61,9 @@ struct Rows {
 
 // Runs `formula` on each row (the last dimension) of a tensor like `x`.
 template <class Formula>
-void for_each_row(const Tensor& x, const Formula& formula) {
+void for_each_row(const Tensor& x, const Formula& formula, int64_t passes = 1) {
   require(x.dim(-1) <= INT_MAX / 2, "a row can have at most 2^30 elements, got ", x);
-  const Rows<Formula> kernel{x.shape().numel(0, x.rank() - 1), static_cast<int>(x.dim(-1)), formula};
+  const Rows<Formula> kernel{x.shape().numel(0, x.rank() - 1), static_cast<int>(x.dim(-1)), formula, passes};
   run_as<typename Formula::Element>(x.device(), kernel);
 }
 

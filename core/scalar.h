@@ -142,6 +142,23 @@ FT_HOST_DEVICE float exp(float x) {
 #endif
 }
 
+// Unless kExact, the GPU's own, which has 11 bits.
+template <bool kExact = true, class R>
+FT_HOST_DEVICE R tanh(R x) {
+#ifdef __CUDA_ARCH__
+  if constexpr (kExact) return tanhf(x);
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  if constexpr (std::is_same_v<R, double>) return std::tanh(x);
+  // Near 0, where the exponential form cancels, Lambert's continued fraction.
+  const R y = x * x, far = 1 - 2 / (exp(2 * std::abs(x)) + 1);
+  return y < 1   ? x - x * y * (3465 + y * (189 + y)) / (10395 + y * (4725 + y * (210 + y)))
+         : x < 0 ? -far
+                 : far;
+#endif
+}
+
 template <class R>
 FT_HOST_DEVICE R sigmoid(R x) {
 #ifdef __CUDA_ARCH__

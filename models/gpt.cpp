@@ -64,10 +64,24 @@ Gpt::Block Gpt::make_block(int index, double deviation) {
       {parameters_, name + ".mlp_down", c.hidden, c.width, c.bias, residual}};
 }
 
+// i32 [T] or [B, T].
+Tensor Gpt::positions_of(const Tensor& inputs, Pass& pass) const {
+  if (pass.cache != nullptr) return pass.cache->positions();
+  if (!pass.document_start) return Tensor::range(inputs.dim(1), device());
+  std::vector<int32_t> positions, starts;
+  for (int32_t at = 0; const int32_t id : inputs.to_vector<int32_t>()) {
+    if (id == pass.document_start || at % inputs.dim(1) == 0) starts.push_back(at);
+    positions.push_back(at++ - starts.back());
+  }
+  starts.push_back(static_cast<int32_t>(positions.size()));
+  pass.documents.emplace(starts, device());
+  return Tensor::from(positions, inputs.shape(), device());
+}
+
 // [B, T] to [B, T, C]. GPT-2 adds positions here; Llama turns q and k by them in every block.
 Var Gpt::embed(const Tensor& inputs, Pass& pass) const {
   const Var x = embedding(tokens_, inputs, config_.vocab);
-  const Tensor positions = pass.cache ? pass.cache->positions() : Tensor::range(inputs.dim(1), device());
+  const Tensor positions = positions_of(inputs, pass);
   if (config_.form == Form::gpt2) return x + embedding(positions_, positions);
   pass.rotations = rotary_table(positions, config_.head_size, config_.rope_theta, x.dtype());
   return x;
@@ -78,8 +92,12 @@ Var Gpt::attend(int layer, const Var& x, const Pass& pass) const {
   const int64_t b = x.dim(0), t = x.dim(1), heads = config_.heads, kv_heads = config_.kv_heads;
   Var qkv = reshape(blocks_[layer].qkv(x), {b, t, heads + 2 * kv_heads, config_.head_size});
   if (config_.form == Form::llama) qkv = rotate(qkv, pass.rotations, heads + kv_heads);
-  const AttentionOptions options{
-      .causal = Causal::bottom_right, .dropout = pass.dropout, .backend = config_.attention};
+  const AttentionOptions options{.causal = Causal::bottom_right,
+                                 .dropout = pass.dropout,
+                                 .backend = config_.attention,
+                                 .query_sequences = pass.documents,
+                                 .key_sequences = pass.documents};
+  if (pass.documents) qkv = reshape(qkv, qkv.shape().without(0).with(0, b * t));
   const auto part = [&](int64_t first, int64_t count) { return qkv.value().slice(2, first, first + count); };
   const Var o = pass.cache ? pass.cache->attend(layer, part(0, heads), part(heads, kv_heads),
                                                 part(heads + kv_heads, kv_heads), options)
@@ -107,18 +125,19 @@ Var Gpt::features(const Tensor& inputs, Pass pass) const {
   return final_norm_(x);
 }
 
-Var Gpt::loss(const Tensor& inputs, const Tensor& targets, const Pass& pass) const {
+Var Gpt::mean_loss(const Tensor& inputs, const Tensor& targets, const Pass& pass) const {
   const Var x = features(inputs, pass);
   const Scope scope("head");
   return cross_entropy(linear(x, head_), targets, config_.vocab);
 }
 
-Var Gpt::loss(const Tensor& inputs, const Tensor& targets) const {
-  return loss(inputs, targets, {.dropout = config_.dropout});
+Var Gpt::loss(const Tensor& inputs, const Tensor& targets, std::optional<int32_t> document_start) const {
+  return mean_loss(inputs, targets, {config_.dropout, document_start});
 }
 
-Var Gpt::evaluation_loss(const Tensor& inputs, const Tensor& targets) const {
-  return loss(inputs, targets, {});
+Var Gpt::evaluation_loss(const Tensor& inputs, const Tensor& targets,
+                         std::optional<int32_t> document_start) const {
+  return mean_loss(inputs, targets, {0, document_start});
 }
 
 Var Gpt::logits(const Tensor& inputs, bool last_only, const Pass& pass) const {

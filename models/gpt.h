@@ -18,9 +18,12 @@ class Gpt {
   static Gpt blank(const GptConfig& config, Device device = Device::cpu, DType dtype = DType::f32);
 
   // The mean cross-entropy of predicting `targets`, with dropout. Negative targets do not count.
-  Var loss(const Tensor& inputs, const Tensor& targets) const;
+  // Each `document_start` token in the inputs starts a sequence of its own: positions count from it, and
+  // attention does not cross it.
+  Var loss(const Tensor& inputs, const Tensor& targets, std::optional<int32_t> document_start = {}) const;
   // The same without dropout.
-  Var evaluation_loss(const Tensor& inputs, const Tensor& targets) const;
+  Var evaluation_loss(const Tensor& inputs, const Tensor& targets,
+                      std::optional<int32_t> document_start = {}) const;
   // [B, T, vocab], without dropout; or with `last_only`, [B, 1, vocab].
   Var logits(const Tensor& inputs, bool last_only = false) const;
 
@@ -44,7 +47,9 @@ class Gpt {
   // What the blocks of one forward pass share.
   struct Pass {
     double dropout = 0;
+    std::optional<int32_t> document_start{};
     KvCache* cache = nullptr;
+    std::optional<Sequences> documents{};
     Tensor rotations{};
   };
 
@@ -53,12 +58,13 @@ class Gpt {
   Norm make_norm(const std::string& name);
   Block make_block(int index, double deviation);
 
+  Tensor positions_of(const Tensor& inputs, Pass& pass) const;
   Var embed(const Tensor& inputs, Pass& pass) const;
   Var attend(int layer, const Var& x, const Pass& pass) const;
   Var mlp(const Block& block, const Var& x) const;
   Var features(const Tensor& inputs, Pass pass) const;
   Var logits(const Tensor& inputs, bool last_only, const Pass& pass) const;
-  Var loss(const Tensor& inputs, const Tensor& targets, const Pass& pass) const;
+  Var mean_loss(const Tensor& inputs, const Tensor& targets, const Pass& pass) const;
 
   GptConfig config_;
   Parameters parameters_;

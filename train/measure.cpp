@@ -1,5 +1,7 @@
 #include "flashtape/train/measure.h"
 
+#include <numeric>
+
 #include "flashtape/autograd/tape.h"
 #include "flashtape/core/gpu.h"
 #include "flashtape/ops/attention/problem.h"
@@ -26,13 +28,13 @@ double median_ms(const Work& work, Device device, double warmup_seconds, int rep
   return (times[(repeats - 1) / 2] + times[repeats / 2]) / 2;
 }
 
-double kernel_ms(const Work& work, const AttentionSetup& setup) {
-  if (setup.device == Device::cpu) return median_ms(work, setup.device, 1, 5, 1);
+double kernel_ms(const Work& work, Device device, int calls = 10) {
+  if (device == Device::cpu) return median_ms(work, device, 1, 5, 1);
   work();  // so that the capture finds its memory mapped and its kernels loaded
   const Work replay = detail::gpu::capture([&] {
-    for (int call = 0; call < setup.calls; ++call) work();
+    for (int call = 0; call < calls; ++call) work();
   });
-  return median_ms(replay, setup.device, 1, 7, 2) / setup.calls;
+  return median_ms(replay, device, 1, 7, 2) / calls;
 }
 
 }  // namespace
@@ -72,17 +74,19 @@ StepMeasurement measure_step(const StepSetup& setup) {
 
 AttentionMeasurement measure_attention(const AttentionSetup& setup) {
   require(setup.calls >= 1, "the number of calls must be positive");
-  const auto draw = [&] { return random::normal(setup.shape, 1, setup.dtype, setup.device); };
-  const Tensor q = draw(), k = draw(), v = draw(), d_o = draw();
+  const auto draw = [&](const Shape& shape) { return random::normal(shape, 1, setup.dtype, setup.device); };
+  const Shape kv = setup.kv_heads > 0 ? setup.shape.with(-2, setup.kv_heads) : setup.shape;
+  const Tensor q = draw(setup.shape), k = draw(kv), v = draw(kv), d_o = draw(setup.shape);
   const AttentionOptions& options = setup.options;
   const Backend backend = choose_backend(q, k, v, options);
-  const double forward_ms = kernel_ms([&] { attention(q, k, v, options); }, setup);
+  const double forward_ms = kernel_ms([&] { attention(q, k, v, options); }, setup.device, setup.calls);
   if (backend != Backend::unfused) {
     const AttentionState state = attention_forward(q, k, v, options);
-    const double backward_ms = kernel_ms([&] { attention_backward(q, k, v, state, d_o, options); }, setup);
+    const double backward_ms =
+        kernel_ms([&] { attention_backward(q, k, v, state, d_o, options); }, setup.device, setup.calls);
     if (backend != Backend::flash3_fp8) return {backend, forward_ms, backward_ms};
     return {backend, forward_ms, backward_ms,
-            kernel_ms([&] { detail::quantize_only(q, k, v, options); }, setup)};
+            kernel_ms([&] { detail::quantize_only(q, k, v, options); }, setup.device, setup.calls)};
   }
   // An op that takes the gradients and does nothing with them: a parameter would add a conversion to f32.
   const Var anchor = Var::parameter(Tensor::zeros({}));
@@ -91,7 +95,33 @@ AttentionMeasurement measure_attention(const AttentionSetup& setup) {
     Tape tape;
     tape.backward(attention(input(q), input(k), input(v), options), d_o);
   };
-  return {backend, forward_ms, kernel_ms(both, setup) - forward_ms};
+  return {backend, forward_ms, kernel_ms(both, setup.device, setup.calls) - forward_ms};
+}
+
+double measure_decode(const KvCacheOptions& options, int heads, Backend backend) {
+  KvCache cache(options);
+  std::vector<int> all(options.sequences);
+  std::iota(all.begin(), all.end(), 0);
+  const auto draw = [&](int tokens, int head_count) {
+    return random::normal({options.sequences, tokens, head_count, options.dim}, 1, options.dtype,
+                          options.device);
+  };
+  for (int left = options.capacity - 1; left > 0;) {
+    const int tokens = std::min(left, options.capacity / 8 + 1);
+    const Tensor k = draw(tokens, options.kv_heads), v = draw(tokens, options.kv_heads);
+    cache.extend(all, tokens);
+    cache.attend(0, k, k, v, {.window = {0, 0}});
+    left -= tokens;
+  }
+  cache.extend(all, 1);
+  const Tensor q = draw(1, heads), k = draw(1, options.kv_heads), v = draw(1, options.kv_heads);
+  return kernel_ms([&] { cache.attend(0, q, k, v, {.backend = backend}); }, options.device);
+}
+
+double measure_copy_rate(size_t bytes, Device device) {
+  const Tensor from = random::normal({static_cast<int64_t>(bytes / 32 + 1) * 8}, 1, DType::f32, device),
+               to = Tensor::like(from);
+  return 2e3 * static_cast<double>(from.bytes()) / kernel_ms([&] { to.copy_from(from); }, device);
 }
 
 }  // namespace ft

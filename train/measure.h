@@ -29,11 +29,12 @@ struct StepMeasurement {
 StepMeasurement measure_step(const StepSetup& setup);
 
 struct AttentionSetup {
-  Shape shape;  // of q, k and v: [B, T, H, D]
+  Shape shape;  // of q: [B, T, H, D], or [rows, H, D]
   AttentionOptions options{};
   Device device = Device::cpu;
   DType dtype = DType::f32;
-  int calls = 10;  // in the CUDA graph that is replayed
+  int calls = 10;    // in the CUDA graph that is replayed
+  int kv_heads = 0;  // 0 is as many as q has
 };
 
 struct AttentionMeasurement {
@@ -45,5 +46,11 @@ struct AttentionMeasurement {
 // Medians after a second of warm-up, with every kernel of the op counted. The unfused op cannot run backward
 // twice, so its backward time is that of both passes less that of forward.
 AttentionMeasurement measure_attention(const AttentionSetup& setup);
+
+// The milliseconds of one layer's attend() for the token that fills each sequence of such a cache. The
+// sequences have grown side by side, so their pages are interleaved.
+double measure_decode(const KvCacheOptions& cache, int heads, Backend backend = Backend::fused);
+// The bytes a second, read and written together, of copying a tensor of this size.
+double measure_copy_rate(size_t bytes, Device device);
 
 }  // namespace ft

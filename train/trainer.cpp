@@ -68,7 +68,8 @@ Tensor train_step(const Gpt& model, AdamW& optimizer, const Batch& batch) {
   return train_step(model, optimizer, std::span(&batch, 1));
 }
 
-Tensor train_step(const Gpt& model, AdamW& optimizer, std::span<const Batch> batches) {
+Tensor train_step(const Gpt& model, AdamW& optimizer, std::span<const Batch> batches,
+                  std::optional<int32_t> document_start) {
   require(!batches.empty(), "train_step: there is no batch");
   const bool several = batches.size() > 1;
   double counted = 0;
@@ -76,7 +77,7 @@ Tensor train_step(const Gpt& model, AdamW& optimizer, std::span<const Batch> bat
   Tensor total;
   for (const Batch& batch : batches) {
     Tape tape;
-    Var loss = model.loss(batch.inputs, batch.targets);
+    Var loss = model.loss(batch.inputs, batch.targets, document_start);
     if (several) loss = loss * (counted_targets(batch) / std::max(counted, 1.0));
     tape.backward(loss);
     total = total.defined() ? (Var(total) + loss.value()).value() : loss.value();
@@ -116,7 +117,7 @@ bool Trainer::step() {
   std::vector<Batch> batches;
   for (int64_t first = 0; first < all.inputs.dim(0); first += size)
     batches.push_back({all.inputs.slice(0, first, first + size), all.targets.slice(0, first, first + size)});
-  loss_.copy_from(train_step(model_, optimizer_, batches));
+  loss_.copy_from(train_step(model_, optimizer_, batches, options_.document_start));
   loss_sum_.add_from(loss_);
   if (model_.device() == Device::cpu) require_finite();  // there it costs no wait
   if (step_ == first_step_) {
@@ -149,7 +150,8 @@ TrainReport Trainer::report(const std::function<bool(const Evaluation&)>& on_eva
   if (evaluates()) {
     const auto windows = finished() ? std::nullopt : std::optional(kInterimBatches * options_.batch);
     const Evaluation result =
-        evaluate(model_, held_out_, {options_.batch, options_.context, windows, on_evaluation});
+        evaluate(model_, held_out_,
+                 {options_.batch, options_.context, windows, on_evaluation, options_.document_start});
     require(std::isfinite(result.loss), "training diverged by step ", step_,
             ": the held-out loss is not finite; try a lower learning rate");
     if (result.done == 1) report.val_loss = result.loss;
@@ -181,7 +183,7 @@ Evaluation evaluate(const Gpt& model, const Dataset& data, const EvaluateOptions
     const int64_t windows = std::min<int64_t>(options.batch, count - first);
     const Batch batch = data.windows(context, first * every, windows, every);
     const double tokens = counted_targets(batch);
-    const double loss = model.evaluation_loss(batch.inputs, batch.targets).item();
+    const double loss = model.evaluation_loss(batch.inputs, batch.targets, options.document_start).item();
     result.tokens += static_cast<int64_t>(tokens);
     result.loss += (loss - result.loss) * tokens / static_cast<double>(result.tokens);
     result.done = static_cast<double>(first + windows) / static_cast<double>(count);

@@ -19,9 +19,10 @@ struct TrainOptions {
   AdamWOptions optimizer{};  // its learning rate is the peak of the schedule
   int warmup_steps = 100;
   double final_rate_fraction = 0.1;
-  int eval_every = 250;  // 0: only after the last step
-  int log_every = 10;    // a report waits for the GPU, so not every step makes one
-  uint64_t seed = 0;     // of the batches and of dropout
+  int eval_every = 250;                     // 0: only after the last step
+  int log_every = 10;                       // a report waits for the GPU, so not every step makes one
+  uint64_t seed = 0;                        // of the batches and of dropout
+  std::optional<int32_t> document_start{};  // the token that keeps packed documents apart: see Gpt::loss
 
   // The recipe of "tiny", "small" or "gpt2".
   static TrainOptions preset(std::string_view name);
@@ -54,6 +55,7 @@ struct EvaluateOptions {
   int context = 0;                                       // 0 is the model's
   std::optional<int64_t> most_windows{};                 // then they are spread evenly over the text
   std::function<bool(const Evaluation&)> on_progress{};  // returning false ends the evaluation there
+  std::optional<int32_t> document_start{};
 };
 
 // The mean loss over consecutive windows.
@@ -62,7 +64,8 @@ Evaluation evaluate(const Gpt& model, const Dataset& data, const EvaluateOptions
 // Forward, backward and one update. Returns the loss, without waiting for the GPU.
 Tensor train_step(const Gpt& model, AdamW& optimizer, const Batch& batch);
 // The same with one batch in memory at a time. The loss is the mean over all their counted targets.
-Tensor train_step(const Gpt& model, AdamW& optimizer, std::span<const Batch> batches);
+Tensor train_step(const Gpt& model, AdamW& optimizer, std::span<const Batch> batches,
+                  std::optional<int32_t> document_start = {});
 
 // A step depends only on the weights, the optimiser's state and its own number, so those three resume a run.
 class Trainer {

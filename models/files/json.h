@@ -31,7 +31,9 @@ auto explaining(const std::string& context, const Read& read) {
   } catch (const Error& error) {
     fail(context, ": ", error.what());
   } catch (const Json::exception& error) {
-    const std::string_view message = error.what();  // after a code in brackets
+    std::string message = error.what();  // after a code in brackets
+    if (const size_t at = message.find("line 1, "); at != std::string::npos)
+      message.erase(at, 8);  // often the only one
     fail(context, ": in its JSON, ", message.substr(message.find("] ") + 2, 200));
   }
 }

@@ -40,6 +40,10 @@ TextReader::TextReader(Path path, std::string encoding, std::string advice)
       advice_(std::move(advice)),
       file_(open_for_reading(path_)) {
   fill();
+  for (const std::string_view magic : {"\x1F\x8B"sv, "PK\3\4"sv, "\x28\xB5\x2F\xFD"sv,
+                                       "\xFD"
+                                       "7zXZ"sv})
+    require(!bytes_.starts_with(magic), path_.string(), " is compressed, or an archive; unpack it first");
   if (const std::string marked = marked_encoding(bytes_); !marked.empty()) {
     encoding_ = marked;
     advice_ = "Its byte-order mark says that it is, so it may be damaged";

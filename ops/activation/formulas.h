@@ -25,7 +25,7 @@ struct Sqrt {
 
 template <class R>
 struct Tanh {
-  FT_HOST_DEVICE static R value(R x) { return std::tanh(x); }
+  FT_HOST_DEVICE static R value(R x) { return math::tanh(x); }
   FT_HOST_DEVICE static R slope(R x) { return 1 - value(x) * value(x); }
 };
 

@@ -4,6 +4,7 @@
 
 #include "flashtape/autograd/tape.h"
 #include "flashtape/ops/attention/problem.h"
+#include "flashtape/ops/reduce/sum.h"
 #include "flashtape/ops/view/view.h"
 
 namespace ft {
@@ -23,36 +24,58 @@ Qkv unpack(const Tensor& qkv, int64_t kv_heads) {
           qkv.slice(-2, heads + kv_heads, qkv.dim(-2))};
 }
 
-// The tensor-core kernels copy 16 bytes at a time. Other layouts are copied first, in linear space.
-Tensor readable(const Tensor& x, const Problem& p) {
-  bool aligned = x.strides()[-1] == 1 && reinterpret_cast<uintptr_t>(x.raw()) % 16 == 0;
-  for (int d = 0; d + 1 < x.rank(); ++d)
-    aligned = aligned && (x.dim(d) == 1 || (x.strides()[d] % 8 == 0 && x.strides()[d] > 0));
-  return aligned || p.backend == Backend::tiled ? x : x.clone();
-}
-
 Shape statistics_shape(const Problem& p) {
   return p.packed() ? Shape{p.heads, p.query_rows} : Shape{p.batch, p.heads, p.query_rows};
 }
 
-// A kernel's arguments, and the copies that they may point into.
-struct Arguments {
-  Arguments(const Problem& p, const Qkv& in) : call{p, {}, {}, {}, {}, {}, {}, {}, {}, nullptr, nullptr} {
+// A kernel's arguments. The tensor-core kernels move 16 bytes at a time, so other layouts, and head sizes
+// that are no multiple of 8, go through copies: those are linear in the length.
+class Arguments {
+ public:
+  Arguments(const Problem& p, const Qkv& in) : call{p} {
+    if (p.backend != Backend::tiled) call.dim = round_up(p.dim, 8);
     call.q = read(in.q);
     call.k = read(in.k);
     call.v = read(in.v);
   }
 
-  Strided read(const Tensor& x) { return strided(held.emplace_back(readable(x, call))); }
+  Strided read(const Tensor& x) {
+    if (takes(x)) return strided(x);
+    const Tensor& copy =
+        inputs_.emplace_back(Tensor::zeros(x.shape().with(-1, call.dim), x.dtype(), x.device()));
+    copy.slice(-1, 0, x.dim(-1)).copy_from(x);
+    return strided(copy);
+  }
 
-  void set_state(const AttentionState& state) {
-    call.o = read(state.o);
+  Strided write(const Tensor& x) {
+    if (takes(x)) return strided(x);
+    return strided(
+        outputs_.emplace_back(x, Tensor::empty(x.shape().with(-1, call.dim), x.dtype(), x.device())).second);
+  }
+
+  void set_statistics(const AttentionState& state) {
     call.m = const_cast<void*>(state.m.raw());
     call.l = const_cast<void*>(state.l.raw());
   }
 
+  // After the kernel.
+  void finish() const {
+    for (const auto& [x, copy] : outputs_) x.copy_from(copy.slice(-1, 0, x.dim(-1)));
+  }
+
   FusedCall call;
-  std::vector<Tensor> held;
+
+ private:
+  bool takes(const Tensor& x) const {
+    bool aligned =
+        x.dim(-1) == call.dim && x.strides()[-1] == 1 && reinterpret_cast<uintptr_t>(x.raw()) % 16 == 0;
+    for (int d = 0; d + 1 < x.rank(); ++d)
+      aligned = aligned && (x.dim(d) == 1 || (x.strides()[d] % 8 == 0 && x.strides()[d] > 0));
+    return aligned || call.backend == Backend::tiled;
+  }
+
+  std::vector<Tensor> inputs_;
+  std::vector<std::pair<Tensor, Tensor>> outputs_;
 };
 
 AttentionState fused_forward(const Problem& p, const Qkv& in) {
@@ -63,32 +86,51 @@ AttentionState fused_forward(const Problem& p, const Qkv& in) {
     state.l = Tensor::like(state.m);
   }
   Arguments arguments(p, in);
-  arguments.set_state(state);
+  arguments.call.o = arguments.write(state.o);
+  arguments.set_statistics(state);
   switch (p.backend) {
     case Backend::tiled: tiled_forward(arguments.call); break;
     case Backend::flash2: run(p.device, Flash2Forward{arguments.call}); break;
     default: run(p.device, Flash3Forward{arguments.call});
   }
+  arguments.finish();
   return state;
 }
 
-void fused_backward(Problem p, const Qkv& in, AttentionState state, const Tensor& d_o, const Qkv& grads) {
+// Zeros for the kernel to add the bias's gradient to. If the queries share a bias, each head gets a row of
+// its own. If the keys share one, its gradient stays zero: it moves no probability.
+Tensor start_bias_gradient(FusedCall& call, const Shape& bias) {
+  const bool by_key = bias.rank() >= 1 && bias[-1] > 1, by_query = bias.rank() >= 2 && bias[-2] > 1;
+  const Shape scores{call.batch, call.heads, call.queries, call.keys};
+  Tensor dbias =
+      Tensor::zeros(by_key && !by_query ? scores.with(2, 1) : bias, accumulator_of(call.dtype), call.device);
+  if (by_key) call.rules.dbias = broadcast(dbias, scores);
+  return dbias;
+}
+
+// Fills `grads`, and returns the gradient of a bias of this shape, if it needs one.
+Tensor fused_backward(Problem p, const Qkv& in, AttentionState state, const Tensor& d_o, const Qkv& grads,
+                      const Shape& bias) {
   if (p.backend == Backend::flash3_fp8) {  // rows of P sum to 1 only under the m and l of the same scores
     p.backend = Backend::flash3;
     state = fused_forward(p, in);
   }
   Arguments arguments(p, in);
-  arguments.set_state(state);
+  arguments.set_statistics(state);
   FusedCall& call = arguments.call;
+  call.o = arguments.read(state.o);
   call.d_o = arguments.read(d_o);
-  call.dq = strided(grads.q);
-  call.dk = strided(grads.k);
-  call.dv = strided(grads.v);
+  call.dq = arguments.write(grads.q);
+  call.dk = arguments.write(grads.k);
+  call.dv = arguments.write(grads.v);
+  const Tensor dbias = p.bias_needs_grad ? start_bias_gradient(call, bias) : Tensor();
   switch (p.backend) {
-    case Backend::tiled: return tiled_backward(call);
-    case Backend::flash2: return run(p.device, Flash2Backward{call});
-    default: return run(p.device, Flash3Backward{call});
+    case Backend::tiled: tiled_backward(call); break;
+    case Backend::flash2: run(p.device, Flash2Backward{call}); break;
+    default: run(p.device, Flash3Backward{call});
   }
+  arguments.finish();
+  return p.bias_needs_grad ? sum_to(dbias, bias) : dbias;
 }
 
 Problem start(const Qkv& in, const AttentionOptions& options) {
@@ -98,21 +140,23 @@ Problem start(const Qkv& in, const AttentionOptions& options) {
 }
 
 // `inputs` is q, k and v, or the one packed tensor that they are views of.
-Var record_fused(const std::vector<Var>& inputs, const Qkv& in, const Problem& p,
-                 const AttentionOptions& options) {
+Var record_fused(std::vector<Var> inputs, const Qkv& in, const Problem& p, const AttentionOptions& options) {
   const AttentionState state = fused_forward(p, in);
   const auto derivative = [p, packed = inputs.size() == 1](Backward& pass) {
     const Qkv saved{pass.saved("q"), pass.saved("k"), pass.saved("v")};
     const auto grad = [&](int input) { return Tensor::empty(pass.input_shape(input), p.dtype, p.device); };
     const Tensor first = grad(0);
     const Qkv grads = packed ? unpack(first, p.kv_heads) : Qkv{first, grad(1), grad(2)};
-    fused_backward(p, saved, {pass.saved("o"), pass.saved("m"), pass.saved("l")}, pass.output_grad(), grads);
+    const AttentionState state{pass.saved("o"), pass.saved("m"), pass.saved("l")};
+    const int bias = packed ? 1 : 3;
+    pass.add_grad(bias, fused_backward(p, saved, state, pass.output_grad(), grads, pass.input_shape(bias)));
     pass.add_grad(0, first);
     if (packed) return;
     pass.add_grad(1, grads.k);
     pass.add_grad(2, grads.v);
   };
-  // The problem points into the offsets, so they must stay alive.
+  inputs.push_back(options.bias);
+  // The problem points into the options' tensors, so they must stay alive.
   const auto offsets = [](const std::optional<Sequences>& s) { return s ? s->device_offsets() : Tensor(); };
   return record("attention", inputs, state.o,
                 {{"q", in.q},
@@ -121,6 +165,9 @@ Var record_fused(const std::vector<Var>& inputs, const Qkv& in, const Problem& p
                  {"o", state.o},
                  {"m", state.m},
                  {"l", state.l},
+                 {"mask", options.mask},
+                 {"bias", options.bias.value()},
+                 {"alibi_slopes", options.alibi_slopes},
                  {"query_offsets", offsets(options.query_sequences)},
                  {"key_offsets", offsets(options.key_sequences)}},
                 derivative);
@@ -197,8 +244,9 @@ AttentionGradients attention_backward(const Tensor& q, const Tensor& k, const Te
         ", got ", x);
   }
   const Qkv grads{Tensor::like(q), Tensor::like(k), Tensor::like(v)};
-  fused_backward(p, {q, k, v}, {state.o, state.m.contiguous(), state.l.contiguous()}, d_o, grads);
-  return {grads.q, grads.k, grads.v};
+  const AttentionState dense_state{state.o, state.m.contiguous(), state.l.contiguous()};
+  return {grads.q, grads.k, grads.v,
+          fused_backward(p, {q, k, v}, dense_state, d_o, grads, options.bias.shape())};
 }
 
 }  // namespace ft

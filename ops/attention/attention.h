@@ -56,15 +56,31 @@ class Sequences {
   int32_t longest_ = 0;
 };
 
+// Says that q and k are parts of longer sequences: the causal mask, the window, ALiBi and dropout then go by
+// the positions in those. With dropout, the first positions are multiples of 16.
+struct Part {
+  int64_t first_query = 0, first_key = 0;
+  int64_t queries = 0, keys = 0;  // of the whole
+};
+
+// A score is scale * q.k, then capped, then plus the bias and ALiBi's term.
 struct AttentionOptions {
   Causal causal = Causal::none;
   std::optional<double> scale{};  // 1 / sqrt(D) unless given
   Window window{};
+  // These two broadcast to [B, Hq, Tq, Tk], and are never expanded. Packed sequences count as a batch of the
+  // longest lengths.
+  Tensor mask{};  // bool: true attends
+  Var bias{};     // in q's dtype or f32; it can take a gradient
+  // [Hq] or [B, Hq], in f32 (f64 for f64): adds -slope * |i + Tk - Tq - j|.
+  Tensor alibi_slopes{};
+  double softcap = 0;  // c * tanh(score / c), unless 0
   double dropout = 0;  // on the probabilities; rounded to a multiple of 1/256
   Backend backend = Backend::fused;
   // With both, q is [total queries, Hq, D], and k and v are [total keys, Hkv, D].
   std::optional<Sequences> query_sequences{};
   std::optional<Sequences> key_sequences{};
+  std::optional<Part> part{};
 };
 
 // q is [B, Tq, Hq, D], and k and v are [B, Tk, Hkv, D], with any strides; the result is shaped like q.
@@ -93,6 +109,7 @@ struct AttentionState {
 
 struct AttentionGradients {
   Tensor dq, dk, dv;
+  Tensor dbias{};  // if the bias requires a gradient; in f32 (f64 for f64)
 };
 
 AttentionState attention_forward(const Tensor& q, const Tensor& k, const Tensor& v,
@@ -100,5 +117,9 @@ AttentionState attention_forward(const Tensor& q, const Tensor& k, const Tensor&
 AttentionGradients attention_backward(const Tensor& q, const Tensor& k, const Tensor& v,
                                       const AttentionState& state, const Tensor& d_o,
                                       const AttentionOptions& options = {});
+
+// Attention over all the keys, from that of the same queries over each part of them. For the gradients, give
+// the result to attention_backward with each part, and add up the dq.
+AttentionState merge_attention(const std::vector<AttentionState>& parts);
 
 }  // namespace ft

@@ -13,6 +13,8 @@ namespace ft::detail {
 struct AttentionDropout {
   random::Stream stream;
   uint32_t threshold;  // smaller bytes are dropped; 0 is no dropout
+  // Where the call lies in a larger one: its first sequence, and its first groups of queries and of keys.
+  int sequence = 0, query_group = 0, key_group = 0;
 
   template <class R = float>
   FT_HOST_DEVICE R keep_scale() const {
@@ -26,8 +28,10 @@ class DropoutMask {
   FT_HOST_DEVICE DropoutMask(const AttentionDropout& dropout, int sequence, int head)
       : philox_(dropout.threshold == 0 ? Philox(0) : Philox(dropout.stream)),
         threshold_(dropout.threshold),
-        sequence_(sequence),
-        head_(head) {}
+        sequence_(dropout.sequence + sequence),
+        head_(head),
+        query_group_(dropout.query_group),
+        key_group_(dropout.key_group) {}
 
   FT_HOST_DEVICE static int group_of(int position) { return position >> 4 << 2 | (position >> 1 & 3); }
   FT_HOST_DEVICE static int slot_of(int position) { return (position & 1) | (position >> 2 & 2); }
@@ -37,7 +41,7 @@ class DropoutMask {
 
   // Word i of the result is for the query in slot i, and its byte j for the key in slot j.
   FT_HOST_DEVICE Bits draw(int query_group, int key_group) const {
-    return philox_(key_group, query_group, head_, sequence_);
+    return philox_(key_group_ + key_group, query_group_ + query_group, head_, sequence_);
   }
   FT_HOST_DEVICE bool drops(uint32_t word, int key_slot) const {
     return (word >> 8 * key_slot & 0xFF) < threshold_;
@@ -56,7 +60,7 @@ class DropoutMask {
  private:
   Philox philox_;
   uint32_t threshold_;
-  int sequence_, head_;
+  int sequence_, head_, query_group_, key_group_;
 };
 
 // The unfused op's dropout, on dense probabilities [B, Hq, Tq, Tk]. An index is one group of one head.

@@ -11,21 +11,22 @@ namespace {
 using namespace gpu;
 using namespace gpu::ampere;
 
-constexpr int kKeys = 128;
-constexpr int kQueries = 64;
 constexpr int kStep = 32;  // queries scored at a time, in the registers that dK and dV leave
-template <int D>
-constexpr int kWarpKeys = D == 128 ? 16 : 32;
-template <int D>
-constexpr int kThreads = kKeys / kWarpKeys<D> * 32;
 
-// Under 99 KiB, the most that Ada gives a block.
-template <class T, int D>
+// Up to a head size of 128, this is under 99 KiB, the most that Ada gives a block. At 256 two warps share
+// their keys, with half of dK and dV each, and V stays here.
+template <class T, int D, bool kGeneral>
 struct Shared {
+  static constexpr int kParts = D == 256 ? 2 : 1;
+  static constexpr int kKeys = 128 / kParts, kQueries = 64 / kParts;
+  static constexpr int kWarpKeys = D >= 128 || kGeneral ? 16 : 32;
+  static constexpr int kThreads = 128 / kWarpKeys * 32;
+
   Tile<T, kKeys, D> k;
   union {
-    Tile<T, kKeys, D> v;  // only on its way to the registers
+    Tile<T, kKeys, D> v;  // with one part, only on its way to the registers
     struct {
+      char kept[kParts == 2 ? sizeof(Tile<T, kKeys, D>) : 1];
       Tile<T, kQueries, D> q, d_o;
     } streamed;
   };
@@ -41,12 +42,13 @@ __device__ void add_four(float* to, const float (&x)[4]) {
 #endif
 }
 
-template <class T, int D, bool kDropout>
-__global__ void __launch_bounds__(kThreads<D>, 256 / kThreads<D>)
-    flash2_backward_kernel(const __grid_constant__ FusedCall call, BackwardWorkspace workspace,
-                           Schedule schedule, float scale) {
-  constexpr int kBlock = kThreads<D>;
-  auto& shared = shared_memory<Shared<T, D>>();
+template <class T, int D, bool kGeneral, class S = Shared<T, D, kGeneral>>
+__global__ void __launch_bounds__(S::kThreads, 256 / S::kThreads)
+    flash2_backward_kernel(const __grid_constant__ FusedCall call,
+                           const __grid_constant__ BackwardWorkspace workspace, Schedule schedule,
+                           float scale) {
+  constexpr int kBlock = S::kThreads, kKeys = S::kKeys, kQueries = S::kQueries, kWarpKeys = S::kWarpKeys;
+  auto& shared = shared_memory<S>();
   auto& q = shared.streamed.q;
   auto& d_o = shared.streamed.d_o;
   const Schedule::Work work = schedule[blockIdx.x];
@@ -56,7 +58,7 @@ __global__ void __launch_bounds__(kThreads<D>, 256 / kThreads<D>)
   const int block_key = work.rank * kKeys;
   if (block_key >= scores_t.rows) return;
   const int warp = threadIdx.x / 32;
-  const int warp_row = warp * kWarpKeys<D>;
+  const int warp_row = warp * kWarpKeys % kKeys, warp_column = warp * kWarpKeys / kKeys * 128;
   const int key = block_key + warp_row;
 
   const auto key_rows = [&](const Strided& x, int first) {
@@ -67,9 +69,17 @@ __global__ void __launch_bounds__(kThreads<D>, 256 / kThreads<D>)
   shared.v.template load<kBlock>(key_rows(call.v, block_key), call.v.row, scores_t.rows - block_key,
                                  call.dim);
   await_copies();
-  Operand<kWarpKeys<D>, D> v;
-  unrolled<kWarpKeys<D> / 16>(
-      [&](int m) { unrolled<D / 16>([&](int d) { shared.v.view(warp_row).left(m, d, v.block[m][d]); }); });
+  const auto v = [&] {
+    if constexpr (S::kParts == 1) {
+      Operand<kWarpKeys, D> held;
+      unrolled<kWarpKeys / 16>([&](int m) {
+        unrolled<D / 16>([&](int d) { shared.v.view(warp_row).left(m, d, held.block[m][d]); });
+      });
+      return held;
+    } else {
+      return shared.v.view(warp_row);
+    }
+  }();
   __syncthreads();
 
   const auto load_queries = [&](int head, int query) {
@@ -85,9 +95,9 @@ __global__ void __launch_bounds__(kThreads<D>, 256 / kThreads<D>)
     }
   };
 
-  Accumulator<kWarpKeys<D>, D> dk{}, dv{};
+  Accumulator<kWarpKeys, D / S::kParts> dk{}, dv{};
   const float keep_scale = call.dropout.keep_scale();
-  QueryTiles<kQueries> tile(call, scores_t, work.head, block_key, kKeys);
+  QueryTiles<kQueries, kGeneral> tile(call, workspace.mask, sequence, work.head, block_key, kKeys);
   if (!tile.done()) load_queries(tile.head, tile.query);
   while (!tile.done()) {
     const int head = tile.head, query = tile.query;
@@ -95,20 +105,36 @@ __global__ void __launch_bounds__(kThreads<D>, 256 / kThreads<D>)
     const bool huge = __any_sync(~0U, shared.terms.lane_shifts() != 0);
 #pragma unroll 1
     for (int i = 0; i < kQueries; i += kStep) {
-      Accumulator<kWarpKeys<D>, kStep> p_t{}, ds_t{};
+      Accumulator<kWarpKeys, kStep> p_t{}, ds_t{};
       multiply<T, D>(p_t, shared.k.view(warp_row), q.view(i).t());
       multiply<T, D>(ds_t, v, d_o.view(i).t());
-      if (!scores_t.keeps_all(key, kWarpKeys<D>, query + i, kStep)) mask(p_t, scores_t, key, query + i);
-      if (huge) shared.terms.shift(p_t, i, scale);
-      shared.terms.exponentiate(p_t, i, huge ? 1 : scale);
-      if constexpr (kDropout) {
-        for_dropped<true>(p_t, DropoutMask(call.dropout, b, head), key, query + i, [](float& p) { p = -p; });
+      const auto exponentiate = [&](float tile_scale) {
+        if (huge) shared.terms.shift(p_t, i, tile_scale);
+        shared.terms.exponentiate(p_t, i, huge ? 1 : tile_scale);
+      };
+      if constexpr (kGeneral) {
+        Accumulator<kWarpKeys, kStep> slopes{};
+        FragmentRules<true, kWarpKeys, kStep> rules{
+            p_t, call.rules.of(b, head, sequence.diagonal), scores_t, key, query + i, scale};
+        rules.cap([&](int r, int c, float slope) { slopes.at(r, c) = slope; });
+        rules.add_bias();
+        rules.finish(tile.mixed());
+        exponentiate(rules.scale);
+        if (call.dropout.threshold > 0)
+          for_dropped<true>(p_t, DropoutMask(call.dropout, b, head), key, query + i,
+                            [](float& p) { p = -p; });
+        shared.terms.template score_gradients<true>(p_t, ds_t, i, keep_scale);
+        if (warp_column == 0) rules.add_bias_gradient(ds_t);
+        if (call.rules.softcap != 0) ds_t.each([&](float& x, int r, int c) { x *= slopes.at(r, c); });
+      } else {
+        if (!scores_t.keeps_all(key, kWarpKeys, query + i, kStep)) mask(p_t, scores_t, key, query + i);
+        exponentiate(scale);
+        shared.terms.template score_gradients<false>(p_t, ds_t, i, 1);
       }
-      shared.terms.template score_gradients<kDropout>(p_t, ds_t, i, keep_scale);
       const auto ds_rounded = ds_t.template rounded<T>();
-      shared.ds_t.put(ds_rounded, warp_row, i);
-      multiply<T, kStep>(dv, p_t.template rounded<T>(), d_o.view(i));
-      multiply<T, kStep>(dk, ds_rounded, q.view(i));
+      if (warp_column == 0) shared.ds_t.put(ds_rounded, warp_row, i);
+      multiply<T, kStep>(dv, p_t.template rounded<T>(), d_o.view(i, warp_column));
+      multiply<T, kStep>(dk, ds_rounded, q.view(i, warp_column));
     }
     const int64_t first_row = workspace.layout.first_row(call, sequence, head) + query;
     if (workspace.in_order && threadIdx.x == 0) {
@@ -116,10 +142,10 @@ __global__ void __launch_bounds__(kThreads<D>, 256 / kThreads<D>)
     }
     __syncthreads();
 
-    // The next Q and dO arrive while dQ is computed, in two rows of warps.
+    // The next Q and dO arrive while dQ is computed, 32 rows to a warp.
     if (tile.advance(); !tile.done()) load_queries(tile.head, tile.query);
-    constexpr int kWarpColumns = D / (kBlock / 64);
-    const int row = warp % 2 * 32, column = warp / 2 * kWarpColumns;
+    constexpr int kWarpColumns = D / (kBlock / kQueries);
+    const int row = warp * 32 % kQueries, column = warp * 32 / kQueries * kWarpColumns;
     Accumulator<32, kWarpColumns> dq{};
     multiply<T, kKeys>(dq, shared.ds_t.view(0, row).t(), shared.k.view(0, column));
     unrolled<2>([&](int m) {
@@ -134,21 +160,25 @@ __global__ void __launch_bounds__(kThreads<D>, 256 / kThreads<D>)
 
   dk.scale(scale);
   dv.scale(keep_scale);
-  dk.template rounded<T>().write(key_rows(call.dk, key), call.dk.row, scores_t.rows - key, call.dim);
-  dv.template rounded<T>().write(key_rows(call.dv, key), call.dv.row, scores_t.rows - key, call.dim);
+  dk.template rounded<T>().write(key_rows(call.dk, key) + warp_column, call.dk.row, scores_t.rows - key,
+                                 call.dim - warp_column);
+  dv.template rounded<T>().write(key_rows(call.dv, key) + warp_column, call.dv.row, scores_t.rows - key,
+                                 call.dim - warp_column);
 }
 
 }  // namespace
 
 void Flash2Backward::cuda() const {
   const int64_t streamed_bytes = int64_t{8} * call.queries * call.dim * call.group();  // Q, dO and dQ
-  const Schedule schedule(call.batch, call.kv_heads, ceil_div(call.keys, kKeys), streamed_bytes);
-  dispatch_kernel<32, 64, 128>(call, [&]<class T, int D, bool kDropout>() {
-    static_assert(sizeof(Shared<T, D>) <= 99 * 1024);
-    with_backward_workspace(call, kQueries, D, /*zero_dq=*/true, [&](const BackwardWorkspace& workspace) {
-      launch(flash2_backward_kernel<T, D, kDropout>, {schedule.size(), kThreads<D>, sizeof(Shared<T, D>)},
-             call, workspace, schedule, float(call.scale));
-    });
+  dispatch_flash2(call, [&]<class T, int D, bool kGeneral>() {
+    using S = Shared<T, D, kGeneral>;
+    static_assert(sizeof(S) <= (D == 256 ? 128 : 99) * 1024);
+    const Schedule schedule(call.batch, call.kv_heads, ceil_div(call.keys, S::kKeys), streamed_bytes);
+    with_backward_workspace(
+        call, S::kQueries, S::kKeys, D, /*zero_dq=*/true, [&](const BackwardWorkspace& workspace) {
+          launch(flash2_backward_kernel<T, D, kGeneral>, {schedule.size(), S::kThreads, sizeof(S)}, call,
+                 workspace, schedule, float(call.scale));
+        });
   });
 }
 

@@ -11,19 +11,23 @@ using namespace gpu;
 using namespace gpu::ampere;
 
 constexpr int kThreads = 128;
-constexpr int kKeys = 64;
-constexpr int kWarpQueries = 32;
-constexpr int kQueries = kWarpQueries * kThreads / 32;
 
 template <class T, int D>
 struct Shared {
+  static constexpr int kWarpQueries = D == 256 ? 16 : 32;  // O must fit the registers
+  static constexpr int kKeys = 2 * kWarpQueries;
+  static constexpr int kQueries = kWarpQueries * kThreads / 32;
+
   Tile<T, kQueries, D> q;
   Tile<T, kKeys, D> k, v;
 };
 
-template <class T, int D, bool kDropout>
+template <class T, int D, bool kGeneral>
 __global__ void __launch_bounds__(kThreads, 2)
-    flash2_forward_kernel(const __grid_constant__ FusedCall call, Schedule schedule, float scale) {
+    flash2_forward_kernel(const __grid_constant__ FusedCall call, MaskTiles mask_tiles, Schedule schedule,
+                          float scale) {
+  constexpr int kWarpQueries = Shared<T, D>::kWarpQueries, kQueries = Shared<T, D>::kQueries,
+                kKeys = Shared<T, D>::kKeys;
   auto& shared = shared_memory<Shared<T, D>>();
   const auto [b, head, rank] = schedule[blockIdx.x];
   const Sequence sequence = call.sequence(b);
@@ -38,8 +42,9 @@ __global__ void __launch_bounds__(kThreads, 2)
                                  call.dim);
   };
   const Range keys = scores.columns_of(block_query, kQueries);
-  const int first_key = keys.begin / kKeys * kKeys;
-  if (keys.size() > 0) {
+  const MaskLine line = kGeneral ? mask_tiles.of(b, head, block_query) : MaskLine{};
+  const int first_key = line.next(keys.begin / kKeys * kKeys, keys.end, kKeys);
+  if (first_key < keys.end) {
     shared.q.template load<kThreads>(call.q.at<T>(b, sequence.first_query + block_query, head), call.q.row,
                                      scores.rows - block_query, call.dim);
     load_keys(shared.k, call.k, first_key);
@@ -48,19 +53,30 @@ __global__ void __launch_bounds__(kThreads, 2)
   Accumulator<kWarpQueries, D> o{};
   OnlineSoftmax<kWarpQueries> softmax;
   float factors[kWarpQueries / 8];
-  const DropoutMask dropout(call.dropout, b, head);
-  for (int key = first_key; key < keys.end; key += kKeys) {
+  for (int key = first_key, next = 0; key < keys.end; key = next) {
+    next = line.next(key + kKeys, keys.end, kKeys);
     await_copies();
     load_keys(shared.v, call.v, key);
     Accumulator<kWarpQueries, kKeys> s{};
     multiply<T, D>(s, shared.q.view(warp_row), shared.k.view().t());
 
     await_copies();
-    if (key + kKeys < keys.end) load_keys(shared.k, call.k, key + kKeys);
-    if (!scores.keeps_all(query, kWarpQueries, key, kKeys)) mask(s, scores, query, key);
-    if (softmax.follow_maximum(s, scale, factors)) o.scale_rows(factors);
-    softmax.add(softmax.exponentiate(s, scale));
-    if constexpr (kDropout) for_dropped<false>(s, dropout, query, key, [](float& p) { p = 0; });
+    if (next < keys.end) load_keys(shared.k, call.k, next);
+    float tile_scale = scale;
+    if constexpr (kGeneral) {
+      FragmentRules<false, kWarpQueries, kKeys> rules{
+          s, call.rules.of(b, head, sequence.diagonal), scores, query, key, scale};
+      rules.cap();
+      rules.add_bias();
+      rules.finish(line.mixed(key));
+      tile_scale = rules.scale;
+    } else if (!scores.keeps_all(query, kWarpQueries, key, kKeys)) {
+      mask(s, scores, query, key);
+    }
+    if (softmax.follow_maximum(s, tile_scale, factors)) o.scale_rows(factors);
+    softmax.add(softmax.exponentiate(s, tile_scale));
+    if (kGeneral && call.dropout.threshold > 0)
+      for_dropped<false>(s, DropoutMask(call.dropout, b, head), query, key, [](float& p) { p = 0; });
     multiply<T, kKeys>(o, s.template rounded<T>(), shared.v.view());
   }
 
@@ -76,10 +92,11 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 void Flash2Forward::cuda() const {
   const int64_t kv_bytes = int64_t{4} * call.keys * call.dim / call.group();
-  const Schedule schedule(call.batch, call.heads, ceil_div(call.queries, kQueries), kv_bytes);
-  dispatch_kernel<32, 64, 128>(call, [&]<class T, int D, bool kDropout>() {
-    launch(flash2_forward_kernel<T, D, kDropout>, {schedule.size(), kThreads, sizeof(Shared<T, D>)}, call,
-           schedule, float(call.scale));
+  dispatch_flash2(call, [&]<class T, int D, bool kGeneral>() {
+    using S = Shared<T, D>;
+    const Schedule schedule(call.batch, call.heads, ceil_div(call.queries, S::kQueries), kv_bytes);
+    launch(flash2_forward_kernel<T, D, kGeneral>, {schedule.size(), kThreads, sizeof(S)}, call,
+           MaskSummary(call, false, S::kQueries, S::kKeys).tiles, schedule, float(call.scale));
   });
 }
 

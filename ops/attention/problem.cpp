@@ -15,19 +15,35 @@ using detail::Problem;
 constexpr std::array<std::string_view, 6> kBackendNames{"fused",  "unfused", "tiled",
                                                         "flash2", "flash3",  "flash3-fp8"};
 
+// What flash3 lacks of the rules for scores, or "".
+std::string_view beyond_flash3(const Problem& p) {
+  const detail::Broadcast& bias = p.rules.bias;
+  if (p.dim > 128) return "head sizes over 128";
+  if (p.plain_scores()) return "";
+  if (p.dropout.threshold > 0)
+    return "dropout together with a mask, a bias, softcap, ALiBi or a scale that is not positive";
+  if (p.bias_needs_grad) return "a bias that needs a gradient";
+  const auto starts =
+      reinterpret_cast<intptr_t>(bias.first.data) | bias.batch_bytes | bias.head_bytes | 2 * bias.first.query;
+  const bool stageable = p.rules.bias_dtype == p.dtype && bias.first.key == 1 && starts % 16 == 0;
+  return !bias || stageable ? "" : "a bias unless it is in q's dtype, with dense rows that start on 16 bytes";
+}
+
 // Empty if the backend takes the call.
 std::string why_not(Backend backend, const Problem& p) {
   if (backend == Backend::unfused || backend == Backend::tiled) return "";
   if (p.device != Device::cuda) return "it runs on the GPU only";
   if (size_of(p.dtype) != 2) return detail::join("it takes bf16 and f16, not ", p.dtype);
-  if (p.scale < 1e-20) return detail::join("it needs a positive scale, not ", p.scale);
-  if (p.dim % 8 != 0 || p.dim > 128) {
-    return detail::join("it takes head sizes that are multiples of 8, up to 128, not ", p.dim);
+  const detail::gpu::Properties& gpu = detail::gpu::properties();
+  if (backend == Backend::flash2) {
+    if (p.dim > 128 && gpu.shared_bytes < 128 << 10)
+      return "head sizes over 128 need more shared memory than this GPU has";
+    return p.bias_needs_grad && deterministic() ? "it adds up a bias's gradient in no fixed order" : "";
   }
-  if (backend != Backend::flash2 && detail::gpu::properties().capability != 90) {
-    return "it needs a Hopper GPU, not " + describe(p.device);
-  }
-  return "";
+  if (gpu.capability != 90) return "it needs a Hopper GPU, not " + describe(p.device);
+  if (backend == Backend::flash3_fp8 && !p.plain_scores())
+    return "it needs a positive scale, and takes no mask, bias, softcap or ALiBi";
+  return beyond_flash3(p).empty() ? "" : detail::join("it does not take ", beyond_flash3(p));
 }
 
 Backend resolve(Backend asked, const Problem& p) {
@@ -69,6 +85,8 @@ void check_options(const AttentionOptions& options) {
   require(options.window.left >= -1 && options.window.right >= -1,
           "attention: a window's sides must be -1 (unbounded) or more, got ", options.window.left, " and ",
           options.window.right);
+  require(options.softcap == 0 || (1e-20 <= options.softcap && options.softcap <= 1e20),
+          "attention: the softcap must be 0 (none), or positive and finite, got ", options.softcap);
   require(options.query_sequences.has_value() == options.key_sequences.has_value(),
           "attention: packed sequences need the offsets of both the queries and the keys");
 }
@@ -81,7 +99,60 @@ const int32_t* checked_offsets(const char* name, const Sequences& sequences, con
   return sequences.device_offsets().data<int32_t>();
 }
 
+detail::ScoreRules checked_rules(const AttentionOptions& options, const Problem& p) {
+  const Shape scores{p.batch, p.heads, p.queries, p.keys};
+  const auto checked = [&](const char* name, const Tensor& x, DType dtype, DType other) {
+    if (!x.defined()) return detail::Broadcast{};
+    bool fits = x.rank() <= 4 && (x.dtype() == dtype || x.dtype() == other) && x.device() == p.device;
+    for (int d = -1; fits && d >= -x.rank(); --d) fits = x.dim(d) == 1 || x.dim(d) == scores[d];
+    require(fits, "attention: expected a ", name, " of ", dtype, dtype == other ? "" : " or ",
+            dtype == other ? "" : name_of(other), " on ", p.device,
+            " that broadcasts to [B, Hq, Tq, Tk] = ", scores, ", got ", x);
+    return detail::broadcast(x, scores);
+  };
+  const DType real = accumulator_of(p.dtype);
+  detail::ScoreRules rules{.mask = checked("mask", options.mask, DType::boolean, DType::boolean),
+                           .bias = checked("bias", options.bias.value(), p.dtype, real),
+                           .bias_dtype = options.bias.dtype(),
+                           .softcap = options.softcap};
+  if (const Tensor& slopes = options.alibi_slopes; slopes.defined()) {
+    const Shape each{p.batch, p.heads};
+    require((slopes.shape() == each || slopes.shape() == each.without(0)) && slopes.dtype() == real &&
+                slopes.device() == p.device,
+            "attention: expected ALiBi slopes of ", real, " ", each.without(0), " or ", each, " on ",
+            p.device, ", got ", slopes);
+    rules.slopes = detail::broadcast(slopes.broadcast_to({1, 1, p.batch, p.heads}).permute({2, 3, 0, 1}),
+                                     {p.batch, p.heads, 1, 1});
+  }
+  return rules;
+}
+
+void place(Problem& p, const Part& part) {
+  const auto inside = [](int64_t first, int64_t count, int64_t whole) {
+    return 0 <= first && whole <= detail::BandedMatrix::kMaxSize && first <= whole && count <= whole - first;
+  };
+  require(!p.packed(), "attention: packed sequences cannot be a part");
+  require(inside(part.first_query, p.queries, part.queries) && inside(part.first_key, p.keys, part.keys),
+          "attention: ", p.queries, " queries from ", part.first_query, " and ", p.keys, " keys from ",
+          part.first_key, " are no part of ", part.queries, " and ", part.keys);
+  require(p.dropout.threshold == 0 || (part.first_query % 16 == 0 && part.first_key % 16 == 0),
+          "attention: with dropout, a part must start at multiples of 16");
+  p.part_shift = static_cast<int>(part.first_query - part.first_key);
+  p.part_diagonal = p.part_shift + static_cast<int>(part.keys - part.queries) - (p.keys - p.queries);
+  p.dropout.query_group = detail::DropoutMask::group_of(static_cast<int>(part.first_query));
+  p.dropout.key_group = detail::DropoutMask::group_of(static_cast<int>(part.first_key));
+}
+
 }  // namespace
+
+detail::Broadcast detail::broadcast(const Tensor& x, const Shape& shape) {
+  if (shape.numel() == 0) return {};
+  const Shape strides = x.broadcast_to(shape).strides();
+  const auto size = static_cast<int64_t>(size_of(x.dtype()));
+  return {{static_cast<std::byte*>(const_cast<void*>(x.raw())), strides[2], strides[3]},
+          strides[0] * size,
+          strides[1] * size};
+}
 
 std::string_view name_of(Backend backend) { return kBackendNames[static_cast<size_t>(backend)]; }
 std::ostream& operator<<(std::ostream& out, Backend backend) { return out << name_of(backend); }
@@ -125,7 +196,11 @@ Problem detail::make_problem(const Tensor& q, const Tensor& k, const Tensor& v,
             .scale = options.scale.value_or(1 / std::sqrt(size(q, -1))),
             .causal = options.causal,
             .window = {side(options.window.left), side(options.window.right)},
-            .dropout = {{}, static_cast<uint32_t>(std::min(255L, std::lround(options.dropout * 256)))}};
+            .dropout = {{}, static_cast<uint32_t>(std::min(255L, std::lround(options.dropout * 256)))},
+            .rules = {},
+            .bias_needs_grad = options.bias.requires_grad(),
+            .part_shift = 0,
+            .part_diagonal = 0};
   if (options.query_sequences && options.key_sequences) {
     const Sequences& of_queries = *options.query_sequences;
     const Sequences& of_keys = *options.key_sequences;
@@ -137,6 +212,8 @@ Problem detail::make_problem(const Tensor& q, const Tensor& k, const Tensor& v,
     p.query_offsets = checked_offsets("q", of_queries, q);
     p.key_offsets = checked_offsets("k", of_keys, k);
   }
+  p.rules = checked_rules(options, p);
+  if (options.part) place(p, *options.part);
   p.backend = resolve(options.backend, p);
   return p;
 }

@@ -3,15 +3,20 @@
 
 #include "flashtape/ops/attention/attention.h"
 #include "flashtape/ops/attention/dropout_mask.h"
+#include "flashtape/ops/attention/rules.h"
 #include "flashtape/ops/softmax/band.h"
 
 namespace ft::detail {
+
+// The online softmax takes the maximum before it scales, so it needs a positive scale.
+constexpr float kLeastScale = 1e-20F;
 
 // One sequence of the batch.
 struct Sequence {
   int index;
   int first_query, first_key;  // rows before it, if sequences are packed
   BandedMatrix scores;         // queries x keys, and which of them are kept
+  int diagonal;                // the key at the first query's own position
 };
 
 // A [B, T, H, D] tensor, by its strides in elements. Packed sequences have a batch stride of 0.
@@ -42,17 +47,27 @@ struct Problem {
   Causal causal;
   Window window;
   AttentionDropout dropout;
+  ScoreRules rules;
+  bool bias_needs_grad;
+  int part_shift, part_diagonal;  // what being a Part adds to the top-left and bottom-right diagonals
 
   FT_HOST_DEVICE bool packed() const { return query_offsets != nullptr; }
   FT_HOST_DEVICE int group() const { return heads / kv_heads; }
 
+  // Whether kernels can take scores as the products give them.
+  bool plain_scores() const { return !rules.any() && scale >= kLeastScale; }
+
+  FT_HOST_DEVICE int diagonal(int64_t query_count, int64_t key_count) const {
+    return static_cast<int>(key_count - query_count) + part_diagonal;
+  }
+
   FT_HOST_DEVICE Band band(int64_t query_count, int64_t key_count) const {
-    const int64_t diagonal = key_count - query_count;
+    const int64_t own = diagonal(query_count, key_count);
     Band result;
-    if (window.left >= 0) result.lower = diagonal - window.left;
-    if (window.right >= 0) result.upper = diagonal + window.right;
+    if (window.left >= 0) result.lower = own - window.left;
+    if (window.right >= 0) result.upper = own + window.right;
     if (causal != Causal::none)
-      result.upper = math::min(result.upper, causal == Causal::top_left ? 0 : diagonal);
+      result.upper = math::min(result.upper, causal == Causal::top_left ? part_shift : own);
     return result;
   }
 
@@ -61,7 +76,8 @@ struct Problem {
     const int first_key = packed() ? key_offsets[b] : 0;
     const int rows = packed() ? query_offsets[b + 1] - first_query : queries;
     const int columns = packed() ? key_offsets[b + 1] - first_key : keys;
-    return {b, first_query, first_key, BandedMatrix::make(rows, columns, band(rows, columns))};
+    return {b, first_query, first_key, BandedMatrix::make(rows, columns, band(rows, columns)),
+            diagonal(rows, columns)};
   }
 
   FT_HOST_DEVICE int64_t statistics() const { return int64_t{packed() ? 1 : batch} * heads * query_rows; }
@@ -72,14 +88,17 @@ struct Problem {
   }
 };
 
+// `x` as it broadcasts to a shape [B, Hq, Tq, Tk].
+Broadcast broadcast(const Tensor& x, const Shape& shape);
+
 // Checks a call and chooses its backend. The dropout stream is left for the caller to set.
 Problem make_problem(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options);
 
 // A fused kernel's arguments. Forward writes o, m and l; backward reads them and d_o, and writes dq, dk and
 // dv.
 struct FusedCall : Problem {
-  Strided q, k, v, o, d_o, dq, dk, dv;
-  void *m, *l;
+  Strided q{}, k{}, v{}, o{}, d_o{}, dq{}, dk{}, dv{};
+  void *m = nullptr, *l = nullptr;
 };
 
 void tiled_forward(const FusedCall& call);

@@ -21,26 +21,41 @@ __device__ inline float fast_exp2(float x) {
   return y;
 }
 
-// Sets what `matrix` does not keep to -infinity, in the fragment whose corner is (row, column).
-// Kernels call it only for fragments on an edge.
-template <int M, int N>
-__device__ void mask(Accumulator<M, N>& s, const BandedMatrix& matrix, int row, int column) {
-  // A bit for each of the lane's elements of a row, set for those left of column `end`.
+// A bit for each of a lane's elements of each of its rows.
+template <int M>
+struct KeptBits {
+  uint32_t of[M / 8];
+};
+
+// For the fragment whose corner is (row, column).
+template <int M>
+__device__ KeptBits<M> kept_by_band(const BandedMatrix& matrix, int row, int column) {
   const auto left_of = [&](int end) {
     const int x = max(0, end - column - lane_column());
     return __funnelshift_lc(~0U, 0, x / 8 * 2 + min(x % 8, 2));
   };
-  uint32_t kept[M / 8];
+  KeptBits<M> kept;
   unrolled<M / 8>([&](int r) {
     const Range columns = matrix.columns_of(row + 8 * r + lane_row());
-    kept[r] = left_of(columns.end) & ~left_of(columns.begin);
+    kept.of[r] = left_of(columns.end) & ~left_of(columns.begin);
   });
+  return kept;
+}
+
+// Sets the rest to -infinity. Kernels call it only for fragments on an edge.
+template <int M, int N>
+__device__ void hide(Accumulator<M, N>& s, const KeptBits<M>& kept) {
   static_assert(N <= 128);
   unrolled<M / 8>([&](int r) {
     unrolled<N / 4>([&](int i) {
-      if ((kept[r] & 1U << i) == 0) s.at(r, i / 2 * 8 + i % 2) = -kInfinity<float>;
+      if ((kept.of[r] & 1U << i) == 0) s.at(r, i / 2 * 8 + i % 2) = -kInfinity<float>;
     });
   });
+}
+
+template <int M, int N>
+__device__ void mask(Accumulator<M, N>& s, const BandedMatrix& matrix, int row, int column) {
+  hide(s, kept_by_band<M>(matrix, row, column));
 }
 
 // Calls f(value) on the elements that dropout removes, from a fragment of S, or of S^T if kTransposed.
@@ -66,8 +81,8 @@ __device__ void for_dropped(Accumulator<M, N>& s, const DropoutMask& mask, int r
 
 // The running m and l of a warp's M rows. m is raised only when a score passes it by a slack, so after the
 // first tiles a tile needs no shuffle and no correction of O. The probabilities come out kBoost times too
-// large, which keeps small ones above the bottom of an 8-bit type.
-template <int M, int kBoost = 1>
+// large, which keeps small ones above the bottom of an 8-bit type. With kExact, every row counts as huge.
+template <int M, int kBoost = 1, bool kExact = false>
 class OnlineSoftmax {
   static constexpr int kRows = M / 8;
 
@@ -164,16 +179,23 @@ class OnlineSoftmax {
       l_[r] *= correction[r];
       huge |= fabsf(base(r)) > kHugeScore;
     });
-    huge_ = __any_sync(~0U, huge);
+    huge_ = kExact || __any_sync(~0U, huge);
     unrolled<kRows>([&](int r) {  // with no m yet, any score overflows, and so fails a guess
       offset_[r] = huge_ ? kLog2Boost : fminf(kLog2Boost - m_[r] * kLog2E, FLT_MAX);
     });
   }
 
-  bool huge_ = false;
+  bool huge_ = kExact;
   float m_[kRows], offset_[kRows];
   float l_[kRows];  // only this lane's share
 };
+
+// Turns dP into dS = P (dP - delta). A p that dropout removed comes negated, and leaves as 0. A row's only
+// key has p = 1, or `sure` after rounding, and no gradient: dP - delta would be the rounding of o.
+__device__ inline void score_gradient(float& p, float& dp, float delta, float keep_scale, float sure) {
+  dp = fabsf(p) >= sure ? 0 : fabsf(p) * ((p > 0 ? dp * keep_scale : 0) - delta);
+  p = fmaxf(p, 0);
+}
 
 // What backward needs to know of N queries: p = exp2((score - shift) * log2 e + offset), where the shift is 0
 // unless m is huge; and delta = sum(dO * O).
@@ -208,16 +230,14 @@ struct alignas(16) RowTerms {
         [&](float& x, int, int c) { x = fast_exp2(fmaf(x, scale * kLog2E, of_column(kOffset, first, c))); });
   }
 
-  // Turns dP^T into dS^T = P^T (dP^T - delta). With dropout, the dropped elements of p come negated, and
-  // leave as 0.
+  // Turns dP^T into dS^T.
   template <bool kDropout, int M, int Columns>
   __device__ void score_gradients(Accumulator<M, Columns>& p, Accumulator<M, Columns>& dp, int first,
                                   float keep_scale) const {
     dp.each([&](float& x, int r, int c) {
       float& probability = p.at(r, c);
       if constexpr (kDropout) {
-        x = fabsf(probability) * ((probability > 0 ? x * keep_scale : 0) - of_column(kDelta, first, c));
-        probability = fmaxf(probability, 0);
+        score_gradient(probability, x, of_column(kDelta, first, c), keep_scale, 0.99999F);
       } else {
         x = probability * (x - of_column(kDelta, first, c));
       }

@@ -28,7 +28,7 @@ struct QueryTile {
 // Fills in the RowTerms. A thread has 8 elements of a row at a time.
 template <class T, int D>
 __global__ void __launch_bounds__(kThreads)
-    prepare(const __grid_constant__ FusedCall call, BackwardWorkspace workspace, bool zero_dq) {
+    prepare(const __grid_constant__ FusedCall call, BackwardWorkspace workspace) {
   using Terms = RowTerms<32>;
   constexpr int kLanes = D / 8;
   const QueryTile tile(call, workspace.layout, blockIdx.x);
@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kThreads)
     delta = warp_reduce<kLanes>(delta, Plus());
     if (column == 0) terms[Terms::kDelta * size + i] = delta;
   }
-  for (int i = 4 * threadIdx.x; zero_dq && i < size * D; i += 4 * kThreads) {
+  for (int i = 4 * threadIdx.x; workspace.zeroed && i < size * D; i += 4 * kThreads) {
     store(workspace.dq_at<D>(tile.padded_row, 0) + i, Pack<float, 4>{});
   }
 
@@ -79,19 +79,25 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void with_backward_workspace(const FusedCall& call, int tile, int padded_dim, bool zero_dq,
+void with_backward_workspace(const FusedCall& call, int tile, int key_tile, int padded_dim, bool zero_dq,
                              const std::function<void(const BackwardWorkspace&)>& kernel) {
   const PaddedRows layout(call, call.heads, call.query_rows, tile);
   const Tensor terms = Tensor::empty({layout.size(), RowTerms<32>::kCount}, DType::f32, Device::cuda);
   const Tensor dq = Tensor::empty({layout.size(), padded_dim}, DType::f32, Device::cuda);
   const Tensor turns = Tensor::empty({layout.size() / 32}, DType::i32, Device::cuda);
-  const BackwardWorkspace workspace{layout, terms.mutable_data<float>(), dq.mutable_data<float>(),
-                                    turns.mutable_data<int>(), deterministic()};
+  const MaskSummary mask(call, true, key_tile, tile, /*skip=*/!deterministic());
+  const BackwardWorkspace workspace{layout,
+                                    terms.mutable_data<float>(),
+                                    dq.mutable_data<float>(),
+                                    turns.mutable_data<int>(),
+                                    deterministic(),
+                                    zero_dq,
+                                    mask.tiles};
   const int64_t tiles = int64_t{call.batch} * call.heads * ceil_div(call.queries, tile);
   Problem padded = call;
   padded.dim = padded_dim;
-  dispatch_kernel<32, 64, 128>(padded, [&]<class T, int D, bool>() {
-    launch(prepare<T, D>, {tiles, kThreads}, call, workspace, zero_dq);
+  dispatch_kernel<32, 64, 128, 256>(padded, [&]<class T, int D>() {
+    launch(prepare<T, D>, {tiles, kThreads}, call, workspace);
     kernel(workspace);
     launch(round_dq<T, D>, {tiles, 2 * unsigned(tile)}, call, workspace, float(call.scale));
   });

@@ -2,46 +2,73 @@
 // order of work and workspace.
 #pragma once
 
+#include "flashtape/ops/attention/rules.cuh"
 #include "flashtape/ops/attention/schedule.cuh"
-#include "flashtape/ops/attention/scores.cuh"
 
 namespace ft::detail::gpu {
 
-// Calls f<T, D, kDropout>() with the smallest of the head sizes D that holds the call's; the rest is zeros.
+// Calls f<T, D>() with the smallest of the head sizes D that holds the call's; the rest is zeros.
 template <int D, int... Larger, class F>
 void dispatch_kernel(const Problem& p, F f) {
   if constexpr (sizeof...(Larger) > 0) {
     if (p.dim > D) return dispatch_kernel<Larger...>(p, f);
   }
-  const auto with_type = [&]<class T>() {
-    p.dropout.threshold > 0 ? f.template operator()<T, D, true>() : f.template operator()<T, D, false>();
-  };
-  p.dtype == DType::bf16 ? with_type.template operator()<BFloat16>()
-                         : with_type.template operator()<Float16>();
+  p.dtype == DType::bf16 ? f.template operator()<BFloat16, D>() : f.template operator()<Float16, D>();
+}
+
+// flash2 has kernels for plain scores, and general ones for dropout and every rule: f<T, D, kGeneral>().
+template <class F>
+void dispatch_flash2(const Problem& p, F f) {
+  if (p.plain_scores() && p.dropout.threshold == 0 && p.dim <= 128)
+    return dispatch_kernel<32, 64, 128>(p, [&]<class T, int D>() { f.template operator()<T, D, false>(); });
+  dispatch_kernel<64, 128, 256>(p, [&]<class T, int D>() { f.template operator()<T, D, true>(); });
+}
+
+// flash3 has the registers for dropout or for the rules, but not for both: f<T, D, kExtra>().
+enum class Extra { none, dropout, rules };
+
+template <class F>
+void dispatch_flash3(const Problem& p, F f) {
+  dispatch_kernel<64, 128>(p, [&]<class T, int D>() {
+    if (!p.plain_scores()) return f.template operator()<T, D, Extra::rules>();
+    p.dropout.threshold > 0 ? f.template operator()<T, D, Extra::dropout>()
+                            : f.template operator()<T, D, Extra::none>();
+  });
 }
 
 // The tiles of queries that a tile of keys meets, in every head that reads it. They go from last to first,
-// so that under a causal mask the blocks of one head move in step.
-template <int kQueries>
+// so that under a causal mask the blocks of one head move in step. With kMasked, hidden ones are left out.
+template <int kQueries, bool kMasked>
 class QueryTiles {
  public:
-  __device__ QueryTiles(const Problem& p, const BandedMatrix& scores_t, int kv_head, int key, int keys) {
-    const Range queries = scores_t.columns_of(key, keys);
+  __device__ QueryTiles(const Problem& p, const MaskTiles& mask, const Sequence& s, int kv_head, int key,
+                        int keys)
+      : mask_(mask), cells_(mask.of(s.index, 0, key).cells) {
+    const Range queries = s.scores.transposed().columns_of(key, keys);
     lowest_ = queries.begin / kQueries * kQueries;
     query = highest_ = (queries.end - 1) / kQueries * kQueries;
     head = kv_head * p.group();
     end_head_ = queries.size() > 0 ? head + p.group() : head;
+    if (hidden()) advance();
   }
 
   __device__ bool done() const { return head == end_head_; }
+  __device__ bool mixed() const { return kMasked && line().mixed(query); }
   __device__ void advance() {
-    query -= kQueries;
-    if (query < lowest_) query = highest_, ++head;
+    do {
+      query -= kQueries;
+      if (query < lowest_) query = highest_, ++head;
+    } while (hidden());
   }
 
   int head, query;
 
  private:
+  __device__ MaskLine line() const { return {cells_ + head * mask_.head, mask_.shift}; }
+  __device__ bool hidden() const { return kMasked && !done() && line().hidden(query); }
+
+  const MaskTiles& mask_;
+  const uint8_t* cells_;
   int lowest_, highest_, end_head_;
 };
 
@@ -80,6 +107,8 @@ struct BackwardWorkspace {
   float* dq;
   int* turns;  // for each 32 rows, a count of the blocks that have added
   bool in_order;
+  bool zeroed;  // dQ starts as zeros; if not, the first turn at a tile stores instead of adding
+  MaskTiles mask;
 
   template <int kTile>
   __device__ const RowTerms<kTile>* terms_at(int64_t row) const {
@@ -108,9 +137,9 @@ __device__ int turn_of(const Sequence& sequence, int query, int key) {
   return key / kKeys - sequence.scores.columns_of(query, kQueries).begin / kKeys;
 }
 
-// Fills a workspace for a kernel with this query tile and head size, calls `kernel` with it, and then scales
-// and rounds dQ. Without `zero_dq`, the kernel's first turn at a tile must store instead of adding.
-void with_backward_workspace(const FusedCall& call, int tile, int padded_dim, bool zero_dq,
+// Fills a workspace for a kernel with these tiles and this head size, calls `kernel` with it, and then scales
+// and rounds dQ. Turns are counted in tiles of keys, so where they are in order, a mask skips none.
+void with_backward_workspace(const FusedCall& call, int tile, int key_tile, int padded_dim, bool zero_dq,
                              const std::function<void(const BackwardWorkspace&)>& kernel);
 
 }  // namespace ft::detail::gpu

@@ -44,7 +44,8 @@ class Worker {
         k_(carve(kKeyTile, padded_dim_)),
         v_(carve(kKeyTile, padded_dim_)),
         p_t_(carve(kKeyTile, kStride)),
-        keep_t_(carve(kKeyTile, kStride)) {}
+        keep_t_(carve(has_dropout() ? kKeyTile : 0, kStride)),
+        cap_slope_t_(carve(call.rules.softcap != 0 ? kKeyTile : 0, kStride)) {}
 
   HeadRows<T> query_rows(const Strided& x) const {
     return {x, sequence_.index, sequence_.first_query, head_, dim_};
@@ -61,6 +62,7 @@ class Worker {
   bool start_queries(int sequence, int head, int tile) {
     sequence_ = call_.sequence(sequence);
     head_ = head;
+    rules_ = call_.rules.of<R>(sequence, head, sequence_.diagonal);
     query_ = tile * kQueryTile;
     queries_ = std::min(kQueryTile, sequence_.scores.rows - query_);
     if (queries_ > 0) query_rows(call_.q).pack_transposed(q_t_, query_, queries_, scale_);
@@ -73,6 +75,8 @@ class Worker {
     const Range seen = sequence_.scores.columns_of(query_, queries_);
     for (key_ = seen.begin / 16 * 16; key_ < seen.end; key_ += kKeyTile) {
       keys_ = std::min(kKeyTile, seen.end - key_);
+      if (rules_.mask) mask_state_ = scan_mask();
+      if ((mask_state_ & kKeepsSome) == 0) continue;
       key_rows(call_.k).pack(k_, key_, keys_);
       key_rows(call_.v).pack(v_, key_, keys_);
       if (has_dropout()) draw_dropout();
@@ -87,6 +91,7 @@ class Worker {
     const int first = std::clamp(seen.begin - key_, 0, keys_);
     const Range keys{first, std::clamp(seen.end - key_, first, keys_)};
     multiply<false>(p_t_.from(first, i), as_is(k_.from(first)), q_t_.from(0, i), keys.size(), dim_);
+    if (call_.rules.any()) apply_rules(i, keys);
     const int query = query_ + i;
     const Range unmasked = sequence_.scores.columns_of_all(query, kLanes);
     if (unmasked.covers(key_ + first, keys.size())) return keys;
@@ -101,22 +106,57 @@ class Worker {
     return keys;
   }
 
-  // Multiplies a panel by dropout's factors.
-  void drop(Tile<R> tile, int i, Range keys) const {
-    for (int j = keys.begin; has_dropout() && j < keys.end; ++j) {
+  static void scale_panel(Tile<R> tile, Tile<R> factors, int i, Range keys) {
+    for (int j = keys.begin; j < keys.end; ++j) {
 #pragma omp simd
-      for (int lane = i; lane < i + kLanes; ++lane) tile[j][lane] *= keep_t_[j][lane];
+      for (int lane = i; lane < i + kLanes; ++lane) tile[j][lane] *= factors[j][lane];
     }
+  }
+  void drop(Tile<R> tile, int i, Range keys) const {
+    if (has_dropout()) scale_panel(tile, keep_t_, i, keys);
   }
 
   const FusedCall& call_;
   const int dim_, padded_dim_;
   const R scale_;
-  const Tile<R> q_t_, k_, v_, p_t_, keep_t_;
+  const Tile<R> q_t_, k_, v_, p_t_, keep_t_, cap_slope_t_;
   Sequence sequence_{};
+  HeadRules<R> rules_{};
+  int mask_state_ = kKeepsSome;  // of the tile
   int head_ = 0, query_ = 0, queries_ = 0, key_ = 0, keys_ = 0;
 
  private:
+  int scan_mask() const {
+    int state = 0;
+    for (int i = 0; i < (rules_.mask.query == 0 ? 1 : queries_) && state != (kKeepsSome | kHidesSome); ++i) {
+      for (int j = key_; j < key_ + keys_; ++j)
+        state |= rules_.keeps(query_ + i, j) ? kKeepsSome : kHidesSome;
+    }
+    return state;
+  }
+
+  // One pass for each rule, over the queries of the panel that exist.
+  void apply_rules(int first, Range keys) const {
+    const HeadRules<R> rules = rules_;
+    const int last = std::min(first + kLanes, queries_), query = query_;
+    for (int j = keys.begin; j < keys.end; ++j) {
+      R* __restrict s = p_t_[j];
+      const int key = key_ + j;
+      if (rules.softcap != 0) {
+#pragma omp simd
+        for (int i = first; i < first + kLanes; ++i) {
+          const R ratio = rules.cap_ratio(s[i]);
+          s[i] = rules.softcap * ratio;
+          cap_slope_t_[j][i] = rules.cap_slope(ratio);
+        }
+      }
+      for (int i = first; rules.bias && i < last; ++i) s[i] += rules.bias_at(query + i, key);
+      for (int i = first; rules.slope != 0 && i < last; ++i) s[i] += rules.alibi(query + i, key);
+      for (int i = first; (mask_state_ & kHidesSome) != 0 && i < last; ++i)
+        s[i] = rules.keeps(query + i, key) ? s[i] : -kInfinity<R>;
+    }
+  }
+
   void draw_dropout() const {
     const DropoutMask mask(call_.dropout, sequence_.index, head_);
     const R factors[2] = {call_.dropout.keep_scale<R>(), 0};
@@ -220,10 +260,11 @@ class BackwardWorker : Worker<T> {
     const BandedMatrix scores = call_.sequence(sequence).scores;
     for (const Tile<R>& sums : {dk_, dv_}) std::fill(sums[0], sums[scores.columns], R{0});
     const int tiles = ceil_div(scores.rows, kQueryTile);
-    for (int64_t item = part; item < int64_t{tiles} * call_.group(); item += parts) {
-      this->start_queries(sequence, kv_head * call_.group() + static_cast<int>(item / tiles),
-                          static_cast<int>(item % tiles));
-      run_queries();
+    for (int head = kv_head * call_.group(); head < (kv_head + 1) * call_.group(); ++head) {
+      for (int tile = part; tile < tiles; tile += parts) {
+        this->start_queries(sequence, head, tile);
+        run_queries();
+      }
     }
   }
 
@@ -257,7 +298,6 @@ class BackwardWorker : Worker<T> {
     for (int i = 0; i < queries_; ++i) dq.write(query_ + i, [&](int d) { return dq_t_[d][i] * scale_; });
   }
 
-  // delta is summed in the order that dP is, so that dP - delta is exactly 0 for a row with one key.
   void load_statistics() {
     const int lanes = round_up(queries_, kLanes);
     this->query_rows(call_.o).pack_transposed(dq_t_, query_, queries_);  // dq_t_ is not in use yet
@@ -282,6 +322,7 @@ class BackwardWorker : Worker<T> {
                     dim_);
     this->drop(ds_t_, i, keys);
     for (int j = keys.begin; j < keys.end; ++j) to_gradients(p_t_[j] + i, ds_t_[j] + i, i);
+    if (call_.rules.any()) pass_through_rules(i, keys);
     for (const Range unseen : {Range{0, keys.begin}, Range{keys.end, keys_}}) {
       for (int j = unseen.begin; j < unseen.end; ++j) {
         for (R* row : {p_t_[j], ds_t_[j]}) std::fill_n(row + i, kLanes, R{0});
@@ -298,8 +339,17 @@ class BackwardWorker : Worker<T> {
 #pragma omp simd
     for (int x = 0; x < kLanes; ++x) {
       p[x] = math::exp(p[x] - m[x]) * inverse_l[x];
-      ds[x] = p[x] * (ds[x] - delta[x]);
+      ds[x] = p[x] >= 1 ? 0 : p[x] * (ds[x] - delta[x]);  // a row's only key: what is left would be rounding
     }
+  }
+
+  // The bias takes dS as it is, and q and k take it through the cap.
+  void pass_through_rules(int first, Range keys) const {
+    const Plane dbias = this->rules_.dbias;
+    for (int i = first; dbias && i < std::min(first + kLanes, queries_); ++i) {
+      for (int j = keys.begin; j < keys.end; ++j) dbias.at<R>(query_ + i, key_ + j) += ds_t_[j][i];
+    }
+    if (this->rules_.softcap != 0) this->scale_panel(ds_t_, this->cap_slope_t_, first, keys);
   }
 
   // A few keys at a time, over only the queries that see them.
@@ -351,11 +401,12 @@ void run_tasks(const FusedCall& call, const Tensor& workspace, int64_t tasks, in
   });
 }
 
-// With fewer heads than threads, several workers share a head, each with a dK and dV of its own.
-int parts_of_a_head(const FusedCall& call) {
-  const int64_t heads = std::max<int64_t>(1, int64_t{call.batch} * call.kv_heads);
-  const int64_t tiles = int64_t{ceil_div(call.queries, kQueryTile)} * call.group();
-  return static_cast<int>(std::max<int64_t>(1, std::min(thread_count() / heads, tiles)));
+// With fewer heads than threads, several workers share a head, each with a dK and dV of its own. They cannot
+// share a row of a bias's gradient.
+int parts_of_a_head(const FusedCall& call, int64_t heads) {
+  if (call.rules.dbias && call.rules.dbias.first.query == 0) return 1;
+  return static_cast<int>(
+      std::max<int64_t>(1, std::min<int64_t>(thread_count() / heads, ceil_div(call.queries, kQueryTile))));
 }
 
 }  // namespace
@@ -372,20 +423,25 @@ void TiledForward::cpu() const {
 }
 
 void TiledBackward::cpu() const {
-  const int64_t heads = int64_t{call.batch} * call.kv_heads;
-  const int parts = parts_of_a_head(call);
-  const auto finish = [&](auto& worker, int64_t head) {
-    worker.finish(static_cast<int>(head / call.kv_heads), static_cast<int>(head % call.kv_heads), parts,
-                  workspace.dim(1));
-  };
-  run_tasks<BackwardWorker>(
-      call, workspace, heads * parts, parts > 1 ? 1 : 0, [&](auto& worker, int64_t task) {
-        const int64_t head = task / parts;
-        worker.run(static_cast<int>(head / call.kv_heads), static_cast<int>(head % call.kv_heads),
-                   static_cast<int>(task % parts), parts);
-        if (parts == 1) finish(worker, head);
-      });
-  if (parts > 1) run_tasks<BackwardWorker>(call, workspace, heads, parts, finish);
+  for_each_round(call, /*in_order=*/true, [&](const Round& round) {
+    const int64_t heads = int64_t{round.sequences} * round.heads;
+    const int parts = parts_of_a_head(call, heads);
+    const auto sequence = [&](int64_t head) {
+      return round.first_sequence + static_cast<int>(head / round.heads);
+    };
+    const auto kv_head = [&](int64_t head) {
+      return round.first_head + static_cast<int>(head % round.heads);
+    };
+    const auto finish = [&](auto& worker, int64_t head) {
+      worker.finish(sequence(head), kv_head(head), parts, workspace.dim(1));
+    };
+    run_tasks<BackwardWorker>(
+        call, workspace, heads * parts, parts > 1 ? 1 : 0, [&](auto& worker, int64_t task) {
+          worker.run(sequence(task / parts), kv_head(task / parts), static_cast<int>(task % parts), parts);
+          if (parts == 1) finish(worker, task);
+        });
+    if (parts > 1) run_tasks<BackwardWorker>(call, workspace, heads, parts, finish);
+  });
 }
 
 void tiled_forward(const FusedCall& call) {
@@ -397,7 +453,7 @@ void tiled_forward(const FusedCall& call) {
 void tiled_backward(const FusedCall& call) {
   run(call.device, TiledBackward{call, call.device == Device::cpu
                                            ? workspace_for<BackwardWorker>(call, thread_count())
-                                           : Tensor::empty({call.statistics()}, DType::f32, call.device)});
+                                           : Tensor::empty({call.statistics(), 4}, DType::f32, call.device)});
 }
 
 }  // namespace ft::detail

@@ -5,7 +5,7 @@
 #include <numeric>
 #include <set>
 
-#include "flashtape/ops/kv_cache/pages.h"
+#include "flashtape/ops/kv_cache/decode.h"
 
 namespace ft {
 
@@ -104,10 +104,11 @@ Tensor KvCache::attend(int layer, const Tensor& q, const Tensor& k, const Tensor
   const Shape shape{positions_.dim(0), positions_.dim(1), options_.kv_heads, options_.dim};
   require(k.shape() == shape && q.rank() == 4 && q.dim(1) == shape[1], "KvCache: this step has k and v of ",
           shape, " and as many queries, got k ", k.shape(), " and q ", q.shape());
-  require(options.dropout == 0 && options.causal != Causal::top_left,
-          "KvCache: attention has no dropout here, and is aligned bottom-right");
+  require(options.dropout == 0 && options.causal != Causal::top_left && !options.mask.defined() &&
+              !options.bias.defined() && !options.part,
+          "KvCache: attention is aligned bottom-right here, and takes no dropout, mask, bias or part");
   options.causal = Causal::bottom_right;
-  make_problem(q, k, v, options);  // checks the rest
+  const Problem problem = make_problem(q, k, v, options);
 
   const Tensor both = pool_.select(0, layer);
   const CachePages pages{both.select(0, 0).mutable_raw(),
@@ -120,12 +121,17 @@ Tensor KvCache::attend(int layer, const Tensor& q, const Tensor& k, const Tensor
   move_tokens(pages, k, v, positions_.data<int32_t>(), 0);
   if (std::ranges::max(lengths_) == shape[1]) return attention(q, k, v, options).value();
 
+  if (shape[1] == 1 && problem.backend != Backend::unfused)
+    return decode(problem, q, pages, positions_.data<int32_t>(), lengths_);
+
   // Several tokens after a past: the work is in the products, so the past can be gathered first.
   Tensor o = Tensor::like(q);
+  const Tensor slopes = options.alibi_slopes;
   for (int b = 0; b < shape[0]; ++b) {
     const Tensor keys = Tensor::empty(shape.with(0, 1).with(1, lengths_[b]), k.dtype(), k.device());
     const Tensor values = Tensor::like(keys);
     move_tokens(pages, keys, values, nullptr, b);
+    if (slopes.rank() == 2) options.alibi_slopes = slopes.select(0, b);
     o.slice(0, b, b + 1).copy_from(attention(q.slice(0, b, b + 1), keys, values, options).value());
   }
   return o;

@@ -122,6 +122,22 @@ DEVICE_TEST("a batch of prompts gives what each gives without a cache, also past
   }
 }
 
+DEVICE_TEST("packed documents have the loss that each has alone") {
+  for (const GptConfig& config : {kSmall, kLlama}) {
+    const Gpt model = opinionated(config, 8, device);
+    const Tensor inputs = Tensor::from<int32_t>({1, 2, 3, 0, 4, 5, 0, 6, 7, 8, 9, 1, 2, 3, 4, 0}, {2, 8});
+    const Tensor targets = random::integers({2, 8}, 11);
+    double total = 0;
+    for (int first = 0; const int end : {3, 6, 8, 15, 16}) {
+      const auto document = [&](const Tensor& x) { return x.reshape({1, 16}).slice(1, first, end); };
+      total += model.loss(document(inputs), document(targets)).item() * (end - first);
+      first = end;
+    }
+    CHECK(model.loss(inputs, targets, 0).item() == doctest::Approx(total / 16));
+    CHECK(model.loss(inputs, targets).item() != doctest::Approx(total / 16));
+  }
+}
+
 TEST_CASE("top-k and top-p draw among the likeliest tokens, in proportion") {
   random::seed(3);
   const Gpt model(kSmall);

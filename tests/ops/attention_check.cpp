@@ -22,6 +22,25 @@ bool sees(const AttentionOptions& options, int64_t i, int64_t j, int64_t diagona
   return options.window.right < 0 || j <= i + diagonal + options.window.right;
 }
 
+// A mask or a bias, read by [B, Hq, Tq, Tk].
+struct Table {
+  explicit Table(const Tensor& x)
+      : shape(x.shape()), values(x.defined() ? x.to_vector<double>() : Values()) {}
+
+  size_t index(const std::array<int64_t, 4>& at) const {
+    size_t result = 0;
+    for (int d = 0; d < shape.rank(); ++d)
+      result = result * shape[d] + (shape[d] == 1 ? 0 : at[4 - shape.rank() + d]);
+    return result;
+  }
+  double get(const std::array<int64_t, 4>& at, double otherwise) const {
+    return values.empty() ? otherwise : values[index(at)];
+  }
+
+  Shape shape;
+  Values values;
+};
+
 // Attention by its definition.
 class Reference {
  public:
@@ -35,18 +54,23 @@ class Reference {
         k_(in.k.to_vector<double>()),
         v_(in.v.to_vector<double>()),
         do_(in.d_o.to_vector<double>()),
+        mask_(options.mask),
+        bias_(options.bias.value()),
+        slopes_(options.alibi_slopes),
         kept_(options.dropout > 0 ? dropout_mask(in, options) : std::vector<bool>()) {
     results = {Values(q_.size()), Values(q_.size()), Values(k_.size()), Values(k_.size())};
+    if (options.bias.requires_grad()) results.emplace_back(bias_.values.size());
     log_sums.resize(q_.size() / dim_);
     const auto queries = starts_of(in.q, options.query_sequences);
     const auto keys = starts_of(in.k, options.key_sequences);
     for (size_t s = 0; s + 1 < queries.size(); ++s) {
       for (int64_t h = 0; h < heads_; ++h)
-        run_head(queries[s], queries[s + 1] - queries[s], keys[s], keys[s + 1] - keys[s], h);
+        run_head(static_cast<int64_t>(s), queries[s], queries[s + 1] - queries[s], keys[s],
+                 keys[s + 1] - keys[s], h);
     }
   }
 
-  std::vector<Values> results;  // o, dq, dk and dv
+  std::vector<Values> results;  // o, dq, dk, dv, and perhaps dbias
   Values log_sums;              // [row, head]
 
  private:
@@ -61,20 +85,25 @@ class Reference {
     for (int64_t d = 0; weight != 0 && d < dim_; ++d) to[d] += weight * from[d];
   }
 
-  void run_head(int64_t first_query, int64_t queries, int64_t first_key, int64_t keys, int64_t h) {
+  void run_head(int64_t s, int64_t first_query, int64_t queries, int64_t first_key, int64_t keys, int64_t h) {
     const double scale = options_.scale.value_or(1 / std::sqrt(dim_));
     const double keep_scale = 1 / (1 - std::round(options_.dropout * 256) / 256);
     const auto row = [&](int64_t i) { return (first_query + i) * heads_ + h; };
     const auto key = [&](int64_t j) {
       return ((first_key + j) * kv_heads_ + h / (heads_ / kv_heads_)) * dim_;
     };
-    std::vector<Values> p(queries, Values(keys)), ds = p;
+    std::vector<Values> p(queries, Values(keys)), ds = p, through_cap = p;
 #pragma omp parallel for if (queries * keys > 1000)
     for (int64_t i = 0; i < queries; ++i) {
       const int64_t at = row(i) * dim_;
       double most = -INFINITY, total = 0, delta = 0;
       for (int64_t j = 0; j < keys; ++j) {
-        p[i][j] = sees(options_, i, j, keys - queries) ? scale * dot(&q_[at], &k_[key(j)]) : -INFINITY;
+        p[i][j] = -INFINITY;
+        if (!sees(options_, i, j, keys - queries) || mask_.get({s, h, i, j}, 1) == 0) continue;
+        const double x = scale * dot(&q_[at], &k_[key(j)]), cap = options_.softcap;
+        through_cap[i][j] = cap == 0 ? scale : scale / std::pow(std::cosh(x / cap), 2);
+        p[i][j] = (cap == 0 ? x : cap * std::tanh(x / cap)) + bias_.get({s, h, i, j}, 0) -
+                  slopes_.get({0, 0, s, h}, 0) * static_cast<double>(std::abs(i + keys - queries - j));
         most = std::max(most, p[i][j]);
       }
       for (double& x : p[i]) total += x = most == -INFINITY ? 0 : std::exp(x - most);
@@ -88,24 +117,28 @@ class Reference {
         delta += p[i][j] * ds[i][j];
       }
       for (int64_t j = 0; j < keys; ++j) {
-        ds[i][j] = scale * p[i][j] * (ds[i][j] - delta);
+        ds[i][j] = p[i][j] * (ds[i][j] - delta);
         p[i][j] *= factor(j);
         add(&results[0][at], p[i][j], &v_[key(j)]);
-        add(&results[1][at], ds[i][j], &k_[key(j)]);
+        add(&results[1][at], ds[i][j] * through_cap[i][j], &k_[key(j)]);
       }
     }
 #pragma omp parallel for if (queries * keys > 1000)
     for (int64_t j = 0; j < keys; ++j) {
       for (int64_t i = 0; i < queries; ++i) {
-        add(&results[2][key(j)], ds[i][j], &q_[row(i) * dim_]);
+        add(&results[2][key(j)], ds[i][j] * through_cap[i][j], &q_[row(i) * dim_]);
         add(&results[3][key(j)], p[i][j], &do_[row(i) * dim_]);
       }
+    }
+    for (int64_t i = 0; i < queries && results.size() == 5; ++i) {
+      for (int64_t j = 0; j < keys; ++j) results[4][bias_.index({s, h, i, j})] += ds[i][j];
     }
   }
 
   const AttentionOptions& options_;
   int64_t heads_, kv_heads_, dim_, mask_keys_;
   Values q_, k_, v_, do_;
+  Table mask_, bias_, slopes_;
   std::vector<bool> kept_;
 };
 
@@ -116,7 +149,10 @@ void check_statistics(const AttentionInputs& in, const AttentionOptions& options
   for (size_t i = 0; i < l.size(); ++i) found[i] += std::log(l[i]);
   double largest = 1;
   for (const double x : expected) largest = x == -INFINITY ? largest : std::max(largest, std::abs(x));
-  CHECK(largest_difference(found, expected) <= 1e-5 * largest);
+  CHECK(largest_difference(found, expected) <=
+        1e-5 * largest + (options.backend == Backend::tiled
+                              ? 0
+                              : 0x1p-10 * options.softcap));  // the tensor-core kernels' tanh has 11 bits
 }
 
 }  // namespace
@@ -132,11 +168,14 @@ std::vector<Tensor> run_attention(const AttentionInputs& in, const AttentionOpti
   const random::State callers = random::state();
   random::seed(kSeed);
   const Var q = Var::parameter(in.q), k = Var::parameter(in.k), v = Var::parameter(in.v);
+  options.bias.zero_grad();
   Tape tape;
   const Var o = attention(q, k, v, options);
   tape.backward(o, in.d_o);
   random::set_state(callers);
-  return {o.value(), q.grad(), k.grad(), v.grad()};
+  std::vector results{o.value(), q.grad(), k.grad(), v.grad()};
+  if (options.bias.requires_grad()) results.push_back(options.bias.grad().clone());
+  return results;
 }
 
 std::vector<Backend> fused_backends(const AttentionInputs& in, AttentionOptions options) {
@@ -185,6 +224,8 @@ std::vector<bool> dropout_mask(const AttentionInputs& in, AttentionOptions optio
 void check_accuracy(const AttentionInputs& in, AttentionOptions options) {
   INFO("q ", in.q, ", k ", in.k.shape(), ", causal ", static_cast<int>(options.causal), ", window ",
        options.window.left, " ", options.window.right, ", dropout ", options.dropout);
+  INFO("mask ", options.mask, ", bias ", options.bias.value(), ", slopes ", options.alibi_slopes,
+       ", softcap ", options.softcap);
   const Reference reference(in, options);
   const auto errors = [&](Backend backend) {
     options.backend = backend;
@@ -198,11 +239,12 @@ void check_accuracy(const AttentionInputs& in, AttentionOptions options) {
     return (size_of(in.q.dtype()) == 2 ? 1 : 16) * epsilon_of(in.q.dtype()) * scale_of(reference.results[i]);
   };
   const Values unfused = errors(Backend::unfused);
-  for (size_t i = 0; i < 4; ++i) CHECK(unfused[i] <= 8 * floor(i));  // the yardstick must itself be right
+  for (size_t i = 0; i < unfused.size(); ++i)
+    CHECK(unfused[i] <= 8 * floor(i));  // the yardstick must itself be right
   for (const Backend backend : fused_backends(in, options)) {
     const Values fused = errors(backend);
-    for (size_t i = 0; i < 4; ++i) {
-      INFO(name_of(backend), ": ", std::string(std::array{"o", "dq", "dk", "dv"}[i]));
+    for (size_t i = 0; i < fused.size(); ++i) {
+      INFO(name_of(backend), ": ", std::string(std::array{"o", "dq", "dk", "dv", "dbias"}[i]));
       CHECK(fused[i] <= (i == 0 ? 2 : 3) * unfused[i] + floor(i));
     }
     check_statistics(in, options, reference.log_sums);

@@ -15,7 +15,7 @@ struct AttentionInputs {
                               Device device);
 };
 
-// o, dq, dk and dv through a tape, from one fixed seed.
+// o, dq, dk and dv through a tape, and dbias if the bias is a parameter, from one fixed seed.
 std::vector<Tensor> run_attention(const AttentionInputs& in, const AttentionOptions& options);
 
 // The fused backends that take the call.

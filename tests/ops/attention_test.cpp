@@ -19,14 +19,50 @@ Tensor rearranged(const Tensor& x, Dice& dice) {
   return view;
 }
 
-std::pair<AttentionInputs, AttentionOptions> random_call(int seed, Device device) {
+void add_rules(const AttentionInputs& in, int batch, Dice& dice, AttentionOptions& options) {
+  const Device device = in.q.device();
+  const auto longest = [](const Tensor& x, const std::optional<Sequences>& s) {
+    return s ? s->longest() : x.dim(1);
+  };
+  const Shape scores{batch, in.q.dim(-2), longest(in.q, options.query_sequences),
+                     longest(in.k, options.key_sequences)};
+  const auto some_of_scores = [&] {
+    Shape shape = scores;
+    for (int d = 0; d < 4; ++d) shape[d] = dice.one_in(d < 2 ? 2 : 2 * d) ? 1 : shape[d];
+    while (shape.rank() > 2 && shape[0] == 1) shape = shape.without(0);
+    return shape;
+  };
+  const auto strided = [&](const Tensor& x) { return dice.one_in(3) ? rearranged(x, dice) : x; };
+  if (dice.one_in(3)) {  // random, or all true; and then with a block that hides whole tiles
+    const Shape shape = some_of_scores();
+    const Tensor mask = dice.one_in(2) ? random::integers(shape, 4).to(DType::boolean)
+                                       : Tensor::full(shape, 1, DType::boolean);
+    const int dim = dice.between(-2, -1), first = dice.one_in(2) ? 0 : dice.between(0, shape[dim]);
+    mask.slice(dim, first, std::min<int64_t>(first + dice.between(0, 200), shape[dim])).fill(0);
+    options.mask = strided(mask.to(device));
+  }
+  if (dice.one_in(3)) {  // often cut from rows that start on 16 bytes, as flash3 needs
+    const Shape shape = some_of_scores();
+    const Tensor wider = random::normal(shape.with(-1, shape[-1] / 8 * 8 + 8), 1,
+                                        dice.one_in(4) ? DType::f32 : in.q.dtype(), device);
+    const Tensor bias = strided(wider.slice(-1, 0, shape[-1]));
+    options.bias = dice.one_in(2) ? Var::parameter(bias) : Var(bias);
+  }
+  if (dice.one_in(4)) {
+    const Shape shape = dice.one_in(2) ? Shape{batch, scores[1]} : Shape{scores[1]};
+    options.alibi_slopes = (sigmoid(random::normal(shape, 1, DType::f32, device)) / 16).value();
+  }
+  if (dice.one_in(4)) options.softcap = dice.pick({1.0, 30.0});
+}
+
+std::pair<AttentionInputs, AttentionOptions> random_call(int seed, Device device, bool with_rules = true) {
   random::seed(seed);
   Dice dice(seed);
   const int batch = dice.between(1, 3);
   const int kv_heads = dice.between(1, 2);
   const auto length = [&] { return dice.between(dice.one_in(8) ? 0 : 8, dice.pick({20, 140, 300})); };
   Shape shape{batch, length(), kv_heads * dice.between(1, 3),
-              dice.pick({1, 7, 24, 32, 64, 64, 72, 128, 128, 200})};
+              dice.pick({1, 7, 24, 32, 64, 64, 72, 128, 128, 200, 256})};
   int64_t keys = length();
   AttentionOptions options{.causal = kCausals[dice.between(0, 2)]};
   if (dice.one_in(3)) options.window = {dice.between(-1, 150), dice.between(-1, 40)};
@@ -43,10 +79,8 @@ std::pair<AttentionInputs, AttentionOptions> random_call(int seed, Device device
     options.query_sequences.emplace(query_offsets, device);
     options.key_sequences.emplace(key_offsets, device);
   }
-  // With one key the unfused dq and dk are exactly 0, which a fused backward cannot match from an o that
-  // dropout has scaled and rounded. docs/attention.md lists it as a limit.
-  if (keys == 1) options.dropout = 0;
   AttentionInputs in = AttentionInputs::draw(shape, keys, kv_heads, kDTypes[dice.between(0, 2)], device);
+  if (with_rules) add_rules(in, batch, dice, options);
   for (Tensor* x : {&in.q, &in.k, &in.v, &in.d_o}) {
     if (dice.one_in(3)) *x = rearranged(*x, dice);
   }
@@ -83,7 +117,9 @@ DEVICE_TEST("sweep: every backend meets the accuracy rule over lengths and head 
 
 DEVICE_TEST("attention meets the accuracy rule on random shapes, strides and options") {
   const char* asked = std::getenv("FLASHTAPE_TEST_CASES");
-  for (int seed = 0; seed < (asked != nullptr ? std::stoi(asked) : 100); ++seed) {
+  const int first =
+      std::getenv("FLASHTAPE_TEST_SEED") != nullptr ? std::stoi(std::getenv("FLASHTAPE_TEST_SEED")) : 0;
+  for (int seed = first; seed < first + (asked != nullptr ? std::stoi(asked) : 150); ++seed) {
     CAPTURE(seed);
     const auto [in, options] = random_call(seed, device);
     check_accuracy(in, options);
@@ -229,6 +265,16 @@ TEST_CASE("attention refuses bad calls, and says why") {
   CHECK_ERROR(call({1, 4, 1, 8}, {1, 4, 1, 8}, {.window = {-2, 0}}), "-1 (unbounded) or more");
   CHECK_ERROR(call({1, 4, 1, 8}, {1, 4, 1, 8}, {.backend = Backend::flash2}),
               "flash2 backend cannot take this call: it runs on the GPU");
+  const auto with = [&](const AttentionOptions& options) {
+    return call({2, 4, 3, 8}, {2, 5, 3, 8}, options);
+  };
+  CHECK_ERROR(with({.mask = Tensor::zeros({2, 5}, DType::boolean)}),
+              "broadcasts to [B, Hq, Tq, Tk] = [2, 3, 4, 5], got bool [2, 5]");
+  CHECK_ERROR(with({.mask = Tensor::zeros({4, 5})}), "expected a mask of bool");
+  CHECK_ERROR(with({.bias = Tensor::zeros({5}, DType::f16)}), "expected a bias of f32");
+  CHECK_ERROR(with({.alibi_slopes = Tensor::zeros({2})}), "ALiBi slopes of f32 [3] or [2, 3]");
+  CHECK_ERROR(with({.softcap = -1}), "softcap");
+  CHECK_ERROR(with({.part = Part{1, 0, 4, 5}}), "are no part of 4 and 5");
   const Sequences five({0, 5}, Device::cpu);
   CHECK_ERROR(call({8, 1, 8}, {5, 1, 8}, {.query_sequences = five, .key_sequences = five}),
               "end at 5, but it has 8 rows");
@@ -275,13 +321,16 @@ HOPPER_TEST("attention: on outliers, FP8 has at most half the error of plain per
   }
 }
 
-HOPPER_TEST("attention: FP8 takes every option, and its gradients are those of 16 bits") {
+HOPPER_TEST(
+    "attention: FP8 takes every option but the rules for scores, and its gradients are those of 16 bits") {
   set_deterministic(true);
   int checked = 0;
   for (int seed = 0; seed < 150; ++seed) {
     CAPTURE(seed);
-    auto [in, options] = random_call(seed, Device::cuda);
-    if (fused_backends(in, options).back() != Backend::flash3 || in.q.numel() == 0) continue;
+    auto [in, options] = random_call(seed, Device::cuda, false);
+    if (fused_backends(in, options).back() != Backend::flash3 || in.q.numel() == 0 ||
+        options.scale.value_or(1) < 0 || in.q.dim(-1) < 8)
+      continue;
     ++checked;
     options.backend = Backend::flash3;
     const std::vector<Tensor> expected = run_attention(in, options);

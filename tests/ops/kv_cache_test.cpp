@@ -37,6 +37,7 @@ struct Mirror {
       const auto exact = [](const Tensor& x) { return x.to(Device::cpu).to(DType::f64); };
       AttentionOptions plain = options;
       plain.causal = Causal::bottom_right, plain.backend = Backend::unfused;
+      if (plain.alibi_slopes.defined()) plain.alibi_slopes = exact(plain.alibi_slopes);
       const auto expected = attention(exact(q.slice(0, b, b + 1)), exact(keys[s]), exact(values[s]), plain)
                                 .value()
                                 .to_vector<double>();
@@ -75,9 +76,24 @@ DEVICE_TEST("a KV cache gives plain attention through random appends, forks and 
       if (dice.one_in(12)) mirror.release(other);
       mirror.step(dice.one_in(3) ? std::vector{s} : std::vector{s, other},
                   dice.one_in(3) ? dice.between(2, 40) : 1,
-                  {.window = {dice.one_in(3) ? dice.between(0, 300) : -1, -1}});
+                  {.window = {dice.one_in(3) ? dice.between(0, 300) : -1, -1},
+                   .alibi_slopes =
+                       dice.one_in(3) ? random::normal({mirror.heads}, 0.003, DType::f32, device) : Tensor(),
+                   .softcap = dice.one_in(3) ? 2.0 : 0.0,
+                   .backend = dice.pick({Backend::fused, Backend::fused, Backend::tiled})});
     }
   }
+}
+
+DEVICE_TEST("decoding splits a long sequence into more runs than one merge takes") {
+  const int threads = thread_count();
+  set_thread_count(12);
+  for (const DType dtype : {DType::f32, DType::bf16}) {
+    Mirror mirror({.sequences = 2, .capacity = 3000, .page_size = 16, .dtype = dtype, .device = device}, 1);
+    mirror.step({1}, 2500, {.window = {0, 0}});
+    mirror.step({0, 1}, 1);
+  }
+  set_thread_count(threads);
 }
 
 DEVICE_TEST("a full KV cache refuses before any write, and shared pages are counted once") {

@@ -20,6 +20,15 @@ Var turned(const Var& x, const Shape& positions, int heads) {
   return rotate(x, rotary_table(ids(positions, 100'000).to(x.device()), x.dim(3), 1e4, x.dtype()), heads);
 }
 
+Var with_rules(In x, Backend backend) {
+  return attention(x[0], x[1], x[1],
+                   {.mask = ids({4, 5}, 4).to(DType::boolean).to(x[0].device()),
+                    .bias = x[2],
+                    .alibi_slopes = Tensor::full({2}, 0.25, accumulator_of(x[0].dtype()), x[0].device()),
+                    .softcap = 2,
+                    .backend = backend});
+}
+
 // Small enough for finite differences.
 const std::vector<Case>& small_cases() {
   static const std::vector<Case> cases{
@@ -97,6 +106,12 @@ const std::vector<Case>& small_cases() {
       {"attention",
        {{2, 5, 4, 3}, {2, 7, 2, 3}, {2, 7, 2, 3}},
        [](In x) { return attention(x[0], x[1], x[2], {.causal = Causal::bottom_right, .dropout = 0.2}); }},
+      {"attention, rules",
+       {{2, 4, 2, 3}, {2, 5, 1, 3}, {2, 4, 5}},
+       [](In x) { return with_rules(x, Backend::fused); }},
+      {"attention, rules, unfused",
+       {{2, 4, 2, 3}, {2, 5, 1, 3}, {5}},
+       [](In x) { return with_rules(x, Backend::unfused); }},
       {"attention, unfused",
        {{2, 5, 4, 3}, {2, 3, 2, 3}},
        [](In x) {

@@ -61,11 +61,13 @@ TEST_CASE("program: text goes to a token file, to a model, and out to Hugging Fa
   const auto ids =
       run_in(folder, "tokenize --tokenizer a.tokenizer.json --data a.txt --json").rows().at(0)["ids"];
   CHECK(TokenFile(folder / "a.bin", 270).size() == ids.size() + 1);
-  folder.write(
-      "c.json",
-      R"({"data": "a.bin", "tokenizer": "a.tokenizer.json", "form": "llama", "kv_heads": 2, "layers": 1, "steps": 9})");
-  CHECK(run_in(folder, "train --config c.json --out run --steps 3 --json").rows().back()["step"] == 3);
+  folder.write("c.json", R"({"data": "a.bin", "form": "llama", "kv_heads": 2, "layers": 1, "steps": 9})");
+  CHECK(run_in(folder, "train --config c.json --out run --steps 3 --pack --json").rows().back()["step"] == 3);
+  CHECK(run_in(folder, "tokenize --tokenizer byte --data a.txt --out a.bin").failed(1, "pass --overwrite"));
+  CHECK(run_in(folder, "tokenize --tokenizer byte --data a.txt --out b.bin").code == 0);
+  CHECK(run_in(folder, "eval --model run --data b.bin").failed(1, "made with another tokenizer"));
   CHECK(run_in(folder, "export --model run --out hf").code == 0);
+  CHECK(run_in(folder, "train --data a.txt --out hf --overwrite").failed(1, "is a Hugging Face folder"));
   CHECK(run_in(folder, "export --model run --out hf").failed(1, "pass --overwrite"));
   CHECK(run_in(folder, "export --model hf --out run --overwrite").failed(1, "an export would destroy"));
   const std::string sample =
@@ -117,7 +119,10 @@ TEST_CASE("program: the demo and the benchmarks run") {
   CHECK(demo.at(1)["attention_saved_bytes"].get<int64_t>() ==
         64 * demo.at(0)["attention_saved_bytes"].get<int64_t>());
   CHECK(run_in(folder, "bench step --preset tiny --layers 1 --repeats 1 --json").rows().at(0)["step_ms"] > 0);
-  CHECK(run_in(folder, "bench attention --seq 32 --dim 8 --batch 1 --heads 2 --json")
+  CHECK(
+      run_in(folder, "bench decode --cache 1MiB --batch 2 --dim 8 --page-size 16 --json").rows().at(0)["ms"] >
+      0);
+  CHECK(run_in(folder, "bench attention --seq 32 --dim 8 --batch 1 --heads 2 --packed 3 20 --alibi --json")
             .rows()
             .at(1)["bwd_tflops"] > 0);
 }

@@ -67,6 +67,8 @@ TEST_CASE("a corpus joins the documents of files, folders and JSON Lines") {
   CHECK_ERROR(Corpus({lines}).text(false), "at line 2: it has no field 'text'; name one of [\"body\"]");
   CHECK_ERROR(Corpus({folder.write("f.jsonl", "{\"text\": \"cut")}).text(false),
               "f.jsonl as JSON Lines, at line 1");
+  CHECK(Corpus({folder.write("g.json", R"( [{"text": "x"}, {"text": "y"}])")}).text(false) == "x\ny\n");
+  CHECK_ERROR(Corpus({folder.write("h.gz", "\x1F\x8B")}).text(false), "is compressed");
   CHECK_ERROR(Corpus({lines, folder / "a.bin"}), "mixes text and token files");
 }
 

@@ -90,7 +90,7 @@ TEST_CASE("run: a folder has one run, which changes only when asked") {
   const std::string saved = example.checkpoint("run");
   CHECK_ERROR(Run(settings), "pass --resume or --overwrite");
   CHECK_ERROR(Run(Settings{.width = 64}.over(settings), Start::resume),
-              "cannot change its width, which is 32");
+              "has width 32, which cannot change to 64");
   CHECK_ERROR(Run(Settings{.steps = 3}.over(settings), Start::resume), "already at step 4");
   CHECK_ERROR(Run({.out = example.folder / "run/best"}, Start::resume), "start from it with --init");
   CHECK_ERROR(
@@ -118,6 +118,23 @@ DEVICE_TEST("run: a gradient that is not finite stops it, also between reports")
   const auto progress =
       Json::parse(read_safetensors(example.folder / "run/model.safetensors").metadata["flashtape.progress"]);
   CHECK(progress["step"] == 5);
+}
+
+TEST_CASE("run: an overwrite leaves one run's files, and a fine-tune keeps its model's tokenizer") {
+  const Example example;
+  const Settings settings = Settings{.tokenizer = "bpe", .vocab = 265}.over(example.settings("run"));
+  Run(settings).train();
+  const RunHooks crash{.on_report = [](const TrainReport& report) { require(report.step < 3, "crash"); }};
+  CHECK_ERROR(Run(Settings{.width = 64}.over(settings), Start::overwrite, crash).train(), "crash");
+  CHECK((load_model(example.folder / "run").model.config().width == 64 &&
+         !holds_model(example.folder / "run/best")));
+
+  example.folder.write("a.txt", std::string(3000, 'z'));
+  Run tuned(
+      Settings{.out = example.folder / "tuned", .init = example.folder / "run", .width = 64}.over(settings));
+  CHECK(tuned.saved()
+            .tokenizer.value_or(Tokenizer::bytes())
+            .agrees_with(load_tokenizer(example.folder / "run")));
 }
 
 TEST_CASE("run: a checkpoint with any byte changed or missing is refused by name") {

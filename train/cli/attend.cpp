@@ -11,17 +11,27 @@ using Tensors = std::map<std::string, Tensor>;
 
 Tensors read_inputs(const std::string& path) {
   Tensors given = read_safetensors(path).tensors;
-  const std::set<std::string> known{"q", "k", "v", "do", "cu_seqlens_q", "cu_seqlens_k"};
+  const std::set<std::string> known{
+      "q", "k", "v", "do", "mask", "bias", "alibi_slopes", "cu_seqlens_q", "cu_seqlens_k"};
   for (const char* name : {"q", "k", "v"}) require(given.contains(name), path, " has no tensor '", name, "'");
   for (const auto& [name, tensor] : given) {
     require(known.contains(name), path, " has a tensor '", name,
-            "', but attend takes only q, k, v, do, cu_seqlens_q and cu_seqlens_k");
+            "', but attend takes only q, k, v, do, mask, bias, alibi_slopes, cu_seqlens_q and cu_seqlens_k");
   }
   return given;
 }
 
-AttentionOptions options_of(const Context& context, const Tensors& given, Device device) {
+AttentionOptions options_of(const Context& context, const Tensors& given, const Tensor& q) {
   const Arguments& args = context.args;
+  const Device device = q.device();
+  const DType real = accumulator_of(q.dtype());
+  Var bias;
+  if (given.contains("bias")) {
+    const Tensor& x = given.at("bias");
+    require_floating("bias", x);
+    bias = x.to(x.dtype() == q.dtype() ? q.dtype() : real).to(device);
+    if (given.contains("do")) bias = Var::parameter(bias.value());
+  }
   const auto sequences = [&](const char* name) -> std::optional<Sequences> {
     if (!given.contains(name)) return std::nullopt;
     const Tensor& offsets = given.at(name);
@@ -33,7 +43,12 @@ AttentionOptions options_of(const Context& context, const Tensors& given, Device
                     : args.causal == "top-left" ? Causal::top_left
                                                 : Causal::bottom_right,
           .scale = args.scale,
-          .window = args.window.empty() ? Window{} : Window{args.window[0], args.window[1]},
+          .window = {args.window[0], args.window[1]},
+          .mask = given.contains("mask") ? given.at("mask").to(device) : Tensor(),
+          .bias = bias,
+          .alibi_slopes =
+              given.contains("alibi_slopes") ? given.at("alibi_slopes").to(real).to(device) : Tensor(),
+          .softcap = args.softcap,
           .dropout = context.settings.dropout.value_or(0),
           .backend = context.backend(),
           .query_sequences = sequences("cu_seqlens_q"),
@@ -56,7 +71,7 @@ int attend(const Context& context) {
     return (!context.settings.dtype ? given.at(name) : given.at(name).to(context.dtype)).to(device);
   };
   const Var q = Var::parameter(input("q")), k = Var::parameter(input("k")), v = Var::parameter(input("v"));
-  const AttentionOptions options = options_of(context, given, device);
+  const AttentionOptions options = options_of(context, given, q.value());
   const Backend backend = choose_backend(q.value(), k.value(), v.value(), options);
 
   Safetensors out;
@@ -74,8 +89,9 @@ int attend(const Context& context) {
     require(given.at("do").shape() == o.shape(), "do is ", given.at("do").shape(),
             ", but must be shaped like q, ", o.shape());
     tape.backward(o, input("do"));
-    for (const auto& [name, x] : {std::pair("dq", q), std::pair("dk", k), std::pair("dv", v)}) {
-      out.tensors[name] = x.grad().to(x.dtype());
+    for (const auto& [name, x] :
+         {std::pair("dq", q), std::pair("dk", k), std::pair("dv", v), std::pair("dbias", options.bias)}) {
+      if (x.defined()) out.tensors[name] = x.grad().to(x.dtype());
     }
   }
   const size_t peak_bytes = memory::usage(device).peak;

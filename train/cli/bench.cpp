@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "flashtape/train/cli/commands.h"
 #include "flashtape/train/cli/output.h"
 
@@ -6,10 +8,48 @@ namespace {
 
 constexpr const char* kColumns = "{:<10} {:>4} {:>7} {:>6} {:>6} {:>6} {:>10} {:>10} {:>12} {:>12}";
 
-// Forward counts 4 B H T^2 D operations, half of that when causal, and backward 2.5 times as many.
+// One call of the grid, with the options of the flags.
+AttentionSetup setup_of(const Context& context, Shape shape, Causal causal, Backend backend) {
+  const Arguments& args = context.args;
+  const Device device = context.device;
+  const int64_t length = shape[1];
+  AttentionOptions options{.causal = causal,
+                           .window = {args.window[0], args.window[1]},
+                           .softcap = args.softcap,
+                           .dropout = context.settings.dropout.value_or(0),
+                           .backend = backend};
+  if (args.mask == "bias") options.bias = random::normal({length, length}, 1, context.dtype, device);
+  if (args.mask == "padding") {
+    options.mask = Tensor::zeros({shape[0], 1, 1, length}, DType::boolean, device);
+    options.mask.slice(-1, 0, length * 3 / 4).fill(1);
+  }
+  if (args.alibi) {
+    const Var heads = Tensor::range(shape[2], device).to(accumulator_of(context.dtype));
+    options.alibi_slopes = exp((heads + 1) * (-8 * std::log(2) / static_cast<double>(shape[2]))).value();
+  }
+  if (!args.packed.empty()) {
+    random::seed(context.seed);
+    std::vector<int32_t> offsets{0};
+    while (offsets.back() < shape[0] * length)
+      offsets.push_back(offsets.back() + args.packed[0] +
+                        static_cast<int>(random::integers({}, args.packed[1] - args.packed[0] + 1).item()));
+    options.query_sequences = options.key_sequences = Sequences(offsets, device);
+    shape = shape.without(0).with(0, offsets.back());
+  }
+  return {shape, options, device, context.dtype, args.calls, context.settings.kv_heads.value_or(0)};
+}
+
+// Forward counts 4 H T^2 D operations a sequence, half of that when causal, and backward 2.5 times as many.
+// What a mask or a window hides counts too.
 void time_attention(const AttentionSetup& setup, bool json) {
-  const int64_t batch = setup.shape[0], length = setup.shape[1], heads = setup.shape[2], dim = setup.shape[3];
+  const std::optional<Sequences>& packed = setup.options.query_sequences;
+  const int64_t batch = packed ? std::ssize(packed->offsets()) - 1 : setup.shape[0];
+  const int64_t length = packed ? packed->longest() : setup.shape[1], heads = setup.shape[-2],
+                dim = setup.shape[-1];
   const bool causal = setup.options.causal != Causal::none;
+  double squares = 0;
+  for (int64_t s = 0; s < batch; ++s)
+    squares += std::pow(packed ? packed->offsets()[s + 1] - packed->offsets()[s] : length, 2);
   Fields row{{"backend", std::string(name_of(setup.options.backend))},
              {"dim", dim},
              {"causal", causal},
@@ -20,7 +60,7 @@ void time_attention(const AttentionSetup& setup, bool json) {
   std::string remark;
   try {
     const auto [backend, forward_ms, backward_ms, quantize_ms] = measure_attention(setup);
-    const double giga = (causal ? 2e-9 : 4e-9) * static_cast<double>(setup.shape.numel() * length);
+    const double giga = (causal ? 2e-9 : 4e-9) * squares * static_cast<double>(heads * dim);
     const std::array figures{forward_ms, backward_ms, giga / forward_ms, 2.5 * giga / backward_ms};
     row[0].value = std::string(name_of(backend));
     row.insert(row.end(), {{"fwd_ms", figures[0]},
@@ -49,9 +89,10 @@ int bench_attention(const Context& context) {
   const bool gpu = context.device == Device::cuda;
   const int tokens = gpu ? 16384 : 4096;
   const int width = gpu ? 2048 : 256;
-  const auto lengths = !args.lengths.empty() ? args.lengths
-                       : gpu                 ? std::vector{1024, 4096, 16384}
-                                             : std::vector{256, 1024, 4096};
+  const auto lengths = !args.lengths.empty()  ? args.lengths
+                       : !args.packed.empty() ? std::vector{1024}
+                       : gpu                  ? std::vector{1024, 4096, 16384}
+                                              : std::vector{256, 1024, 4096};
   print_note(fmt::format("Attention in {} on {}", name_of(context.dtype), describe(context.device)));
   if (!args.json) {
     print_line(fmt::format(kColumns, "backend", "dim", "causal", "seq", "batch", "heads", "fwd ms", "bwd ms",
@@ -59,14 +100,50 @@ int bench_attention(const Context& context) {
   }
   for (const int dim : args.dims) {
     for (const Causal causal : {Causal::bottom_right, Causal::none}) {
+      if (causal != Causal::none && !args.mask.empty()) continue;
       for (const int length : lengths) {
         for (const Backend backend : context.backends({Backend::fused})) {
           const Shape shape{context.settings.batch.value_or(std::max(1, tokens / length)), length,
                             context.settings.heads.value_or(width / dim), dim};
-          const AttentionOptions options{
-              .causal = causal, .dropout = context.settings.dropout.value_or(0), .backend = backend};
-          time_attention({shape, options, context.device, context.dtype, args.calls}, args.json);
+          time_attention(setup_of(context, shape, causal, backend), args.json);
         }
+      }
+    }
+  }
+  return 0;
+}
+
+int bench_decode(const Context& context) {
+  constexpr const char* kRow = "{:>4} {:>6} {:>9} {:>10} {:>9} {:>8} {:>8}";
+  const Arguments& args = context.args;
+  const size_t bytes = memory::parse_bytes(args.cache);
+  const double copy_rate = measure_copy_rate(bytes, context.device);
+  const int heads = context.settings.heads.value_or(32),
+            kv_heads = context.settings.kv_heads.value_or(std::min(8, heads));
+  print_note(
+      fmt::format("{} query heads on {} KV heads, in {} on {}. A copy reads and writes {:.0f} GB/s in all.",
+                  heads, kv_heads, name_of(context.dtype), describe(context.device), copy_rate / 1e9));
+  if (!args.json)
+    print_line(fmt::format(kRow, "dim", "batch", "tokens", "page size", "ms", "GB/s", "of copy"));
+  for (const int dim : args.dims) {
+    for (const int batch : args.batches) {
+      for (const int page_size : args.page_sizes) {
+        const size_t token_bytes = size_t{2} * batch * kv_heads * dim * size_of(context.dtype);
+        const auto tokens = static_cast<int>(std::min<size_t>(INT32_MAX, bytes / token_bytes + 1));
+        const double ms =
+            measure_decode({1, batch, kv_heads, dim, tokens, page_size, 0, context.dtype, context.device},
+                           heads, context.backend());
+        const double rate = 1e3 * static_cast<double>(token_bytes * tokens) / ms;
+        args.json ? print_json({{"dim", dim},
+                                {"batch", batch},
+                                {"tokens", tokens},
+                                {"page_size", page_size},
+                                {"ms", ms},
+                                {"bytes_per_s", rate},
+                                {"copy_bytes_per_s", copy_rate}})
+                  : print_line(fmt::format(kRow, dim, batch, tokens, page_size, fmt::format("{:.4g}", ms),
+                                           fmt::format("{:.0f}", rate / 1e9),
+                                           fmt::format("{:.0f}%", 100 * rate / copy_rate)));
       }
     }
   }

@@ -32,11 +32,15 @@ struct Arguments {
   std::vector<int> dims{64, 128};
   int repeats = 7;
   int calls = 10;
+  std::string mask, cache = "1GiB";
+  bool alibi = false;
+  std::vector<int> packed, batches{1, 64}, page_sizes{0, 16, 64};
 
   // attend
   std::string in, causal;
   std::optional<double> scale;
-  std::vector<int64_t> window;
+  double softcap = 0;
+  std::vector<int64_t> window{-1, -1};
 };
 
 // Applies the settings for the process.
@@ -62,6 +66,7 @@ int tokenize(const Context& context);
 int compare(const Context& context);
 int attend(const Context& context);
 int bench_attention(const Context& context);
+int bench_decode(const Context& context);
 int bench_step(const Context& context);
 
 }  // namespace ft::cli

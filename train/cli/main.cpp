@@ -142,7 +142,7 @@ class Parser {
 
   void add_eval() {
     CLI::App& app = add(app_, "eval", "The mean loss of a model over a whole text", eval,
-                        "data encoding text_field tokenizer context batch attention");
+                        "data encoding text_field tokenizer context batch attention pack");
     add_model_folder(app);
     app.get_option("--data")->required();
   }
@@ -155,7 +155,8 @@ class Parser {
         ->description("A tokenizer.json or a model's folder; or char, byte or bpe")
         ->required();
     app.get_option("--vocab")->description("For bpe; default: 4096");
-    app.add_option("--out", args_.out, "A token file, NAME.bin; a new tokenizer goes to NAME.tokenizer.json");
+    app.add_option("--out", args_.out, "A token file, NAME.bin; the tokenizer goes to NAME.tokenizer.json");
+    app.add_flag("--overwrite", args_.overwrite, "Replace those two files");
   }
 
   void add_export() {
@@ -173,12 +174,21 @@ class Parser {
     add_backends(app, "--attention");
   }
 
+  void add_score_flags(CLI::App& app) {
+    app.add_option("--softcap", args_.softcap, "C: scores become C tanh(score / C)");
+    app.add_option("--window", args_.window, "Keys to the left and to the right; -1 is unbounded")
+        ->expected(2)
+        ->allow_extra_args(false);
+  }
+
   void add_attend() {
     CLI::App& app =
         add(app_, "attend", "One attention call on safetensors files", attend, "dropout attention");
-    app.add_option("IN", args_.in, "Has q, k and v; and may have do, cu_seqlens_q and cu_seqlens_k")
+    app.add_option("IN", args_.in,
+                   "Has q, k and v; and may have do, mask, bias, alibi_slopes, cu_seqlens_q and cu_seqlens_k")
         ->required();
-    app.add_option("OUT", args_.out, "Gets o; m and l when fused; dq, dk and dv if IN has do")->required();
+    app.add_option("OUT", args_.out, "Gets o; m and l when fused; dq, dk, dv and dbias if IN has do")
+        ->required();
     const auto set_causal = [this](const CLI::results_t& given) {
       args_.causal = given.empty() || given[0].empty() ? "bottom-right" : given[0];
       return args_.causal == "bottom-right" || args_.causal == "top-left";
@@ -186,23 +196,36 @@ class Parser {
     app.add_option("--causal", set_causal, "Aligned bottom-right, or top-left if that follows")
         ->expected(0, 1);
     app.add_option("--scale", args_.scale, "Default: 1 / sqrt(D)");
-    app.add_option("--window", args_.window, "Keys to the left and to the right; -1 is unbounded")
-        ->expected(2)
-        ->allow_extra_args(false);
+    add_score_flags(app);
     app.get_option("--dtype")->description("Default: the file's");
   }
 
   void add_bench() {
     CLI::App& bench =
-        *app_.add_subcommand("bench", "Time attention, or a training step")->require_subcommand(1);
+        *app_.add_subcommand("bench", "Time attention, decoding or a training step")->require_subcommand(1);
     CLI::App& attention = add(bench, "attention", "Forward and backward over a grid of shapes",
-                              bench_attention, "batch heads dropout");
+                              bench_attention, "batch heads kv_heads dropout");
     attention.add_option("--seq", args_.lengths, "Sequence lengths")->check(at_least(1));
     attention.add_option("--dim", args_.dims, "Head sizes; default: 64 128")->check(CLI::Range(1, 256));
     attention.get_option("--batch")->description("Default: 16,384 tokens on the GPU, 4,096 on the CPU");
     attention.get_option("--heads")->description("Default: a width of 2,048 on the GPU, 256 on the CPU");
     attention.add_option("--calls", args_.calls, "In the CUDA graph; default: 10")->check(at_least(1));
+    attention
+        .add_option("--mask", args_.mask, "padding hides a quarter of the keys; bias is dense, and shared")
+        ->check(CLI::IsMember({"padding", "bias"}));
+    attention.add_flag("--alibi", args_.alibi, "Add ALiBi");
+    attention.add_option("--packed", args_.packed, "Sequences of random lengths between these two")
+        ->expected(2)
+        ->check(at_least(1));
+    add_score_flags(attention);
     add_backends(attention, "--backends,--attention");
+
+    CLI::App& decode = add(bench, "decode", "One token's attention over a KV cache, against a copy's speed",
+                           bench_decode, "heads kv_heads attention");
+    decode.add_option("--batch", args_.batches, "Default: 1 64")->check(at_least(1));
+    decode.add_option("--page-size", args_.page_sizes, "0 is contiguous; default: 0 16 64");
+    decode.add_option("--dim", args_.dims, "Head sizes; default: 64 128")->check(CLI::Range(1, 256));
+    decode.add_option("--cache", args_.cache, "Default: 1GiB")->check(parsed_by(memory::parse_bytes, ""));
 
     CLI::App& step = add(bench, "step", "Forward, backward, clipping and AdamW, with biases and no dropout",
                          bench_step, kModel + " context attention");

@@ -88,9 +88,11 @@ int train(const Context& context) {
           hooks);
   steps = run.settings().steps.value_or(0);
   introduce(run);
+  if (run.steps_done() == steps) print_note("The run has finished; a larger --steps trains on");
 
   std::signal(SIGINT, ask_to_stop);
   std::signal(SIGTERM, ask_to_stop);
+  if (std::signal(SIGHUP, ask_to_stop) == SIG_IGN) std::signal(SIGHUP, SIG_IGN);  // as under nohup
   const RunSummary summary = run.train();
   print_summary(summary, watch.seconds(), context.settings.out.value_or(""), args.json);
   return summary.finished || stop_signal == 0 ? 0 : 128 + stop_signal;

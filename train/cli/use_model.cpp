@@ -81,7 +81,11 @@ int eval(const Context& context) {
   const int window = context.settings.context.value_or(config.context);
   const int batch = context.settings.batch.value_or(std::max(1, 4096 / window));
   const Evaluation result =
-      evaluate(saved.model, data, {.batch = batch, .context = window, .on_progress = on_progress});
+      evaluate(saved.model, data,
+               {.batch = batch,
+                .context = window,
+                .on_progress = on_progress,
+                .document_start = detail::document_start(context.settings, saved.tokenizer)});
   if (context.args.json) {
     print_json({{"loss", result.loss}, {"tokens", result.tokens}});
   } else {
@@ -93,15 +97,17 @@ int eval(const Context& context) {
 
 int export_folder(const Context& context) {
   const std::string& out = context.args.out;
-  require(context.args.overwrite || !(holds_model(out) || std::filesystem::exists(out + "/config.json")), out,
+  require(context.args.overwrite || !holds_model(out), out,
           " already holds a model; choose another --out, or pass --overwrite");
+  require(context.settings.dtype.value_or("f32") == "f32", "export writes the master weights, in f32 only");
   const SavedModel saved = load(context, Device::cpu, DType::f32);
   export_model(out, saved);
   const std::string form(name_of(saved.model.config().form));
   context.args.json
       ? print_json({{"out", out}, {"model_type", form}, {"tokenizer", saved.tokenizer.has_value()}})
-      : print_line(fmt::format("Wrote a {} model{} to {}; transformers loads it with from_pretrained", form,
-                               saved.tokenizer ? " and its tokenizer" : "", out));
+      : print_line(fmt::format(
+            "Wrote a {} model{} to {}; transformers loads it with from_pretrained", form,
+            saved.tokenizer ? " and its tokenizer" : " with no tokenizer (--tokenizer adds one)", out));
   return 0;
 }
 

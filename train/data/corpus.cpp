@@ -43,7 +43,8 @@ Corpus::Corpus(const std::vector<std::string>& paths, TextOptions options) : opt
     std::error_code ignored;
     const size_t before = files_.size();
     fs::is_directory(path, ignored) ? add_folder(path) : files_.push_back(path);
-    require(files_.size() > before, "the folder ", path, " has no text, JSON Lines or token files");
+    require(files_.size() > before, "the folder ", path, " has no text, JSON Lines or token files",
+            skipped_.empty() ? "" : "; binary and .json files are read only when they are named");
   }
   is_tokens_ = is_token_file(files_[0]);
   for (const Path& file : files_) {
@@ -59,7 +60,7 @@ void Corpus::add_folder(const Path& folder) {
       const Path& path = entry->path();
       if (path.filename().native().starts_with('.') || present(path / kRunLock)) {
         entry.disable_recursion_pending();
-      } else if (entry->is_regular_file()) {
+      } else if (entry->is_regular_file() && !path.native().ends_with(".tokenizer.json")) {
         (is_clutter(path, options_) ? skipped_ : found).push_back(path);
       } else if (entry->is_symlink()) {  // to a folder, or to nothing
         skipped_.push_back(path);
@@ -108,7 +109,13 @@ Dataset Corpus::dataset(const std::optional<Tokenizer>& tokenizer, int vocab, in
   if (is_tokens_) {
     std::vector<TokenFile> shards;
     shards.reserve(files_.size());
-    for (const Path& file : files_) shards.emplace_back(file, vocab);
+    for (const Path& file : files_) {
+      shards.emplace_back(file, vocab);
+      const Path own = tokenizer_path_of(file);
+      if (!tokenizer || !present(own) || read_small_file(own) == tokenizer->json()) continue;
+      require(Tokenizer::load(own).agrees_with(*tokenizer), file.string(),
+              " was made with another tokenizer, ", own.string(), "; tokenize all the data with one");
+    }
     return Dataset::mapped(std::move(shards));
   }
   if (!tokenizer)

@@ -15,8 +15,10 @@ TextReader open_text(const Path& path, const TextOptions& options) {
       "languages, --encoding utf-16le, or another that iconv -l lists"};
 }
 
-std::string text_of_line(std::string_view line, const std::string& field) {
-  const Json json = parse_json(line, 128);
+constexpr int kMostDepth = 128;
+constexpr size_t kMostJsonBytes = size_t{256} << 20;
+
+std::string text_of(const Json& json, const std::string& field) {
   const Json& text = member(json, field.c_str());
   if (text.is_string()) return text.get<std::string>();
   if (json.contains(field)) fail("its '", field, "' is ", excerpt(text), ", not a string");
@@ -35,17 +37,29 @@ void read_json_lines(const Path& path, const TextOptions& options,
                      const std::function<void(std::string_view)>& on_text) {
   TextReader reader = open_text(path, options);
   std::string text;
+  reader.read(text);
+  if (const size_t first = text.find_first_not_of(" \t\n");
+      first != std::string::npos && text[first] == '[') {
+    text += reader.read_all(kMostJsonBytes);
+    const std::string context = "cannot read " + path.string() + " as a JSON array";
+    for (int64_t number = 1;
+         const Json& row : explaining(context, [&] { return parse_json(text, kMostDepth); }))
+      on_text(explaining(context + ", at item " + std::to_string(number++),
+                         [&] { return text_of(row, options.text_field); }));
+    return;
+  }
   int64_t number = 0;
-  for (bool more = true; more;) {
-    size_t start = 0, searched = text.size();
-    require(searched <= size_t{256} << 20, path.native(), ", line ", number + 1, ": it is over 256 MiB");
+  size_t searched = 0;
+  for (bool more = true; more; searched = text.size()) {
+    size_t start = 0;
+    require(searched <= kMostJsonBytes, path.native(), ", line ", number + 1, ": it is over 256 MiB");
     if (more = reader.read(text); !more) text += '\n';
     for (size_t end = 0; (end = text.find('\n', searched)) != std::string::npos; start = searched = end + 1) {
       const std::string_view line = std::string_view(text).substr(start, end - start);
       ++number;
       if (line.find_first_not_of(" \t") == std::string_view::npos) continue;
       on_text(explaining("cannot read " + path.native() + " as JSON Lines, at line " + std::to_string(number),
-                         [&] { return text_of_line(line, options.text_field); }));
+                         [&] { return text_of(parse_json(line, kMostDepth), options.text_field); }));
     }
     text.erase(0, start);
   }

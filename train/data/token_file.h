@@ -32,6 +32,11 @@ class TokenFile {
   bool wide_ = false;
 };
 
+// Where the tokenizer that made a token file is kept: NAME.tokenizer.json beside NAME.bin.
+inline std::filesystem::path tokenizer_path_of(std::filesystem::path token_file) {
+  return token_file.replace_extension(".tokenizer.json");
+}
+
 // Writes llm.c's kind: uint16 if the vocabulary fits, else uint32. The file appears on commit(), whole.
 class TokenFileWriter {
  public:

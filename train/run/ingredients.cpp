@@ -39,7 +39,13 @@ class Source {
     note_(describe_skipped(corpus_.skipped()));
   }
 
-  bool is_tokens() const { return corpus_.is_tokens(); }
+  // For data that comes with no --tokenizer.
+  std::optional<std::string> default_tokenizer() const {
+    const std::string beside = tokenizer_path_of(corpus_.files()[0]);
+    return !corpus_.is_tokens()              ? "char"
+           : std::filesystem::exists(beside) ? std::optional(beside)
+                                             : std::nullopt;
+  }
   const std::string& text(bool end_of_text) { return text_.emplace(corpus_.text(end_of_text)); }
 
   Dataset dataset(const std::optional<Tokenizer>& tokenizer, int vocab) {
@@ -63,12 +69,21 @@ bool is_built_in_tokenizer(const std::string& name) {
   return name == "char" || name == "byte" || name == "bpe";
 }
 
-Tokenizer make_tokenizer(const std::string& name, std::optional<int> vocab,
+Tokenizer make_tokenizer(const std::string& name, std::optional<int> vocab, bool pack,
                          const std::function<std::string(bool)>& text) {
-  if (name == "char") return Tokenizer::characters(text(false));
+  if (name == "char") return Tokenizer::characters(text(pack), pack);
   if (name == "bpe") return Tokenizer::bpe(text(true), vocab.value_or(4096));
-  if (name == "byte") return Tokenizer::bytes();
+  if (name == "byte") return Tokenizer::bytes(pack);
+  require(std::filesystem::exists(name), "there is no tokenizer ", name,
+          ": expected char, byte, bpe, a tokenizer.json or a model's folder");
   return load_tokenizer(name);
+}
+
+std::optional<int32_t> document_start(const Settings& settings, const std::optional<Tokenizer>& tokenizer) {
+  if (settings.pack != true) return std::nullopt;
+  if (!tokenizer || !tokenizer->end_of_text())
+    fail("--pack needs a tokenizer that has the token ", kEndOfText);
+  return tokenizer->end_of_text();
 }
 
 std::string describe_skipped(const std::vector<std::filesystem::path>& files) {
@@ -89,25 +104,33 @@ Ingredients prepare(Settings& settings, const LoadOptions& load, std::optional<S
   if (settings.val_data) val_data.emplace(*settings.val_data, settings, note);
 
   const bool resuming = resumed.has_value();
+  const bool learned = settings.tokenizer == "char" || settings.tokenizer == "bpe";
   std::optional<SavedModel> start = std::move(resumed);
   if (!start && settings.init) {
     LoadOptions options = load;
-    options.with_tokenizer = !settings.tokenizer;
+    options.with_tokenizer = !settings.tokenizer || learned;
     start = load_model(*settings.init, options);
   }
-  if (!start && !data.is_tokens()) settings.tokenizer = settings.tokenizer.value_or("char");
   std::optional<Tokenizer> tokenizer = start ? start->tokenizer : std::nullopt;
-  if (settings.tokenizer && !resuming) {
+  if (!start && !settings.tokenizer) settings.tokenizer = data.default_tokenizer();
+  if (tokenizer && learned) {  // a new one would give the ids other meanings
+    if (!resuming) note("The model keeps its own tokenizer");
+  } else if (settings.tokenizer && !resuming) {
     // A vocabulary of characters must cover the held-out text; merges must not be learned from it.
     const auto text = [&](bool end_of_text) {
       const std::string held_out =
           val_data && settings.tokenizer == "char" ? val_data->text(end_of_text) : "";
       return data.text(end_of_text) + held_out;
     };
-    tokenizer =
-        make_tokenizer(*settings.tokenizer, start ? start->model.config().vocab : settings.vocab, text);
+    tokenizer = make_tokenizer(*settings.tokenizer, start ? start->model.config().vocab : settings.vocab,
+                               settings.pack == true, text);
   }
 
+  if (start && settings.tokenizer == "bpe" && settings.vocab > start->model.config().vocab) {
+    note(join("The model's vocabulary stays at ",
+              start->model.config().vocab));  // a BPE may have fallen short
+    settings.vocab.reset();
+  }
   if (start) require_same_shape(settings, start->model.config());
   GptConfig config = start ? start->model.config() : settings.model();
   if (tokenizer && !start) config.vocab = settings.vocab.value_or(tokenizer->size());
@@ -120,12 +143,20 @@ Ingredients prepare(Settings& settings, const LoadOptions& load, std::optional<S
   }
 
   TrainOptions options = settings.recipe();
+  options.document_start = document_start(settings, tokenizer);
   options.context =
       settings.context.value_or(start ? std::min(config.context, kFineTuningContext) : config.context);
   const Dataset all = data.dataset(tokenizer, config.vocab);
   const auto [training, held_out] =
       val_data ? std::pair(all, val_data->dataset(tokenizer, config.vocab)) : hold_out(all, options.context);
+  if (options.warmup_steps > options.steps && !settings.warmup)
+    note(join("The run ends within its warm-up of ", options.warmup_steps, " steps; --warmup shortens that"));
+  // What follows from other settings stays unset, so that the resolved config can be used with those changed.
+  const Settings given = settings;
   settings.record(config, options);
+  settings.hidden = given.hidden;
+  settings.kv_heads = given.kv_heads;
+  if (tokenizer) settings.vocab = given.vocab;
   return {
       {start ? start->model : Gpt(config, load.device, load.dtype), tokenizer}, training, held_out, options};
 }

@@ -17,10 +17,14 @@ struct Ingredients {
 Ingredients prepare(Settings& settings, const LoadOptions& load, std::optional<SavedModel> resumed,
                     const Note& note);
 
-// "char", "byte" or "bpe", made from `text` where it needs one; or the path of a tokenizer.json.
-Tokenizer make_tokenizer(const std::string& name, std::optional<int> vocab,
+// "char", "byte" or "bpe", made from `text` where it needs one; or the path of a tokenizer.json. To `pack`,
+// the first two get an end-of-text token.
+Tokenizer make_tokenizer(const std::string& name, std::optional<int> vocab, bool pack,
                          const std::function<std::string(bool end_of_text)>& text);
 bool is_built_in_tokenizer(const std::string& name);
+
+// The token that starts a document, if the settings say to pack.
+std::optional<int32_t> document_start(const Settings& settings, const std::optional<Tokenizer>& tokenizer);
 
 // For people, or "" if there is nothing to say.
 std::string describe_skipped(const std::vector<std::filesystem::path>& files);

@@ -48,16 +48,14 @@ Settings resumed_settings(const Settings& given, const Settings& stored, const N
   for_each_setting([&](const Setting& setting, auto field) {
     if (!(given.*field) || given.*field == stored.*field) return;
     const std::string name = setting.name, was = stored.*field ? Json(*(stored.*field)).dump() : "unset";
-    // A BPE may have had fewer tokens than were asked for.
-    if (name == "vocab" && stored.tokenizer == "bpe" && given.vocab > stored.vocab) return;
-    require(setting.kind != Setting::shape && name != "preset", "a run cannot change its ", name,
-            ", which is ", was);
+    if (name == "preset" && !stored.preset && !stored.init && given.preset == "tiny") return;
+    // The model's sizes are held against the model itself.
+    const bool fixed = name == "init" || name == "tokenizer" || name == "preset";
+    require(!fixed, "a run cannot change its ", name, ", which is ", was);
     if (setting.kind == Setting::recipe || name == "seed" || name == "dtype")
       note(join("From here on, ", name, " is ", Json(*(given.*field)).dump(), " instead of ", was));
   });
-  Settings settings = given.over(stored);
-  settings.vocab = stored.vocab;
-  return settings;
+  return given.over(stored);
 }
 
 }  // namespace
@@ -80,6 +78,14 @@ struct Run::State {
 
 void Run::State::claim(Start start) {
   if (lock) return;
+  require(!holds_model(folder) || !present(folder / "config.json") || present(folder / kRunLock),
+          folder.string(),
+          " is a Hugging Face folder, whose weights a run would destroy; choose another --out");
+  for (const std::string& path : settings.data.value_or(std::vector<std::string>())) {
+    std::error_code ignored;
+    require(!std::filesystem::equivalent(path, folder, ignored),
+            "a run needs a folder of its own, not that of its data");
+  }
   lock = lock_folder(folder);
   require(start != Start::fresh || !(holds_model(folder) || holds_model(folder / "best")), folder.string(),
           " already holds a model; pass --resume or --overwrite, or choose another --out");
@@ -177,7 +183,12 @@ RunSummary Run::train() {
   }
 
   const int first = trainer.steps_done(), every = s.settings.checkpoint_every.value_or(0);
-  if (!trainer.finished()) write_small_file(s.folder / kConfigFile, s.settings.to_json());
+  // Another run's files all stay until this one has a checkpoint to replace them with, after its first step.
+  const bool replaces = first == 0 && holds_model(s.folder);
+  const auto write_config = [&] { write_small_file(s.folder / kConfigFile, s.settings.to_json()); };
+  stop = first > 0 && stopping();
+  s.summary.last.step = first;
+  if (!trainer.finished() && !stop && !replaces) write_config();
   std::optional<Metrics> metrics;  // opened once a step has worked, so that a failed start changes little
   while (!trainer.finished() && !stop) {
     const bool reports = trainer.step();
@@ -186,6 +197,7 @@ RunSummary Run::train() {
     if (!reports && !saves && !stop) continue;
     const TrainReport& report = s.summary.last = trainer.report(on_evaluation);
     stop = stop || stopping();
+    if (replaces && !metrics) s.save(report), write_config();
     (metrics ? *metrics : metrics.emplace(s.folder, first)).add(report);
     if (report.val_loss && *report.val_loss < s.summary.best_val_loss.value_or(INFINITY)) {
       save_model(s.folder / "best", s.parts->saved);

@@ -93,6 +93,8 @@ bool holds_model(const Path& folder) {
 }
 
 SavedModel load_model(const Path& folder, const LoadOptions& options) {
+  if (folder.filename() == kModelFile && std::filesystem::is_regular_file(folder))
+    return load_model(folder.parent_path() / ".", options);
   const bool configured = present(folder / "config.json");
   require(configured || present(folder / kModelFile), "there is no model in ", folder.string(),
           ": expected the folder of a run, or a Hugging Face folder on this machine");
@@ -122,9 +124,15 @@ void export_model(const Path& folder, const SavedModel& saved) {
       !present(folder / kModelFile) || !SafetensorsFile(folder / kModelFile).metadata().contains(kVersionKey),
       folder.string(),
       " holds one of Flashtape's own models, which an export would destroy; choose another folder");
+  require(holds_model(folder) || !present(folder / "config.json"), folder.string(),
+          " has a config.json that is no model's, which an export would destroy; choose another folder");
   const auto end_of_text = saved.tokenizer ? saved.tokenizer->end_of_text() : std::nullopt;
   write_hugging_face(folder, saved.model, end_of_text);
-  if (!saved.tokenizer) return;
+  if (!saved.tokenizer) {  // an earlier export's would not fit
+    for (const char* name : {"tokenizer.json", "tokenizer_config.json"})
+      std::filesystem::remove(folder / name);
+    return;
+  }
   // Under GPT2Tokenizer, transformers 5 would discard any pre-tokenizer but GPT-2's.
   Json config{{"tokenizer_class", "PreTrainedTokenizerFast"},
               {"model_max_length", saved.model.config().context},

@@ -24,6 +24,7 @@ struct Settings {
   Maybe<bool> bias{}, tied{};
   Maybe<double> rope_theta{}, dropout{};
   Maybe<std::string> attention{};
+  Maybe<bool> pack{};
 
   Maybe<int> steps{}, batch{}, accumulate{}, warmup{}, eval_every{}, checkpoint_every{}, log_every{};
   Maybe<double> learning_rate{}, final_rate_fraction{}, beta1{}, beta2{}, weight_decay{}, clip{};

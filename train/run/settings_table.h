@@ -75,6 +75,7 @@ void for_each_setting(const F& f) {
            [](const std::string& name) { parse_backend(name); }),
     &S::attention);
 
+  f({"pack", recipe, "Keep attention within each of the documents that share a window"}, &S::pack);
   f({"steps", recipe, "Of the optimiser, in the whole run", 1}, &S::steps);
   f({"batch", recipe, "Windows at a time", 1}, &S::batch);
   f({"accumulate", recipe, "Batches to a step; default: 1", 1}, &S::accumulate);

@@ -97,7 +97,8 @@ class Encoder {
     if (found == model_.characters.end()) {
       fail("the character '", code < 0x20 ? " " : character, "' (U+", std::hex, std::uppercase,
            std::setfill('0'), std::setw(4), static_cast<uint32_t>(code),
-           ") is not in the vocabulary: the training text never had it");
+           ") is not in the vocabulary: the training text never had it. Only a model that was trained with "
+           "the byte or bpe tokenizer takes any text");
     }
     ids.push_back(found->second);
   }
@@ -164,6 +165,7 @@ Tokenizer Tokenizer::load(const Path& path) {
 }
 
 const std::string& Tokenizer::json() const { return model_->json; }
+bool Tokenizer::agrees_with(const Tokenizer& other) const { return model_->pieces == other.model_->pieces; }
 int Tokenizer::size() const { return static_cast<int>(model_->pieces.size()); }
 std::optional<int32_t> Tokenizer::end_of_text() const { return model_->end_of_text; }
 

@@ -32,6 +32,8 @@ class Tokenizer {
   static Tokenizer load(const std::filesystem::path& path);
   const std::string& json() const;
 
+  // Whether every id stands for the same bytes in both.
+  bool agrees_with(const Tokenizer& other) const;
   int size() const;
   std::optional<int32_t> end_of_text() const;
 

@@ -3,6 +3,7 @@
 // neither waits for the other, a tile's dQ is computed one step late, and the two drift apart to share the
 // tensor cores. Each consumer computes half of that dQ, and a helper warp carries it from shared memory to
 // the workspace.
+#include "flashtape/ops/attention/flash3/staged_bias.cuh"
 #include "flashtape/ops/attention/flash3/wgmma.cuh"
 #include "flashtape/ops/attention/tensor_core.cuh"
 
@@ -24,10 +25,16 @@ struct Work {
   int kv_head, key;
 };
 
-template <int kHeadSize>
+template <int kHeadSize, Extra kWith>
 struct Shared {
+  static constexpr bool kDropout = kWith == Extra::dropout, kRules = kWith == Extra::rules;
   static constexpr int D = kHeadSize;
   static constexpr int kQueries = 8192 / D;  // S^T and dP^T get the registers that dK and dV leave
+
+  __device__ static auto tiles_of(const FusedCall& call, const BackwardWorkspace& workspace,
+                                  const Work& work) {
+    return QueryTiles<kQueries, kRules>(call, workspace.mask, work.sequence, work.kv_head, work.key, kKeys);
+  }
 
   // A consumer's half of dQ has 64 rows.
   static constexpr int kDqColumns = kQueries == 128 ? D : D / 2;
@@ -59,7 +66,7 @@ __device__ void produce(Shared& shared, const FusedCall& call, const TensorMaps&
   unsigned works = 0, steps = 0;
   shared.queue.produce(&next_tile, schedule.size(), describe, [&](const Work& work) {
     const Sequence& s = work.sequence;
-    QueryTiles<kQueries> tile(call, s.scores.transposed(), work.kv_head, work.key, kKeys);
+    auto tile = Shared::tiles_of(call, workspace, work);
     if (tile.done()) return;
     const auto keys = [&] {
       return Corner{call.packed() ? 0 : s.index, work.kv_head, s.first_key + work.key};
@@ -85,7 +92,8 @@ __device__ void produce(Shared& shared, const FusedCall& call, const TensorMaps&
 }
 
 // Follows a consumer through its steps. The first block to reach a tile stores, which spares a pass of zeros;
-// the others wait for that one, or in deterministic mode for all before them, and add.
+// the others wait for that one, or in deterministic mode for all before them, and add. Under a mask none
+// knows that it is the first, so all add to zeros.
 template <class Shared>
 __device__ void carry_dq(Shared& shared, const FusedCall& call, const BackwardWorkspace& workspace,
                          int consumer) {
@@ -95,23 +103,24 @@ __device__ void carry_dq(Shared& shared, const FusedCall& call, const BackwardWo
   const auto carry = [&] {
     const bool real = steps > 0 && lane() == 0;
     const int64_t ticket = row + 32 * consumer;
-    if (real) workspace.await_turn(ticket, workspace.in_order ? turn : min(turn, 1));
+    const bool adds = turn > 0 || workspace.zeroed;
+    if (real) workspace.await_turn(ticket, workspace.in_order ? turn : workspace.zeroed ? 0 : min(turn, 1));
     shared.dq_pipeline[consumer].wait(steps);
     if (real) {
       publish_shared_stores();
       float* to = workspace.dq_at<Shared::D>(row + Shared::dq_row(consumer), Shared::dq_column(consumer));
       unrolled<4>(
-          [&](int warp) { store_block(to + 16 * Shared::D * warp, shared.dq[consumer][warp], turn > 0); });
+          [&](int warp) { store_block(to + 16 * Shared::D * warp, shared.dq[consumer][warp], adds); });
       await_blocks_read();
     }
     shared.dq_pipeline[consumer].release(steps++);
-    if (real && (turn == 0 || workspace.in_order)) {
+    if (real && (!adds || workspace.in_order)) {
       await_blocks_written();
       workspace.end_turn(ticket);
     }
   };
   shared.queue.consume([&](const Work& work) {
-    QueryTiles<Shared::kQueries> tile(call, work.sequence.scores.transposed(), work.kv_head, work.key, kKeys);
+    auto tile = Shared::tiles_of(call, workspace, work);
     for (; !tile.done(); tile.advance()) {
       carry();
       row = workspace.layout.first_row(call, work.sequence, tile.head) + tile.query;
@@ -122,9 +131,11 @@ __device__ void carry_dq(Shared& shared, const FusedCall& call, const BackwardWo
   await_blocks_written();
 }
 
-template <class T, bool kDropout, class Shared>
-__device__ void consume(Shared& shared, const FusedCall& call, float scale, int consumer, int warp) {
+template <class T, class Shared>
+__device__ void consume(Shared& shared, const FusedCall& call, const BackwardWorkspace& workspace,
+                        float scale, int consumer, int warp) {
   constexpr int D = Shared::D, kQueries = Shared::kQueries;
+  constexpr bool kDropout = Shared::kDropout;
   using Dq = Accumulator<16, Shared::kDqColumns>;
   const int warp_row = 64 * consumer + 16 * warp;
   const float keep_scale = kDropout ? call.dropout.keep_scale() : 1;
@@ -150,7 +161,7 @@ __device__ void consume(Shared& shared, const FusedCall& call, float scale, int 
     const int key = work.key + warp_row;
     const Range unmasked = sequence.scores.transposed().columns_of_all(key, 16);
     Accumulator<16, D> dk{}, dv{};
-    QueryTiles<kQueries> tile(call, sequence.scores.transposed(), work.kv_head, work.key, kKeys);
+    auto tile = Shared::tiles_of(call, workspace, work);
     const bool has_steps = !tile.done();
     if (has_steps) shared.k_pipeline.wait(works);
     for (bool first = true; !tile.done(); ++steps, first = false) {
@@ -165,13 +176,45 @@ __device__ void consume(Shared& shared, const FusedCall& call, float scale, int 
       start_product<T, 2 * D, false>(ds_t, shared.v.rows(64 * consumer), shared.d_o[stage].rows());
 
       const int head = tile.head, query = tile.query;
+      const bool mixed = tile.mixed();
       tile.advance();
       const bool huge = __any_sync(~0U, shifts != 0);
       Barrier& ds_stored = shared.ds_pipeline.acquire(steps + 1);
-      await_products<1>(p_t);
-      if (!unmasked.covers(query, kQueries)) mask(p_t, sequence.scores.transposed(), key, query);
-      if (huge) terms.shift(p_t, 0, scale);
-      terms.exponentiate(p_t, 0, huge ? 1 : scale);
+      float tile_scale = scale;
+      if constexpr (Shared::kRules) {
+        // The bias lands where this warp's dS will, which is free from here on.
+        const auto bias = [&](int slab) {
+          return StagedBias<64, 16>(shared.ds_t[shared.ds_pipeline.stage(steps + 1)].chunks[slab][warp_row]);
+        };
+        FragmentRules<true, 16, kQueries> rules{p_t,
+                                                call.rules.of(sequence.index, head, sequence.diagonal),
+                                                sequence.scores.transposed(),
+                                                key,
+                                                query,
+                                                scale};
+        if (call.rules.bias)
+          unrolled<kQueries / 64>(
+              [&](int slab) { bias(slab).start(rules.rules.bias, sequence.scores, query + 64 * slab, key); });
+        await_products<0>(p_t, ds_t);
+        // No registers are left for the cap's slopes, so they go into dP - delta at once.
+        rules.cap([&](int r, int c, float slope) {
+          const float delta = terms.of_column(terms.kDelta, 0, c);
+          ds_t.at(r, c) = fmaf(ds_t.at(r, c) - delta, slope, delta);
+        });
+        if (call.rules.bias) {
+          unrolled<kQueries / 64>(
+              [&](int slab) { bias(slab).template add_to<T>(p_t, 64 * slab, rules.scale); });
+          rules.scale = 1;
+          __syncwarp();
+        }
+        rules.finish(mixed);
+        tile_scale = rules.scale;
+      } else {
+        await_products<1>(p_t);
+        if (!unmasked.covers(query, kQueries)) mask(p_t, sequence.scores.transposed(), key, query);
+      }
+      if (huge) terms.shift(p_t, 0, tile_scale);
+      terms.exponentiate(p_t, 0, huge ? 1 : tile_scale);
       if constexpr (kDropout) {
         for_dropped<true>(p_t, DropoutMask(call.dropout, sequence.index, head), key, query,
                           [](float& p) { p = -p; });
@@ -219,7 +262,7 @@ __device__ void consume(Shared& shared, const FusedCall& call, float scale, int 
   hand_over(dq, shared.dq_pipeline[consumer].acquire(steps));
 }
 
-template <class T, bool kDropout, class Shared>
+template <class T, class Shared>
 __global__ void __launch_bounds__(384, 1)
     flash3_backward_kernel(const __grid_constant__ FusedCall call, const __grid_constant__ TensorMaps maps,
                            const __grid_constant__ BackwardWorkspace workspace,
@@ -238,10 +281,10 @@ __global__ void __launch_bounds__(384, 1)
     if (warp >= 2) carry_dq(shared, call, workspace, warp - 2);
   };
   split_roles<2, 40>(
-      helpers, [&](int consumer, int warp) { consume<T, kDropout>(shared, call, scale, consumer, warp); });
+      helpers, [&](int consumer, int warp) { consume<T>(shared, call, workspace, scale, consumer, warp); });
 }
 
-template <class T, bool kDropout, class Shared>
+template <class T, class Shared>
 void launch_backward(const FusedCall& call) {
   static_assert(sizeof(Shared) <= 227 * 1024);
   const int64_t streamed_bytes = int64_t{8} * call.queries * call.dim * call.group();  // Q, dO and dQ
@@ -251,8 +294,9 @@ void launch_backward(const FusedCall& call) {
                         tensor_map(call, call.v, call.key_rows, call.kv_heads, kKeys),
                         tensor_map(call, call.d_o, call.query_rows, call.heads, Shared::kQueries)};
   with_backward_workspace(
-      call, Shared::kQueries, Shared::D, /*zero_dq=*/false, [&](const BackwardWorkspace& workspace) {
-        launch(flash3_backward_kernel<T, kDropout, Shared>,
+      call, Shared::kQueries, kKeys, Shared::D, /*zero_dq=*/bool(call.rules.mask),
+      [&](const BackwardWorkspace& workspace) {
+        launch(flash3_backward_kernel<T, Shared>,
                {std::min(schedule.size(), properties().multiprocessors), 384, sizeof(Shared)}, call, maps,
                workspace, schedule, float(call.scale));
       });
@@ -262,8 +306,7 @@ void launch_backward(const FusedCall& call) {
 
 void Flash3Backward::cuda() const {
   if (call.batch == 0) return;
-  dispatch_kernel<64, 128>(
-      call, [&]<class T, int D, bool kDropout>() { launch_backward<T, kDropout, Shared<D>>(call); });
+  dispatch_flash3(call, [&]<class T, int D, Extra kExtra>() { launch_backward<T, Shared<D, kExtra>>(call); });
 }
 
 }  // namespace ft::detail

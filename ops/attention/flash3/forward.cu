@@ -5,6 +5,7 @@
 //  - consumers take turns at the tensor cores, so one's softmax also hides under another's products.
 // The last P V of a Work is started in the first step of the next, so short rows leave no bubble either.
 #include "flashtape/ops/attention/flash3/formats.cuh"
+#include "flashtape/ops/attention/flash3/staged_bias.cuh"
 
 namespace ft::detail {
 namespace {
@@ -22,6 +23,14 @@ struct Work {
   int sequence, head, query, rows;
   Range keys;
   int64_t o_offset, statistic;
+  // With rules.
+  MaskLine line;
+  HeadRules<float> rules;
+
+  template <bool kRules>
+  __device__ int after(int key) const {
+    return kRules ? line.next(key + kKeys, keys.end, kKeys) : key + kKeys;
+  }
 };
 
 template <class Format>
@@ -39,11 +48,14 @@ struct Shared {
   WorkQueue<Work<Format>> queue;
 };
 
+// With rules, each consumer warp's next block of the bias follows.
+constexpr int kBiasBytes = 16 * kKeys * 2;
+
 __device__ unsigned next_tile = 0;
 
-template <int kQueries, class Format>
+template <int kQueries, bool kRules, class Format>
 __device__ void produce(Shared<Format>& shared, const FusedCall& call, const Format& format,
-                        const Schedule& schedule) {
+                        const MaskTiles& mask_tiles, const Schedule& schedule) {
   // Tiles are counted from the last query, so that the short one is where a causal mask makes it cheap.
   // With 8 bits they must line up with the scales' blocks.
   const auto describe = [&](unsigned index, Work<Format>& work) {
@@ -59,6 +71,11 @@ __device__ void produce(Shared<Format>& shared, const FusedCall& call, const For
     work.keys = {keys.begin / kKeys * kKeys, keys.end};
     work.o_offset = s.index * call.o.batch + (s.first_query + query) * call.o.row + tile.head * call.o.head;
     work.statistic = call.first_statistic(s, tile.head) + query;
+    if constexpr (kRules) {
+      work.line = mask_tiles.of(s.index, tile.head, query);
+      work.keys.begin = min(keys.end, work.line.next(work.keys.begin, keys.end, kKeys));
+      work.rules = call.rules.of(s.index, tile.head, s.diagonal);
+    }
     return true;
   };
 
@@ -77,7 +94,7 @@ __device__ void produce(Shared<Format>& shared, const FusedCall& call, const For
     if (work.keys.size() == 0) return;
     auto& q = shared.q[shared.q_pipeline.stage(works)];
     format.load_q(q, work.place, shared.q_pipeline.acquire(works++).expecting(sizeof(q)));
-    for (int key = work.keys.begin; key < work.keys.end; key += kKeys) {
+    for (int key = work.keys.begin; key < work.keys.end; key = work.template after<kRules>(key)) {
       typename Format::Scales scales{};
       format.load_k_scale(scales, work.place, key);
       Barrier& ready = shared.k_pipeline.acquire(steps).expecting(sizeof(shared.k[0]));
@@ -89,12 +106,14 @@ __device__ void produce(Shared<Format>& shared, const FusedCall& call, const For
   finish_step(shared.k_pipeline.acquire(steps).expecting(0), {});
 }
 
-template <class T, int D, int kConsumers, bool kDropout, class Format>
+template <class T, int D, int kConsumers, Extra kExtra, class Format>
 __device__ void consume(Shared<Format>& shared, const FusedCall& call, const Format& format, float scale,
                         int consumer, int warp) {
+  constexpr bool kDropout = kExtra == Extra::dropout, kRules = kExtra == Extra::rules;
   using Element = typename Format::Element;
   using Softmax = OnlineSoftmax<16, Format::kBoost>;
   const int warp_row = 64 * consumer + 16 * warp;
+  const StagedBias<16, kKeys> bias(reinterpret_cast<char*>(&shared + 1) + warp_row / 16 * kBiasBytes);
   const Turns<kConsumers> turns(consumer);
   const float keep_scale = kDropout ? call.dropout.keep_scale() : 1;
   unsigned works = 0, steps = 0;
@@ -123,17 +142,19 @@ __device__ void consume(Shared<Format>& shared, const FusedCall& call, const For
       Softmax().finish(call, work.statistic + warp_row, work.rows - warp_row, 0, zeros);
       return write(nothing, zeros, work.o_offset, work.rows - warp_row);
     }
+    const int query = work.query + warp_row;
+    if (kRules && call.rules.bias) bias.start(work.rules.bias, work.scores, query, work.keys.begin);
     shared.q_pipeline.wait(works);
     const auto q = shared.q[shared.q_pipeline.stage(works)].rows(64 * consumer);
-    const int query = work.query + warp_row;
     const Range unmasked = work.scores.columns_of_all(query, 16);
     bool guessing = true;  // that m will not rise, unless it just has
 
-    const auto step = [&]<bool kFirst>(int key) {
+    const auto step = [&]<bool kFirst>(int key, int next) {
       const int stage = shared.k_pipeline.stage(steps);
       Accumulator<16, kKeys> s;
       shared.k_pipeline.wait(steps);
       const typename Format::Scales scales = shared.scales[stage];
+      const bool mixed = kRules && work.line.mixed(key);
       turns.await();
       start_product<Element, D * Format::kBytes, false>(s, q, shared.k[stage].rows());
       start_pv(stage);
@@ -146,12 +167,23 @@ __device__ void consume(Shared<Format>& shared, const FusedCall& call, const For
       }
       await_products<1>(s);
       shared.k_pipeline.release(steps);
-      const float tile_scale = scale * scales.of_scores();
-      const bool on_edge = !unmasked.covers(key, kKeys);
+      float tile_scale = scale * scales.of_scores();
+      const bool on_edge = !unmasked.covers(key, kKeys) || mixed;
+      if constexpr (kRules) {
+        FragmentRules<false, 16, kKeys> rules{s, work.rules, work.scores, query, key, scale};
+        rules.cap();
+        if (call.rules.bias) {
+          bias.add_to<T>(s, 0, rules.scale);
+          rules.scale = 1;
+          if (next < work.keys.end) bias.start(work.rules.bias, work.scores, query, next);
+        }
+        rules.finish(mixed);
+        tile_scale = rules.scale;
+      }
       const bool guess = !kFirst && !kDropout && !on_edge && guessing && softmax.may_guess();
       bool rose = false;
       if (!guess) {
-        if (on_edge) mask(s, work.scores, query, key);
+        if (on_edge && !kRules) mask(s, work.scores, query, key);
         rose = softmax.follow_maximum(s, tile_scale, correction);
       }
 
@@ -185,9 +217,11 @@ __device__ void consume(Shared<Format>& shared, const FusedCall& call, const For
       }
     };
     const Range keys = work.keys;
-    step.template operator()<true>(keys.begin);
+    int next = work.template after<kRules>(keys.begin);
+    step.template operator()<true>(keys.begin, next);
 #pragma unroll 1
-    for (int key = keys.begin + kKeys; key < keys.end; key += kKeys) step.template operator()<false>(key);
+    for (int key = next; key < keys.end; key = next)
+      step.template operator()<false>(key, next = work.template after<kRules>(key));
     shared.q_pipeline.release(works++);
   });
 
@@ -199,9 +233,10 @@ __device__ void consume(Shared<Format>& shared, const FusedCall& call, const For
   write(o.total(shared.scales[shared.k_pipeline.stage(steps)]), inverse_l, o_offset, rows);
 }
 
-template <class T, int D, int kConsumers, bool kDropout, class Format>
+template <class T, int D, int kConsumers, Extra kExtra, class Format>
 __global__ void __launch_bounds__(128 + 128 * kConsumers, 1)
     flash3_forward_kernel(const __grid_constant__ FusedCall call, const __grid_constant__ Format format,
+                          const __grid_constant__ MaskTiles mask_tiles,
                           const __grid_constant__ Schedule schedule, float scale) {
   auto& shared = shared_memory<Shared<Format>>();
   if (threadIdx.x == 0) {
@@ -215,47 +250,49 @@ __global__ void __launch_bounds__(128 + 128 * kConsumers, 1)
                           : kTwoOutputs   ? 24
                                           : 40>(
       [&](int) {
-        if (threadIdx.x == 0) produce<64 * kConsumers>(shared, call, format, schedule);
+        if (threadIdx.x == 0)
+          produce<64 * kConsumers, kExtra == Extra::rules>(shared, call, format, mask_tiles, schedule);
       },
       [&](int consumer, int warp) {
-        consume<T, D, kConsumers, kDropout>(shared, call, format, scale, consumer, warp);
+        consume<T, D, kConsumers, kExtra>(shared, call, format, scale, consumer, warp);
       });
 }
 
-template <class T, int D, int kConsumers, bool kDropout, class Format>
+template <class T, int D, int kConsumers, Extra kExtra, class Format>
 void launch_forward(const FusedCall& call, const Format& format) {
   const int64_t kv_bytes = int64_t{2} * Format::kBytes * call.keys * call.dim / call.group();
   const Schedule schedule(call.batch, call.heads, ceil_div(call.queries, 64 * kConsumers), kv_bytes);
   const Grid grid{std::min(schedule.size(), properties().multiprocessors), 128 + 128 * kConsumers,
-                  sizeof(Shared<Format>)};
-  launch(flash3_forward_kernel<T, D, kConsumers, kDropout, Format>, grid, call, format, schedule,
-         float(call.scale));
+                  sizeof(Shared<Format>) + (kExtra == Extra::rules ? 4 * kConsumers * kBiasBytes : 0)};
+  launch(flash3_forward_kernel<T, D, kConsumers, kExtra, Format>, grid, call, format,
+         MaskSummary(call, false, 64 * kConsumers, kKeys).tiles, schedule, float(call.scale));
 }
 
-template <class T, int D, int kConsumers, bool kDropout>
+template <class T, int D, int kConsumers, Extra kExtra>
 void launch_16_bit(const FusedCall& call) {
   const Format16<T, D, 64 * kConsumers> format{
       tensor_map(call, call.q, call.query_rows, call.heads, 64 * kConsumers),
       tensor_map(call, call.k, call.key_rows, call.kv_heads, kKeys),
       tensor_map(call, call.v, call.key_rows, call.kv_heads, kKeys)};
-  launch_forward<T, D, kConsumers, kDropout>(call, format);
+  launch_forward<T, D, kConsumers, kExtra>(call, format);
 }
 
 }  // namespace
 
 void Flash3Forward::cuda() const {
   if (call.batch == 0) return;
-  dispatch_kernel<64, 128>(call, [&]<class T, int D, bool kDropout>() {
-    if (call.backend == Backend::flash3_fp8) {
-      return with_fp8_inputs(
-          call, [&](const Fp8Inputs& in) { launch_forward<T, D, 2, kDropout>(call, Format8<D>{in}); });
+  dispatch_flash3(call, [&]<class T, int D, Extra kExtra>() {
+    if constexpr (kExtra != Extra::rules) {
+      if (call.backend == Backend::flash3_fp8)
+        return with_fp8_inputs(
+            call, [&](const Fp8Inputs& in) { launch_forward<T, D, 2, kExtra>(call, Format8<D>{in}); });
     }
-    if constexpr (D == 64 && !kDropout) {
+    if constexpr (D == 64 && kExtra == Extra::none) {
       // Exponentials take as long as products here, and a third consumer keeps both units busy. On short
       // sequences its taller tiles waste more than that gains.
-      if (call.queries >= 2048) return launch_16_bit<T, D, 3, kDropout>(call);
+      if (call.queries >= 2048) return launch_16_bit<T, D, 3, kExtra>(call);
     }
-    launch_16_bit<T, D, 2, kDropout>(call);
+    launch_16_bit<T, D, 2, kExtra>(call);
   });
 }
 

@@ -138,7 +138,7 @@ void with_fp8_inputs(const FusedCall& call, const std::function<void(const Fp8In
   const auto grid = [&](int heads, int rows, int block_rows) {
     return Grid{int64_t{call.batch} * heads * ceil_div(rows, block_rows), kThreads};
   };
-  dispatch_kernel<64, 128>(call, [&]<class T, int D, bool>() {
+  dispatch_kernel<64, 128>(call, [&]<class T, int D>() {
     const Fp8Inputs inputs{allocate(call.heads, call.query_rows, sizeof(Tile<kFp8Rows, D>)),
                            allocate(call.kv_heads, call.key_rows, sizeof(Tile<kFp8Rows, D>)),
                            allocate(call.kv_heads, call.key_rows, sizeof(Tile<D, kFp8Rows>))};

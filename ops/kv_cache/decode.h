@@ -1,0 +1,73 @@
+// Attention of one new token for each sequence. Its cost is reading the cache, so the keys are split into
+// runs until the device is full; each run gives a partial o, m and l, and those are merged.
+#pragma once
+
+#include "flashtape/core/rows.h"
+#include "flashtape/ops/kv_cache/pages.h"
+
+namespace ft::detail {
+
+// The call's o is [splits, B, Hq, D], and its m and l are [splits, B, Hq], all in f32 (or f64).
+struct DecodeCall : FusedCall {
+  CachePages pages;
+  const int32_t* positions;  // [B], of the new tokens
+  int splits, run;           // a run's length is a multiple of 16
+
+  // The token's scores: one row.
+  FT_HOST_DEVICE BandedMatrix scores(int b) const {
+    return BandedMatrix::make(1, positions[b] + 1, band(1, positions[b] + 1));
+  }
+  // Starts on a multiple of 16, so perhaps a little before the window.
+  FT_HOST_DEVICE Range keys_of(const BandedMatrix& row, int split) const {
+    const int64_t begin = row.columns_of(0).begin / 16 * 16 + int64_t{split} * run;
+    return {int(math::min<int64_t>(begin, row.columns)), int(math::min<int64_t>(begin + run, row.columns))};
+  }
+};
+
+// For any dtype and head size, on either device. A row is one run of one head: online softmax, a key at a
+// time.
+template <class T>
+struct DecodeRun {
+  using R = Real<T>;
+  using Element = R;
+  DecodeCall call;
+
+  template <class Row>
+  FT_HOST_DEVICE void operator()(const Row& row) const {
+    const int head = int(row.index % call.heads), b = int(row.index / call.heads % call.batch);
+    const BandedMatrix scores = call.scores(b);
+    const Range keys = call.keys_of(scores, int(row.index / call.heads / call.batch));
+    const HeadRules<R> rules = call.rules.template of<R>(b, head, scores.columns - 1);
+    const T* q = call.q.template at<T>(b, 0, head);
+    R* o = static_cast<R*>(call.o.data) + row.index * row.width;
+    R m = -kInfinity<R>, l = 0;
+    row.map(o, [](int) { return R{0}; });
+    for (int key = math::max(keys.begin, scores.columns_of(0).begin); key < keys.end; ++key) {
+      const int64_t at = call.pages.offset(b, key, head / call.group());
+      const R dot = row.sum([](int, R x, R y) { return x * y; }, q, static_cast<const T*>(call.pages.k) + at);
+      const R score = rules.score(dot * R(call.scale), 0, key);
+      const R smaller = math::exp(-std::abs(score - m));
+      const R correction = score > m ? smaller : 1, p = score > m ? 1 : smaller;
+      m = math::max(m, score);
+      l = l * correction + p;
+      row.map(
+          o, [=](int, R sum, R v) { return sum * correction + p * v; }, o,
+          static_cast<const T*>(call.pages.v) + at);
+    }
+    row.map(
+        o, [=](int, R sum) { return l == 0 ? 0 : sum / l; }, o);
+    if (row.leader()) static_cast<R*>(call.m)[row.index] = m, static_cast<R*>(call.l)[row.index] = l;
+  }
+};
+
+// For 16-bit types and head sizes that are multiples of 8.
+struct TensorCoreDecode {
+  const DecodeCall& call;
+  void cuda() const;
+};
+
+// q is [B, 1, Hq, D], and `lengths` count the new tokens.
+Tensor decode(const Problem& problem, const Tensor& q, const CachePages& pages, const int32_t* positions,
+              const std::vector<int>& lengths);
+
+}  // namespace ft::detail
