@@ -24,13 +24,16 @@ std::pair<Tensor, Tensor> Parameters::allocate_master_and_value(const Shape& sha
   return {master, master.dtype() == dtype_ ? master : Tensor::empty(shape, dtype_, device_, Role::parameter)};
 }
 
-Var Parameters::add(const std::string& name, const Tensor& initial) {
+Var Parameters::add(const std::string& name, const Tensor& initial, std::optional<Kind> kind) {
+  require(kind != Kind::linear || initial.rank() == 2, "parameters: '", name, "' is no matrix");
   require(!shared_->flat.master.defined(), "parameters: '", name, "' was added after the optimiser was made");
   for (const Entry& entry : entries())
     require(entry.name != name, "parameters: '", name, "' was added twice");
   const auto [master, value] = allocate_master_and_value(initial.shape());
   write(master, value, initial);
-  shared_->entries.push_back({name, Var::parameter(value), master});
+  shared_->entries.push_back(
+      {name, Var::parameter(value), master, kind.value_or(initial.rank() >= 2 ? Kind::table : Kind::vector)});
+  entries().back().var.leaf_->name = name;
   return entries().back().var;
 }
 
@@ -49,8 +52,9 @@ void Parameters::refresh() const {
   for (const Entry& entry : entries()) entry.var.value().copy_from(entry.master);
 }
 
-Tensor Parameters::part_of(const Tensor& buffer, const Entry& entry) const {
-  return buffer.slice(0, entry.offset, entry.offset + entry.master.numel()).reshape(entry.master.shape());
+Tensor Parameters::part_of(const Tensor& buffer, const Entry& entry, int64_t first) {
+  return buffer.slice(0, entry.offset - first, entry.offset - first + entry.master.numel())
+      .reshape(entry.master.shape());
 }
 
 void Parameters::zero_grad() const {
@@ -66,21 +70,19 @@ int64_t Parameters::element_count() const {
 const Parameters::Flat& Parameters::flat() const {
   if (shared_->flat.master.defined()) return shared_->flat;
   int64_t total = 0;
-  int64_t matrix_elements = 0;
-  for (const Entry& entry : entries()) {
-    const int64_t padded = detail::round_up(entry.master.numel(), kAlignment);
-    total += padded;
-    matrix_elements += entry.master.rank() >= 2 ? padded : 0;
+  std::vector<int64_t> ends;
+  for (const Kind kind : {Kind::linear, Kind::table, Kind::vector}) {
+    for (Entry& entry : shared_->entries) {
+      if (entry.kind == kind)
+        entry.offset = std::exchange(total, total + detail::round_up(entry.master.numel(), kAlignment));
+    }
+    ends.push_back(total);
   }
   const auto [master, value] = allocate_master_and_value({total});
   const Tensor grad = Tensor::empty({total}, master.dtype(), device_, Role::gradient);
   for (const Tensor& buffer : {master, value, grad}) buffer.fill(0);
 
-  int64_t next_matrix = 0;
-  int64_t next_vector = matrix_elements;
   for (Entry& entry : shared_->entries) {
-    int64_t& next = entry.master.rank() >= 2 ? next_matrix : next_vector;
-    entry.offset = next;
     const auto move_into = [&](const Tensor& buffer, Tensor& tensor) {
       const Tensor part = part_of(buffer, entry);
       if (tensor.defined()) part.copy_from(tensor);
@@ -89,9 +91,8 @@ const Parameters::Flat& Parameters::flat() const {
     move_into(master, entry.master);
     move_into(value, entry.var.leaf_->value);
     move_into(grad, entry.var.leaf_->grad);
-    next += detail::round_up(entry.master.numel(), kAlignment);
   }
-  return shared_->flat = {master, value, grad, matrix_elements};
+  return shared_->flat = {master, value, grad, ends[0], ends[1]};
 }
 
 }  // namespace ft

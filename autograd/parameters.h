@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -13,23 +14,28 @@ namespace ft {
 // Copies of a Parameters refer to the same parameters.
 class Parameters {
  public:
+  // In the order of the flat buffers. Optimisers treat them differently.
+  enum class Kind : uint8_t { linear, table, vector };
+
   struct Entry {
     std::string name;
     Var var;
     Tensor master;
+    Kind kind;
     int64_t offset = 0;  // in the flat buffers
   };
 
-  // Every parameter side by side, for optimisers: matrices first, then vectors.
+  // Every parameter side by side, for optimisers.
   struct Flat {
     Tensor master, value, grad;
-    int64_t matrix_elements = 0;
+    int64_t linear_elements = 0, matrix_elements = 0;  // where the first kind ends, and the second
   };
 
   explicit Parameters(Device device = Device::cpu, DType dtype = DType::f32);
 
   // Makes a parameter with a copy of `initial`. To tie weights, use the returned Var twice.
-  Var add(const std::string& name, const Tensor& initial);
+  // Its kind is by default `table` if it has two dimensions or more, and else `vector`.
+  Var add(const std::string& name, const Tensor& initial, std::optional<Kind> kind = {});
   // Overwrites a parameter's master copy and value.
   void assign(const std::string& name, const Tensor& values) const;
   // Rounds the master copies to the values, after they were written to directly.
@@ -39,8 +45,8 @@ class Parameters {
   // Moves the parameters into flat buffers on the first call; none can be added afterwards.
   const Flat& flat() const;
 
-  // The part of a buffer like the flat ones that belongs to `entry`.
-  Tensor part_of(const Tensor& buffer, const Entry& entry) const;
+  // The part that belongs to `entry` of a buffer like the flat ones from element `first` on.
+  static Tensor part_of(const Tensor& buffer, const Entry& entry, int64_t first = 0);
 
   const std::vector<Entry>& entries() const { return shared_->entries; }
   int64_t element_count() const;

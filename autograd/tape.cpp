@@ -2,36 +2,19 @@
 
 #include <algorithm>
 #include <atomic>
+#include <span>
 
+#include "flashtape/autograd/node.h"
+#include "flashtape/autograd/observer.h"
 #include "flashtape/core/storage.h"
 
 namespace ft {
 namespace {
 
-constexpr int kNoSlot = -1;  // of an input that needs no gradient
+using detail::Kept;
+using detail::kNoSlot;
 
 thread_local std::vector<Tape*> live_tapes;  // the last one records
-
-// A saved tensor, booked as such in the ledger for as long as this lives.
-class Kept {
- public:
-  explicit Kept(const Saved& saved) : saved_(saved) {
-    if (!saved_.tensor.defined()) return;
-    saved_.tensor.storage()->change_savers(+1);
-    version_ = saved_.tensor.storage()->version;
-  }
-  Kept(Kept&&) noexcept = default;
-  ~Kept() {
-    if (saved_.tensor.defined()) saved_.tensor.storage()->change_savers(-1);
-  }
-
-  const Saved* operator->() const { return &saved_; }
-  bool changed() const { return saved_.tensor.defined() && saved_.tensor.storage()->version != version_; }
-
- private:
-  Saved saved_;
-  uint64_t version_ = 0;
-};
 
 GradTarget target_of(detail::Leaf& leaf) {
   const Tensor& value = leaf.value;
@@ -61,50 +44,23 @@ void Var::zero_grad() const {
   if (leaf_) leaf_->has_grad = false;
 }
 
-struct Tape::Node {
-  struct Input {
-    int slot;
-    Shape shape;
-  };
+GradTarget Tape::Slot::target() {
+  if (leaf) return target_of(*leaf);
+  if (!grad.defined()) return {grad = Tensor::empty(shape, dtype, device), false};
+  // A contribution that was kept without a copy may be another slot's gradient too.
+  if (grad.storage().use_count() > 1 || !grad.is_contiguous()) grad = grad.clone();
+  return {grad, true};
+}
 
-  const char* op;
-  const std::string* scope;
-  std::vector<Input> inputs;
-  int first_output;
-  int output_count;
-  std::vector<Kept> saved;
-  std::function<void(Backward&)> derivative;
-};
-
-// The gradient of one Var. It describes the value without keeping it alive.
-struct Tape::Slot {
-  explicit Slot(const Var& var)
-      : shape(var.shape()), dtype(var.dtype()), device(var.device()), leaf(var.leaf_) {}
-
-  GradTarget target() {
-    if (leaf) return target_of(*leaf);
-    if (!grad.defined()) return {grad = Tensor::empty(shape, dtype, device), false};
-    // A contribution that was kept without a copy may be another slot's gradient too.
-    if (grad.storage().use_count() > 1 || !grad.is_contiguous()) grad = grad.clone();
-    return {grad, true};
+void Tape::Slot::add(const char* op, const Tensor& contribution) {
+  require(contribution.defined() && contribution.shape() == shape && contribution.device() == device, op,
+          ": a gradient of ", contribution, " does not fit a value of shape ", shape, " on ", device);
+  if (!leaf && !grad.defined()) {
+    grad = contribution.to(dtype);
+  } else {
+    target().put(contribution);
   }
-
-  void add(const char* op, const Tensor& contribution) {
-    require(contribution.defined() && contribution.shape() == shape && contribution.device() == device, op,
-            ": a gradient of ", contribution, " does not fit a value of shape ", shape, " on ", device);
-    if (!leaf && !grad.defined()) {
-      grad = contribution.to(dtype);
-    } else {
-      target().put(contribution);
-    }
-  }
-
-  Shape shape;
-  DType dtype;
-  Device device;
-  std::shared_ptr<detail::Leaf> leaf;  // a parameter's gradient goes straight there
-  Tensor grad;
-};
+}
 
 Tape::Tape() {
   static std::atomic<uint64_t> tapes_made = 0;
@@ -125,22 +81,48 @@ int Tape::slot_of(const char* op, const Var& var) {
   return var.slot_;
 }
 
+Var Tape::var_at(int slot, const Tensor& value) const {
+  Var var(value);
+  if (slot == kNoSlot) return var;
+  var.leaf_ = slots_[slot].leaf;
+  var.tape_ = serial_;
+  var.slot_ = slot;
+  return var;
+}
+
+Tape* Tape::active() {
+  Tape* tape = live_tapes.empty() ? nullptr : live_tapes.back();
+  return tape != nullptr && !tape->spent_ && tape->listing_ == nullptr ? tape : nullptr;
+}
+
+bool Tape::records(const std::vector<Var>& inputs) {
+  return active() != nullptr && std::ranges::any_of(inputs, &Var::requires_grad);
+}
+
 std::vector<Var> Tape::append(const char* op, const std::vector<Var>& inputs,
                               const std::vector<Tensor>& outputs, std::initializer_list<Saved> saved,
                               std::function<void(Backward&)> derivative) {
+  std::vector<Var>* listing = live_tapes.empty() ? nullptr : live_tapes.back()->listing_;
+  if (Observer::any() && derivative) {
+    OpEvent event{
+        op, false, listing != nullptr || std::ranges::any_of(inputs, &Var::requires_grad), {}, outputs};
+    for (const Var& input : inputs) event.read.push_back(input.value());
+    Observer::notify(std::move(event));
+  }
+  if (listing != nullptr) std::ranges::copy_if(inputs, std::back_inserter(*listing), &Var::requires_grad);
   std::vector<Var> results(outputs.begin(), outputs.end());
-  if (live_tapes.empty() || live_tapes.back()->spent_) return results;
-  if (std::none_of(inputs.begin(), inputs.end(), std::mem_fn(&Var::requires_grad))) return results;
+  if (!records(inputs)) return results;
 
-  Tape& tape = *live_tapes.back();
-  Node node{op, detail::current_scope(), {}, 0, static_cast<int>(outputs.size()), {}, std::move(derivative)};
+  Tape& tape = *active();
+  Node node{.op = op, .scope = detail::current_scope(), .derivative = std::move(derivative)};
   for (const Var& input : inputs) node.inputs.push_back({tape.slot_of(op, input), input.shape()});
-  for (const Saved& tensor : saved) node.saved.emplace_back(tensor);
+  for (const Var& input : inputs) tape.uses_[input.leaf_.get()] += input.leaf_ ? 1 : 0;
+  for (const Saved& tensor : saved) node.saved.push_back(tape.keep(tensor));
   node.first_output = static_cast<int>(tape.slots_.size());
+  node.output_count = static_cast<int>(outputs.size());
   for (Var& result : results) {
-    result.tape_ = tape.serial_;
-    result.slot_ = static_cast<int>(tape.slots_.size());
     tape.slots_.emplace_back(result);
+    result = tape.var_at(static_cast<int>(tape.slots_.size()) - 1, result.value());
   }
   tape.nodes_.push_back(std::move(node));
   return results;
@@ -159,31 +141,60 @@ void Tape::backward(const Var& output, const Tensor& output_grad) {
   const int slot = slot_of("backward", output);
   slots_[slot].add("backward", output_grad);
   spent_ = true;
-  for (; !nodes_.empty(); nodes_.pop_back()) run(nodes_.back());
+  recipes_.clear();
+  // On top for the while, so that a replay records here, and a derivative nowhere.
+  const std::unique_ptr<Tape, void (*)(Tape*)> on_top(live_tapes.emplace_back(this),
+                                                      [](Tape*) { live_tapes.pop_back(); });
+  while (!nodes_.empty()) {
+    Node node = std::move(nodes_.back());
+    nodes_.pop_back();
+    run(node);
+    for (const Node::Input& input : node.inputs) {
+      const detail::Leaf* leaf = input.slot == kNoSlot ? nullptr : slots_[input.slot].leaf.get();
+      if (leaf != nullptr && --uses_[leaf] == 0 && hook_) hook_(var_at(input.slot, leaf->value));
+    }
+  }
   slots_.clear();
 }
 
 void Tape::run(Node& node) {
-  const auto first = slots_.begin() + node.first_output;
-  const auto last = first + node.output_count;
-  if (std::none_of(first, last, [](const Slot& slot) { return slot.grad.defined(); })) return;
-  for (const Kept& kept : node.saved) {
-    require(!kept.changed(), node.op, ": the saved tensor '", kept->name,
-            "' was changed in place between forward and backward");
-  }
+  const auto outputs = [&] { return std::span(slots_).subspan(node.first_output, node.output_count); };
+  if (std::ranges::none_of(outputs(), [](const Slot& slot) { return slot.grad.defined(); })) return;
   const Scope restore_on_exit("");
   detail::current_scope() = node.scope;
-  for (auto slot = first; slot != last; ++slot) {
-    if (!slot->grad.defined()) slot->grad = Tensor::zeros(slot->shape, slot->dtype, slot->device);
+  for (Kept& kept : node.saved) kept.get(node.op);
+  for (Slot& slot : outputs()) {
+    if (!slot.grad.defined()) slot.grad = Tensor::zeros(slot.shape, slot.dtype, slot.device);
   }
-  Backward pass(*this, node);
-  node.derivative(pass);
-  for (auto slot = first; slot != last; ++slot) slot->grad = {};
+  if (node.replay) {
+    replay(node);
+  } else {
+    Backward pass(*this, node);
+    node.derivative(pass);
+  }
+  if (Observer::any()) report(node);
+  for (Slot& slot : outputs()) slot.grad = {};
+}
+
+void Tape::report(const Node& node) const {
+  OpEvent event{node.op, true, true, {}, {}};
+  for (const Kept& kept : node.saved) {
+    event.read.push_back(kept.peek());
+    if (kept.peek().defined()) event.saved.push_back({kept.name(), kept.peek()});
+  }
+  for (int output = 0; output < node.output_count; ++output)
+    event.read.push_back(slots_[node.first_output + output].grad);
+  for (const Node::Input& input : node.inputs) {
+    if (input.slot == kNoSlot || node.replay) continue;
+    const Slot& slot = slots_[input.slot];
+    event.written.push_back(slot.leaf && slot.leaf->has_grad ? slot.leaf->grad : slot.grad);
+  }
+  Observer::notify(std::move(event));
 }
 
 const Tensor& Backward::saved(std::string_view name) const {
   for (const Kept& kept : node_.saved) {
-    if (kept->name == name) return kept->tensor;
+    if (kept.name() == name) return kept.peek();
   }
   fail(node_.op, ": no tensor was saved as '", name, "'");
 }

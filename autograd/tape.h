@@ -8,6 +8,7 @@
 #include <string>
 #include <string_view>
 #include <type_traits>
+#include <unordered_map>
 #include <vector>
 
 #include "flashtape/autograd/var.h"
@@ -33,6 +34,14 @@ struct GradTarget {
 
 class Backward;
 
+namespace detail {
+using Function = std::function<Var(const std::vector<Var>&)>;
+class Kept;
+struct Recipe;
+Var checkpoint_call(const Function& fn, const std::vector<Var>& inputs);
+Var rebuildable_call(const Function& fn, const std::vector<Var>& inputs);
+}  // namespace detail
+
 // Records this thread's ops while it lives. With no tape, ops save nothing.
 class Tape {
  public:
@@ -47,8 +56,20 @@ class Tape {
   // The same for an output of any shape, given the gradient with respect to it.
   void backward(const Var& output, const Tensor& output_grad);
 
+  // Backward calls `hook` with each parameter as soon as nothing more will be added to its gradient.
+  void on_gradient(std::function<void(const Var& parameter)> hook) { hook_ = std::move(hook); }
+
+  // Whether an op on these inputs would be put on a tape now.
+  static bool records(const std::vector<Var>& inputs);
+
+  // The ops so far, with their results' shapes and what they saved: a line for each, or as a Graphviz graph.
+  friend std::ostream& operator<<(std::ostream& out, const Tape& tape);
+  std::string graphviz() const;
+
  private:
   friend class Backward;
+  friend Var detail::checkpoint_call(const detail::Function&, const std::vector<Var>&);
+  friend Var detail::rebuildable_call(const detail::Function&, const std::vector<Var>&);
   template <class Derivative>
   friend std::vector<Var> record_many(const char*, const std::vector<Var>&, const std::vector<Tensor>&,
                                       std::initializer_list<Saved>, Derivative);
@@ -58,13 +79,23 @@ class Tape {
   static std::vector<Var> append(const char* op, const std::vector<Var>& inputs,
                                  const std::vector<Tensor>& outputs, std::initializer_list<Saved> saved,
                                  std::function<void(Backward&)> derivative);
+  static Tape* active();  // null if none is recording
   int slot_of(const char* op, const Var& var);
+  Var var_at(int slot, const Tensor& value) const;
+  detail::Kept keep(const Saved& saved) const;
   void run(Node& node);
+  void replay(Node& node);
+  void report(const Node& node) const;
 
   std::vector<Node> nodes_;
   std::vector<Slot> slots_;
   uint64_t serial_;
   bool spent_ = false;
+  std::function<void(const Var&)> hook_;
+  std::unordered_map<const detail::Leaf*, int> uses_;  // by nodes that have not run yet
+  std::vector<Var>* listing_ = nullptr;  // within a checkpoint, ops only add their inputs to this
+  // How to rebuild some storages. An address may have been reused, which the weak pointer tells.
+  std::unordered_map<const void*, std::pair<std::weak_ptr<void>, std::shared_ptr<detail::Recipe>>> recipes_;
 };
 
 // What an op's derivative sees: its saved tensors, its outputs' gradients, and its inputs' gradients to fill.
@@ -84,11 +115,11 @@ class Backward {
 
  private:
   friend class Tape;
-  Backward(Tape& tape, const Tape::Node& node) : tape_(tape), node_(node) {}
+  Backward(Tape& tape, Tape::Node& node) : tape_(tape), node_(node) {}
   Tape::Slot& input_slot(int input) const;
 
   Tape& tape_;
-  const Tape::Node& node_;
+  Tape::Node& node_;
 };
 
 // Turns an op's results into Vars and, if a tape is recording and an input requires a gradient, puts the op

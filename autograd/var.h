@@ -11,6 +11,7 @@ namespace detail {
 
 // What the copies of one parameter's Var share.
 struct Leaf {
+  std::string name = "parameter";
   Tensor value;
   Tensor grad;            // f32 (f64 for an f64 value); allocated on first use
   bool has_grad = false;  // if not, `grad` is stale and the next contribution overwrites it

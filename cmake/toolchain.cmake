@@ -43,6 +43,9 @@ function(flashtape_compile_options target)
   if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
     # GCC's tuning for AMD splits some fused multiply-adds, and attention needs two sums to round alike.
     list(APPEND cxx --param=avoid-fma-max-bits=0)
+    if(CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)  # it sees an overlap in every "text" + std::string
+      list(APPEND cxx -Wno-restrict)
+    endif()
   endif()
   if(FLASHTAPE_WERROR)
     list(APPEND cxx -Werror)

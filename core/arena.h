@@ -29,6 +29,8 @@ class Pages {
 };
 
 std::unique_ptr<Pages> make_cpu_pages();
+// For a dry run: addresses that cost memory only where the host writes to them.
+std::unique_ptr<Pages> make_dry_pages();
 
 class Arena {
  public:

@@ -85,8 +85,32 @@ class CpuPages final : public Pages {
   std::byte* base_;
 };
 
+class DryPages final : public Pages {
+ public:
+  DryPages() {
+    for (; capacity_ > 0; capacity_ /= 2) {
+      base_ = mmap(nullptr, capacity_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE,
+                   -1, 0);
+      if (base_ != MAP_FAILED) break;
+    }
+  }
+  ~DryPages() override { munmap(base_, capacity_); }
+
+  std::byte* base() const override { return static_cast<std::byte*>(base_); }
+  size_t capacity() const override { return capacity_; }
+  bool grow(size_t /*from*/, size_t /*to*/) override { return true; }
+  size_t shrink(size_t /*from*/, size_t to) override { return to; }
+  void* allocate_alone(size_t /*bytes*/) override { return nullptr; }
+  void free_alone(void* /*block*/) override {}
+
+ private:
+  size_t capacity_ = size_t{1} << 44;
+  void* base_;
+};
+
 }  // namespace
 
+std::unique_ptr<Pages> make_dry_pages() { return std::make_unique<DryPages>(); }
 std::unique_ptr<Pages> make_cpu_pages() { return std::make_unique<CpuPages>(); }
 
 }  // namespace ft::detail

@@ -57,17 +57,22 @@ Device parse_device(std::string_view name) {
   if (name == "auto") return best_device();
   if (name == "cpu") return Device::cpu;
   require(name == "cuda", "unknown device '", name, "': expected auto, cpu or cuda");
-  detail::gpu::require_available();
+  if (!detail::dry_run()) detail::gpu::require_available();
   return Device::cuda;
 }
 
+const detail::gpu::Properties& detail::gpu::target() {
+  static const Properties assumed{"an H100, as assumed", 90, 132, 50 << 20, 227 << 10};
+  return dry_run() && !cuda_available() ? assumed : properties();
+}
+
 std::string describe(Device device) {
-  if (device == Device::cuda) return detail::gpu::properties().name;
+  if (device == Device::cuda) return detail::gpu::target().name;
   return detail::join("CPU, ", thread_count(), thread_count() == 1 ? " thread" : " threads");
 }
 
 void synchronize(Device device) {
-  if (device == Device::cuda) detail::gpu::synchronize();
+  if (device == Device::cuda && !detail::dry_run()) detail::gpu::synchronize();
 }
 
 int thread_count() { return omp_get_max_threads(); }

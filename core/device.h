@@ -7,7 +7,8 @@
 
 namespace ft {
 
-// A process uses one GPU, the first that CUDA_VISIBLE_DEVICES leaves, and one stream on it.
+// A process uses one GPU, and one stream on it: the first that CUDA_VISIBLE_DEVICES leaves, unless a Group
+// says.
 enum class Device : uint8_t { cpu, cuda };
 
 // Whether this build has CUDA and this machine a GPU that it runs on.

@@ -8,9 +8,11 @@
 namespace ft::detail::gpu {
 namespace {
 
+int ordinal = 0;
+
 cudaDeviceProp device_properties() {
   cudaDeviceProp result{};
-  check(cudaGetDeviceProperties(&result, 0), "reading the GPU's properties");
+  check(cudaGetDeviceProperties(&result, ordinal), "reading the GPU's properties");
   return result;
 }
 
@@ -20,6 +22,7 @@ std::string probe() {
   int count = 0;
   const cudaError_t status = cudaGetDeviceCount(&count);
   if (status != cudaSuccess) return cudaGetErrorString(status);
+  ordinal = preferred_ordinal % count;
   const cudaDeviceProp device = device_properties();
   return device.major >= 8 ? "" : join(device.name, " is older than Ampere (compute capability 8.0)");
 }
@@ -42,7 +45,7 @@ class GpuPages final : public Pages {
   bool grow(size_t from, size_t to) override {
     CUmemAllocationProp kind{};
     kind.type = CU_MEM_ALLOCATION_TYPE_PINNED;
-    kind.location = {CU_MEM_LOCATION_TYPE_DEVICE, 0};
+    kind.location = {CU_MEM_LOCATION_TYPE_DEVICE, ordinal};
     const CUmemAccessDesc access{kind.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
     CUmemGenericAllocationHandle piece{};
     if (FT_DRIVER(cuMemCreate)(&piece, to - from, &kind, 0) != CUDA_SUCCESS) return false;
@@ -101,6 +104,7 @@ const Properties& properties() {
 cudaStream_t stream() {
   static const cudaStream_t result = [] {
     require_available();
+    if (ordinal != 0) check(cudaSetDevice(ordinal), "choosing a GPU");
     cudaStream_t created{};
     check(cudaStreamCreateWithFlags(&created, cudaStreamNonBlocking), "creating a stream");
     return created;
@@ -147,6 +151,21 @@ void set_bytes(void* device, int value, size_t bytes) {
 }
 
 std::unique_ptr<Pages> make_pages() { return std::make_unique<GpuPages>(); }
+
+std::shared_ptr<void> mark_time() {
+  cudaEvent_t event{};
+  check(cudaEventCreate(&event), "creating an event");
+  std::shared_ptr<CUevent_st> owner(event, cudaEventDestroy);
+  check(cudaEventRecord(event, stream()), "recording an event");
+  return owner;
+}
+
+double milliseconds_between(const std::shared_ptr<void>& first, const std::shared_ptr<void>& second) {
+  float ms = 0;
+  check(cudaEventSynchronize(cudaEvent_t(second.get())), "waiting for an event");
+  check(cudaEventElapsedTime(&ms, cudaEvent_t(first.get()), cudaEvent_t(second.get())), "timing events");
+  return ms;
+}
 
 std::function<void()> capture(const std::function<void()>& work) {
   check(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeRelaxed), "starting a graph");

@@ -19,6 +19,9 @@ struct Properties {
   size_t shared_bytes;  // that a block can have
 };
 
+// Which of the GPUs to use, counting round if there are fewer. It is read when the GPU is first used.
+inline int preferred_ordinal = 0;
+
 // Empty if there is a usable GPU.
 const std::string& why_unavailable();
 
@@ -27,6 +30,8 @@ inline void require_available() {
 }
 
 const Properties& properties();
+// The same for host code, which may be in a dry run with no GPU.
+const Properties& target();
 void synchronize();
 // Uploads are queued; downloads wait for the stream.
 void upload(void* device, const void* host, size_t bytes);
@@ -34,8 +39,12 @@ void download(void* host, const void* device, size_t bytes);
 void set_bytes(void* device, int value, size_t bytes);
 std::unique_ptr<Pages> make_pages();
 
+// A point in the stream, and once it has been passed, the milliseconds between two.
+std::shared_ptr<void> mark_time();
+double milliseconds_between(const std::shared_ptr<void>& first, const std::shared_ptr<void>& second);
+
 // Records the kernels that `work` launches as a CUDA graph; the result replays them. The graph keeps the
-// addresses that `work` used, so nothing else may be allocated on the GPU between replays.
+// addresses that `work` used, so nothing that is allocated later may live through a replay.
 std::function<void()> capture(const std::function<void()>& work);
 
 }  // namespace ft::detail::gpu

@@ -19,6 +19,8 @@ void upload(void*, const void*, size_t) { refuse(); }
 void download(void*, const void*, size_t) { refuse(); }
 void set_bytes(void*, int, size_t) { refuse(); }
 std::unique_ptr<Pages> make_pages() { refuse(); }
+std::shared_ptr<void> mark_time() { refuse(); }
+double milliseconds_between(const std::shared_ptr<void>&, const std::shared_ptr<void>&) { refuse(); }
 std::function<void()> capture(const std::function<void()>&) { refuse(); }
 
 }  // namespace ft::detail::gpu

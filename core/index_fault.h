@@ -28,7 +28,7 @@ class IndexCheck {
  public:
   IndexCheck(const char* what, int64_t size, Device device) : what_(what), size_(size), fault_(&on_cpu()) {
     if constexpr (kBuiltWithCuda) {
-      if (device == Device::cuda) fault_ = gpu::index_fault();
+      if (device == Device::cuda && !dry_run()) fault_ = gpu::index_fault();
     }
   }
 

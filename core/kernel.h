@@ -14,6 +14,7 @@ constexpr bool kBuiltWithCuda = FLASHTAPE_WITH_CUDA;
 // Every kernel starts here.
 template <class Kernel>
 void run(Device device, const Kernel& kernel) {
+  if (dry_run()) return;
   if (device == Device::cpu) {
     if constexpr (requires { kernel.cpu(); }) return kernel.cpu();
     fail("a kernel for the GPU was given tensors on the CPU");
@@ -89,7 +90,7 @@ struct Each {
 template <class T, class Kernel>
 void run_as(Device device, const Kernel& kernel) {
   if constexpr (std::is_same_v<T, double>) {
-    kernel.cpu();
+    if (!dry_run()) kernel.cpu();
   } else {
     run(device, kernel);
   }

@@ -5,44 +5,56 @@
 #include <map>
 #include <mutex>
 #include <set>
+#include <unordered_map>
 #include <unordered_set>
 
 #include "flashtape/core/arena.h"
 #include "flashtape/core/error.h"
 #include "flashtape/core/gpu.h"
+#include "flashtape/core/random.h"
 #include "flashtape/core/storage.h"
 
 namespace ft {
-namespace {
 
-using detail::Storage;
-using memory::format_bytes;
-
-struct Ledger {
-  explicit Ledger(std::unique_ptr<detail::Pages> pages)
-      : arena(std::move(pages)), limit(arena.pages().capacity()) {}
+struct detail::Ledger {
+  explicit Ledger(std::unique_ptr<Pages> pages) : arena(std::move(pages)), limit(arena.pages().capacity()) {}
 
   std::recursive_mutex mutex;
-  detail::Arena arena;
+  Arena arena;
   size_t limit;
   memory::Usage usage;
   std::unordered_set<const Storage*> blocks;
+  struct Bytes {
+    size_t live = 0, peak = 0;
+  };
+  std::unordered_map<const std::string*, Bytes> by_scope;
+  uint64_t events = 0, last_trim = 0;  // allocations and trims are numbered together
 };
 
-// Never destroyed: tensors in static variables may outlive anything else.
-Ledger& ledger_of(Device device) {
+namespace {
+
+using detail::Ledger;
+using detail::Storage;
+using memory::format_bytes;
+
+thread_local std::array<std::shared_ptr<Ledger>, 2> dry_ledgers;
+
+// The real ones are never destroyed: tensors in static variables may outlive anything else.
+const std::shared_ptr<Ledger>& ledger_of(Device device) {
+  if (detail::dry_run()) return dry_ledgers[static_cast<size_t>(device)];
   if (device == Device::cpu) {
-    static auto* const cpu = new Ledger(detail::make_cpu_pages());
+    static auto* const cpu = new std::shared_ptr(std::make_shared<Ledger>(detail::make_cpu_pages()));
     return *cpu;
   }
-  static auto* const gpu = new Ledger(detail::gpu::make_pages());
+  static auto* const gpu = new std::shared_ptr(std::make_shared<Ledger>(detail::gpu::make_pages()));
   return *gpu;
 }
 
-// A device's ledger, locked for as long as this lives.
+// A ledger, locked for as long as this lives.
 class Locked {
  public:
-  explicit Locked(Device device) : ledger_(ledger_of(device)), lock_(ledger_.mutex) {}
+  explicit Locked(Ledger& ledger) : ledger_(ledger), lock_(ledger_.mutex) {}
+  explicit Locked(Device device) : Locked(*ledger_of(device)) {}
   Ledger* operator->() const { return &ledger_; }
 
  private:
@@ -67,7 +79,7 @@ std::string out_of_memory_message(const Storage& wanted) {
        << within(*wanted.scope) << ", with " << format_bytes(usage.live) << " in use and a limit of "
        << format_bytes(memory::limit(wanted.device));
   const std::vector<memory::Holding> held = memory::holdings(wanted.device);
-  for (const Role role : {Role::parameter, Role::gradient, Role::optimizer, Role::saved, Role::temporary}) {
+  for (const Role role : kRoles) {
     if (usage.live_by_role[role] == 0) continue;
     text << "\n  " << name_of(role) << ": " << format_bytes(usage.live_by_role[role]);
     int listed = 0;
@@ -98,8 +110,13 @@ Scope::Scope(std::string_view name) : outer_(detail::current_scope()) {
 Scope::~Scope() { detail::current_scope() = outer_; }
 
 Storage::Storage(size_t size, Device where, Role role)
-    : bytes(size), device(where), scope(current_scope()), role_(role), isolated_(debug.isolate) {
-  const Locked ledger(device);
+    : bytes(size),
+      device(where),
+      scope(current_scope()),
+      ledger_(ledger_of(device)),
+      role_(role),
+      isolated_(debug.isolate && !dry_run()) {
+  const Locked ledger(*ledger_);
   if (bytes == 0) return;
   memory::Usage& usage = ledger->usage;
   if (bytes <= ledger->limit && usage.live <= ledger->limit - bytes) {
@@ -108,32 +125,64 @@ Storage::Storage(size_t size, Device where, Role role)
   }
   if (data == nullptr) throw OutOfMemory(out_of_memory_message(*this));
   ledger->blocks.insert(this);
+  serial = ++ledger->events;
   usage.live += bytes;
   usage.live_by_role[role] += bytes;
-  if (usage.live > usage.peak) memory::reset_peak(device);
+  if (usage.live > usage.peak) usage.peak = usage.live, usage.peak_by_role = usage.live_by_role;
+  Ledger::Bytes& in_scope = ledger->by_scope[scope];
+  in_scope.peak = std::max(in_scope.peak, in_scope.live += bytes);
   // All ones is a NaN in every floating type.
-  if (debug.poison && device == Device::cpu) std::memset(data, 0xFF, bytes);
-  if (debug.poison && device == Device::cuda) gpu::set_bytes(data, 0xFF, bytes);
+  if (!debug.poison || dry_run()) return;
+  device == Device::cpu ? void(std::memset(data, 0xFF, bytes)) : gpu::set_bytes(data, 0xFF, bytes);
 }
 
 // On the GPU, kernels may still be using the block. That is safe: its next user queues on the same stream.
 Storage::~Storage() {
   if (bytes == 0) return;
-  const Locked ledger(device);
+  const Locked ledger(*ledger_);
   isolated_ ? ledger->arena.pages().free_alone(data) : ledger->arena.free(data, bytes);
   ledger->blocks.erase(this);
   ledger->usage.live -= bytes;
+  ledger->by_scope[scope].live -= bytes;
   ledger->usage.live_by_role[role()] -= bytes;
 }
 
 void Storage::change_savers(int change) {
-  const Locked ledger(device);
+  const Locked ledger(*ledger_);
   ledger->usage.live_by_role[role()] -= bytes;
   savers_ += change;
   ledger->usage.live_by_role[role()] += bytes;
 }
 
+bool detail::dry_run() { return dry_ledgers[0] != nullptr; }
+
+uint64_t detail::ledger_mark(Device device) { return Locked(device)->events; }
+
+bool detail::disturbed_since(Device device, uint64_t mark) {
+  const Locked ledger(device);
+  return ledger->last_trim > mark ||
+         std::ranges::any_of(ledger->blocks, [mark](const Storage* block) { return block->serial > mark; });
+}
+
 namespace memory {
+
+struct DryRun::Outer {
+  std::array<std::shared_ptr<Ledger>, 2> ledgers;
+  random::State random;
+  std::vector<Tensor> steps{};
+};
+
+// A real run's first block on a device is the step of its random numbers.
+DryRun::DryRun() : outer_(std::make_unique<Outer>(Outer{dry_ledgers, random::state()})) {
+  for (auto& ledger : dry_ledgers) ledger = std::make_shared<Ledger>(detail::make_dry_pages());
+  for (const Device device : {Device::cpu, Device::cuda})
+    outer_->steps.push_back(Tensor::empty({}, DType::i32, device));
+}
+
+DryRun::~DryRun() {
+  random::set_state(outer_->random);
+  dry_ledgers = outer_->ledgers;
+}
 
 Usage usage(Device device) {
   const Locked ledger(device);
@@ -157,9 +206,19 @@ void reset_peak(Device device) {
   const Locked ledger(device);
   ledger->usage.peak = ledger->usage.live;
   ledger->usage.peak_by_role = ledger->usage.live_by_role;
+  for (auto& [scope, bytes] : ledger->by_scope) bytes.peak = bytes.live;
 }
 
-void release_cache(Device device) { Locked(device)->arena.trim(); }
+size_t peak_in_scope(Device device, std::string_view scope) {
+  return Locked(device)->by_scope[intern(std::string(scope))].peak;
+}
+
+void release_cache(Device device) {
+  const Locked ledger(device);
+  ledger->arena.trim();
+  ledger->last_trim = ++ledger->events;
+}
+
 size_t limit(Device device) { return Locked(device)->limit; }
 void set_debug(const DebugOptions& options) { debug = options; }
 

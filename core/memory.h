@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -14,6 +15,9 @@ namespace ft {
 
 // `saved` is a temporary that a tape keeps for backward. Gradients of activations are temporaries.
 enum class Role : uint8_t { parameter, gradient, optimizer, saved, temporary };
+
+inline constexpr std::array kRoles{Role::parameter, Role::gradient, Role::optimizer, Role::saved,
+                                   Role::temporary};
 
 std::string_view name_of(Role role);
 
@@ -58,6 +62,8 @@ struct Holding {
 Usage usage(Device device);
 // The live bytes of each scope and role, largest first.
 std::vector<Holding> holdings(Device device);
+// The most bytes that were allocated in exactly this scope and live at once, since reset_peak.
+size_t peak_in_scope(Device device, std::string_view scope);
 void reset_peak(Device device);
 // Gives cached memory back to the system, as far as live tensors allow.
 void release_cache(Device device);
@@ -66,6 +72,21 @@ void release_cache(Device device);
 // never exceeds, the GPU's memory, or nine tenths of the memory that was available on the CPU.
 size_t limit(Device device);
 void set_limit(Device device, size_t bytes);
+
+// While it lives, this thread's new tensors are booked in ledgers of their own, which hold no memory and
+// start with no limit, and kernels do not run. So real code shows what it would need, on either device, with
+// no GPU: one that is absent is taken to be an H100. Values that are read mean nothing.
+class DryRun {
+ public:
+  DryRun();
+  DryRun(const DryRun&) = delete;
+  DryRun& operator=(const DryRun&) = delete;
+  ~DryRun();
+
+ private:
+  struct Outer;
+  std::unique_ptr<Outer> outer_;  // what to go back to
+};
 
 struct DebugOptions {
   bool poison = false;   // fill fresh blocks with NaN, to expose reads of what nothing wrote
@@ -78,4 +99,9 @@ std::string format_bytes(size_t bytes);
 size_t parse_bytes(std::string_view text);
 
 }  // namespace memory
+
+namespace detail {
+bool dry_run();
+}
+
 }  // namespace ft

@@ -23,6 +23,7 @@ void set_state(const State& state) {
 }
 
 Stream next_stream(Device device) {
+  if (detail::dry_run()) return {current.op++, &current.step};
   Tensor& step = step_on_device[static_cast<size_t>(device)];
   if (!step.defined()) step = Tensor::full({}, current.step, DType::i32, device);
   return {detail::Philox(current.seed).bits64(current.op++), step.data<int32_t>()};

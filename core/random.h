@@ -14,6 +14,12 @@ struct State {
   uint64_t seed = 0;
   int32_t step = 0;
   uint64_t op = 0;  // random ops so far in this step
+  // Where this process's batch starts in one that several share, so that dropout draws what it would for the
+  // whole.
+  int32_t first_sequence = 0;
+  // Processes that have different tokens of the same sequences differ in this, and so in the elements that
+  // they drop.
+  int32_t variant = 0;
 };
 
 State state();

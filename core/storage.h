@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <string>
 
 #include "flashtape/core/memory.h"
@@ -10,6 +11,13 @@ namespace ft::detail {
 
 // The path of this thread's innermost Scope. Paths are interned and never freed.
 const std::string*& current_scope();
+
+// Whether the cache was released after the mark was taken, or a block that was allocated after it still
+// lives.
+uint64_t ledger_mark(Device device);
+bool disturbed_since(Device device, uint64_t mark);
+
+struct Ledger;
 
 // A block of memory and its entry in the ledger. Tensors share it by reference count.
 class Storage {
@@ -27,9 +35,11 @@ class Storage {
   const Device device;
   const std::string* const scope;
   void* data = nullptr;
+  uint64_t serial = 0;
   uint64_t version = 0;  // counts writes, so that a tape can tell that what it saved has changed
 
  private:
+  std::shared_ptr<Ledger> ledger_;
   Role role_;
   int savers_ = 0;
   bool isolated_ = false;

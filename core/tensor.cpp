@@ -61,6 +61,12 @@ const std::shared_ptr<detail::Storage>& Tensor::storage() const {
   return storage_;
 }
 
+Tensor Tensor::with_storage(std::shared_ptr<detail::Storage> storage) const {
+  Tensor view = *this;
+  view.storage_ = std::move(storage);
+  return view;
+}
+
 Device Tensor::device() const { return storage()->device; }
 
 const void* Tensor::raw() const {

@@ -97,6 +97,7 @@ class Tensor {
 
   // For the tape. Not part of the stable interface.
   const std::shared_ptr<detail::Storage>& storage() const;
+  Tensor with_storage(std::shared_ptr<detail::Storage> storage) const;
 
   // Writes "f32 [2, 3] on cpu".
   friend std::ostream& operator<<(std::ostream& out, const Tensor& tensor);

@@ -76,7 +76,7 @@ Tensor Tensor::to(Device device) const {
   if (device == this->device()) return *this;
   Tensor result = empty(shape_, dtype_, device);
   const auto transfer = device == Device::cuda ? detail::gpu::upload : detail::gpu::download;
-  if (numel() > 0) transfer(result.mutable_raw(), contiguous().raw(), bytes());
+  if (numel() > 0 && !detail::dry_run()) transfer(result.mutable_raw(), contiguous().raw(), bytes());
   return result;
 }
 

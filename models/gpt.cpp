@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "flashtape/autograd/recompute.h"
 #include "flashtape/core/kernel.h"
 #include "flashtape/ops/activation/activation.h"
 #include "flashtape/ops/arithmetic/arithmetic.h"
@@ -67,10 +68,11 @@ Gpt::Block Gpt::make_block(int index, double deviation) {
 // i32 [T] or [B, T].
 Tensor Gpt::positions_of(const Tensor& inputs, Pass& pass) const {
   if (pass.cache != nullptr) return pass.cache->positions();
-  if (!pass.document_start) return Tensor::range(inputs.dim(1), device());
+  if (pass.reading.positions.defined()) return pass.reading.positions.to(device());
+  if (!pass.reading.document_start) return Tensor::range(inputs.dim(1), device());
   std::vector<int32_t> positions, starts;
   for (int32_t at = 0; const int32_t id : inputs.to_vector<int32_t>()) {
-    if (id == pass.document_start || at % inputs.dim(1) == 0) starts.push_back(at);
+    if (id == pass.reading.document_start || at % inputs.dim(1) == 0) starts.push_back(at);
     positions.push_back(at++ - starts.back());
   }
   starts.push_back(static_cast<int32_t>(positions.size()));
@@ -87,28 +89,52 @@ Var Gpt::embed(const Tensor& inputs, Pass& pass) const {
   return x;
 }
 
-// x is [B, T, C].
+// [B, T, C] to [B, T, H D].
 Var Gpt::attend(int layer, const Var& x, const Pass& pass) const {
-  const int64_t b = x.dim(0), t = x.dim(1), heads = config_.heads, kv_heads = config_.kv_heads;
-  Var qkv = reshape(blocks_[layer].qkv(x), {b, t, heads + 2 * kv_heads, config_.head_size});
-  if (config_.form == Form::llama) qkv = rotate(qkv, pass.rotations, heads + kv_heads);
+  const Block& block = blocks_[layer];
+  const int64_t b = x.dim(0), t = x.dim(1), heads = config_.heads, kv_heads = config_.kv_heads,
+                d = config_.head_size;
+  const auto normalize = [&block](const Var& in) { return block.attention_norm(in); };
+  const auto project = [=, &block, rotations = pass.rotations](const Var& in) {
+    const Var out = reshape(block.qkv(in), {b, t, heads + 2 * kv_heads, d});
+    return rotations.defined() ? rotate(out, rotations, heads + kv_heads) : out;
+  };
+  Var qkv = config_.recompute == Recompute::qkv ? rebuildable(project, rebuildable(normalize, x))
+                                                : project(normalize(x));
+  if (pass.documents) qkv = reshape(qkv, qkv.shape().without(0).with(0, b * t));
+
   const AttentionOptions options{.causal = Causal::bottom_right,
                                  .dropout = pass.dropout,
                                  .backend = config_.attention,
                                  .query_sequences = pass.documents,
                                  .key_sequences = pass.documents};
-  if (pass.documents) qkv = reshape(qkv, qkv.shape().without(0).with(0, b * t));
-  const auto part = [&](int64_t first, int64_t count) { return qkv.value().slice(2, first, first + count); };
-  const Var o = pass.cache ? pass.cache->attend(layer, part(0, heads), part(heads, kv_heads),
-                                                part(heads + kv_heads, kv_heads), options)
-                           : packed_attention(qkv, kv_heads, options);
-  return blocks_[layer].attention_out(reshape(o, {b, t, heads * config_.head_size}));
+  const auto q = [&] { return slice(qkv, 2, 0, heads); };
+  const auto k = [&] { return slice(qkv, 2, heads, heads + kv_heads); };
+  const auto v = [&] { return slice(qkv, 2, heads + kv_heads, heads + 2 * kv_heads); };
+  const Var o = pass.cache != nullptr
+                    ? pass.cache->attend(layer, q().value(), k().value(), v().value(), options)
+                : pass.reading.attention ? pass.reading.attention(q(), k(), v(), options)
+                                         : packed_attention(qkv, kv_heads, options);
+  return reshape(o, {b, t, heads * d});
 }
 
-Var Gpt::mlp(const Block& block, const Var& x) const {
+// [B, T, C] to [B, T, hidden].
+Var Gpt::expand(const Block& block, const Var& x) const {
+  const Var h = block.mlp_norm(x);
+  if (config_.form == Form::llama) return swiglu(block.mlp_up(h));
+  return config_.erf_gelu ? gelu_erf(block.mlp_up(h))
+                          : linear_gelu(h, block.mlp_up.weight, block.mlp_up.bias);
+}
+
+Var Gpt::run_block(int layer, const Var& input, const Pass& pass) const {
+  const Block& block = blocks_[layer];
+  // stream + dropout(out(h)), with the addition done by whichever of the two comes last.
+  const auto add_to = [&](const Var& stream, const Linear& out, const Var& h) {
+    return pass.dropout == 0 ? out(h, stream) : dropout(out(h), pass.dropout, stream);
+  };
+  const Var x = add_to(input, block.attention_out, attend(layer, input, pass));
   const Scope scope("mlp");
-  const auto activate = config_.form == Form::llama ? swiglu : config_.erf_gelu ? gelu_erf : gelu;
-  return block.mlp_down(activate(block.mlp_up(x)));
+  return add_to(x, block.mlp_down, expand(block, x));
 }
 
 // [B, T] to [B, T, C].
@@ -118,9 +144,8 @@ Var Gpt::features(const Tensor& inputs, Pass pass) const {
   Var x = dropout(embed(inputs, pass), pass.dropout);
   for (int layer = 0; layer < config_.layers; ++layer) {
     const Scope scope("block" + std::to_string(layer));
-    const Block& block = blocks_[layer];
-    x = x + dropout(attend(layer, block.attention_norm(x), pass), pass.dropout);
-    x = x + dropout(mlp(block, block.mlp_norm(x)), pass.dropout);
+    const auto block = [this, layer, pass](const Var& in) { return run_block(layer, in, pass); };
+    x = config_.recompute == Recompute::block ? checkpoint(block, x) : block(x);
   }
   return final_norm_(x);
 }
@@ -128,16 +153,15 @@ Var Gpt::features(const Tensor& inputs, Pass pass) const {
 Var Gpt::mean_loss(const Tensor& inputs, const Tensor& targets, const Pass& pass) const {
   const Var x = features(inputs, pass);
   const Scope scope("head");
-  return cross_entropy(linear(x, head_), targets, config_.vocab);
+  return linear_cross_entropy(x, head_, targets, config_.vocab);
 }
 
-Var Gpt::loss(const Tensor& inputs, const Tensor& targets, std::optional<int32_t> document_start) const {
-  return mean_loss(inputs, targets, {config_.dropout, document_start});
+Var Gpt::loss(const Tensor& inputs, const Tensor& targets, const Reading& reading) const {
+  return mean_loss(inputs, targets, {config_.dropout, reading});
 }
 
-Var Gpt::evaluation_loss(const Tensor& inputs, const Tensor& targets,
-                         std::optional<int32_t> document_start) const {
-  return mean_loss(inputs, targets, {0, document_start});
+Var Gpt::evaluation_loss(const Tensor& inputs, const Tensor& targets, const Reading& reading) const {
+  return mean_loss(inputs, targets, {0, reading});
 }
 
 Var Gpt::logits(const Tensor& inputs, bool last_only, const Pass& pass) const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "flashtape/models/gpt_config.h"
@@ -7,6 +8,15 @@
 #include "flashtape/ops/kv_cache/kv_cache.h"
 
 namespace ft {
+
+// How a model reads a batch, where that is not as whole sequences from position 0.
+struct Reading {
+  // Each such token starts a sequence of its own: positions count from it, and attention does not cross it.
+  std::optional<int32_t> document_start{};
+  Tensor positions{};  // i32 [T] or [B, T]
+  // Instead of ft::attention.
+  std::function<Var(const Var& q, const Var& k, const Var& v, const AttentionOptions&)> attention{};
+};
 
 // A decoder of pre-norm blocks, in GPT-2's form or Llama's. Copies share their parameters.
 // Token ids are i32 [B, T], on either device, with T at most the context.
@@ -18,12 +28,9 @@ class Gpt {
   static Gpt blank(const GptConfig& config, Device device = Device::cpu, DType dtype = DType::f32);
 
   // The mean cross-entropy of predicting `targets`, with dropout. Negative targets do not count.
-  // Each `document_start` token in the inputs starts a sequence of its own: positions count from it, and
-  // attention does not cross it.
-  Var loss(const Tensor& inputs, const Tensor& targets, std::optional<int32_t> document_start = {}) const;
+  Var loss(const Tensor& inputs, const Tensor& targets, const Reading& reading = {}) const;
   // The same without dropout.
-  Var evaluation_loss(const Tensor& inputs, const Tensor& targets,
-                      std::optional<int32_t> document_start = {}) const;
+  Var evaluation_loss(const Tensor& inputs, const Tensor& targets, const Reading& reading = {}) const;
   // [B, T, vocab], without dropout; or with `last_only`, [B, 1, vocab].
   Var logits(const Tensor& inputs, bool last_only = false) const;
 
@@ -47,7 +54,7 @@ class Gpt {
   // What the blocks of one forward pass share.
   struct Pass {
     double dropout = 0;
-    std::optional<int32_t> document_start{};
+    Reading reading{};
     KvCache* cache = nullptr;
     std::optional<Sequences> documents{};
     Tensor rotations{};
@@ -61,7 +68,8 @@ class Gpt {
   Tensor positions_of(const Tensor& inputs, Pass& pass) const;
   Var embed(const Tensor& inputs, Pass& pass) const;
   Var attend(int layer, const Var& x, const Pass& pass) const;
-  Var mlp(const Block& block, const Var& x) const;
+  Var expand(const Block& block, const Var& x) const;
+  Var run_block(int layer, const Var& input, const Pass& pass) const;
   Var features(const Tensor& inputs, Pass pass) const;
   Var logits(const Tensor& inputs, bool last_only, const Pass& pass) const;
   Var mean_loss(const Tensor& inputs, const Tensor& targets, const Pass& pass) const;

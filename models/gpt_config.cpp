@@ -11,6 +11,17 @@ Form parse_form(std::string_view name) {
   return name == "gpt2" ? Form::gpt2 : Form::llama;
 }
 
+std::string_view name_of(Recompute recompute) {
+  return recompute == Recompute::none ? "none" : recompute == Recompute::qkv ? "qkv" : "block";
+}
+
+Recompute parse_recompute(std::string_view name) {
+  for (const Recompute mode : {Recompute::none, Recompute::qkv, Recompute::block}) {
+    if (name == name_of(mode)) return mode;
+  }
+  fail("unknown recompute mode '", name, "': expected none, qkv or block");
+}
+
 GptConfig GptConfig::preset(std::string_view name) {
   if (name == "tiny") return {};
   if (name == "small") return {.layers = 6, .heads = 6, .width = 384, .context = 256, .dropout = 0.2};

@@ -14,6 +14,16 @@ enum class Form : uint8_t {
 std::string_view name_of(Form form);
 Form parse_form(std::string_view name);
 
+// What backward computes again instead of finding it saved. The gradients are the same.
+enum class Recompute : uint8_t {
+  none,
+  qkv,    // q, k and v, and the norm before them: attention keeps only its input, o, m and l
+  block,  // whole blocks, which keep only their input
+};
+
+std::string_view name_of(Recompute recompute);
+Recompute parse_recompute(std::string_view name);
+
 struct GptConfig {
   int layers = 4;
   int heads = 4;
@@ -23,6 +33,7 @@ struct GptConfig {
   bool bias = false;  // in the linear layers and layer norms
   double dropout = 0;
   Backend attention = Backend::fused;
+  Recompute recompute = Recompute::none;
 
   Form form = Form::gpt2;
   int hidden = 0;    // the MLP's size; 0 is 4 x width, or about 8/3 x width in the Llama form

@@ -9,10 +9,11 @@ namespace ft {
 Linear::Linear(Parameters& parameters, const std::string& name, int64_t in, int64_t out, bool with_bias,
                double deviation)
     : weight(parameters.add(name + ".weight",
-                            random::normal({out, in}, deviation, DType::f32, parameters.device()))),
+                            random::normal({out, in}, deviation, DType::f32, parameters.device()),
+                            Parameters::Kind::linear)),
       bias(with_bias ? parameters.add(name + ".bias", Tensor::zeros({out})) : Var()) {}
 
-Var Linear::operator()(const Var& x) const { return linear(x, weight, bias); }
+Var Linear::operator()(const Var& x, const Var& residual) const { return linear(x, weight, bias, residual); }
 
 Norm::Norm(Parameters& parameters, const std::string& name, int64_t width, const NormOptions& options)
     : options(options),

@@ -11,7 +11,7 @@ struct Linear {
   // The weight starts normal with the given deviation, and the bias at zero.
   Linear(Parameters& parameters, const std::string& name, int64_t in, int64_t out, bool with_bias = true,
          double deviation = 0.02);
-  Var operator()(const Var& x) const;
+  Var operator()(const Var& x, const Var& residual = {}) const;
 
   Var weight;  // [out, in]
   Var bias;    // [out], or undefined

@@ -7,6 +7,10 @@ namespace ft::detail {
 class Stopwatch {
  public:
   double seconds() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }
+  // From another's start to this one's.
+  double seconds_after(const Stopwatch& other) const {
+    return std::chrono::duration<double>(start_ - other.start_).count();
+  }
 
  private:
   using Clock = std::chrono::steady_clock;

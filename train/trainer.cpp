@@ -2,10 +2,14 @@
 
 #include <cmath>
 #include <numbers>
+#include <numeric>
 
+#include "flashtape/autograd/observer.h"
 #include "flashtape/autograd/tape.h"
 #include "flashtape/core/kernel.h"
 #include "flashtape/ops/arithmetic/arithmetic.h"
+#include "flashtape/train/parallel/buckets.h"
+#include "flashtape/train/replay.h"
 #include "flashtape/train/stopwatch.h"
 
 namespace ft {
@@ -47,6 +51,29 @@ double counted_targets(const Batch& batch) {
       std::ranges::count_if(batch.targets.to_vector<int32_t>(), [](int32_t id) { return id >= 0; }));
 }
 
+// Each batch's loss counts by its share of the step's targets. Ranks sum their gradients during the last
+// backward.
+Tensor weighted_step(const Gpt& model, Optimizer& optimizer, std::span<const Batch> batches,
+                     const std::vector<double>& shares, const Reading& reading) {
+  const Group& group = optimizer.options().group;
+  std::optional<detail::GradientBuckets> buckets;
+  if (group.size() > 1) buckets.emplace(optimizer);
+  Tensor total;
+  for (size_t i = 0; i < batches.size(); ++i) {
+    Tape tape;
+    if (buckets && i + 1 == batches.size())
+      tape.on_gradient([&](const Var& parameter) { buckets->complete(parameter); });
+    Var loss = model.loss(batches[i].inputs, batches[i].targets, reading);
+    if (shares[i] != 1) loss = loss * shares[i];
+    tape.backward(loss);
+    total = i > 0 ? (Var(total) + loss.value()).value() : loss.value();
+  }
+  if (buckets) buckets->finish();
+  group.all_reduce(total).wait();
+  optimizer.step();
+  return total;
+}
+
 }  // namespace
 
 TrainOptions TrainOptions::preset(std::string_view name) {
@@ -64,41 +91,82 @@ double TrainOptions::learning_rate(int step) const {
   return optimizer.learning_rate * std::lerp(final_rate_fraction, 1, cosine);
 }
 
-Tensor train_step(const Gpt& model, AdamW& optimizer, const Batch& batch) {
+Tensor train_step(const Gpt& model, Optimizer& optimizer, const Batch& batch) {
   return train_step(model, optimizer, std::span(&batch, 1));
 }
 
-Tensor train_step(const Gpt& model, AdamW& optimizer, std::span<const Batch> batches,
-                  std::optional<int32_t> document_start) {
+Tensor train_step(const Gpt& model, Optimizer& optimizer, std::span<const Batch> batches,
+                  const Reading& reading) {
   require(!batches.empty(), "train_step: there is no batch");
-  const bool several = batches.size() > 1;
-  double counted = 0;
-  for (const Batch& batch : batches) counted += several ? counted_targets(batch) : 0;
-  Tensor total;
-  for (const Batch& batch : batches) {
-    Tape tape;
-    Var loss = model.loss(batch.inputs, batch.targets, document_start);
-    if (several) loss = loss * (counted_targets(batch) / std::max(counted, 1.0));
-    tape.backward(loss);
-    total = total.defined() ? (Var(total) + loss.value()).value() : loss.value();
-  }
-  optimizer.step();
-  return total;
+  const Group& group = optimizer.options().group;
+  std::vector<double> shares;
+  for (const Batch& batch : batches)
+    shares.push_back(batches.size() > 1 || group.size() > 1 ? counted_targets(batch) : 1);
+  const double all = std::max(1.0, group.sum(std::accumulate(shares.begin(), shares.end(), 0.0)));
+  for (double& share : shares) share /= all;
+  return weighted_step(model, optimizer, batches, shares, reading);
 }
 
-Trainer::Trainer(Gpt model, Dataset training, Dataset held_out, const TrainOptions& options, int steps_done)
+Trainer::Trainer(Gpt model, Dataset training, Dataset held_out, const TrainOptions& options)
     : model_(std::move(model)),
       training_(std::move(training)),
       held_out_(std::move(held_out)),
       options_(checked(options, model_, training_, held_out_)),
       optimizer_(model_.parameters(), options.optimizer),
-      first_step_(steps_done + 1),
-      step_(steps_done),
+      ring_(options.ring == 1 ? Group() : options.optimizer.group, options.ring,
+            std::max(2, options_.context)),
+      reading_{.document_start = options.document_start},
+      replay_(std::make_shared<detail::Replay>()),
       loss_(Tensor::zeros({}, accumulator_of(model_.parameters().dtype()), model_.device())),
       loss_sum_(loss_.clone()),
       started_(now()) {
-  optimizer_.state().at("steps").fill(steps_done);
+  const Group& group = options_.optimizer.group;
+  const int rings = group.size() / options_.ring, ring = group.rank() / options_.ring;
+  require(options_.batch >= rings, "a batch of ", options_.batch, " cannot be shared by ", rings,
+          options_.ring > 1 ? " rings" : " ranks");
+  require(options_.ring == 1 || !options_.document_start, "a ring cannot take packed documents");
+  first_window_ = int64_t{options_.batch} * ring / rings;
+  windows_ = int64_t{options_.batch} * (ring + 1) / rings - first_window_;
+  if (options_.ring > 1) {
+    reading_.positions = ring_.share_of(Tensor::range(options_.context, model_.device()).reshape({1, -1}));
+    reading_.attention = [ring = ring_](const Var& q, const Var& k, const Var& v,
+                                        const AttentionOptions& given) {
+      return ring_attention(q, k, v, ring, given);
+    };
+  }
+  const Shape shape{options_.accumulate, windows_,
+                    options_.ring > 1 ? reading_.positions.dim(1) : options_.context};
+  const Device device =
+      options_.document_start ? Device::cpu : model_.device();  // the host finds the documents
+  batch_ = {Tensor::empty(shape, DType::i32, device), Tensor::empty(shape, DType::i32, device)};
   memory::reset_peak(model_.device());
+}
+
+void Trainer::run_step(const Batch& all) {
+  const auto own = [&](const Tensor& x) {
+    const Tensor windows = x.reshape({options_.accumulate, options_.batch, -1})
+                               .slice(1, first_window_, first_window_ + windows_);
+    return options_.ring > 1 ? ring_.share_of(windows.transpose(1, 2)).transpose(1, 2) : windows;
+  };
+  batch_.inputs.copy_from(own(all.inputs));
+  batch_.targets.copy_from(own(all.targets));
+  const auto work = [&] {
+    std::vector<Batch> batches(options_.accumulate);
+    for (int i = 0; i < options_.accumulate; ++i)
+      batches[i] = {batch_.inputs.select(0, i), batch_.targets.select(0, i)};
+    // Every target of a random batch counts.
+    const double share =
+        static_cast<double>(batches[0].targets.numel()) / static_cast<double>(all.targets.numel());
+    loss_.copy_from(weighted_step(model_, optimizer_, batches, std::vector(batches.size(), share), reading_));
+    loss_sum_.add_from(loss_);
+  };
+  const bool graph = options_.graph && model_.device() == Device::cuda &&
+                     options_.optimizer.group.size() == 1 && !options_.document_start && !Observer::any() &&
+                     !detail::dry_run();
+  graph ? (*replay_)(work) : work();
+  model_.parameters()
+      .flat()
+      .value.mutable_raw();  // a replay does not tell tapes that the weights have changed
 }
 
 bool Trainer::evaluates() const {
@@ -108,17 +176,11 @@ bool Trainer::evaluates() const {
 bool Trainer::step() {
   if (resumed_ == 0) resumed_ = now();
   ++step_;
-  random::set_state({.seed = options_.seed, .step = step_});
+  random::set_state({options_.seed, step_, 0, static_cast<int32_t>(first_window_), ring_.member()});
   optimizer_.set_learning_rate(options_.learning_rate(step_));
   // Drawn as one batch, so that the same windows come however they are divided.
-  const int size = options_.batch;
-  const Batch all =
-      training_.random_batch(size * options_.accumulate, options_.context, options_.seed, step_);
-  std::vector<Batch> batches;
-  for (int64_t first = 0; first < all.inputs.dim(0); first += size)
-    batches.push_back({all.inputs.slice(0, first, first + size), all.targets.slice(0, first, first + size)});
-  loss_.copy_from(train_step(model_, optimizer_, batches, options_.document_start));
-  loss_sum_.add_from(loss_);
+  run_step(
+      training_.random_batch(options_.batch * options_.accumulate, options_.context, options_.seed, step_));
   if (model_.device() == Device::cpu) require_finite();  // there it costs no wait
   if (step_ == first_step_) {
     synchronize(model_.device());
@@ -129,6 +191,7 @@ bool Trainer::step() {
 
 // The optimiser leaves out a step whose gradients are not finite, and does not count it.
 void Trainer::require_finite() const {
+  if (detail::dry_run()) return;
   require(std::isfinite(loss_sum_.item()) && optimizer_.steps() == step_, "training diverged by step ", step_,
           ": the loss or its gradient is not finite; try a lower learning rate");
 }
@@ -149,9 +212,9 @@ TrainReport Trainer::report(const std::function<bool(const Evaluation&)>& on_eva
   }
   if (evaluates()) {
     const auto windows = finished() ? std::nullopt : std::optional(kInterimBatches * options_.batch);
-    const Evaluation result =
-        evaluate(model_, held_out_,
-                 {options_.batch, options_.context, windows, on_evaluation, options_.document_start});
+    const Evaluation result = evaluate(model_, held_out_,
+                                       {options_.batch, options_.context, windows, on_evaluation,
+                                        options_.document_start, options_.optimizer.group});
     require(std::isfinite(result.loss), "training diverged by step ", step_,
             ": the held-out loss is not finite; try a lower learning rate");
     if (result.done == 1) report.val_loss = result.loss;
@@ -178,18 +241,25 @@ Evaluation evaluate(const Gpt& model, const Dataset& data, const EvaluateOptions
   const int64_t all = data.window_count(context);
   const int64_t every = detail::ceil_div(all, std::min(all, options.most_windows.value_or(all)));
   const int64_t count = detail::ceil_div(all, every);
-  Evaluation result;
-  for (int64_t first = 0; first < count; first += options.batch) {
-    const int64_t windows = std::min<int64_t>(options.batch, count - first);
+  const Group& group = options.group;
+  const int64_t batch_size = detail::ceil_div(options.batch, group.size());
+  Evaluation own;
+  int64_t done = 0;
+  for (int64_t first = group.rank() * batch_size; first < count; first += group.size() * batch_size) {
+    const int64_t windows = std::min(batch_size, count - first);
     const Batch batch = data.windows(context, first * every, windows, every);
     const double tokens = counted_targets(batch);
-    const double loss = model.evaluation_loss(batch.inputs, batch.targets, options.document_start).item();
-    result.tokens += static_cast<int64_t>(tokens);
-    result.loss += (loss - result.loss) * tokens / static_cast<double>(result.tokens);
-    result.done = static_cast<double>(first + windows) / static_cast<double>(count);
-    if (options.on_progress && !options.on_progress(result)) break;
+    const double loss = model.evaluation_loss(batch.inputs, batch.targets, {options.document_start}).item();
+    own.tokens += static_cast<int64_t>(tokens);
+    own.loss += (loss - own.loss) * tokens / static_cast<double>(own.tokens);
+    done += windows;
+    own.done = static_cast<double>(first + windows) / static_cast<double>(count);
+    if (options.on_progress && !options.on_progress(own)) break;
   }
-  return result;
+  const auto own_tokens = static_cast<double>(own.tokens);
+  const double tokens = group.sum(own_tokens);
+  return {group.sum(own.loss * (own_tokens / tokens)), static_cast<int64_t>(tokens),
+          group.sum(static_cast<double>(done)) / static_cast<double>(count)};
 }
 
 }  // namespace ft

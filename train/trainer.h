@@ -6,23 +6,32 @@
 #include <string_view>
 
 #include "flashtape/models/gpt.h"
-#include "flashtape/train/adamw.h"
 #include "flashtape/train/data/dataset.h"
+#include "flashtape/train/optimizer.h"
+#include "flashtape/train/parallel/ring.h"
 
 namespace ft {
+namespace detail {
+class Replay;
+}
 
 struct TrainOptions {
   int steps = 2000;
   int batch = 12;
-  int accumulate = 1;        // batches to a step
-  int context = 0;           // tokens in a window; 0 is the model's context
-  AdamWOptions optimizer{};  // its learning rate is the peak of the schedule
+  int accumulate = 1;            // batches to a step
+  int context = 0;               // tokens in a window; 0 is the model's context
+  OptimizerOptions optimizer{};  // its learning rate is the peak of the schedule
   int warmup_steps = 100;
   double final_rate_fraction = 0.1;
   int eval_every = 250;                     // 0: only after the last step
   int log_every = 10;                       // a report waits for the GPU, so not every step makes one
   uint64_t seed = 0;                        // of the batches and of dropout
   std::optional<int32_t> document_start{};  // the token that keeps packed documents apart: see Gpt::loss
+  // On the GPU, replays the step as a CUDA graph, with the same results. Packed documents, which change the
+  // kernels' sizes, several ranks and an Observer turn it off.
+  bool graph = true;
+  // With several ranks in optimizer.group, `batch` is that of them all. This many share each sequence.
+  int ring = 1;
 
   // The recipe of "tiny", "small" or "gpt2".
   static TrainOptions preset(std::string_view name);
@@ -56,40 +65,52 @@ struct EvaluateOptions {
   std::optional<int64_t> most_windows{};                 // then they are spread evenly over the text
   std::function<bool(const Evaluation&)> on_progress{};  // returning false ends the evaluation there
   std::optional<int32_t> document_start{};
+  Group group{};  // whose ranks take turns at the batches
 };
 
 // The mean loss over consecutive windows.
 Evaluation evaluate(const Gpt& model, const Dataset& data, const EvaluateOptions& options = {});
 
 // Forward, backward and one update. Returns the loss, without waiting for the GPU.
-Tensor train_step(const Gpt& model, AdamW& optimizer, const Batch& batch);
-// The same with one batch in memory at a time. The loss is the mean over all their counted targets.
-Tensor train_step(const Gpt& model, AdamW& optimizer, std::span<const Batch> batches,
-                  std::optional<int32_t> document_start = {});
+Tensor train_step(const Gpt& model, Optimizer& optimizer, const Batch& batch);
+// The same with one batch in memory at a time. The loss is the mean over all their counted targets,
+// and with a group in the optimiser, over those of every rank.
+Tensor train_step(const Gpt& model, Optimizer& optimizer, std::span<const Batch> batches,
+                  const Reading& reading = {});
 
 // A step depends only on the weights, the optimiser's state and its own number, so those three resume a run.
+// With several ranks, each makes a Trainer of the same model, and they all make the same calls.
 class Trainer {
  public:
-  Trainer(Gpt model, Dataset training, Dataset held_out, const TrainOptions& options, int steps_done = 0);
+  Trainer(Gpt model, Dataset training, Dataset held_out, const TrainOptions& options);
 
   // Starts the next step. Returns whether a report is due: after the first, the last, and as the options say.
   bool step();
   // Waits for the steps so far, and evaluates if that is due. Throws if a loss or a gradient was not finite.
   TrainReport report(const std::function<bool(const Evaluation&)>& on_evaluation = {});
 
+  // To resume: the steps that were done, whose state the optimiser has been given.
+  void skip_to(int steps_done) { first_step_ = (step_ = steps_done) + 1; }
+
   int steps_done() const { return step_; }
   bool finished() const { return step_ >= options_.steps; }
-  const AdamW& optimizer() const { return optimizer_; }
+  Optimizer& optimizer() { return optimizer_; }
 
  private:
+  void run_step(const Batch& all);
   bool evaluates() const;
   void require_finite() const;
 
   Gpt model_;
   Dataset training_, held_out_;
   TrainOptions options_;
-  AdamW optimizer_;
-  int first_step_, step_;
+  Optimizer optimizer_;
+  int first_step_ = 1, step_ = 0;
+  Ring ring_;
+  int64_t first_window_, windows_;  // this rank's, of each batch
+  Reading reading_;
+  Batch batch_;  // [accumulate, windows, tokens] on the device, where a graph finds it
+  std::shared_ptr<detail::Replay> replay_;
   Tensor loss_, loss_sum_;  // the sum stays not finite once a loss was
   // In seconds. The first step loads kernels and maps memory, so the rate leaves it out.
   double started_, resumed_ = 0, first_seconds_ = 0, step_seconds_ = 0;

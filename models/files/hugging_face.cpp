@@ -114,6 +114,7 @@ Gpt read_hugging_face(const Path& folder, const LoadOptions& options) {
                                 [&] { return parse_hugging_face_config(text); });
   config.attention = options.attention;
   config.dropout = options.dropout;
+  config.recompute = options.recompute;
   const std::vector<Path> paths = weight_files(folder);
   const std::vector<SafetensorsFile> files(paths.begin(), paths.end());
 

@@ -13,7 +13,8 @@ struct LoadOptions {
   Device device = Device::cpu;
   DType dtype = DType::f32;
   Backend attention = Backend::fused;
-  double dropout = 0;          // for further training
+  double dropout = 0;  // for further training
+  Recompute recompute = Recompute::none;
   bool with_tokenizer = true;  // for load_model: false leaves a tokenizer.json unread
 };
 

@@ -35,10 +35,12 @@ Var swiglu(const Var& x) {
   require(x.rank() >= 1 && x.dim(-1) % 2 == 0, "swiglu: expected x [..., 2 N], got ", x.shape());
   const Tensor y = detail::map(detail::GatedSilu(), gate_of(x.value()), up_of(x.value()));
   return record("swiglu", {x}, y, {{"x", x.value()}}, [](Backward& pass) {
-    const Tensor& in = pass.saved("x");
-    const Tensor dx = Tensor::like(in);
-    detail::map_into(gate_of(dx), detail::GatedSilu(), gate_of(in), up_of(in), pass.output_grad());
-    detail::map_into(up_of(dx), detail::GatedSilu(), gate_of(in), pass.output_grad());
+    const Tensor in = detail::dense(pass.saved("x")), dy = detail::dense(pass.output_grad()),
+                 dx = Tensor::like(in);
+    detail::dispatch_floating(dx.dtype(), [&]<class T>() {
+      detail::for_each_row(dy,
+                           detail::GatedSiluBackward<T>{in.data<T>(), dy.data<T>(), dx.mutable_data<T>()});
+    });
     pass.add_grad(0, dx);
   });
 }

@@ -1,4 +1,5 @@
 #include "flashtape/core/map.cuh"
+#include "flashtape/core/rows.cuh"
 #include "flashtape/ops/activation/formulas.h"
 
 #define FT_ACTIVATION(Function)                             \
@@ -17,6 +18,6 @@ FT_ACTIVATION(Silu);
 FT_ACTIVATION(Gelu);
 FT_ACTIVATION(GeluErf);
 template void Map<GatedSilu, 2>::cuda() const;
-template void Map<GatedSilu, 3>::cuda() const;
+FT_INSTANTIATE_FOR_GPU(Rows, GatedSiluBackward);
 
 }  // namespace ft::detail

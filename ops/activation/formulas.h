@@ -2,6 +2,7 @@
 #pragma once
 
 #include "flashtape/core/map.h"
+#include "flashtape/core/rows.h"
 
 namespace ft::detail {
 
@@ -71,15 +72,29 @@ struct GeluErf {
   FT_HOST_DEVICE static R slope(R x) { return gate(x) + x * R(0.3989422804014327) * math::exp(-x * x / 2); }
 };
 
-// Of two inputs it is the value, and also up's gradient from dy; of three, the gate's gradient.
 struct GatedSilu {
   template <class R>
   FT_HOST_DEVICE R operator()(R gate, R up) const {
     return Silu<R>::value(gate) * up;
   }
-  template <class R>
-  FT_HOST_DEVICE R operator()(R gate, R up, R dy) const {
-    return dy * up * Silu<R>::slope(gate);
+};
+
+// A row of dy gives both halves of a row of dx. The second finds its inputs in cache.
+template <class T>
+struct GatedSiluBackward {
+  using Element = T;
+  using R = Real<T>;
+  const T *x, *dy;
+  T* dx;
+
+  template <class Row>
+  FT_HOST_DEVICE void operator()(const Row& row) const {
+    const int64_t at = row.index * row.width, gates = 2 * at, ups = gates + row.width;
+    row.map(
+        dx + gates, [](int, R gate, R up, R d) { return d * up * Silu<R>::slope(gate); }, x + gates, x + ups,
+        dy + at);
+    row.map(
+        dx + ups, [](int, R gate, R d) { return d * Silu<R>::value(gate); }, x + gates, dy + at);
   }
 };
 

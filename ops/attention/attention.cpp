@@ -2,7 +2,9 @@
 // of the probabilities as exp(score - m) / l, so nothing of size Tq x Tk ever exists.
 #include "flashtape/ops/attention/attention.h"
 
+#include "flashtape/autograd/observer.h"
 #include "flashtape/autograd/tape.h"
+#include "flashtape/ops/attention/backward_memory.h"
 #include "flashtape/ops/attention/problem.h"
 #include "flashtape/ops/reduce/sum.h"
 #include "flashtape/ops/view/view.h"
@@ -26,6 +28,12 @@ Qkv unpack(const Tensor& qkv, int64_t kv_heads) {
 
 Shape statistics_shape(const Problem& p) {
   return p.packed() ? Shape{p.heads, p.query_rows} : Shape{p.batch, p.heads, p.query_rows};
+}
+
+// Of forward, counting the keys of the middle query.
+double flops_of(const Problem& p) {
+  const BandedMatrix scores = BandedMatrix::make(p.queries, p.keys, p.band(p.queries, p.keys));
+  return 4.0 * p.batch * p.heads * p.dim * p.queries * scores.columns_of(p.queries / 2).size();
 }
 
 // A kernel's arguments. The tensor-core kernels move 16 bytes at a time, so other layouts, and head sizes
@@ -94,13 +102,14 @@ AttentionState fused_forward(const Problem& p, const Qkv& in) {
     default: run(p.device, Flash3Forward{arguments.call});
   }
   arguments.finish();
+  count_flops(flops_of(p));
   return state;
 }
 
 // Zeros for the kernel to add the bias's gradient to. If the queries share a bias, each head gets a row of
 // its own. If the keys share one, its gradient stays zero: it moves no probability.
 Tensor start_bias_gradient(FusedCall& call, const Shape& bias) {
-  const bool by_key = bias.rank() >= 1 && bias[-1] > 1, by_query = bias.rank() >= 2 && bias[-2] > 1;
+  const bool by_key = bias.rank() >= 1 && bias[-1] != 1, by_query = bias.rank() >= 2 && bias[-2] != 1;
   const Shape scores{call.batch, call.heads, call.queries, call.keys};
   Tensor dbias =
       Tensor::zeros(by_key && !by_query ? scores.with(2, 1) : bias, accumulator_of(call.dtype), call.device);
@@ -126,10 +135,11 @@ Tensor fused_backward(Problem p, const Qkv& in, AttentionState state, const Tens
   const Tensor dbias = p.bias_needs_grad ? start_bias_gradient(call, bias) : Tensor();
   switch (p.backend) {
     case Backend::tiled: tiled_backward(call); break;
-    case Backend::flash2: run(p.device, Flash2Backward{call}); break;
-    default: run(p.device, Flash3Backward{call});
+    case Backend::flash2: run(p.device, Flash2Backward{call, BackwardMemory(call)}); break;
+    default: run(p.device, Flash3Backward{call, BackwardMemory(call)});
   }
   arguments.finish();
+  count_flops(2.5 * flops_of(p));
   return p.bias_needs_grad ? sum_to(dbias, bias) : dbias;
 }
 

@@ -175,7 +175,7 @@ void Flash2Backward::cuda() const {
     static_assert(sizeof(S) <= (D == 256 ? 128 : 99) * 1024);
     const Schedule schedule(call.batch, call.kv_heads, ceil_div(call.keys, S::kKeys), streamed_bytes);
     with_backward_workspace(
-        call, S::kQueries, S::kKeys, D, /*zero_dq=*/true, [&](const BackwardWorkspace& workspace) {
+        call, memory, S::kQueries, S::kKeys, /*zero_dq=*/true, [&](const BackwardWorkspace& workspace) {
           launch(flash2_backward_kernel<T, D, kGeneral>, {schedule.size(), S::kThreads, sizeof(S)}, call,
                  workspace, schedule, float(call.scale));
         });

@@ -34,7 +34,7 @@ std::string why_not(Backend backend, const Problem& p) {
   if (backend == Backend::unfused || backend == Backend::tiled) return "";
   if (p.device != Device::cuda) return "it runs on the GPU only";
   if (size_of(p.dtype) != 2) return detail::join("it takes bf16 and f16, not ", p.dtype);
-  const detail::gpu::Properties& gpu = detail::gpu::properties();
+  const detail::gpu::Properties& gpu = detail::gpu::target();
   if (backend == Backend::flash2) {
     if (p.dim > 128 && gpu.shared_bytes < 128 << 10)
       return "head sizes over 128 need more shared memory than this GPU has";
@@ -212,6 +212,9 @@ Problem detail::make_problem(const Tensor& q, const Tensor& k, const Tensor& v,
     p.query_offsets = checked_offsets("q", of_queries, q);
     p.key_offsets = checked_offsets("k", of_keys, k);
   }
+  // A sequence of a batch may be packed with many documents.
+  p.dropout.sequence =
+      static_cast<int>(static_cast<uint32_t>(random::state().first_sequence) << (p.packed() ? 16 : 0));
   p.rules = checked_rules(options, p);
   if (options.part) place(p, *options.part);
   p.backend = resolve(options.backend, p);

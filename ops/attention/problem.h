@@ -109,8 +109,11 @@ struct Flash2Forward {
   void cuda() const;
 };
 
+struct BackwardMemory;
+
 struct Flash2Backward {
   const FusedCall& call;
+  const BackwardMemory& memory;
   void cuda() const;
 };
 
@@ -121,6 +124,7 @@ struct Flash3Forward {
 
 struct Flash3Backward {
   const FusedCall& call;
+  const BackwardMemory& memory;
   void cuda() const;
 };
 

@@ -79,12 +79,11 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void with_backward_workspace(const FusedCall& call, int tile, int key_tile, int padded_dim, bool zero_dq,
-                             const std::function<void(const BackwardWorkspace&)>& kernel) {
-  const PaddedRows layout(call, call.heads, call.query_rows, tile);
-  const Tensor terms = Tensor::empty({layout.size(), RowTerms<32>::kCount}, DType::f32, Device::cuda);
-  const Tensor dq = Tensor::empty({layout.size(), padded_dim}, DType::f32, Device::cuda);
-  const Tensor turns = Tensor::empty({layout.size() / 32}, DType::i32, Device::cuda);
+void with_backward_workspace(const FusedCall& call, const BackwardMemory& memory, int tile, int key_tile,
+                             bool zero_dq, const std::function<void(const BackwardWorkspace&)>& kernel) {
+  const auto& [padded_dim, layout, terms, dq, turns] = memory;
+  require(layout.tile() == tile && terms.dim(1) == RowTerms<32>::kCount,
+          "attention: the workspace does not fit the kernel");
   const MaskSummary mask(call, true, key_tile, tile, /*skip=*/!deterministic());
   const BackwardWorkspace workspace{layout,
                                     terms.mutable_data<float>(),

@@ -2,6 +2,7 @@
 // order of work and workspace.
 #pragma once
 
+#include "flashtape/ops/attention/backward_memory.h"
 #include "flashtape/ops/attention/rules.cuh"
 #include "flashtape/ops/attention/schedule.cuh"
 
@@ -16,10 +17,10 @@ void dispatch_kernel(const Problem& p, F f) {
   p.dtype == DType::bf16 ? f.template operator()<BFloat16, D>() : f.template operator()<Float16, D>();
 }
 
-// flash2 has kernels for plain scores, and general ones for dropout and every rule: f<T, D, kGeneral>().
+// Calls f<T, D, kGeneral>().
 template <class F>
 void dispatch_flash2(const Problem& p, F f) {
-  if (p.plain_scores() && p.dropout.threshold == 0 && p.dim <= 128)
+  if (!needs_general_flash2(p))
     return dispatch_kernel<32, 64, 128>(p, [&]<class T, int D>() { f.template operator()<T, D, false>(); });
   dispatch_kernel<64, 128, 256>(p, [&]<class T, int D>() { f.template operator()<T, D, true>(); });
 }
@@ -72,33 +73,6 @@ class QueryTiles {
   int lowest_, highest_, end_head_;
 };
 
-// The rows of a workspace in which every head of every sequence starts a tile, and fills its last one.
-class PaddedRows {
- public:
-  // `rows` is the sequence length, or the total of packed sequences.
-  PaddedRows(const Problem& p, int heads, int rows, int tile)
-      : heads_(heads),
-        tile_(tile),
-        a_head_(p.packed() ? (int64_t{rows} / tile + p.batch) * tile : round_up(rows, tile)),
-        size_((p.packed() ? 1 : p.batch) * a_head_ * heads) {}
-
-  __host__ __device__ int64_t size() const { return size_; }
-  __host__ __device__ int tile() const { return tile_; }
-
-  // `start` is the sequence's first query or key.
-  __device__ int64_t first_row(const Problem& p, int sequence, int start, int head) const {
-    return p.packed() ? head * a_head_ + (start & -tile_) + int64_t{sequence} * tile_
-                      : (int64_t{sequence} * heads_ + head) * a_head_;
-  }
-  __device__ int64_t first_row(const Problem& p, const Sequence& s, int head) const {
-    return first_row(p, s.index, s.first_query, head);
-  }
-
- private:
-  int heads_, tile_;  // the tile is a power of two
-  int64_t a_head_, size_;
-};
-
 // Backward's blocks each own some keys, so they all add to dQ. They do so in f32, here, and in the order of
 // an accumulator's registers, which makes every addition contiguous: [rows / 16][D / 8][lane][4].
 struct BackwardWorkspace {
@@ -137,9 +111,9 @@ __device__ int turn_of(const Sequence& sequence, int query, int key) {
   return key / kKeys - sequence.scores.columns_of(query, kQueries).begin / kKeys;
 }
 
-// Fills a workspace for a kernel with these tiles and this head size, calls `kernel` with it, and then scales
+// Fills a workspace for a kernel with these tiles, calls `kernel` with it, and then scales
 // and rounds dQ. Turns are counted in tiles of keys, so where they are in order, a mask skips none.
-void with_backward_workspace(const FusedCall& call, int tile, int key_tile, int padded_dim, bool zero_dq,
-                             const std::function<void(const BackwardWorkspace&)>& kernel);
+void with_backward_workspace(const FusedCall& call, const BackwardMemory& memory, int tile, int key_tile,
+                             bool zero_dq, const std::function<void(const BackwardWorkspace&)>& kernel);
 
 }  // namespace ft::detail::gpu

@@ -6,6 +6,7 @@ namespace ft {
 
 // Zeroes each element with the given probability (rounded to a multiple of 2^-16), and scales the rest to
 // keep the mean. It saves nothing: backward draws the mask again.
-Var dropout(const Var& x, double probability);
+// A `residual`, which is like x, is added in the same pass.
+Var dropout(const Var& x, double probability, const Var& residual = {});
 
 }  // namespace ft

@@ -10,24 +10,26 @@ template <class T>
 struct DropElements {
   random::Stream stream;
   uint32_t threshold;  // smaller draws are dropped
-  int64_t count;
-  const T* x;
+  int64_t first_group, count;
+  const T *x, *residual;  // which may be null
   T* y;
 
   FT_HOST_DEVICE void operator()(int64_t group) const {
-    const Bits bits = Philox(stream)(group);
+    const Bits bits = Philox(stream)(first_group + group);
     const Real<T> scale = Real<T>{65536} / static_cast<Real<T>>(65536 - threshold);
-    const auto dropped = [&](int j, T value) {
-      return narrow<T>((bits.word[j / 2] >> (j % 2 * 16) & 0xFFFF) < threshold ? 0 : widen(value) * scale);
+    const auto dropped = [&](int j, T value, T added) {
+      return narrow<T>(((bits.word[j / 2] >> (j % 2 * 16) & 0xFFFF) < threshold ? 0 : widen(value) * scale) +
+                       widen(added));
     };
     const int64_t at = 8 * group;
     if (at + 8 <= count) {
       Pack<T, 8> pack = load<8>(x + at);
-      for (int j = 0; j < 8; ++j) pack.at[j] = dropped(j, pack.at[j]);
+      const Pack<T, 8> added = residual != nullptr ? load<8>(residual + at) : Pack<T, 8>{};
+      for (int j = 0; j < 8; ++j) pack.at[j] = dropped(j, pack.at[j], added.at[j]);
       store(y + at, pack);
     } else {
       for (int j = 0; j < 8; ++j) {
-        if (at + j < count) y[at + j] = dropped(j, x[at + j]);
+        if (at + j < count) y[at + j] = dropped(j, x[at + j], residual != nullptr ? residual[at + j] : T{});
       }
     }
   }

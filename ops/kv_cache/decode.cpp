@@ -16,7 +16,7 @@ Tensor decode(const Problem& p, const Tensor& q, const CachePages& pages, const 
   }
   // Enough runs to go round the device's warps or threads about twice, but none so short that merging costs
   // more.
-  const int64_t runs = p.device == Device::cpu ? 2 * thread_count() : 32 * gpu::properties().multiprocessors;
+  const int64_t runs = p.device == Device::cpu ? 2 * thread_count() : 32 * gpu::target().multiprocessors;
   const int64_t run =
       round_up(std::clamp<int64_t>(total / runs, std::min<int64_t>(64, longest), longest), 16);
   const int64_t splits = ceil_div(longest, run);

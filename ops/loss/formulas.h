@@ -5,6 +5,18 @@
 
 namespace ft::detail {
 
+// softmax - one hot, or zeros for a row that does not count.
+template <class Row, class T, class R>
+FT_HOST_DEVICE void logit_gradients(const Row& row, const T* x, T* dx, int target, int classes, R log_sum,
+                                    R scale) {
+  const int scored = target >= 0 ? classes : 0;
+  const auto grad = [=](int j, R logit) {
+    const R d = (math::exp(logit - log_sum) - (j == target ? R{1} : R{0})) * scale;
+    return j < scored ? d : 0;
+  };
+  row.map(dx, grad, x);
+}
+
 template <class T>
 struct CrossEntropyForward {
   using Element = T;
@@ -15,17 +27,23 @@ struct CrossEntropyForward {
   const int32_t* targets;
   R* log_sums;  // [rows]
   R* terms;     // [rows, 2]: the row's loss, and 1 if it counts
+  T* dlogits;   // null; or the logits, to overwrite with the gradient of the summed loss
 
   template <class Row>
   FT_HOST_DEVICE void operator()(const Row& row) const {
     const T* x = logits + row.index * row.width;
-    const RowStatistics<R> stats = row_statistics(row, x, {0, classes});
-    if (!row.leader()) return;
     const int32_t target = targets[row.index];
     const bool counts = target >= 0 && is_class(target);
-    log_sums[row.index] = stats.m + std::log(stats.l);
-    terms[2 * row.index] = counts ? stats.m - widen(x[target]) + std::log(stats.l) : 0;
-    terms[2 * row.index + 1] = counts ? 1 : 0;
+    const R chosen = counts && row.leader() ? widen(x[target]) : 0;
+    const RowStatistics<R> stats = row_statistics(row, x, {0, classes});
+    const R log_sum = stats.m + std::log(stats.l);
+    if (row.leader()) {
+      log_sums[row.index] = log_sum;
+      store(terms + 2 * row.index,
+            counts ? Pack<R, 2>{stats.m - chosen + std::log(stats.l), 1} : Pack<R, 2>{});
+    }
+    if (dlogits != nullptr)
+      logit_gradients(row, x, dlogits + row.index * row.width, target, classes, log_sum, R{1});
   }
 };
 
@@ -43,15 +61,30 @@ struct CrossEntropyBackward {
   template <class Row>
   FT_HOST_DEVICE void operator()(const Row& row) const {
     const int64_t at = row.index * row.width;
-    const int32_t target = targets[row.index];
-    const int scored = target >= 0 ? classes : 0;
-    const R log_sum = log_sums[row.index];
-    const R scale = *dloss / *count;
-    const auto grad = [=](int j, R x) {
-      const R d = (math::exp(x - log_sum) - (j == target ? R{1} : R{0})) * scale;
-      return j < scored ? d : 0;
-    };
-    row.map(dlogits + at, grad, logits + at);
+    logit_gradients(row, logits + at, dlogits + at, targets[row.index], classes, log_sums[row.index],
+                    *dloss / *count);
+  }
+};
+
+struct AtLeastOne {
+  template <class R>
+  FT_HOST_DEVICE R operator()(R x) const {
+    return math::max(x, R{1});
+  }
+};
+
+// In place, by a factor that keeps its precision.
+template <class T>
+struct ScaleRows {
+  using Element = T;
+  const Real<T>* factor;
+  T* x;
+
+  template <class Row>
+  FT_HOST_DEVICE void operator()(const Row& row) const {
+    T* at = x + row.index * row.width;
+    row.map(
+        at, [by = *factor](int, Real<T> value) { return value * by; }, at);
   }
 };
 

@@ -1,8 +1,9 @@
 #include "flashtape/ops/loss/loss.h"
 
-#include "flashtape/ops/activation/activation.h"
 #include "flashtape/ops/arithmetic/arithmetic.h"
+#include "flashtape/ops/arithmetic/formulas.h"
 #include "flashtape/ops/loss/formulas.h"
+#include "flashtape/ops/matmul/gemm.h"
 #include "flashtape/ops/reduce/reduce.h"
 #include "flashtape/ops/reduce/sum.h"
 #include "flashtape/ops/view/view.h"
@@ -11,32 +12,67 @@ namespace ft {
 
 using namespace detail;
 
+namespace {
+
+// The losses of the rows, gathered a chunk of logits at a time.
+class RowLosses {
+ public:
+  RowLosses(const char* op, const Shape& logits, const Tensor& like, const Tensor& targets,
+            std::optional<int64_t> asked) {
+    require(logits.rank() >= 1 && targets.defined() && targets.dtype() == DType::i32 &&
+                targets.shape() == logits.without(-1),
+            op, ": expected logits [..., C] and i32 targets [...], got ", logits, " and ", targets);
+    require(1 <= asked.value_or(logits[-1]) && asked.value_or(1) <= logits[-1], op, ": ", asked.value_or(0),
+            " classes do not fit logits ", logits);
+    classes = static_cast<int>(asked.value_or(logits[-1]));
+    ids = targets.to(like.device()).contiguous();
+    log_sums = Tensor::empty({ids.numel()}, accumulator_of(like.dtype()), like.device());
+    terms_ = Tensor::empty({ids.numel(), 2}, log_sums.dtype(), like.device());
+  }
+
+  // Dense logits, of the rows from `first` on.
+  void add(const Tensor& logits, int64_t first, bool overwrite_with_gradients) const {
+    dispatch_floating(logits.dtype(), [&]<class T>() {
+      for_each_row(logits,
+                   CrossEntropyForward<T>{classes, IndexCheck("cross_entropy: target", classes, ids.device()),
+                                          logits.data<T>(), ids.data<int32_t>() + first,
+                                          log_sums.mutable_data<Real<T>>() + first,
+                                          terms_.mutable_data<Real<T>>() + 2 * first,
+                                          overwrite_with_gradients ? logits.mutable_data<T>() : nullptr});
+    });
+    IndexCheck::finish();
+  }
+
+  // The mean, and what it was divided by, which is at least 1.
+  std::pair<Tensor, Tensor> mean() const {
+    const Tensor totals = sum_to(terms_, {2});
+    const Tensor count = map(AtLeastOne(), totals.select(0, 1));
+    return {map(Quotient(), totals.select(0, 0), count), count};
+  }
+
+  int classes;
+  Tensor ids, log_sums;
+
+ private:
+  Tensor terms_;
+};
+
+// Few enough rows to bound the memory, and enough that adding to the weight's gradient is a small part of the
+// work. The chunks are even, and whole tiles of the products.
+int64_t rows_of_a_chunk(int64_t rows, int64_t row_bytes, Device device) {
+  const int64_t most = std::max<int64_t>(128, (device == Device::cuda ? 544 << 20 : 128 << 20) / row_bytes);
+  return round_up(ceil_div(rows, ceil_div(rows, most)), 128);
+}
+
+}  // namespace
+
 Var cross_entropy(const Var& logits, const Tensor& targets, std::optional<int64_t> classes) {
   require_floating("cross_entropy", logits.value());
-  require(
-      logits.rank() >= 1 && targets.dtype() == DType::i32 && targets.shape() == logits.shape().without(-1),
-      "cross_entropy: expected logits [..., C] and i32 targets [...], got ", logits.value(), " and ",
-      targets);
-  const int64_t asked = classes.value_or(logits.dim(-1));
-  require(1 <= asked && asked <= logits.dim(-1), "cross_entropy: ", asked, " classes do not fit logits ",
-          logits.shape());
-  const auto scored = static_cast<int>(asked);
-  const Device device = logits.device();
+  const RowLosses losses("cross_entropy", logits.shape(), logits.value(), targets, classes);
   const Tensor x = dense(logits.value());
-  const Tensor ids = targets.to(device).contiguous();
-  const Tensor log_sums = Tensor::empty({ids.numel()}, accumulator_of(x.dtype()), device);
-  const Tensor terms = Tensor::empty({ids.numel(), 2}, log_sums.dtype(), device);
-  dispatch_floating(x.dtype(), [&]<class T>() {
-    for_each_row(x, CrossEntropyForward<T>{scored, IndexCheck("cross_entropy: target", scored, device),
-                                           x.data<T>(), ids.data<int32_t>(), log_sums.mutable_data<Real<T>>(),
-                                           terms.mutable_data<Real<T>>()});
-  });
-  IndexCheck::finish();
-  const Tensor totals = sum_to(terms, {2});
-  const Tensor count = (relu(Var(totals.select(0, 1)) - 1) + 1).value();  // at least 1
-  const Tensor loss = (Var(totals.select(0, 0)) / count).value();
-
-  const auto derivative = [scored](Backward& pass) {
+  losses.add(x, 0, false);
+  const auto [loss, count] = losses.mean();
+  const auto derivative = [scored = losses.classes](Backward& pass) {
     const Tensor dx = Tensor::like(pass.saved("logits"));
     dispatch_floating(dx.dtype(), [&]<class T>() {
       using R = Real<T>;
@@ -48,7 +84,52 @@ Var cross_entropy(const Var& logits, const Tensor& targets, std::optional<int64_
     pass.add_grad(0, dx);
   };
   return record("cross_entropy", {logits}, loss,
-                {{"logits", x}, {"targets", ids}, {"log_sums", log_sums}, {"count", count}}, derivative);
+                {{"logits", x}, {"targets", losses.ids}, {"log_sums", losses.log_sums}, {"count", count}},
+                derivative);
+}
+
+Var linear_cross_entropy(const Var& x, const Var& weight, const Tensor& targets,
+                         std::optional<int64_t> classes) {
+  constexpr const char* kOp = "linear_cross_entropy";
+  require_alike(kOp, x.value(), weight.value());
+  require(x.rank() >= 1 && weight.rank() == 2 && x.dim(-1) == weight.dim(1), kOp,
+          ": expected x [..., in] and weight [C, in], got ", x.shape(), " and ", weight.shape());
+  const RowLosses losses(kOp, x.shape().with(-1, weight.dim(0)), x.value(), targets, classes);
+  const int64_t rows = targets.numel();
+  const Tensor inputs = x.value().reshape({rows, x.dim(-1)}), w = weight.value();
+  // Of the summed loss.
+  const Tensor dx = Tape::records({x}) ? Tensor::like(inputs) : Tensor();
+  const Tensor dweight =
+      Tape::records({weight}) ? Tensor::empty(w.shape(), accumulator_of(w.dtype()), w.device()) : Tensor();
+  if (rows == 0 && dweight.defined()) dweight.fill(0);
+  const int64_t chunk = rows_of_a_chunk(rows + (rows == 0 ? 1 : 0),
+                                        w.dim(0) * static_cast<int64_t>(size_of(w.dtype())), w.device());
+  for (int64_t first = 0; first < rows; first += chunk) {
+    const Tensor part = inputs.slice(0, first, std::min(rows, first + chunk));
+    const Tensor logits = [&] {
+      const Scope scope("logits");
+      return Tensor::empty({part.dim(0), w.dim(0)}, w.dtype(), w.device());
+    }();
+    gemm(part, w.transpose(0, 1), {logits});
+    losses.add(logits, first, dx.defined() || dweight.defined());
+    if (dx.defined()) gemm(logits, w, {dx.slice(0, first, first + part.dim(0))});
+    if (dweight.defined()) gemm(logits.transpose(0, 1), part, {dweight, first > 0});
+  }
+  const auto [loss, count] = losses.mean();
+
+  return record(kOp, {x, weight}, loss, {{"dx", dx}, {"dweight", dweight}, {"count", count}},
+                [](Backward& pass) {
+                  const Tensor factor = map(Quotient(), pass.output_grad(), pass.saved("count"));
+                  for (const int input : {0, 1}) {
+                    if (!pass.needs_grad(input)) continue;
+                    const Tensor& grad =
+                        pass.saved(input == 0 ? "dx" : "dweight");  // this op's own, and needed no more
+                    dispatch_floating(grad.dtype(), [&]<class T>() {
+                      for_each_row(grad, ScaleRows<T>{factor.data<Real<T>>(), grad.mutable_data<T>()});
+                    });
+                    pass.add_grad(input, grad.reshape(pass.input_shape(input)));
+                  }
+                });
 }
 
 Var mean_squared_error(const Var& prediction, const Var& target) {

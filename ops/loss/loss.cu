@@ -1,3 +1,4 @@
+#include "flashtape/core/map.cuh"
 #include "flashtape/core/rows.cuh"
 #include "flashtape/ops/loss/formulas.h"
 
@@ -5,5 +6,7 @@ namespace ft::detail {
 
 FT_INSTANTIATE_FOR_GPU(Rows, CrossEntropyForward);
 FT_INSTANTIATE_FOR_GPU(Rows, CrossEntropyBackward);
+FT_INSTANTIATE_FOR_GPU(Rows, ScaleRows);
+template void Map<AtLeastOne, 1>::cuda() const;
 
 }  // namespace ft::detail

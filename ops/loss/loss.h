@@ -12,6 +12,11 @@ namespace ft {
 // are not scored and get no gradient.
 Var cross_entropy(const Var& logits, const Tensor& targets, std::optional<int64_t> classes = {});
 
+// cross_entropy(linear(x, weight), ...), a chunk of rows at a time, so that the logits never exist whole. On
+// a tape, each chunk's gradients are taken while its logits are at hand, and saved instead of x.
+Var linear_cross_entropy(const Var& x, const Var& weight, const Tensor& targets,
+                         std::optional<int64_t> classes = {});
+
 // The mean of (prediction - target)^2.
 Var mean_squared_error(const Var& prediction, const Var& target);
 

@@ -6,6 +6,7 @@
 #include <array>
 #include <map>
 #include <mutex>
+#include <vector>
 
 #include "flashtape/core/gpu.cuh"
 #include "flashtape/ops/matmul/gemm.h"
@@ -60,8 +61,7 @@ struct Call {
   std::array<uint32_t, 3> alignments;
 };
 
-// The descriptors and the algorithm for one kind of call. The heuristic's choice depends on nothing else,
-// so results repeat. Plans last as long as the process.
+// The descriptors and the algorithm for one kind of call. Plans last as long as the process.
 struct Plan {
   Plan(const Gemm& g, const Call& call) {
     FT_LT(MatmulDescCreate, &product, CUBLAS_COMPUTE_32F, CUDA_R_32F);
@@ -84,11 +84,40 @@ struct Plan {
     wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, call.alignments[1]);
     wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, call.alignments[0]);
     wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, call.alignments[0]);
-    int found = 0;
-    FT_LT(MatmulAlgoGetHeuristic, handle(), product, b, a, c, c, wishes, 1, &best, &found);
+    FT_LT(MatmulAlgoGetHeuristic, handle(), product, b, a, c, c, wishes, int(candidates.size()),
+          candidates.data(), &found);
     FT_LT(MatmulPreferenceDestroy, wishes);
-    require(found == 1, "cuBLASLt has no algorithm for a ", g.m, " x ", g.k, " x ", g.n, " product in ",
+    require(found >= 1, "cuBLASLt has no algorithm for a ", g.m, " x ", g.k, " x ", g.n, " product in ",
             g.in);
+  }
+
+  void run(const Gemm& g, const Call& call, size_t candidate = 0) {
+    set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, g.bias);
+    const float alpha = float(g.scale), beta = g.accumulate || g.residual != nullptr ? 1 : 0;
+    FT_LT(Matmul, handle(), product, &alpha, call.data[2], b, call.data[1], a, &beta,
+          g.residual != nullptr ? g.residual : call.data[0], c, call.data[0], c, &candidates[candidate].algo,
+          g.workspace.mutable_raw(), g.workspace.bytes(), gpu::stream());
+  }
+
+  // Puts the fastest candidate first. The heuristic's own order depends on nothing but the call, so it stays
+  // where results must repeat; and a call that adds to c cannot be tried out.
+  void tune(const Gemm& g, const Call& call) {
+    constexpr int kRounds = 4;
+    const double flops = 2.0 * g.m * g.n * g.k * call.count;
+    cudaStreamCaptureStatus capturing{};
+    gpu::check(cudaStreamIsCapturing(gpu::stream(), &capturing), "asking about a graph");
+    if (deterministic() || g.accumulate || flops < 1e9 || flops > 1e12 ||
+        capturing != cudaStreamCaptureStatusNone)
+      return;
+    std::vector<std::shared_ptr<void>> marks{gpu::mark_time()};
+    for (size_t turn = 0; turn < size_t(kRounds * found); ++turn) {
+      for (int repeat = 0; repeat < 3; ++repeat) run(g, call, turn % found);
+      marks.push_back(gpu::mark_time());
+    }
+    std::vector<double> ms(found);
+    for (size_t turn = found; turn + 1 < marks.size(); ++turn)  // the first round loads the kernels
+      ms[turn % ms.size()] += gpu::milliseconds_between(marks[turn], marks[turn + 1]);
+    std::swap(candidates[0], candidates[std::min_element(ms.begin(), ms.end()) - ms.begin()]);
   }
 
   template <class Value>
@@ -106,14 +135,16 @@ struct Plan {
 
   cublasLtMatmulDesc_t product;
   cublasLtMatrixLayout_t a, b, c;
-  cublasLtMatmulHeuristicResult_t best;
+  std::array<cublasLtMatmulHeuristicResult_t, 8> candidates;  // the first is used
+  int found = 0;
 };
 
 void multiply(const Gemm& g, const Call& call) {
   static std::mutex mutex;
-  static std::map<std::array<int64_t, 17>, Plan> plans;
+  static std::map<std::array<int64_t, 18>, Plan> plans;
   const std::lock_guard lock(mutex);
-  const std::array<int64_t, 17> key{g.m,
+  const std::array<int64_t, 18> key{2 * deterministic() + (g.residual != nullptr),
+                                    g.m,
                                     g.n,
                                     g.k,
                                     g.a.transposed,
@@ -130,13 +161,9 @@ void multiply(const Gemm& g, const Call& call) {
                                     call.alignments[0],
                                     call.alignments[1],
                                     call.alignments[2]};
-  Plan& plan = plans.try_emplace(key, g, call).first->second;
-  plan.set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, g.bias);
-  const float alpha = float(g.scale);
-  const float beta = g.accumulate ? 1 : 0;
-  FT_LT(Matmul, handle(), plan.product, &alpha, call.data[2], plan.b, call.data[1], plan.a, &beta,
-        call.data[0], plan.c, call.data[0], plan.c, &plan.best.algo, g.workspace.mutable_raw(),
-        g.workspace.bytes(), gpu::stream());
+  const auto [plan, is_new] = plans.try_emplace(key, g, call);
+  if (is_new) plan->second.tune(g, call);
+  plan->second.run(g, call);
 }
 
 }  // namespace
@@ -158,8 +185,9 @@ void Gemm::cuda() const {
         const int64_t size = int64_t(size_of(i == 0 ? out : in));
         call.strides[i] = batch.strides[i][longest];
         call.data[i] = static_cast<std::byte*>(batch.data[i]) + (at[i] + first * call.strides[i]) * size;
-        const uint64_t bits =
-            reinterpret_cast<uintptr_t>(call.data[i]) | (call.strides[i] | leading[i]) * size | 256;
+        const uint64_t bits = reinterpret_cast<uintptr_t>(call.data[i]) |
+                              (call.strides[i] | leading[i]) * size |
+                              (i == 0 ? reinterpret_cast<uintptr_t>(residual) : 0) | 256;
         call.alignments[i] = uint32_t(bits & -bits);
       }
       multiply(*this, call);

@@ -5,8 +5,14 @@
 
 namespace ft::detail {
 
-// c = (or +=) scale * a b + bias. `c` is contiguous, and may be f32 where a and b are 16-bit.
-void gemm(const Tensor& a, const Tensor& b, const GradTarget& c, double scale = 1, const Tensor& bias = {});
+struct GemmExtras {
+  double scale = 1;
+  Tensor bias{};      // [n]
+  Tensor residual{};  // like c, which must then be one matrix that is overwritten
+};
+
+// c = (or +=) scale * a b + bias + residual. `c` is contiguous, and may be f32 where a and b are 16-bit.
+void gemm(const Tensor& a, const Tensor& b, const GradTarget& c, const GemmExtras& extras = {});
 
 // The kernel: a batch of products, none of whose sizes is 0.
 struct Gemm {
@@ -22,8 +28,9 @@ struct Gemm {
   DType in, out;
   double scale;
   bool accumulate;
-  const void* bias;  // [n] or null, of dtype `out`
-  Tensor workspace;  // the GPU's
+  const void* bias;      // [n] or null, of dtype `out`
+  const void* residual;  // laid out like c, or null
+  Tensor workspace;      // the GPU's
 
   void cpu() const;
   void cuda() const;

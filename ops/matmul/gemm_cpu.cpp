@@ -51,7 +51,12 @@ void multiply(const Gemm& g) {
 
           Matrix<T, Eigen::RowMajor> c(data(0) + row * g.n + column, rows, columns,
                                        Eigen::OuterStride<>(g.n));
-          if (!g.accumulate) c.setZero();
+          if (g.residual != nullptr) {
+            c = decltype(c)(static_cast<T*>(const_cast<void*>(g.residual)) + row * g.n + column, rows,
+                            columns, Eigen::OuterStride<>(g.n));
+          } else if (!g.accumulate) {
+            c.setZero();
+          }
           if (g.bias != nullptr)
             c.rowwise() += Eigen::RowVectorX<T>::Map(static_cast<const T*>(g.bias) + column, columns);
           with_matrix(data(1) + row * (g.a.transposed ? 1 : g.a.leading), rows, g.k, g.a, [&](const auto& a) {

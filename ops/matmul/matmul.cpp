@@ -1,5 +1,7 @@
 #include "flashtape/ops/matmul/matmul.h"
 
+#include "flashtape/autograd/observer.h"
+#include "flashtape/ops/matmul/gelu_gradient.h"
 #include "flashtape/ops/matmul/gemm.h"
 #include "flashtape/ops/reduce/sum.h"
 
@@ -40,33 +42,65 @@ Tensor empty_product(const Tensor& a, const Tensor& b) {
 void add_product(Backward& pass, int input, const Tensor& a, const Tensor& b, double scale) {
   if (!pass.needs_grad(input)) return;
   if (pass.input_shape(input) == pass.output_grad().shape().with(-2, a.dim(-2)).with(-1, b.dim(-1))) {
-    return gemm(a, b, pass.input_grad(input), scale);
+    return gemm(a, b, pass.input_grad(input), {scale});
   }
   const Tensor product = empty_product(a, b);
-  gemm(a, b, {product}, scale);
+  gemm(a, b, {product}, {scale});
   add_broadcast_grad(pass, input, product);
+}
+
+// dx = dy weight, and dweight = dy^T x.
+void linear_backward(Backward& pass, const Tensor& dy) {
+  if (pass.needs_grad(1)) gemm(transposed(as_rows(dy)), as_rows(pass.saved("x")), pass.input_grad(1));
+  if (!pass.needs_grad(0)) return;
+  const auto [dx, accumulate] = pass.input_grad(0);
+  gemm(as_rows(dy), pass.saved("weight"), {as_rows(dx), accumulate});
+}
+
+// The checked product of linear().
+Tensor project(const char* op, const Var& x, const Var& weight, const Var& bias, const Var& residual) {
+  require_alike(op, x.value(), weight.value());
+  require(x.rank() >= 1 && weight.rank() == 2 && x.dim(-1) == weight.dim(1), op,
+          ": expected x [..., in] and weight [out, in], got ", x.shape(), " and ", weight.shape());
+  Tensor y = Tensor::empty(x.shape().with(-1, weight.dim(0)), x.dtype(), x.device());
+  const auto checked = [&](const char* name, const Var& addend, const Shape& shape) {
+    if (!addend.defined()) return Tensor();
+    require_alike(op, x.value(), addend.value());
+    require(addend.shape() == shape, op, ": the ", name, " is ", addend.shape(), ", but must be ", shape);
+    return addend.rank() == 1 && shape == Shape{weight.dim(0)} ? addend.value() : as_rows(addend.value());
+  };
+  gemm(as_rows(x.value()), transposed(weight.value()), {as_rows(y)},
+       {1, checked("bias", bias, {weight.dim(0)}), checked("residual", residual, y.shape())});
+  return y;
 }
 
 }  // namespace
 
-void detail::gemm(const Tensor& a, const Tensor& b, const GradTarget& c, double scale, const Tensor& bias) {
+void detail::gemm(const Tensor& a, const Tensor& b, const GradTarget& c, const GemmExtras& extras) {
   const Device device = a.device();
+  const auto optional = [](const Tensor& x, const auto& convert) { return x.defined() ? convert(x) : x; };
   if (c.tensor.numel() == 0) return;
-  if (a.dim(-1) == 0) return c.put(bias.defined() ? bias : Tensor::zeros({}, a.dtype(), device));
+  if (a.dim(-1) == 0) {
+    c.put(extras.bias.defined() ? extras.bias : Tensor::zeros({}, a.dtype(), device));
+    return extras.residual.defined() ? c.tensor.add_from(extras.residual) : void();
+  }
   if (device == Device::cpu && size_of(a.dtype()) == 2) {
+    const auto widened = [](const Tensor& x) { return x.to(DType::f32); };
     const Tensor wide = Tensor::empty(c.tensor.shape());
-    gemm(a.to(DType::f32), b.to(DType::f32), {wide}, scale, bias.defined() ? bias.to(DType::f32) : bias);
+    gemm(widened(a), widened(b), {wide},
+         {extras.scale, optional(extras.bias, widened), optional(extras.residual, widened)});
     return c.put(wide);
   }
   std::array operands{a, b};
   const Gemm::Layout a_layout = readable_layout(operands[0]);
   const Gemm::Layout b_layout = readable_layout(operands[1]);
-  const Tensor dense_bias = bias.defined() ? dense(bias) : bias;
+  const Tensor bias = optional(extras.bias, dense), residual = optional(extras.residual, dense);
   const std::array firsts{corners(operands[0]), corners(operands[1])};
-  run(device,
-      Gemm{Walk(corners(c.tensor), firsts), a.dim(-2), b.dim(-1), a.dim(-1), a_layout, b_layout, a.dtype(),
-           c.tensor.dtype(), scale, c.accumulate, bias.defined() ? dense_bias.raw() : nullptr,
-           Tensor::empty({device == Device::cuda ? kGpuWorkspaceBytes : 0}, DType::boolean, device)});
+  count_flops(2 * static_cast<double>(c.tensor.numel()) * static_cast<double>(a.dim(-1)));
+  run(device, Gemm{Walk(corners(c.tensor), firsts), a.dim(-2), b.dim(-1), a.dim(-1), a_layout, b_layout,
+                   a.dtype(), c.tensor.dtype(), extras.scale, c.accumulate,
+                   bias.defined() ? bias.raw() : nullptr, residual.defined() ? residual.raw() : nullptr,
+                   Tensor::empty({device == Device::cuda ? kGpuWorkspaceBytes : 0}, DType::boolean, device)});
 }
 
 // da = dy b^T, and db = a^T dy.
@@ -75,36 +109,35 @@ Var matmul(const Var& a, const Var& b, double scale) {
   require(a.rank() >= 2 && b.rank() >= 2 && a.dim(-1) == b.dim(-2),
           "matmul: expected [..., M, K] and [..., K, N], got ", a.shape(), " and ", b.shape());
   const Tensor y = empty_product(a.value(), b.value());
-  gemm(a.value(), b.value(), {y}, scale);
+  gemm(a.value(), b.value(), {y}, {scale});
   return record("matmul", {a, b}, y, {{"a", a.value()}, {"b", b.value()}}, [scale](Backward& pass) {
     add_product(pass, 0, pass.output_grad(), transposed(pass.saved("b")), scale);
     add_product(pass, 1, transposed(pass.saved("a")), pass.output_grad(), scale);
   });
 }
 
-// dx = dy weight, dweight = dy^T x, and dbias is the sum of dy's rows.
-Var linear(const Var& x, const Var& weight, const Var& bias) {
-  require_alike("linear", x.value(), weight.value());
-  require(x.rank() >= 1 && weight.rank() == 2 && x.dim(-1) == weight.dim(1),
-          "linear: expected x [..., in] and weight [out, in], got ", x.shape(), " and ", weight.shape());
-  if (bias.defined()) {
-    require_alike("linear", x.value(), bias.value());
-    require(bias.shape() == Shape{weight.dim(0)}, "linear: the bias is ", bias.shape(),
-            ", but the weight is ", weight.shape());
-  }
-  const Tensor rows = as_rows(x.value());
-  const Tensor y = Tensor::empty(x.shape().with(-1, weight.dim(0)), x.dtype(), x.device());
-  gemm(rows, transposed(weight.value()), {as_rows(y)}, 1, bias.value());
-  return record("linear", {x, weight, bias}, y, {{"x", rows}, {"weight", weight.value()}},
+Var linear(const Var& x, const Var& weight, const Var& bias, const Var& residual) {
+  const Tensor y = project("linear", x, weight, bias, residual);
+  return record("linear", {x, weight, bias, residual}, y, {{"x", x.value()}, {"weight", weight.value()}},
                 [](Backward& pass) {
-                  const Tensor dy = as_rows(pass.output_grad());
-                  add_broadcast_grad(pass, 2, dy);
-                  if (pass.needs_grad(1)) gemm(transposed(dy), pass.saved("x"), pass.input_grad(1));
-                  if (pass.needs_grad(0)) {
-                    const auto [dx, accumulate] = pass.input_grad(0);
-                    gemm(dy, pass.saved("weight"), {as_rows(dx), accumulate});
-                  }
+                  add_broadcast_grad(pass, 2, pass.output_grad());
+                  linear_backward(pass, pass.output_grad());
+                  pass.add_grad(3, pass.output_grad());
                 });
+}
+
+Var linear_gelu(const Var& x, const Var& weight, const Var& bias) {
+  const Tensor z = project("linear_gelu", x, weight, bias, {});
+  const auto derivative = [](Backward& pass) {
+    const Tensor dy = as_rows(dense(pass.output_grad())), dz = Tensor::like(dy);
+    dispatch_floating(dy.dtype(), [&]<class T>() {
+      const GeluGradient<T> term{{pass.saved("z").data<T>(), dy.data<T>()}, dz.mutable_data<T>()};
+      add_broadcast_grad(pass, 2, sum_terms(dy.device(), 1, dy.dim(0), dy.dim(1), term));
+    });
+    linear_backward(pass, dz);
+  };
+  return record("linear_gelu", {x, weight, bias}, map(Activation<Gelu>(), z),
+                {{"x", x.value()}, {"weight", weight.value()}, {"z", z}}, derivative);
 }
 
 }  // namespace ft

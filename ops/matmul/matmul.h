@@ -9,7 +9,11 @@ namespace ft {
 // Transposed and sliced operands are read in place.
 Var matmul(const Var& a, const Var& b, double scale = 1);
 
-// x weight^T + bias, for x [..., in], weight [out, in] and an optional bias [out].
-Var linear(const Var& x, const Var& weight, const Var& bias = {});
+// x weight^T + bias + residual, for x [..., in], weight [out, in], and optionally a bias [out] and a residual
+// [..., out], which the product adds as it writes.
+Var linear(const Var& x, const Var& weight, const Var& bias = {}, const Var& residual = {});
+
+// gelu(linear(x, weight, bias)), whose backward takes GELU's slope and the bias's gradient in one pass.
+Var linear_gelu(const Var& x, const Var& weight, const Var& bias = {});
 
 }  // namespace ft

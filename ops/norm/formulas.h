@@ -44,6 +44,10 @@ struct NormBackward {
   const R* moments;
   T* dx;
 
+  FT_HOST_DEVICE static R gradient(R dz, R z, R rstd, R shift, R along_z) {
+    return rstd * (dz - shift - z * along_z);
+  }
+
   template <class Row>
   FT_HOST_DEVICE void operator()(const Row& row) const {
     const int64_t at = row.index * row.width;
@@ -54,10 +58,48 @@ struct NormBackward {
     const R along_z = row.sum(dz_z, x + at, dy + at, weight) / n;
     const R shift = centred ? row.sum([](int, R d, R w) { return d * w; }, dy + at, weight) / n : 0;
     const auto grad = [=](int, R v, R d, R w, R earlier = 0) {
-      return earlier + rstd * (d * w - shift - (v - mean) * rstd * along_z);
+      return earlier + gradient(d * w, (v - mean) * rstd, rstd, shift, along_z);
     };
     accumulate ? row.map(dx + at, grad, x + at, dy + at, weight, dx + at)
                : row.map(dx + at, grad, x + at, dy + at, weight);
+  }
+};
+
+// All three gradients in one pass, for rows that fit a warp's registers, and on the CPU for any. Each of
+// `parts` blocks or threads leaves its own sums of dy * z and of dy.
+template <class T>
+struct ShortRowsBackward {
+  using R = Real<T>;
+  NormBackward<T> formula;
+  int64_t rows;
+  int width, parts;
+  R* sums;  // [2, parts, width]
+
+  static bool takes(Device device, int64_t width) {
+    return device == Device::cpu || (width % kPackSize<T> == 0 && width <= 128 * kPackSize<T>);
+  }
+
+  void cpu() const {
+    parallel_for(parts, rows / parts * width, [&](int64_t begin, int64_t end) {
+      for (int64_t part = begin; part < end; ++part) run_part(part);
+    });
+  }
+  void cuda() const;
+
+  [[gnu::flatten]] void run_part(int64_t part) const {
+    const NormBackward<T> f = formula;
+    const int n = width;
+    R* __restrict dweight = sums + part * n;
+    R* __restrict dbias = sums + (parts + part) * n;
+    for (R* totals : {dweight, dbias}) std::fill_n(totals, n, R{0});
+    for (int64_t row = rows * part / parts; row < rows * (part + 1) / parts; ++row) {
+      const R mean = f.moments[2 * row], rstd = f.moments[2 * row + 1];
+      const T *x = f.x + row * n, *dy = f.dy + row * n;
+#pragma omp simd
+      for (int j = 0; j < n; ++j)
+        dweight[j] += widen(dy[j]) * (widen(x[j]) - mean) * rstd, dbias[j] += widen(dy[j]);
+      f(CpuRow<T>{row, n});
+    }
   }
 };
 

@@ -14,22 +14,29 @@ void norm_backward(Backward& pass, bool centred) {
   const Tensor& x = pass.saved("x");
   const Tensor dy = dense(pass.output_grad());
   const auto* moments = pass.saved("moments").data<Real<T>>();
-  if (pass.needs_grad(0)) {
-    // The residual stream's gradient is added in the same pass. Only a 16-bit parameter's has another dtype.
-    const GradTarget target = pass.input_grad(0);
-    const bool direct = target.tensor.dtype() == x.dtype() && is_dense(target.tensor);
-    const Tensor dx = direct ? target.tensor : Tensor::like(x);
-    for_each_row(
-        x, NormBackward<T>{centred, direct && target.accumulate, x.data<T>(), pass.saved("weight").data<T>(),
-                           dy.data<T>(), moments, dx.mutable_data<T>()});
-    if (!direct) target.put(dx);
+  // The residual stream's gradient is added in the same pass. Only a 16-bit parameter's has another dtype.
+  const GradTarget target = pass.needs_grad(0) ? pass.input_grad(0) : GradTarget{Tensor::like(x)};
+  const bool direct = target.tensor.dtype() == x.dtype() && is_dense(target.tensor);
+  const Tensor dx = direct ? target.tensor : Tensor::like(x);
+  const NormBackward<T> formula{
+      centred, direct && target.accumulate, x.data<T>(), pass.saved("weight").data<T>(), dy.data<T>(),
+      moments, dx.mutable_data<T>()};
+  const int64_t rows = x.shape().numel(0, x.rank() - 1), width = x.dim(-1);
+  if (ShortRowsBackward<T>::takes(x.device(), width)) {
+    const int64_t parts = std::clamp<int64_t>(rows / 32, 1, 264);  // two blocks for each of an H100's SMs
+    const Tensor sums = Tensor::empty({2, parts, width}, dtype_of<Real<T>>(), x.device());
+    run_as<T>(x.device(), ShortRowsBackward<T>{formula, rows, static_cast<int>(width),
+                                               static_cast<int>(parts), sums.mutable_data<Real<T>>()});
+    add_broadcast_grad(pass, 1, sums.select(0, 0));
+    add_broadcast_grad(pass, 2, sums.select(0, 1));
+  } else {
+    for_each_row(x, formula);
+    add_broadcast_grad(
+        pass, 1,
+        sum_terms(x.device(), 1, rows, width, NormWeightTerm<T>{{x.data<T>(), dy.data<T>()}, moments}));
+    add_broadcast_grad(pass, 2, dy);
   }
-  if (pass.needs_grad(1)) {
-    const NormWeightTerm<T> term{{x.data<T>(), dy.data<T>()}, moments};
-    const Tensor sums = sum_terms(x.device(), 1, x.shape().numel(0, x.rank() - 1), x.dim(-1), term);
-    pass.add_grad(1, sums.reshape({x.dim(-1)}));
-  }
-  add_broadcast_grad(pass, 2, dy);
+  if (!direct) target.put(dx);
 }
 
 Var norm(const char* op, bool centred, const Var& input, const Var& weight, const Var& bias, double epsilon) {

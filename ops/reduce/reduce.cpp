@@ -6,7 +6,7 @@
 
 namespace ft {
 
-Tensor detail::sum_to(const Tensor& x, const Shape& shape) {
+Tensor detail::sum_to(const Tensor& x, const Shape& shape, const Tensor& into) {
   const int extra = x.rank() - shape.rank();
   const auto wanted = [&](int d) { return d < extra ? 1 : shape[d - extra]; };
   Tensor result = x;
@@ -19,11 +19,22 @@ Tensor detail::sum_to(const Tensor& x, const Shape& shape) {
     dispatch_floating(in.dtype(), [&]<class T>() {
       const Shape& from = in.shape();
       result = sum_terms(in.device(), from.numel(0, first), from.numel(first, last), from.numel(last),
-                         PlainTerm<T>{{in.data<T>()}});
+                         PlainTerm<T>{{in.data<T>()}}, next.numel() == shape.numel() ? into : Tensor());
     });
     result = result.reshape(next);
   }
-  return result.reshape(shape);
+  if (into.defined() && result.storage() != into.storage()) into.copy_from(result.reshape(into.shape()));
+  return into.defined() ? into.reshape(shape) : result.reshape(shape);
+}
+
+// A parameter's first sum goes straight to its place.
+void detail::add_broadcast_grad(Backward& pass, int input, const Tensor& grad) {
+  if (!pass.needs_grad(input)) return;
+  const Shape& shape = pass.input_shape(input);
+  if (shape.numel() == grad.numel()) return pass.add_grad(input, grad.reshape(shape));
+  const GradTarget target = pass.input_grad(input);
+  const bool direct = !target.accumulate && target.tensor.dtype() == accumulator_of(grad.dtype());
+  direct ? void(sum_to(grad, shape, target.tensor)) : target.put(sum_to(grad, shape));
 }
 
 namespace {

@@ -16,7 +16,13 @@ __global__ void partial_sums_kernel(PartialSums<Term> sums, unsigned column_bloc
   for (int64_t row = sums.first_row(task) + threadIdx.y; row < last; row += blockDim.y) {
     const auto a = load<V>(sums.term.in[0] + row * sums.inner + column);
     const auto b = load<V>(sums.term.in[Term::kInputs - 1] + row * sums.inner + column);
-    for (int i = 0; i < V; ++i) totals[i] += sums.term(row, widen(a.at[i]), widen(b.at[i]));
+    Pack<typename Term::Element, V> rounded;
+    for (int i = 0; i < V; ++i) {
+      const float term = sums.term(row, widen(a.at[i]), widen(b.at[i]));
+      totals[i] += term;
+      rounded.at[i] = narrow<typename Term::Element>(term);
+    }
+    if constexpr (kStoresTerms<Term>) store(sums.term.stored + row * sums.inner + column, rounded);
   }
 
   __shared__ float partial[V][256];

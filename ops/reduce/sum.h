@@ -7,12 +7,11 @@
 namespace ft::detail {
 
 // Sums `x` down to `shape`, which broadcasts to x's. If anything is summed, the result is in f32 (or f64).
-Tensor sum_to(const Tensor& x, const Shape& shape);
+// It is `into`, if that is given: a dense tensor of that shape and type.
+Tensor sum_to(const Tensor& x, const Shape& shape, const Tensor& into = {});
 
 // Adds the gradient of an input that its op broadcast.
-inline void add_broadcast_grad(Backward& pass, int input, const Tensor& grad) {
-  if (pass.needs_grad(input)) pass.add_grad(input, sum_to(grad, pass.input_shape(input)));
-}
+void add_broadcast_grad(Backward& pass, int input, const Tensor& grad);
 
 // A term reads kInputs tensors of one shape, and turns their elements in a row into what is summed.
 template <class T>
@@ -22,6 +21,12 @@ struct PlainTerm {
   const T* in[kInputs];
 
   FT_HOST_DEVICE Real<T> operator()(int64_t /*row*/, Real<T> x, Real<T> /*same*/) const { return x; }
+};
+
+// A term with a pointer `stored`, to a tensor like its inputs, is written there in the same pass.
+template <class Term>
+constexpr bool kStoresTerms = requires(Term term) {
+  term.stored;
 };
 
 // out[o, p, i] = the sum of term(o, r, i) over the p-th run of `run` rows r. sum.cuh has the GPU's half.
@@ -52,6 +57,15 @@ struct PartialSums {
     R* __restrict totals = out + task * inner;
     std::fill_n(totals, inner, R{0});
     const int64_t last = last_row(task);
+    if constexpr (kStoresTerms<Term>) {
+      for (int64_t row = first_row(task); row < last; ++row) {
+        auto* __restrict stored = term.stored + row * inner;
+#pragma omp simd
+        for (int64_t i = 0; i < inner; ++i)
+          totals[i] += widen(stored[i] = narrow<typename Term::Element>(at(row, i)));
+      }
+      return;
+    }
     if (inner == 1) {
       R total = 0;
 #pragma omp simd reduction(+ : total)
@@ -68,14 +82,16 @@ struct PartialSums {
 
 // Returns [outer, 1, inner]. Long sums go in stages, which spreads them over the device and limits rounding.
 template <class Term>
-Tensor sum_terms(Device device, int64_t outer, int64_t length, int64_t inner, const Term& term) {
+Tensor sum_terms(Device device, int64_t outer, int64_t length, int64_t inner, const Term& term,
+                 const Tensor& into = {}) {
   using R = Real<typename Term::Element>;
   const int64_t usual = std::max<int64_t>(128, 4096 / std::max<int64_t>(inner, 1));
-  const int64_t run = length <= 2 * usual ? length : usual;
+  const int64_t run = length <= 4 * usual ? length : usual;
   const int64_t runs = run == length ? 1 : ceil_div(length, run);
-  const Tensor out = Tensor::empty({outer, runs, inner}, dtype_of<R>(), device);
+  const Tensor out = runs == 1 && into.defined() ? into.reshape({outer, 1, inner})
+                                                 : Tensor::empty({outer, runs, inner}, dtype_of<R>(), device);
   run_as<R>(device, PartialSums<Term>{outer, length, inner, run, runs, term, out.mutable_data<R>()});
-  return sum_to(out, {outer, 1, inner});
+  return runs == 1 ? out : sum_to(out, {outer, 1, inner}, into);
 }
 
 }  // namespace ft::detail

@@ -28,12 +28,18 @@ TEST_CASE("random programs with shared values pass the gradient check") {
       for (int step = 0; step < 12; ++step) {
         const Var a = values[dice.between(0, std::ssize(values) - 1)];
         const Var b = values[dice.between(std::ssize(values) - 2, std::ssize(values) - 1)];
-        switch (dice.between(0, 6)) {
+        switch (dice.between(0, 8)) {
           case 0: values.push_back(tanh(a) * b); break;
           case 1: values.push_back(transpose(b, 0, 1)); break;
           case 2: values.push_back(matmul(a, b, 0.2)); break;
           case 3: values.push_back(concat({slice(a, 0, 1, 3), slice(b, 0, 0, 1)}, 0)); break;
           case 4: values.push_back(b + rms_norm(a, sum(b, 0), 0.1)); break;
+          case 5:
+            values.push_back(checkpoint([a](const Var& x) { return checkpoint(sigmoid, x * a); }, b));
+            break;
+          case 6:
+            values.push_back(rebuildable([](const Var& x, const Var& y) { return x - y; }, a, b));
+            break;
           default: values.push_back(a + b);
         }
       }
@@ -99,6 +105,50 @@ TEST_CASE("misuse of a tape throws") {
   const Var y = w * w;
   w.value().fill(5);
   CHECK_ERROR(tape.backward(y), "multiply: the saved tensor 'a' was changed in place");
+}
+
+TEST_CASE("a checkpoint saves its input, and a rebuildable result is made again only once") {
+  const Var w = Var::parameter(Tensor::full({1000}, 0.5));
+  int calls = 0;
+  const auto f = [&](const Var& x) { return ++calls, exp(tanh(x)); };
+  {
+    Tape tape;
+    const Var loss = sum(checkpoint(f, w + 1));
+    CHECK(saved_bytes() == 4000);
+    tape.backward(loss);
+  }
+  Tape tape;
+  Var y = rebuildable(f, w + 1);
+  const Var loss = sum(y * y) + sum(exp(slice(y, 0, 5, 9)));
+  CHECK(saved_bytes() == 8000);  // what tanh and exp saved, and not y
+  tape.backward(loss);
+  CHECK((calls == 4 && saved_bytes() == 0));
+}
+
+TEST_CASE("the hook sees each parameter once, when its gradient is whole, also through a checkpoint") {
+  const Var tied = scalar(2), inner = scalar(3);
+  Tape tape;
+  std::vector<double> seen;
+  tape.on_gradient([&](const Var& parameter) { seen.push_back(parameter.grad().item()); });
+  tape.backward(checkpoint([&](const Var& x) { return x * inner * tied; }, tied * 5) * inner);
+  CHECK(seen == std::vector<double>{120, 180});
+}
+
+TEST_CASE("a tape prints its ops and what they keep, and a NaN check names the op") {
+  Parameters parameters;
+  const Var w = parameters.add("a \"w\"", Tensor::full({256}, -1));
+  Tape tape;
+  const Scope scope("layer");
+  const Var y = w * 2;
+  const Var root = sqrt(relu(y * y - 4));
+  const std::string text = (std::ostringstream() << tape).str();
+  CHECK(text.find("saves a [256] 1.0 KiB, b [256]\n") != std::string::npos);
+  CHECK(text.ends_with("5 ops, which keep 3.0 KiB for backward\n"));
+  CHECK(tape.graphviz().find(R"(label="a \"w\"")") != std::string::npos);
+  const NanCheck check;
+  CHECK_ERROR(log(w.value()),
+              "from log in layer, in a result of f32 [256] on cpu; its inputs were all finite");
+  CHECK_ERROR(tape.backward(root, Tensor::zeros({256})), "from the derivative of sqrt");
 }
 
 TEST_CASE("a chain of a million ops needs no stack") {

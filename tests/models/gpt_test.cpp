@@ -133,7 +133,7 @@ DEVICE_TEST("packed documents have the loss that each has alone") {
       total += model.loss(document(inputs), document(targets)).item() * (end - first);
       first = end;
     }
-    CHECK(model.loss(inputs, targets, 0).item() == doctest::Approx(total / 16));
+    CHECK(model.loss(inputs, targets, {.document_start = 0}).item() == doctest::Approx(total / 16));
     CHECK(model.loss(inputs, targets).item() != doctest::Approx(total / 16));
   }
 }

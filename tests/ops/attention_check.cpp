@@ -5,8 +5,6 @@ namespace {
 
 using Values = std::vector<double>;
 
-constexpr uint64_t kSeed = 11;
-
 // Where each sequence starts among the rows of a tensor.
 std::vector<int64_t> starts_of(const Tensor& x, const std::optional<Sequences>& packed) {
   if (packed) return {packed->offsets().begin(), packed->offsets().end()};
@@ -155,6 +153,40 @@ void check_statistics(const AttentionInputs& in, const AttentionOptions& options
                               : 0x1p-10 * options.softcap));  // the tensor-core kernels' tanh has 11 bits
 }
 
+// The unfused op's errors, and with them the rule.
+class Yardstick {
+ public:
+  Yardstick(const AttentionInputs& in, AttentionOptions options)
+      : reference(in, options), dtype_(in.q.dtype()) {
+    options.backend = Backend::unfused;
+    for (const Tensor& x : run_attention(in, options)) {
+      unfused_.push_back(error_of(x, unfused_.size()));
+      CHECK(unfused_.back() <= 8 * floor(unfused_.size() - 1));  // it must itself be right
+    }
+  }
+
+  void check(const std::vector<Tensor>& results) const {
+    REQUIRE(results.size() == unfused_.size());
+    for (size_t i = 0; i < results.size(); ++i) {
+      INFO(std::string(std::array{"o", "dq", "dk", "dv", "dbias"}[i]));
+      CHECK(error_of(results[i], i) <= (i == 0 ? 2 : 3) * unfused_[i] + floor(i));
+    }
+  }
+
+  const Reference reference;
+
+ private:
+  double error_of(const Tensor& x, size_t i) const {
+    return largest_difference(x.to_vector<double>(), reference.results[i]);
+  }
+  double floor(size_t i) const {
+    return (size_of(dtype_) == 2 ? 1 : 16) * epsilon_of(dtype_) * scale_of(reference.results[i]);
+  }
+
+  DType dtype_;
+  Values unfused_;
+};
+
 }  // namespace
 
 AttentionInputs AttentionInputs::draw(const Shape& q_shape, int64_t keys, int64_t kv_heads, DType dtype,
@@ -166,7 +198,7 @@ AttentionInputs AttentionInputs::draw(const Shape& q_shape, int64_t keys, int64_
 
 std::vector<Tensor> run_attention(const AttentionInputs& in, const AttentionOptions& options) {
   const random::State callers = random::state();
-  random::seed(kSeed);
+  random::seed(kAttentionSeed);
   const Var q = Var::parameter(in.q), k = Var::parameter(in.k), v = Var::parameter(in.v);
   options.bias.zero_grad();
   Tape tape;
@@ -226,29 +258,17 @@ void check_accuracy(const AttentionInputs& in, AttentionOptions options) {
        options.window.left, " ", options.window.right, ", dropout ", options.dropout);
   INFO("mask ", options.mask, ", bias ", options.bias.value(), ", slopes ", options.alibi_slopes,
        ", softcap ", options.softcap);
-  const Reference reference(in, options);
-  const auto errors = [&](Backend backend) {
-    options.backend = backend;
-    Values result;
-    for (const Tensor& x : run_attention(in, options)) {
-      result.push_back(largest_difference(x.to_vector<double>(), reference.results[result.size()]));
-    }
-    return result;
-  };
-  const auto floor = [&](size_t i) {
-    return (size_of(in.q.dtype()) == 2 ? 1 : 16) * epsilon_of(in.q.dtype()) * scale_of(reference.results[i]);
-  };
-  const Values unfused = errors(Backend::unfused);
-  for (size_t i = 0; i < unfused.size(); ++i)
-    CHECK(unfused[i] <= 8 * floor(i));  // the yardstick must itself be right
+  const Yardstick yardstick(in, options);
   for (const Backend backend : fused_backends(in, options)) {
-    const Values fused = errors(backend);
-    for (size_t i = 0; i < fused.size(); ++i) {
-      INFO(name_of(backend), ": ", std::string(std::array{"o", "dq", "dk", "dv", "dbias"}[i]));
-      CHECK(fused[i] <= (i == 0 ? 2 : 3) * unfused[i] + floor(i));
-    }
-    check_statistics(in, options, reference.log_sums);
+    INFO(name_of(backend));
+    options.backend = backend;
+    yardstick.check(run_attention(in, options));
+    check_statistics(in, options, yardstick.reference.log_sums);
   }
+}
+
+void check_results(const AttentionInputs& in, AttentionOptions options, const std::vector<Tensor>& results) {
+  Yardstick(in, std::move(options)).check(results);
 }
 
 }  // namespace test

@@ -24,6 +24,10 @@ std::vector<Backend> fused_backends(const AttentionInputs& in, AttentionOptions 
 // Checks every backend that takes the call, and the m and l of the fused ones.
 void check_accuracy(const AttentionInputs& in, AttentionOptions options);
 
+// The same for results that came about another way: o, dq, dk and dv, from run_attention's seed.
+void check_results(const AttentionInputs& in, AttentionOptions options, const std::vector<Tensor>& results);
+constexpr uint64_t kAttentionSeed = 11;
+
 // kept[row, head, key], for the dropout that run_attention draws. It is read off the unfused op on the CPU.
 std::vector<bool> dropout_mask(const AttentionInputs& in, AttentionOptions options);
 

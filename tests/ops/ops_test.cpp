@@ -81,6 +81,21 @@ const std::vector<Case>& small_cases() {
        }},
       {"matmul, empty sum", {{2, 0}, {0, 3}}, [](In x) { return matmul(x[0], x[1]); }},
       {"linear", {{2, 3, 5}, {4, 5}, {4}}, [](In x) { return linear(x[0], x[1], x[2]); }},
+      {"linear, residual",
+       {{2, 3, 5}, {4, 5}, {4}, {2, 3, 4}},
+       [](In x) { return linear(x[0], x[1], x[2], x[3]); }},
+      {"linear_gelu", {{2, 3, 5}, {4, 5}, {4}}, [](In x) { return linear_gelu(x[0], x[1], x[2]); }},
+      {"linear_cross_entropy",
+       {{2, 3, 5}, {8, 5}},
+       [](In x) {
+         return linear_cross_entropy(x[0], x[1] / 4, ids({2, 3}, 6), 6);
+       }},
+      {"dropout, residual", {{3, 7}, {3, 7}}, [](In x) { return dropout(x[0], 0.3, x[1]); }},
+      {"checkpoint",
+       {{3, 4}, {4}},
+       [](In x) {
+         return checkpoint([](const Var& a, const Var& b) { return dropout(a * b, 0.3); }, x[0], x[1]);
+       }},
       {"linear, twice", {{8}, {8, 8}}, [](In x) { return linear(linear(x[0], x[1]), x[1]); }},
       {"softmax", {{2, 5}}, [](In x) { return softmax(x[0]); }},
       {"softmax, band",
@@ -137,6 +152,12 @@ const std::vector<Case>& large_cases() {
       {"mean", {{70001}}, [](In x) { return mean(x[0]); }},
       {"sum", {{3, 700, 130}}, [](In x) { return sum(x[0], 1); }},
       {"linear", {{4, 150, 72}, {200, 72}, {200}}, [](In x) { return linear(x[0], x[1], x[2]); }},
+      {"linear_gelu", {{700, 64}, {136, 64}, {136}}, [](In x) { return linear_gelu(x[0] / 8, x[1], x[2]); }},
+      {"layer_norm, wide",
+       {{300, 768}, {768}, {768}},
+       [](In x) { return layer_norm(x[0], x[1], x[2]) + x[0]; }},
+      {"rms_norm, wide", {{9000, 1024}, {1024}}, [](In x) { return rms_norm(x[0], x[1]); }},
+      {"swiglu", {{9, 5000}}, [](In x) { return swiglu(x[0]); }},
       {"matmul", {{3, 40, 5, 16}, {3, 5, 16, 33}}, [](In x) { return matmul(transpose(x[0], 1, 2), x[1]); }},
       {"softmax", {{3, 2500}}, [](In x) { return softmax(x[0] * 4); }},
       {"layer_norm", {{601, 264}, {264}, {264}}, [](In x) { return layer_norm(x[0], x[1], x[2]) + x[0]; }},
@@ -260,6 +281,28 @@ TEST_CASE("ops name what they expected and what they got") {
   CHECK_ERROR(dropout(x, 1), "must be in [0, 1)");
   CHECK_ERROR(concat({x, Tensor::zeros({3, 2})}, 0), "differ outside dimension 0");
   CHECK_ERROR(cross_entropy(x, x.value()), "i32 targets");
+}
+
+DEVICE_TEST("the head and the loss in chunks give what they give whole, without the whole logits") {
+  const int64_t rows = device == Device::cuda ? 6000 : 700, classes = 50304;
+  random::seed(1);
+  const Var x = Var::parameter(random::normal({rows, 8}, 1, DType::f32, device));
+  const Var weight = Var::parameter(random::normal({classes, 8}, 0.5, DType::f32, device));
+  const Tensor targets = ids({rows}, 50257);
+  targets.slice(0, 5, 300).fill(-1);
+  const auto results = [&](bool chunked) {
+    x.zero_grad(), weight.zero_grad();
+    memory::reset_peak(device);
+    Tape tape;
+    const Var loss = chunked ? linear_cross_entropy(x, weight, targets, 50257)
+                             : cross_entropy(linear(x, weight), targets, 50257);
+    tape.backward(loss * 3);
+    CHECK((memory::usage(device).peak < rows * classes * sizeof(float)) == chunked);
+    return std::array{loss.value(), x.grad().clone(), weight.grad().clone()};
+  };
+  const auto whole = results(false), chunked = results(true);
+  for (int i = 0; i < 3; ++i) CHECK(largest_difference(whole[i], chunked[i]) < (i == 0 ? 1e-5 : 1e-7));
+  memory::release_cache(device);
 }
 
 GPU_TEST("large: logits past 2^31 elements") {

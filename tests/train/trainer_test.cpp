@@ -55,6 +55,80 @@ DEVICE_TEST("AdamW follows its definition, with clipping, and decay on matrices 
   CHECK(largest_difference({vector.item(), matrix.item()}, {w[0], w[1]}) < 1e-5);
 }
 
+DEVICE_TEST("Muon steps a linear layer along an orthogonal matrix, and leaves the rest to AdamW") {
+  for (const Shape& shape : {Shape{24, 8}, Shape{8, 24}}) {
+    Parameters parameters(device);
+    const Var table = parameters.add("table", Tensor::zeros({1, 1}));
+    const Var weight = parameters.add("weight", Tensor::zeros(shape), Parameters::Kind::linear);
+    Optimizer optimizer(parameters, {.learning_rate = 1, .muon = true, .muon_scale = 1 / std::sqrt(24)});
+    // Singular values from 1 to 50, along known vectors.
+    const Tensor grad = Tensor::zeros(shape, DType::f32, device);
+    for (int i = 0; i < 8; ++i) grad.select(0, i).select(0, 7 - i).fill(1 + 7 * i);
+    Tape tape;
+    tape.backward(sum(weight * grad) + sum(table));
+    optimizer.step();
+    const std::vector<float> step = weight.value().to_vector(), signs = grad.to_vector();
+    for (size_t i = 0; i < step.size(); ++i)
+      CHECK(std::abs(step[i] + (signs[i] > 0 ? 0.92 : 0)) <= (signs[i] > 0 ? 0.3 : 0));
+    CHECK(table.item() == doctest::Approx(-1).epsilon(1e-4));
+    CHECK(optimizer.state().size() == 4);
+  }
+}
+
+DEVICE_TEST("each recompute mode gives the same gradients, bit for bit, in less memory") {
+  set_deterministic(true);
+  for (const Form form : {Form::gpt2, Form::llama}) {
+    for (const Backend attention : {Backend::fused, Backend::unfused}) {
+      std::vector<StepMeasurement> steps;
+      for (const Recompute mode : {Recompute::none, Recompute::qkv, Recompute::block}) {
+        const GptConfig config{.layers = 3,
+                               .heads = 2,
+                               .width = 64,
+                               .context = 150,
+                               .bias = true,
+                               .dropout = form == Form::gpt2 ? 0.1 : 0,
+                               .attention = attention,
+                               .recompute = mode,
+                               .form = form};
+        steps.push_back(measure_step({.model = config,
+                                      .training = {.batch = 2},
+                                      .device = device,
+                                      .dtype = DType::bf16,
+                                      .repeats = 0,
+                                      .keep_gradients = true}));
+      }
+      CHECK((steps[1].gradients == steps[0].gradients && steps[2].gradients == steps[0].gradients));
+      CHECK(steps[0].saved_bytes - steps[1].saved_bytes == 3 * 4 * 2 * 150 * 64 * 2);
+      CHECK(steps[2].saved_bytes < steps[0].saved_bytes / 5);
+    }
+  }
+  set_deterministic(false);
+}
+
+GPU_TEST("training: the graph gives the eager step's bits, also when the caller allocates between steps") {
+  set_deterministic(true);
+  memory::set_debug({});
+  const auto weights = [](bool graph, bool muon) {
+    const Example run(Device::cuda, DType::bf16, Backend::fused, 0.1);
+    std::vector<Tensor> kept;
+    const TrainOptions options{.steps = 12,
+                               .accumulate = 2,
+                               .optimizer = {.muon = muon},
+                               .eval_every = 6,
+                               .log_every = 3,
+                               .graph = graph};
+    train(run.model, run.data, run.data.split(0.05).second, options, [&](const TrainReport&) {
+      kept.push_back(Tensor::full({5000}, 7, DType::f32, Device::cuda));
+      return true;
+    });
+    for (const Tensor& x : kept) CHECK(x.to_vector() == std::vector<float>(5000, 7));
+    return run.model.parameters().flat().master.to_vector();
+  };
+  for (const bool muon : {false, true}) CHECK(weights(true, muon) == weights(false, muon));
+  memory::set_debug(debug_options());
+  set_deterministic(false);
+}
+
 TEST_CASE("the learning rate rises in a line and falls along a cosine") {
   const TrainOptions options{.steps = 300};
   CHECK(options.learning_rate(50) * 1e4 == doctest::Approx(5));

@@ -6,7 +6,7 @@ add_custom_command(OUTPUT demo_text.cpp DEPENDS ${demo_sources} ${PROJECT_SOURCE
   VERBATIM)
 
 add_executable(flashtape_program main.cpp attend.cpp bench.cpp compare.cpp context.cpp demo.cpp output.cpp
-  tokenize.cpp train.cpp use_model.cpp ${CMAKE_CURRENT_BINARY_DIR}/demo_text.cpp)
+  plan.cpp tokenize.cpp train.cpp use_model.cpp ${CMAKE_CURRENT_BINARY_DIR}/demo_text.cpp)
 set_target_properties(flashtape_program PROPERTIES
   OUTPUT_NAME flashtape RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 flashtape_compile_options(flashtape_program)

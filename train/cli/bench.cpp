@@ -82,6 +82,31 @@ void time_attention(const AttentionSetup& setup, bool json) {
                     remark);
 }
 
+void print_profile(const std::vector<OpTime>& times, bool json) {
+  constexpr const char* kRow = "{:<30} {:>6} {:>9} {:>9} {:>9}";
+  const auto print = [&](const OpTime& t) {
+    print_line(fmt::format(kRow, t.op + (t.backward ? " backward" : ""), t.calls, fmt::format("{:.3f}", t.ms),
+                           fmt::format("{:.3f}", t.floor_ms), fmt::format("{:.3f}", t.ms - t.floor_ms)));
+  };
+  if (!json) print_line(fmt::format(kRow, "op", "calls", "ms", "floor", "over"));
+  OpTime total{"all", false};
+  for (const OpTime& t : times) {
+    json ? print_json({{"op", t.op},
+                       {"backward", t.backward},
+                       {"calls", t.calls},
+                       {"ms", t.ms},
+                       {"floor_ms", t.floor_ms}})
+         : print(t);
+    total.calls += t.calls, total.ms += t.ms, total.floor_ms += t.floor_ms;
+  }
+  if (json) return;
+  print(total);
+  print_line(
+      "\nAn op's floor is the longer of moving its tensors at a large copy's rate, and doing its matrix "
+      "products\n"
+      "at a large product's. Tensors that are in cache can move faster.");
+}
+
 }  // namespace
 
 int bench_attention(const Context& context) {
@@ -153,24 +178,29 @@ int bench_decode(const Context& context) {
 int bench_step(const Context& context) {
   const Arguments& args = context.args;
   const std::string preset = context.settings.preset.value_or("gpt2");
-  StepSetup setup{context.settings.model(preset),
-                  context.settings.recipe(preset).batch,
-                  context.device,
-                  context.dtype,
-                  context.seed,
-                  1,
-                  args.repeats};
-  setup.model.bias = true;
+  StepSetup setup = context.step_setup(preset);
+  setup.warmup_seconds = 1;
+  setup.repeats = args.repeats;
+  setup.model.bias = context.settings.bias.value_or(setup.model.form == Form::gpt2);
   setup.model.dropout = context.settings.dropout.value_or(0);
   show_progress("timing training steps");
-  const StepMeasurement step = measure_step(setup);
-  const double tokens_per_s = 1e3 * setup.batch * setup.model.context / step.step_ms;
+  if (!args.trace.empty()) write_trace(args.trace, log_step(setup));
+  if (args.profile) return print_profile(profile_step(setup), args.json), 0;
+  StepMeasurement step;
+  try {
+    step = measure_step(setup);
+  } catch (const OutOfMemory& error) {
+    fail(error.what(), "\n", flags_that_fit(setup, memory::limit(setup.device)));
+  }
+  const int batch = setup.training.batch;
+  const double tokens_per_s = 1e3 * batch * setup.training.accumulate * setup.model.context / step.step_ms;
   const std::string backend(name_of(setup.model.attention));
   if (args.json) {
     print_json({{"preset", preset},
-                {"batch", setup.batch},
+                {"batch", batch},
                 {"context", setup.model.context},
                 {"backend", backend},
+                {"recompute", std::string(name_of(setup.model.recompute))},
                 {"step_ms", step.step_ms},
                 {"tokens_per_s", tokens_per_s},
                 {"first_step_s", step.first_step_s},
@@ -180,7 +210,7 @@ int bench_step(const Context& context) {
   } else {
     print_line(fmt::format(
         "{}, batch {}, context {}, {} attention, {} on {}:\n{:.2f} ms a step, {:.0f} tokens/s, peak {}",
-        preset, setup.batch, setup.model.context, backend, name_of(setup.dtype), describe(setup.device),
+        preset, batch, setup.model.context, backend, name_of(setup.dtype), describe(setup.device),
         step.step_ms, tokens_per_s, memory::format_bytes(step.peak_bytes)));
   }
   return 0;

@@ -16,7 +16,7 @@ struct Arguments {
 
   // train
   std::string config;
-  bool resume = false, overwrite = false;
+  bool resume = false, overwrite = false, find_nan = false;
   std::optional<int> stop_at;
 
   // sample, eval, export and tokenize
@@ -26,8 +26,10 @@ struct Arguments {
   SamplingOptions sampling{.tokens = 500};
   bool stop_at_end = false;
 
-  // compare and bench
-  std::vector<std::string> backends;
+  // compare, plan and bench
+  std::vector<std::string> backends, recomputes;
+  std::string budget, dot, trace;
+  bool tape = false, profile = false;
   std::vector<int> lengths;
   std::vector<int> dims{64, 128};
   int repeats = 7;
@@ -43,12 +45,13 @@ struct Arguments {
   std::vector<int64_t> window{-1, -1};
 };
 
-// Applies the settings for the process.
 struct Context : Settings::Compute {
-  Context(const Arguments& given, const Settings& resolved);
+  Context(const Arguments& given, const Settings& resolved, Settings::Compute compute);
 
   std::vector<Backend> backends(const std::vector<Backend>& by_default) const;
   Backend backend() const { return parse_backend(settings.attention.value_or("fused")); }
+  std::vector<Recompute> recomputes(const std::vector<Recompute>& by_default) const;
+  StepSetup step_setup(std::string_view default_preset) const;
   Corpus corpus() const;
 
   const Arguments& args;
@@ -64,6 +67,7 @@ int eval(const Context& context);
 int export_folder(const Context& context);
 int tokenize(const Context& context);
 int compare(const Context& context);
+int plan(const Context& context);
 int attend(const Context& context);
 int bench_attention(const Context& context);
 int bench_decode(const Context& context);

@@ -4,62 +4,89 @@
 namespace ft::cli {
 namespace {
 
-constexpr const char* kColumns = "{:>8}  {:<9}  {:>15}  {:>10}  {:>10}  {:>10}  {:>7}";
+using memory::format_bytes;
 
-void print_row(const GptConfig& model, const std::optional<StepMeasurement>& step, bool json) {
-  const std::string attention(name_of(model.attention));
-  if (json) {
-    const auto field = [&](auto member) { return step ? Field::Value((*step).*member) : nullptr; };
-    return print_json({{"attention", attention},
-                       {"context", model.context},
-                       {"status", step ? "ok" : "out_of_memory"},
-                       {"loss", field(&StepMeasurement::loss)},
-                       {"attention_saved_bytes", field(&StepMeasurement::attention_saved_bytes)},
-                       {"saved_bytes", field(&StepMeasurement::saved_bytes)},
-                       {"peak_bytes", field(&StepMeasurement::peak_bytes)},
-                       {"reserved_bytes", field(&StepMeasurement::reserved_bytes)},
-                       {"step_ms", field(&StepMeasurement::step_ms)}});
+constexpr const char* kColumns = "{:>7}  {:<13} {:>10} {:>11} {:>10} {:>10} {:>10} {:>11} {:>10}";
+
+std::string label_of(const ComparisonRow& row) {
+  return std::string(name_of(row.attention)) +
+         (row.recompute == Recompute::none ? "" : fmt::format("+{}", name_of(row.recompute)));
+}
+
+void print_row(const ComparisonRow& row) {
+  if (!row.step)
+    return print_line(fmt::format("{:>7}  {:<13} out of memory: it would take {}", row.context, label_of(row),
+                                  format_bytes(row.planned_peak_bytes)));
+  const StepMeasurement& s = *row.step;
+  print_line(fmt::format(kColumns, row.context, label_of(row), format_bytes(s.attention_saved_bytes),
+                         format_bytes(s.saved_bytes - s.attention_saved_bytes), format_bytes(s.logit_bytes),
+                         format_bytes(s.model_bytes), format_bytes(s.peak_bytes),
+                         fmt::format("{:.1f} ms", s.step_ms),
+                         row.gradient_difference ? fmt::format("{:.1e}", *row.gradient_difference) : ""));
+}
+
+void print_conclusion(const std::vector<ComparisonRow>& rows) {
+  print_line(
+      "\nattention saved   what attention keeps for backward beyond q, k, v and o: two numbers a row when\n"
+      "                  fused, and every probability when not\n"
+      "other saved       all other activations that are kept for backward\n"
+      "logits            the most that exist at once\n"
+      "model             parameters, their gradients and the optimiser's state\n"
+      "peak              measured; it also has backward's temporaries, so it is not the sum\n"
+      "gradient diff.    the largest, against the first row of that context");
+  std::vector<std::string> lines;
+  const auto ratio = [](size_t a, size_t b) { return static_cast<double>(a) / static_cast<double>(b); };
+  for (const ComparisonRow& a : rows) {
+    for (const ComparisonRow& b : rows) {
+      const bool twins = a.context == b.context && a.recompute == b.recompute &&
+                         a.attention == Backend::unfused && b.attention == Backend::fused;
+      if (!twins || !a.step || !b.step || b.step->attention_saved_bytes == 0 ||
+          a.recompute != rows[0].recompute)
+        continue;
+      lines.push_back(
+          fmt::format("At context {}, unfused attention keeps {:.0f} times as much, and the whole step takes "
+                      "{:.1f} times the memory.",
+                      a.context, ratio(a.step->attention_saved_bytes, b.step->attention_saved_bytes),
+                      ratio(a.step->peak_bytes, b.step->peak_bytes)));
+    }
   }
-  if (!step)
-    return print_line(fmt::format("{:>8}  {:<9}  {:>15}", model.context, attention, "out of memory"));
-  using memory::format_bytes;
-  print_line(fmt::format(kColumns, model.context, attention, format_bytes(step->attention_saved_bytes),
-                         format_bytes(step->saved_bytes), format_bytes(step->peak_bytes),
-                         fmt::format("{:.1f} ms", step->step_ms), fmt::format("{:.4f}", step->loss)));
+  if (!lines.empty()) print_line("\n" + lines.front() + (lines.size() > 1 ? "\n" + lines.back() : ""));
 }
 
 }  // namespace
 
 int compare(const Context& context) {
   const Arguments& args = context.args;
-  StepSetup setup{context.settings.model("tiny"), context.settings.batch.value_or(1), context.device,
-                  context.dtype, context.seed};
+  Comparison comparison{.setup = context.step_setup("tiny")};
+  StepSetup& setup = comparison.setup;
+  setup.training.batch = context.settings.batch.value_or(1);
   setup.repeats = context.device == Device::cuda ? 3 : 1;
-  const GptConfig& model = setup.model;
+  if (!args.lengths.empty()) comparison.contexts = args.lengths;
+  comparison.attentions = context.backends(comparison.attentions);
+  comparison.recomputes = context.recomputes(comparison.recomputes);
+  if (context.settings.data) {
+    const std::string text = context.corpus().text(false);
+    const Tokenizer tokenizer = Tokenizer::characters(text);
+    setup.data = Dataset(tokenizer.encode(text));
+    setup.model.vocab = std::max(tokenizer.size(), context.settings.vocab.value_or(0));
+    comparison.data_names = *context.settings.data;
+  }
+
   print_note(fmt::format(
       "Training steps at batch {} in {}: {} layers, {} heads, width {}\nDevice: {}; memory limit {}\n",
-      setup.batch, name_of(setup.dtype), model.layers, model.heads, model.width, describe(setup.device),
-      memory::format_bytes(memory::limit(setup.device))));
-  if (!args.json)
-    print_line(fmt::format(kColumns, "context", "attention", "attention saved", "all saved", "peak", "step",
-                           "loss"));
-  for (const int length : args.lengths.empty() ? std::vector{256, 512, 1024, 2048, 4096} : args.lengths) {
-    for (const Backend backend : context.backends({Backend::fused, Backend::unfused})) {
-      setup.model.context = length;
-      setup.model.attention = backend;
-      show_progress(fmt::format("running {} attention at context {}", name_of(backend), length));
-      try {
-        print_row(model, measure_step(setup), args.json);
-      } catch (const OutOfMemory&) {
-        print_row(model, std::nullopt, args.json);
-      }
-    }
-  }
+      setup.training.batch, name_of(setup.dtype), setup.model.layers, setup.model.heads, setup.model.width,
+      describe(setup.device), format_bytes(memory::limit(setup.device))));
   if (!args.json) {
-    print_line(
-        "\n'attention saved' is what attention keeps for backward beyond q, k, v and o:\n"
-        "two numbers a row when fused, and every probability when not.");
+    print_line(fmt::format(kColumns, "", "", "attention", "other", "", "", "", "", "gradient"));
+    print_line(fmt::format(kColumns, "context", "attention", "saved", "saved", "logits", "model", "peak",
+                           "step", "diff."));
   }
+  comparison.run(
+      [](const ComparisonRow& row) {
+        show_progress(fmt::format("running {} at context {}", label_of(row), row.context));
+      },
+      [&](const ComparisonRow& row) { args.json ? print_line(to_json(row)) : print_row(row); });
+  if (!args.json) print_conclusion(comparison.rows);
   return 0;
 }
 

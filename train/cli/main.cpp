@@ -2,6 +2,7 @@
 #include <CLI/CLI.hpp>
 #include <climits>
 #include <csignal>
+#include <thread>
 
 #include "flashtape/train/cli/commands.h"
 #include "flashtape/train/cli/output.h"
@@ -13,7 +14,8 @@ namespace {
 using detail::Setting;
 using Command = int (*)(const Context&);
 
-const std::string kModel = "preset form layers heads kv_heads width hidden vocab dropout batch";
+const std::string kModel =
+    "preset form layers heads kv_heads width hidden vocab bias tied dropout batch accumulate optimizer";
 
 // Checks a value with one of the library's parsers.
 template <class Parse>
@@ -43,11 +45,12 @@ class Parser {
     add_tokenize();
     add_export();
     add_compare();
+    add_plan();
     add_attend();
     add_bench();
   }
 
-  int run(int argc, char** argv) {
+  int run(int argc, char** argv, const Group& group) {
     Settings settings;
     try {
       app_.parse(argc, argv);
@@ -55,9 +58,16 @@ class Parser {
       if (command_ == train && !settings.out) throw CLI::RequiredError("--out");
       if (command_ == train && !settings.data && !args_.resume) throw CLI::RequiredError("--data");
     } catch (const CLI::ParseError& error) {
+      if (group.rank() > 0) return 0;  // rank 0 says it
       return app_.exit(error) == 0 ? 0 : 2;
     }
-    if (command_ != nullptr) return command_(Context(args_, settings));
+    require(group.size() == 1 || command_ == train, "only train runs on several ranks");
+    const auto apply = [&] {
+      std::optional<memory::DryRun> dry_run;  // so that plan takes --device cuda with no GPU
+      if (command_ == plan) dry_run.emplace();
+      return settings.apply();
+    };
+    if (command_ != nullptr) return command_(Context(args_, settings, apply()));
     print_note(app_.help());
     return 2;
   }
@@ -120,6 +130,8 @@ class Parser {
     CLI::Option* resume =
         app.add_flag("--resume", args_.resume, "Continue the run in --out, with its settings");
     app.add_flag("--overwrite", args_.overwrite, "Replace the run in --out")->excludes(resume);
+    app.add_option("--trace", args_.trace, "Write the first three steps' ops and memory, for Perfetto");
+    app.add_flag("--find-nan", args_.find_nan, "Stop at the first op that makes a NaN, and name it; slow");
     app.add_option("--stop-at", args_.stop_at, "Save and exit after this step")->check(at_least(1));
   }
 
@@ -167,11 +179,28 @@ class Parser {
   }
 
   void add_compare() {
-    CLI::App& app =
-        add(app_, "compare", "Memory and time of a training step with each attention", compare, kModel);
+    CLI::App& app = add(app_, "compare", "Memory and time of a training step with each attention", compare,
+                        kModel + " data encoding graph");
+    app.get_option("--data")->description("Text to take the tokens from; default: random ones");
     app.add_option("--context", args_.lengths, "Default: 256 512 1024 2048 4096")->check(at_least(1));
     app.get_option("--batch")->description("Default: 1");
     add_backends(app, "--attention");
+    add_recomputes(app, "Of none, qkv and block; default: none");
+  }
+
+  void add_recomputes(CLI::App& app, const char* help) {
+    app.add_option("--recompute", args_.recomputes, help)->check(parsed_by(parse_recompute, ""));
+  }
+
+  void add_plan() {
+    CLI::App& app = add(app_, "plan", "What a training step would need, without running it; no GPU is needed",
+                        plan, kModel + " context");
+    app.add_option("--budget", args_.budget, "For tensors, as 24GiB; default: the device's memory")
+        ->check(parsed_by(memory::parse_bytes, ""));
+    add_backends(app, "--attention");
+    add_recomputes(app, "Of none, qkv and block; default: all");
+    app.add_flag("--tape", args_.tape, "Instead, print the tape, for the first attention and recompute mode");
+    app.add_option("--dot", args_.dot, "Instead, write that tape to a Graphviz file");
   }
 
   void add_score_flags(CLI::App& app) {
@@ -228,8 +257,11 @@ class Parser {
     decode.add_option("--cache", args_.cache, "Default: 1GiB")->check(parsed_by(memory::parse_bytes, ""));
 
     CLI::App& step = add(bench, "step", "Forward, backward, clipping and AdamW, with biases and no dropout",
-                         bench_step, kModel + " context attention");
-    step.add_option("--repeats", args_.repeats, "Default: 7")->check(at_least(1));
+                         bench_step, kModel + " context attention recompute graph");
+    step.add_option("--repeats", args_.repeats, "Default: 7; with 0, the first step is the only one")
+        ->check(at_least(0));
+    step.add_flag("--profile", args_.profile, "Instead, print where the time goes, by op");
+    step.add_option("--trace", args_.trace, "Also write one step's ops and memory, for Perfetto");
   }
 
   CLI::App app_{"Flashtape trains small transformers, and shows what flash attention saves.", "flashtape"};
@@ -242,12 +274,18 @@ class Parser {
 
 int main(int argc, char** argv) {
   std::signal(SIGXFSZ, SIG_IGN);  // a limit on file sizes is then an error like a full disk
+  ft::Group group;
   try {
-    return ft::cli::Parser().run(argc, argv);
+    group = ft::Group::world();
+    return ft::cli::Parser().run(argc, argv, group);
   } catch (const std::exception& error) {
+    // If every rank has this error, rank 0 ends the job before the others repeat it.
+    if (group.rank() > 0) std::this_thread::sleep_for(std::chrono::seconds(2));
+    const std::string who = group.rank() > 0 ? ft::detail::join(", rank ", group.rank()) : "";
     ft::cli::clear_progress();
     const bool no_memory = dynamic_cast<const std::bad_alloc*>(&error) != nullptr;
-    std::fprintf(stderr, "flashtape: %s\n", no_memory ? "out of memory" : error.what());
+    std::fprintf(stderr, "flashtape%s: %s\n", who.c_str(), no_memory ? "out of memory" : error.what());
+    if (group.size() > 1) group.abort(1);
     return 1;
   }
 }

@@ -24,15 +24,16 @@ Fields fields_of(const TrainReport& r) {
           {"peak_bytes", r.peak_bytes}};
 }
 
-void introduce(const Run& run) {
+void introduce(const Run& run, int ranks) {
   const Gpt& model = run.saved().model;
   const Settings& s = run.settings();
-  print_note(fmt::format(
-      "Model: {}, {} attention\nData: {} tokens to train on, {} held out, vocabulary {}\n"
-      "Steps: {} to {}, each {} x {} tokens\nDevice: {}",
-      describe(model), name_of(model.config().attention), run.training().size(), run.held_out().size(),
-      model.config().vocab, run.steps_done(), s.steps.value_or(0),
-      s.batch.value_or(0) * s.accumulate.value_or(0), s.context.value_or(0), describe(model.device())));
+  print_note(
+      fmt::format("Model: {}, {} attention\nData: {} tokens to train on, {} held out, vocabulary {}\n"
+                  "Steps: {} to {}, each {} x {} tokens\nDevice: {}{}",
+                  describe(model), name_of(model.config().attention), run.training().size(),
+                  run.held_out().size(), model.config().vocab, run.steps_done(), s.steps.value_or(0),
+                  s.batch.value_or(0) * s.accumulate.value_or(0), s.context.value_or(0),
+                  describe(model.device()), ranks > 1 ? fmt::format(", on each of {} ranks", ranks) : ""));
 }
 
 void print_summary(const RunSummary& summary, double seconds, const std::string& out, bool json) {
@@ -63,7 +64,14 @@ void print_summary(const RunSummary& summary, double seconds, const std::string&
 int train(const Context& context) {
   const Arguments& args = context.args;
   const detail::Stopwatch watch;
-  int steps = 0;
+  const Group group = Group::world();
+  const bool leads = group.rank() == 0;
+  int steps = 0, last_traced = 0;
+  std::optional<OpLog> log;
+  const auto end_trace = [&] {
+    if (log) write_trace(args.trace, log->finish());
+    log.reset();
+  };
   const RunHooks hooks{
       .on_note = print_note,
       .on_report =
@@ -80,21 +88,30 @@ int train(const Context& context) {
           [](const Evaluation& so_far) {
             show_progress(fmt::format("evaluating  {:.0f}%  loss {:.3f}", 100 * so_far.done, so_far.loss));
           },
-      .should_stop = [&](int step) { return stop_signal != 0 || step >= args.stop_at.value_or(INT32_MAX); }};
+      .should_stop =
+          [&](int step) {
+            if (step >= last_traced) end_trace();
+            return stop_signal != 0 || step >= args.stop_at.value_or(INT32_MAX);
+          }};
   Run run(context.settings,
           args.resume      ? Start::resume
           : args.overwrite ? Start::overwrite
                            : Start::fresh,
-          hooks);
+          hooks, group);
   steps = run.settings().steps.value_or(0);
-  introduce(run);
-  if (run.steps_done() == steps) print_note("The run has finished; a larger --steps trains on");
+  if (leads) introduce(run, group.size());
+  if (leads && run.steps_done() == steps) print_note("The run has finished; a larger --steps trains on");
 
   std::signal(SIGINT, ask_to_stop);
   std::signal(SIGTERM, ask_to_stop);
   if (std::signal(SIGHUP, ask_to_stop) == SIG_IGN) std::signal(SIGHUP, SIG_IGN);  // as under nohup
+  std::optional<NanCheck> nan_check;
+  if (args.find_nan) nan_check.emplace();
+  last_traced = run.steps_done() + 3;
+  if (leads && !args.trace.empty()) log.emplace(run.saved().model.device());
   const RunSummary summary = run.train();
-  print_summary(summary, watch.seconds(), context.settings.out.value_or(""), args.json);
+  end_trace();
+  if (leads) print_summary(summary, watch.seconds(), context.settings.out.value_or(""), args.json);
   return summary.finished || stop_signal == 0 ? 0 : 128 + stop_signal;
 }
 

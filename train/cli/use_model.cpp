@@ -10,7 +10,8 @@ namespace {
 
 SavedModel load(const Context& context, Device device, DType dtype) {
   const std::optional<std::string>& name = context.settings.tokenizer;
-  SavedModel saved = load_model(context.args.model, {device, dtype, context.backend(), 0, !name});
+  SavedModel saved =
+      load_model(context.args.model, {device, dtype, context.backend(), 0, Recompute::none, !name});
   if (name) saved.tokenizer = name == "byte" ? Tokenizer::bytes() : load_tokenizer(*name);
   return saved;
 }

@@ -66,7 +66,8 @@ Batch Dataset::random_batch(int batch, int context, uint64_t seed, int64_t step)
           " tokens, but there are ", size());
   const detail::Philox philox(detail::Philox(~seed).bits64(step));  // ~seed: apart from the model's numbers
   std::vector<int64_t> starts(batch);
-  for (int b = 0; b < batch; ++b) starts[b] = static_cast<int64_t>(philox.bits64(b) % (size() - context));
+  for (int b = 0; b < batch && !detail::dry_run(); ++b)
+    starts[b] = static_cast<int64_t>(philox.bits64(b) % (size() - context));
   return gather(starts, context);
 }
 
@@ -86,7 +87,7 @@ Batch Dataset::windows(int context, int64_t first, int64_t count, int64_t every)
 Batch Dataset::gather(const std::vector<int64_t>& starts, int context) const {
   const Shape shape{std::ssize(starts), context};
   Batch batch{Tensor::zeros(shape, DType::i32), Tensor::full(shape, -1, DType::i32)};
-  for (int64_t b = 0; b < shape[0]; ++b) {
+  for (int64_t b = 0; b < shape[0] && !detail::dry_run(); ++b) {
     const int64_t length = std::min<int64_t>(context, size() - 1 - starts[b]);
     (*read_)(begin_ + starts[b], std::span(batch.inputs.mutable_data<int32_t>() + b * context, length));
     (*read_)(begin_ + starts[b] + 1, std::span(batch.targets.mutable_data<int32_t>() + b * context, length));

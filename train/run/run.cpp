@@ -4,8 +4,9 @@
 
 #include <cstring>
 
-#include "flashtape/train/adamw_formulas.h"
 #include "flashtape/train/data/corpus.h"
+#include "flashtape/train/inspect/step.h"
+#include "flashtape/train/optimizer_formulas.h"
 #include "flashtape/train/run/ingredients.h"
 #include "flashtape/train/run/metrics.h"
 #include "flashtape/train/run/model_file.h"
@@ -50,12 +51,14 @@ Settings resumed_settings(const Settings& given, const Settings& stored, const N
     const std::string name = setting.name, was = stored.*field ? Json(*(stored.*field)).dump() : "unset";
     if (name == "preset" && !stored.preset && !stored.init && given.preset == "tiny") return;
     // The model's sizes are held against the model itself.
-    const bool fixed = name == "init" || name == "tokenizer" || name == "preset";
+    const bool fixed = name == "init" || name == "tokenizer" || name == "preset" || name == "optimizer";
     require(!fixed, "a run cannot change its ", name, ", which is ", was);
     if (setting.kind == Setting::recipe || name == "seed" || name == "dtype")
       note(join("From here on, ", name, " is ", Json(*(given.*field)).dump(), " instead of ", was));
   });
-  return given.over(stored);
+  Settings settings = given.over(stored);
+  settings.ring = given.ring;  // it goes with the launch
+  return settings;
 }
 
 }  // namespace
@@ -63,9 +66,13 @@ Settings resumed_settings(const Settings& given, const Settings& stored, const N
 struct Run::State {
   void claim(Start start);
   void open_checkpoint(const SafetensorsFile& file);
+  bool step();
   void save(const TrainReport& report);
   Json fingerprint() const { return {parts->training.fingerprint(), parts->held_out.fingerprint()}; }
 
+  bool leads() const { return group.rank() == 0; }
+
+  Group group;
   Path folder;
   Settings settings;
   RunHooks hooks;
@@ -77,7 +84,7 @@ struct Run::State {
 };
 
 void Run::State::claim(Start start) {
-  if (lock) return;
+  if (lock || !leads()) return;
   require(!holds_model(folder) || !present(folder / "config.json") || present(folder / kRunLock),
           folder.string(),
           " is a Hugging Face folder, whose weights a run would destroy; choose another --out");
@@ -91,11 +98,13 @@ void Run::State::claim(Start start) {
           " already holds a model; pass --resume or --overwrite, or choose another --out");
 }
 
-Run::Run(const Settings& given, Start start, RunHooks hooks) : state_(std::make_unique<State>()) {
+Run::Run(const Settings& given, Start start, RunHooks hooks, const Group& group)
+    : state_(std::make_unique<State>()) {
   State& s = *state_;
   if (!given.out) fail("a run needs a folder: name one with --out");
   s.folder = *given.out;
-  s.hooks = std::move(hooks);
+  s.group = group;
+  s.hooks = s.leads() ? std::move(hooks) : RunHooks{.should_stop = hooks.should_stop};
   s.settings = with_absolute_paths(given);
   s.settings.out.reset();
   const Note note = [&](const std::string& text) {
@@ -125,28 +134,43 @@ Run::Run(const Settings& given, Start start, RunHooks hooks) : state_(std::make_
   s.settings.dtype = name_of(compute.dtype);
   s.settings.checkpoint_every = s.settings.checkpoint_every.value_or(kCheckpointEvery);
   const LoadOptions load{compute.device, compute.dtype, parse_backend(s.settings.attention.value_or("fused")),
-                         s.settings.dropout.value_or(0)};
+                         s.settings.dropout.value_or(0),
+                         parse_recompute(s.settings.recompute.value_or("none"))};
   std::optional<SavedModel> resumed;
   if (checkpoint) resumed = explaining(failure, [&] { return restore(*checkpoint, load); });
-  const Ingredients& parts = s.parts.emplace(prepare(s.settings, load, std::move(resumed), note));
+  Ingredients& parts = s.parts.emplace(prepare(s.settings, load, std::move(resumed), note));
+  parts.options.optimizer.group = group;
   const int step = explaining(failure, [&] { return get_or(s.progress, "step", 0); });
   require(step <= parts.options.steps, "the run is already at step ", step, ", past --steps ",
           parts.options.steps);
-  s.trainer.emplace(parts.saved.model, parts.training, parts.held_out, parts.options, step);
+  s.trainer.emplace(parts.saved.model, parts.training, parts.held_out, parts.options).skip_to(step);
   if (checkpoint) explaining(failure, [&] { s.open_checkpoint(*checkpoint); });
   s.progress["data"] = s.fingerprint();
   s.claim(start);
+  group.sum(0);  // no rank reads the folder once another may write to it
 }
 
 void Run::State::open_checkpoint(const SafetensorsFile& file) {
   require(member(progress, "data") == fingerprint(),
           "the data is not what the run was trained on; to train its model on other data, start a run with "
           "--init");
-  for (const auto& [name, view] : trainer->optimizer().state())
-    file.read_into(join(kOptimizerPrefix, name), view);
+  trainer->optimizer().load_state([&](const std::string& name, const Tensor& into) {
+    file.read_into(join(kOptimizerPrefix, name), into);
+  });
   summary.last.train_loss = get<double>(progress, "train_loss");
   summary.best_step = get_or(progress, "best_step", 0);
   if (summary.best_step > 0) summary.best_val_loss = get<double>(progress, "best_val_loss");
+}
+
+bool Run::State::step() {
+  try {
+    return trainer->step();
+  } catch (const OutOfMemory& error) {
+    const Gpt& model = parts->saved.model;
+    const StepSetup setup{model.config(), parts->options, model.device(), model.parameters().dtype()};
+    if (group.size() > 1) throw;
+    throw OutOfMemory(join(error.what(), "\n", flags_that_fit(setup, memory::limit(model.device()))));
+  }
 }
 
 void Run::State::save(const TrainReport& report) {
@@ -156,10 +180,11 @@ void Run::State::save(const TrainReport& report) {
   progress.update(
       {{"step", report.step}, {"train_loss", report.train_loss}, {"best_step", summary.best_step}});
   if (summary.best_val_loss) progress["best_val_loss"] = *summary.best_val_loss;
+  const std::map<std::string, Tensor> optimizer = trainer->optimizer().state();
+  if (!leads()) return;
   Safetensors file = contents_of(parts->saved);
   file.metadata.insert({{kSettingsKey, settings.to_json()}, {kProgressKey, progress.dump()}});
-  for (const auto& [name, view] : trainer->optimizer().state())
-    file.tensors[join(kOptimizerPrefix, name)] = view;
+  for (const auto& [name, view] : optimizer) file.tensors[join(kOptimizerPrefix, name)] = view;
   write_safetensors(folder / kModelFile, file);
   std::error_code ignored;
   if (summary.best_step == 0)
@@ -169,12 +194,13 @@ void Run::State::save(const TrainReport& report) {
 RunSummary Run::train() {
   State& s = *state_;
   Trainer& trainer = *s.trainer;
-  const auto stopping = [&] { return s.hooks.should_stop && s.hooks.should_stop(trainer.steps_done()); };
+  const auto asked = [&] { return s.hooks.should_stop && s.hooks.should_stop(trainer.steps_done()); };
+  const auto stopping = [&] { return s.group.sum(asked() ? 1 : 0) > 0; };
   // A stop that was planned for this step lets its evaluation end. One that comes during it does not.
   bool stop = false;
   const auto on_evaluation = [&](const Evaluation& so_far) {
     if (s.hooks.on_evaluation) s.hooks.on_evaluation(so_far);
-    return stop || !stopping();
+    return stop || !asked();
   };
   if (trainer.finished()) {
     const double train_loss = s.summary.last.train_loss;
@@ -184,23 +210,25 @@ RunSummary Run::train() {
 
   const int first = trainer.steps_done(), every = s.settings.checkpoint_every.value_or(0);
   // Another run's files all stay until this one has a checkpoint to replace them with, after its first step.
-  const bool replaces = first == 0 && holds_model(s.folder);
-  const auto write_config = [&] { write_small_file(s.folder / kConfigFile, s.settings.to_json()); };
+  const bool replaces = s.group.sum(s.leads() && first == 0 && holds_model(s.folder) ? 1 : 0) > 0;
+  const auto write_config = [&] {
+    if (s.leads()) write_small_file(s.folder / kConfigFile, s.settings.to_json());
+  };
   stop = first > 0 && stopping();
   s.summary.last.step = first;
   if (!trainer.finished() && !stop && !replaces) write_config();
   std::optional<Metrics> metrics;  // opened once a step has worked, so that a failed start changes little
   while (!trainer.finished() && !stop) {
-    const bool reports = trainer.step();
+    const bool reports = s.step();
     stop = stopping();
     const bool saves = trainer.finished() || (every > 0 && trainer.steps_done() % every == 0);
     if (!reports && !saves && !stop) continue;
     const TrainReport& report = s.summary.last = trainer.report(on_evaluation);
     stop = stop || stopping();
-    if (replaces && !metrics) s.save(report), write_config();
-    (metrics ? *metrics : metrics.emplace(s.folder, first)).add(report);
+    if (replaces && report.step == 1) s.save(report), write_config();
+    if (s.leads()) (metrics ? *metrics : metrics.emplace(s.folder, first)).add(report);
     if (report.val_loss && *report.val_loss < s.summary.best_val_loss.value_or(INFINITY)) {
-      save_model(s.folder / "best", s.parts->saved);
+      if (s.leads()) save_model(s.folder / "best", s.parts->saved);
       s.summary.best_val_loss = report.val_loss;
       s.summary.best_step = report.step;
     }

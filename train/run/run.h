@@ -34,7 +34,9 @@ struct RunSummary {
 class Run {
  public:
   // Locks the folder `settings.out`, and makes ready the data, the tokenizer and the model.
-  explicit Run(const Settings& settings, Start start = Start::fresh, RunHooks hooks = {});
+  // With a group, every rank makes a Run; only rank 0 writes, and calls the hooks that report.
+  explicit Run(const Settings& settings, Start start = Start::fresh, RunHooks hooks = {},
+               const Group& group = {});
   ~Run();
 
   // If a loss or a gradient is not finite, or the disk is full, it throws and the last checkpoint stays.

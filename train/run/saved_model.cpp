@@ -35,6 +35,7 @@ GptConfig deserialize(std::string_view text, const LoadOptions& options) {
   const Json json = parse_json(text);
   GptConfig config{.dropout = options.dropout,
                    .attention = options.attention,
+                   .recompute = options.recompute,
                    .form = parse_form(get<std::string>(json, "form"))};
   for_each_field(config, [&]<class T>(const char* name, T& field) { field = get<T>(json, name); });
   return config;

@@ -34,6 +34,7 @@ void pair_with_recipe(Given& s, Options& o, const F& f) {
   f(s.eval_every, o.eval_every), f(s.log_every, o.log_every);
   f(s.learning_rate, o.optimizer.learning_rate), f(s.beta1, o.optimizer.beta1), f(s.beta2, o.optimizer.beta2);
   f(s.weight_decay, o.optimizer.weight_decay), f(s.clip, o.optimizer.clip);
+  f(s.muon_scale, o.optimizer.muon_scale), f(s.graph, o.graph);
 }
 
 constexpr auto kOverride = [](const auto& setting, auto& value) { value = setting.value_or(value); };
@@ -95,16 +96,20 @@ GptConfig Settings::model(std::string_view default_preset) const {
   config.form = parse_form(form.value_or("gpt2"));
   config.bias = config.bias && config.form == Form::gpt2;
   config.attention = parse_backend(attention.value_or("fused"));
+  config.recompute = parse_recompute(recompute.value_or("none"));
   pair_with_model(*this, config, kOverride);
   return config.resolved();
 }
 
 TrainOptions Settings::recipe(std::string_view default_preset) const {
-  constexpr TrainOptions kFineTuning{
+  static const TrainOptions kFineTuning{
       .steps = 500, .batch = 4, .optimizer = {.learning_rate = 1e-4, .beta2 = 0.95}, .warmup_steps = 20};
   TrainOptions options =
       init && !preset ? kFineTuning : TrainOptions::preset(preset.value_or(std::string(default_preset)));
   pair_with_recipe(*this, options, kOverride);
+  options.optimizer.muon = optimizer == "muon";
+  options.optimizer.shard = shard.value_or(false);
+  options.ring = ring.value_or(1);
   return options;
 }
 
@@ -114,6 +119,8 @@ void Settings::record(const GptConfig& config, const TrainOptions& options) {
   const auto keep = [](auto& setting, const auto& value) { setting = setting.value_or(value); };
   pair_with_recipe(*this, options, keep);
   pair_with_model(*this, config, keep);
+  keep(optimizer, options.optimizer.muon ? "muon" : "adamw");
+  keep(recompute, std::string(name_of(config.recompute)));
   keep(form, std::string(name_of(config.form)));
   keep(attention, std::string(name_of(config.attention)));
 }

@@ -23,16 +23,17 @@ struct Settings {
   Maybe<int> layers{}, heads{}, kv_heads{}, width{}, hidden{}, context{}, vocab{};
   Maybe<bool> bias{}, tied{};
   Maybe<double> rope_theta{}, dropout{};
-  Maybe<std::string> attention{};
+  Maybe<std::string> attention{}, recompute{}, optimizer{};
   Maybe<bool> pack{};
 
   Maybe<int> steps{}, batch{}, accumulate{}, warmup{}, eval_every{}, checkpoint_every{}, log_every{};
-  Maybe<double> learning_rate{}, final_rate_fraction{}, beta1{}, beta2{}, weight_decay{}, clip{};
+  Maybe<double> learning_rate{}, final_rate_fraction{}, beta1{}, beta2{}, weight_decay{}, clip{},
+      muon_scale{};
 
   Maybe<std::string> device{}, dtype{}, memory_limit{};
-  Maybe<int> threads{};
+  Maybe<int> threads{}, ring{};
   Maybe<uint64_t> seed{};
-  Maybe<bool> deterministic{};
+  Maybe<bool> deterministic{}, graph{}, shard{};
 
   // One JSON object. A key that is unknown, or a value that does not fit its key, is refused.
   static Settings from_json(std::string_view text);

@@ -75,6 +75,14 @@ void for_each_setting(const F& f) {
            [](const std::string& name) { parse_backend(name); }),
     &S::attention);
 
+  f(one_of("recompute", bookkeeping, "What backward computes again, to save memory; default: none",
+           "none|qkv|block"),
+    &S::recompute);
+  f(one_of("optimizer", recipe, "Default: adamw", "adamw|muon"), &S::optimizer);
+  f({"muon_scale", recipe, "The size of Muon's steps, in learning rates; default: 0.6"}, &S::muon_scale);
+  f({"graph", bookkeeping, "Replay the step as a CUDA graph; default: on"}, &S::graph);
+  f({"shard", bookkeeping, "Under mpirun: each rank keeps a share of the optimiser's state"}, &S::shard);
+  f({"ring", bookkeeping, "Under mpirun: this many ranks share each sequence; default: 1", 1}, &S::ring);
   f({"pack", recipe, "Keep attention within each of the documents that share a window"}, &S::pack);
   f({"steps", recipe, "Of the optimiser, in the whole run", 1}, &S::steps);
   f({"batch", recipe, "Windows at a time", 1}, &S::batch);

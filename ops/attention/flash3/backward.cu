@@ -285,7 +285,7 @@ __global__ void __launch_bounds__(384, 1)
 }
 
 template <class T, class Shared>
-void launch_backward(const FusedCall& call) {
+void launch_backward(const FusedCall& call, const BackwardMemory& memory) {
   static_assert(sizeof(Shared) <= 227 * 1024);
   const int64_t streamed_bytes = int64_t{8} * call.queries * call.dim * call.group();  // Q, dO and dQ
   const Schedule schedule(call.batch, call.kv_heads, ceil_div(call.keys, kKeys), streamed_bytes);
@@ -294,7 +294,7 @@ void launch_backward(const FusedCall& call) {
                         tensor_map(call, call.v, call.key_rows, call.kv_heads, kKeys),
                         tensor_map(call, call.d_o, call.query_rows, call.heads, Shared::kQueries)};
   with_backward_workspace(
-      call, Shared::kQueries, kKeys, Shared::D, /*zero_dq=*/bool(call.rules.mask),
+      call, memory, Shared::kQueries, kKeys, /*zero_dq=*/bool(call.rules.mask),
       [&](const BackwardWorkspace& workspace) {
         launch(flash3_backward_kernel<T, Shared>,
                {std::min(schedule.size(), properties().multiprocessors), 384, sizeof(Shared)}, call, maps,
@@ -306,7 +306,8 @@ void launch_backward(const FusedCall& call) {
 
 void Flash3Backward::cuda() const {
   if (call.batch == 0) return;
-  dispatch_flash3(call, [&]<class T, int D, Extra kExtra>() { launch_backward<T, Shared<D, kExtra>>(call); });
+  dispatch_flash3(
+      call, [&]<class T, int D, Extra kExtra>() { launch_backward<T, Shared<D, kExtra>>(call, memory); });
 }
 
 }  // namespace ft::detail

@@ -1,11 +1,13 @@
 #include "flashtape/core/each.cuh"
 #include "flashtape/ops/reduce/sum.cuh"
-#include "flashtape/train/adamw_formulas.h"
+#include "flashtape/train/optimizer_formulas.h"
 
 namespace ft::detail {
 
 template void PartialSums<SquareTerm<float>>::cuda() const;
-template void Each<AdamWStart<float>>::cuda() const;
+template void Each<StartStep<float>>::cuda() const;
+FT_INSTANTIATE_FOR_GPU(Each, MuonMomentum);
+FT_INSTANTIATE_FOR_GPU(Each, MuonUpdate);
 FT_INSTANTIATE_FOR_GPU(Each, AdamWUpdate);
 
 }  // namespace ft::detail

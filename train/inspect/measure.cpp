@@ -1,32 +1,19 @@
-#include "flashtape/train/measure.h"
+#include "flashtape/train/inspect/measure.h"
 
 #include <numeric>
 
 #include "flashtape/autograd/tape.h"
 #include "flashtape/core/gpu.h"
 #include "flashtape/ops/attention/problem.h"
+#include "flashtape/ops/matmul/matmul.h"
 #include "flashtape/train/stopwatch.h"
-#include "flashtape/train/trainer.h"
 
 namespace ft {
 namespace {
 
+using detail::median_ms;
 using detail::Stopwatch;
 using Work = std::function<void()>;
-
-// The median time of one call. A burst of calls between synchronisations hides the latency of launches.
-double median_ms(const Work& work, Device device, double warmup_seconds, int repeats, int burst) {
-  for (const Stopwatch warmup; warmup.seconds() < warmup_seconds; synchronize(device)) work();
-  std::vector<double> times;
-  for (int repeat = 0; repeat < repeats; ++repeat) {
-    const Stopwatch watch;
-    for (int call = 0; call < burst; ++call) work();
-    synchronize(device);
-    times.push_back(watch.seconds() * 1e3 / burst);
-  }
-  std::sort(times.begin(), times.end());
-  return (times[(repeats - 1) / 2] + times[repeats / 2]) / 2;
-}
 
 double kernel_ms(const Work& work, Device device, int calls = 10) {
   if (device == Device::cpu) return median_ms(work, device, 1, 5, 1);
@@ -39,37 +26,17 @@ double kernel_ms(const Work& work, Device device, int calls = 10) {
 
 }  // namespace
 
-StepMeasurement measure_step(const StepSetup& setup) {
-  require(setup.batch >= 1 && setup.repeats >= 1, "the batch and the number of repeats must be positive");
-  const Device device = setup.device;
-  memory::release_cache(device);
-  random::seed(setup.seed);
-  const Gpt model(setup.model, device, setup.dtype);
-  AdamW optimizer(model.parameters(), {.learning_rate = 3e-4});
-  const auto tokens = [&] {
-    return random::integers({setup.batch, setup.model.context}, setup.model.vocab, device);
-  };
-  const Batch batch{tokens(), tokens()};
-  memory::reset_peak(device);
-
-  StepMeasurement result{};
-  const Stopwatch first;
-  {
-    Tape tape;
-    const Var loss = model.loss(batch.inputs, batch.targets);
-    result.attention_saved_bytes = attention_saved_bytes(device);
-    result.saved_bytes = memory::usage(device).live_by_role[Role::saved];
-    tape.backward(loss);
-    optimizer.step();
-    result.loss = loss.item();
+double detail::median_ms(const Work& work, Device device, double warmup_seconds, int repeats, int burst) {
+  for (const Stopwatch warmup; warmup.seconds() < warmup_seconds; synchronize(device)) work();
+  std::vector<double> times;
+  for (int repeat = 0; repeat < repeats; ++repeat) {
+    const Stopwatch watch;
+    for (int call = 0; call < burst; ++call) work();
+    synchronize(device);
+    times.push_back(watch.seconds() * 1e3 / burst);
   }
-  result.first_step_s = first.seconds();
-  const int burst = device == Device::cuda && setup.warmup_seconds > 0 ? 4 : 1;
-  result.step_ms = median_ms([&] { train_step(model, optimizer, batch); }, device, setup.warmup_seconds,
-                             setup.repeats, burst);
-  result.peak_bytes = memory::usage(device).peak;
-  result.reserved_bytes = memory::usage(device).reserved;
-  return result;
+  std::sort(times.begin(), times.end());
+  return (times[(repeats - 1) / 2] + times[repeats / 2]) / 2;
 }
 
 AttentionMeasurement measure_attention(const AttentionSetup& setup) {
@@ -122,6 +89,13 @@ double measure_copy_rate(size_t bytes, Device device) {
   const Tensor from = random::normal({static_cast<int64_t>(bytes / 32 + 1) * 8}, 1, DType::f32, device),
                to = Tensor::like(from);
   return 2e3 * static_cast<double>(from.bytes()) / kernel_ms([&] { to.copy_from(from); }, device);
+}
+
+double measure_product_rate(Device device, DType dtype) {
+  const int64_t size = device == Device::cuda ? 8192 : 1536;
+  const Tensor a = random::normal({size, size}, 1, dtype, device),
+               b = random::normal({size, size}, 1, dtype, device);
+  return 2e3 * static_cast<double>(size * size * size) / kernel_ms([&] { linear(a, b); }, device);
 }
 
 }  // namespace ft

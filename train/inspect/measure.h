@@ -1,32 +1,11 @@
-// Memory and time of the code that training runs, on random data.
+// The speed of attention, of decoding, and of the device itself, on random data.
 #pragma once
 
-#include <optional>
+#include <functional>
 
-#include "flashtape/models/gpt.h"
+#include "flashtape/ops/kv_cache/kv_cache.h"
 
 namespace ft {
-
-struct StepSetup {
-  GptConfig model;
-  int batch = 1;
-  Device device = Device::cpu;
-  DType dtype = DType::f32;
-  uint64_t seed = 0;
-  double warmup_seconds = 0;  // after the first step, before timing
-  int repeats = 1;
-};
-
-struct StepMeasurement {
-  double loss;  // of the first step
-  // From the ledger. The first two are read between forward and backward.
-  size_t attention_saved_bytes, saved_bytes, peak_bytes, reserved_bytes;
-  double first_step_s;
-  double step_ms;  // the median
-};
-
-// Builds a model and its optimiser, and runs whole training steps. Throws OutOfMemory if they do not fit.
-StepMeasurement measure_step(const StepSetup& setup);
 
 struct AttentionSetup {
   Shape shape;  // of q: [B, T, H, D], or [rows, H, D]
@@ -52,5 +31,13 @@ AttentionMeasurement measure_attention(const AttentionSetup& setup);
 double measure_decode(const KvCacheOptions& cache, int heads, Backend backend = Backend::fused);
 // The bytes a second, read and written together, of copying a tensor of this size.
 double measure_copy_rate(size_t bytes, Device device);
+// The operations a second of a large matrix product.
+double measure_product_rate(Device device, DType dtype);
+
+namespace detail {
+// The median time of one call. A burst of calls between synchronisations hides the latency of launches.
+double median_ms(const std::function<void()>& work, Device device, double warmup_seconds, int repeats,
+                 int burst);
+}  // namespace detail
 
 }  // namespace ft

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "flashtape/ops/reduce/sum.h"
-#include "flashtape/train/adamw.h"
+#include "flashtape/train/optimizer.h"
 
 namespace ft::detail {
 
@@ -16,9 +16,10 @@ struct SquareTerm {
 
 // What all the elements of one step share.
 template <class R>
-struct AdamWFactors {
-  R norm;                 // of the gradients
-  R clipping;             // what they are multiplied by
+struct StepFactors {
+  R norm;      // of the gradients
+  R clipping;  // what they are multiplied by
+  R learning_rate;
   R step_size;            // the learning rate, with the mean's bias correction
   R variance_correction;  // 1 / (1 - beta2^t)
   R decay;                // what is left of a matrix weight
@@ -26,17 +27,20 @@ struct AdamWFactors {
 
 // One item.
 template <class R>
-struct AdamWStart {
-  AdamWOptions options;
+struct StartStep {
+  OptimizerOptions options;
   const R *squared_norm, *learning_rate;
   int32_t* steps;
-  AdamWFactors<R>* factors;
+  StepFactors<R>* factors;
 
   FT_HOST_DEVICE void operator()(int64_t /*only*/) const {
     const R norm = std::sqrt(*squared_norm);
     const double t = norm < kInfinity<R> ? ++*steps : 1;
-    *factors = {norm, options.clip > 0 ? math::min(R{1}, R(options.clip) / (norm + R(1e-6))) : 1,
-                R(*learning_rate / (1 - std::pow(options.beta1, t))), R(1 / (1 - std::pow(options.beta2, t))),
+    *factors = {norm,
+                options.clip > 0 ? math::min(R{1}, R(options.clip) / (norm + R(1e-6))) : 1,
+                *learning_rate,
+                R(*learning_rate / (1 - std::pow(options.beta1, t))),
+                R(1 / (1 - std::pow(options.beta2, t))),
                 R(1 - *learning_rate * options.weight_decay)};
   }
 };
@@ -47,13 +51,13 @@ struct AdamWUpdate {
   using R = Real<T>;
   R beta1, beta2, epsilon;
   int64_t matrix_elements;
-  const AdamWFactors<R>* factors;
+  const StepFactors<R>* factors;
   const R* grad;
   R *master, *mean, *variance;
   T* value;
 
   FT_HOST_DEVICE void operator()(int64_t i) const {
-    const AdamWFactors<R> f = *factors;
+    const StepFactors<R> f = *factors;
     const R g = grad[i] * f.clipping;
     const R m = beta1 * mean[i] + (1 - beta1) * g;
     const R v = beta2 * variance[i] + (1 - beta2) * g * g;
@@ -64,6 +68,39 @@ struct AdamWUpdate {
     variance[i] = v;
     master[i] = w;
     if constexpr (!std::is_same_v<T, R>) value[i] = narrow<T>(w);
+  }
+};
+
+// Muon's momentum; and where that is heading, which is Nesterov's step.
+template <class T>
+struct MuonMomentum {
+  using R = Real<T>;
+  R momentum;
+  const StepFactors<R>* factors;
+  const R* grad;
+  R* mean;
+  T* direction;
+
+  FT_HOST_DEVICE void operator()(int64_t i) const {
+    const R g = grad[i] * factors->clipping, m = momentum * mean[i] + (1 - momentum) * g;
+    direction[i] = narrow<T>(momentum * m + (1 - momentum) * g);
+    if (factors->norm < kInfinity<R>) mean[i] = m;
+  }
+};
+
+template <class T>
+struct MuonUpdate {
+  using R = Real<T>;
+  R scale;
+  const StepFactors<R>* factors;
+  const T* direction;
+  R* master;
+  T* value;
+
+  FT_HOST_DEVICE void operator()(int64_t i) const {
+    if (!(factors->norm < kInfinity<R>)) return;
+    master[i] = master[i] * factors->decay - factors->learning_rate * scale * widen(direction[i]);
+    if constexpr (!std::is_same_v<T, R>) value[i] = narrow<T>(master[i]);
   }
 };
 

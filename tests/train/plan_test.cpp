@@ -1,0 +1,77 @@
+#include "train/program.h"
+
+using namespace test;
+
+DEVICE_TEST("program: plan gives the measured peak, and its largest batch runs under its budget") {
+  const TempFolder folder;
+  const char* asked = std::getenv("FLASHTAPE_TEST_PLANS");
+  const int scale = device == Device::cuda ? 4 : 1;
+  Dice dice(4);
+  for (int trial = 0; trial < (asked != nullptr ? std::atoi(asked) : 4); ++trial) {
+    const int heads = dice.pick({2, 4}), batch = dice.between(1, 5);
+    const std::string flags = detail::join(
+        " --json --device ", device, " --layers ", dice.between(1, 3), " --heads ", heads, " --width ",
+        heads * scale * dice.pick({8, 12, 32}), " --context ", scale * dice.between(20, 300), " --vocab ",
+        dice.pick({65, 3000}), dice.pick({"", " --bias", " --form llama --kv-heads 1 --no-tied"}),
+        " --dropout ", dice.pick({0.0, 0.1}), " --dtype ", dice.pick({"f32", "bf16"}), " --optimizer ",
+        dice.pick({"adamw", "muon"}), " --accumulate ", dice.pick({1, 1, 2}), " --attention ",
+        dice.pick({"fused", "unfused"}), " --recompute ", dice.pick({"none", "qkv", "block"}));
+    INFO(flags);
+    const auto first_row = [&](const auto&... command) {
+      return run_in(folder, detail::join(command..., flags)).rows().at(0);
+    };
+    const double measured = first_row("compare --batch ", batch)["peak_bytes"];
+    const std::string budget = std::to_string(static_cast<int64_t>(1.7 * measured));
+    const Json plan = first_row("plan --batch ", batch, " --budget ", budget);
+    MESSAGE("planned / measured: ", plan["peak_bytes"].get<double>() / measured);
+    CHECK(std::abs(plan["peak_bytes"].get<double>() / measured - 1) < 0.02);
+    const int most = plan["max_batch"];
+    CHECK(first_row("compare --memory-limit ", budget, " --batch ", most)["status"] == "ok");
+    CHECK(first_row("compare --memory-limit ", budget, " --batch ", most + 1)["status"] == "out_of_memory");
+  }
+}
+
+TEST_CASE("a dry run allocates nothing, needs no GPU, and leaves the random numbers alone") {
+  random::seed(5);
+  const memory::Usage before = memory::usage(Device::cpu);
+  const StepSetup setup{GptConfig::preset("gpt2"), {.batch = 64}, Device::cuda, DType::bf16};
+  CHECK(plan_step(setup).value_or(StepMeasurement()).peak_bytes > size_t{20} << 30);
+  CHECK_FALSE(plan_step(setup, size_t{20} << 30));
+  CHECK((memory::usage(Device::cpu).reserved == before.reserved && random::state().seed == 5));
+}
+
+TEST_CASE("program: running out of memory names flags, and each of them works") {
+  const TempFolder folder;
+  folder.write("a.txt", wordy_text(3000));
+  const std::string train =
+      "train --data a.txt --device cpu --width 32 --steps 2 --memory-limit 14MiB --overwrite --out run ";
+  const Outcome refused = run_in(folder, train + "--attention unfused --context 128");
+  REQUIRE(refused.failed(1, "would fit:\n"));
+  std::istringstream lines(refused.errors.substr(refused.errors.find("would fit:\n") + 11));
+  int offers = 0;
+  for (std::string flags; std::getline(lines, flags); ++offers) {
+    if (flags.find("--attention") == std::string::npos) flags += " --attention unfused";
+    if (flags.find("--context") == std::string::npos) flags += " --context 128";
+    CHECK_MESSAGE(run_in(folder, train + flags).code == 0, flags);
+  }
+  CHECK(offers >= 3);
+}
+
+TEST_CASE("program: a trace has slices that follow one another, and a counter of bytes") {
+  const TempFolder folder;
+  folder.write("a.txt", wordy_text(500));
+  CHECK(run_in(folder,
+               "train --data a.txt --out run --layers 1 --context 16 --steps 5 --trace t.json --find-nan")
+            .code == 0);
+  double end = 0;
+  std::map<std::string, int> counts;
+  const Json trace = Json::parse(bytes_of(folder / "t.json"));
+  for (const Json& event : trace["traceEvents"]) {
+    ++counts[event["name"]];
+    if (event["ph"] != "X") continue;
+    CHECK(event["ts"] >= end);
+    end = event["ts"].get<double>() + event["dur"].get<double>();
+  }
+  CHECK((counts["attention"] == 3 && counts["attention backward"] == 3 && counts["optimizer"] == 3 &&
+         counts["bytes"] > 50));
+}

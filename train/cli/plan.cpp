@@ -1,0 +1,78 @@
+#include <iostream>
+
+#include "flashtape/models/files/files.h"
+#include "flashtape/train/cli/commands.h"
+#include "flashtape/train/cli/output.h"
+
+namespace ft::cli {
+namespace {
+
+constexpr const char* kColumns = "{:<10} {:<9} {:>11} {:>5} {:>14} {:>16}";
+
+// An H100's memory, or this GPU's, less what CUDA itself takes.
+size_t default_budget(Device device) {
+  if (device == Device::cpu) return memory::limit(device);
+  return (cuda_available() ? memory::limit(device) : size_t{79} << 30) - (size_t{1} << 30);
+}
+
+int show_tape(const Context& context, const StepSetup& setup) {
+  const memory::DryRun dry_run;
+  const Gpt model(setup.model, setup.device, setup.dtype);
+  const Tensor ids = Tensor::zeros({setup.training.batch, setup.model.context}, DType::i32, setup.device);
+  const Tape tape;
+  model.loss(ids, ids);
+  if (context.args.tape) std::cout << tape;
+  if (!context.args.dot.empty()) detail::write_small_file(context.args.dot, tape.graphviz());
+  return 0;
+}
+
+}  // namespace
+
+int plan(const Context& context) {
+  const Arguments& args = context.args;
+  StepSetup setup = context.step_setup("tiny");
+  const std::vector<Backend> backends = context.backends({Backend::fused, Backend::unfused});
+  const std::vector<Recompute> recomputes =
+      context.recomputes({Recompute::none, Recompute::qkv, Recompute::block});
+  setup.model.attention = backends[0];
+  setup.model.recompute = recomputes[0];
+  if (args.tape || !args.dot.empty()) return show_tape(context, setup);
+
+  const std::string given = args.budget.empty() ? context.settings.memory_limit.value_or("") : args.budget;
+  const size_t budget = given.empty() ? default_budget(setup.device) : memory::parse_bytes(given);
+  print_note(fmt::format(
+      "A training step of {} layers, {} heads and width {}, at batch {} and context {}, in {} on {}\n"
+      "Budget: {} for tensors\n",
+      setup.model.layers, setup.model.heads, setup.model.width, setup.training.batch, setup.model.context,
+      name_of(setup.dtype),
+      setup.device == Device::cpu ? "the CPU"
+      : cuda_available()          ? describe(setup.device)
+                                  : "an H100",
+      memory::format_bytes(budget)));
+  if (!args.json)
+    print_line(
+        fmt::format(kColumns, "attention", "recompute", "peak", "fits", "largest batch", "longest context"));
+  for (const Backend backend : backends) {
+    for (const Recompute recompute : recomputes) {
+      setup.model.attention = backend;
+      setup.model.recompute = recompute;
+      const std::optional<StepMeasurement> step = plan_step(setup);
+      const bool fits = plan_step(setup, budget).has_value();
+      const int batch = max_batch(setup, budget), length = max_context(setup, budget);
+      const std::string attention(name_of(backend)), mode(name_of(recompute));
+      args.json ? print_json({{"attention", attention},
+                              {"recompute", mode},
+                              {"peak_bytes", step ? Field::Value(step->peak_bytes) : nullptr},
+                              {"fits", fits},
+                              {"max_batch", batch},
+                              {"max_context", length},
+                              {"budget_bytes", budget}})
+                : print_line(fmt::format(kColumns, attention, mode,
+                                         step ? memory::format_bytes(step->peak_bytes) : "too large",
+                                         fits ? "yes" : "no", batch, length));
+    }
+  }
+  return 0;
+}
+
+}  // namespace ft::cli
