@@ -39,9 +39,6 @@ function(flashtape_use_pcre2 target)
 endfunction()
 
 function(flashtape_use_libraries target)
-  if(eigen IN_LIST ARGN)
-    flashtape_use(${target} Eigen3 3.4 Eigen3::Eigen https://gitlab.com/libeigen/eigen.git 3.4.0 .)
-  endif()
   if(json IN_LIST ARGN)
     flashtape_use(${target} nlohmann_json 3.11 nlohmann_json::nlohmann_json
       https://github.com/nlohmann/json.git v3.11.3 include)

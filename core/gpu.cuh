@@ -43,6 +43,10 @@ void launch(void (*kernel)(Params...), const Grid& grid, const Args&... args) {
 inline Grid threads_for(int64_t items) { return {ceil_div(items, 256), 256}; }
 __device__ inline int64_t global_thread() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
 
+// A matrix product writes its last rows last, and reads its first rows first. A kernel between two of them
+// that goes the other way finds part of its input in cache, and leaves part of its output there.
+__device__ inline unsigned block_from_last() { return gridDim.x - 1 - blockIdx.x; }
+
 // Calls f(i) for i in [0, N), unrolled: arrays stay in registers only under constant indices.
 template <int N, class F>
 __device__ __forceinline__ void unrolled(F f) {

@@ -63,7 +63,7 @@ struct GpuRow {
 
 template <int V, class Formula>
 __global__ void __launch_bounds__(1024, 1) rows_kernel(int64_t count, int width, Formula formula) {
-  const int64_t index = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
+  const int64_t index = int64_t{gpu::block_from_last()} * blockDim.y + threadIdx.y;
   if (index < count) formula(GpuRow<typename Formula::Element, V>{index, width});
 }
 

@@ -126,19 +126,21 @@ FT_HOST_DEVICE R min(R a, R b) {
 
 FT_HOST_DEVICE double exp(double x) { return std::exp(x); }
 
-// Within a few units in the last place. Results under 3e-38 are flushed to zero.
+// Within a few units in the last place. Results under 2e-38 are flushed to zero.
 FT_HOST_DEVICE float exp(float x) {
 #ifdef __CUDA_ARCH__
   return __expf(x);
 #else
-  // x = n ln 2 + r, so exp x = 2^(n-1) * 2 exp r. Adding 1.5 * 2^23 rounds n into the low bits.
-  const float shifted = x * 1.44269504F + 0x1.8p23F;
-  const float n = shifted - 0x1.8p23F;
+  // x = n ln 2 + r, so exp x = 2^(n-1) * 2 exp r. Adding 1.5 * 2^23 rounds n into the low bits, where it
+  // becomes an exponent; at the two bounds that gives 0 and an overflow. ln 2 comes in two parts, of which
+  // the first multiplies exactly. The series is minimax on |r| <= ln 2 / 2.
+  constexpr float kLog2E = 1.44269504F, kShift = 0x1.8p23F + 126;
+  x = min(89.F, max(-87.5F, x));
+  const float shifted = x * kLog2E + kShift, n = shifted - kShift;
   const float r = x - n * 0.693359375F + n * 2.12194440e-4F;
   const float series =
-      2 + r * (2 + r * (1 + r * (1.F / 3 + r * (1.F / 12 + r * (1.F / 60 + r * (1.F / 360))))));
-  const float y = series * bit_cast<float>((bit_cast<uint32_t>(shifted) + 126) << 23);
-  return x < -86.5F ? 0 : x > 88.8F ? kInfinity<float> : y;
+      2 + r * (1.99999949F + r * (0.999983006F + r * (0.333352715F + r * (0.0837958617F + r * 0.0165806296F))));
+  return series * bit_cast<float>(bit_cast<uint32_t>(shifted) << 23);
 #endif
 }
 

@@ -195,7 +195,12 @@ void Optimizer::step() {
   if (options_.shard) options_.group.all_reduce(squares).wait();
   dispatch_floating(parameters_.dtype(), [&]<class T>() {
     using R = Real<T>;
-    const StartStep<R> start{options_, squares.data<R>(), learning_rate_.data<R>(),
+    const StartStep<R> start{options_.clip,
+                             options_.beta1,
+                             options_.beta2,
+                             options_.weight_decay,
+                             squares.data<R>(),
+                             learning_rate_.data<R>(),
                              steps_.mutable_data<int32_t>(),
                              static_cast<StepFactors<R>*>(factors_.mutable_raw())};
     run_as<T>(parameters_.device(), Each<StartStep<R>>{1, start});

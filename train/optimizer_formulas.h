@@ -28,7 +28,7 @@ struct StepFactors {
 // One item.
 template <class R>
 struct StartStep {
-  OptimizerOptions options;
+  double clip, beta1, beta2, weight_decay;
   const R *squared_norm, *learning_rate;
   int32_t* steps;
   StepFactors<R>* factors;
@@ -37,11 +37,11 @@ struct StartStep {
     const R norm = std::sqrt(*squared_norm);
     const double t = norm < kInfinity<R> ? ++*steps : 1;
     *factors = {norm,
-                options.clip > 0 ? math::min(R{1}, R(options.clip) / (norm + R(1e-6))) : 1,
+                clip > 0 ? math::min(R{1}, R(clip) / (norm + R(1e-6))) : 1,
                 *learning_rate,
-                R(*learning_rate / (1 - std::pow(options.beta1, t))),
-                R(1 / (1 - std::pow(options.beta2, t))),
-                R(1 - *learning_rate * options.weight_decay)};
+                R(*learning_rate / (1 - std::pow(beta1, t))),
+                R(1 / (1 - std::pow(beta2, t))),
+                R(1 - *learning_rate * weight_decay)};
   }
 };
 

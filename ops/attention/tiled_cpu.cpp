@@ -2,7 +2,7 @@
 // vector lanes and a row's maximum and sum need no horizontal step.
 #include <omp.h>
 
-#include "flashtape/ops/attention/cpu_tile.h"
+#include "flashtape/ops/attention/cpu_rows.h"
 #include "flashtape/ops/attention/tiled.h"
 
 namespace ft::detail {
@@ -10,8 +10,9 @@ namespace {
 
 using namespace cpu;
 
-constexpr int kKeyTile = 96;     // whole register blocks, and whole dropout groups
-constexpr int kQueryTile = 128;  // how many queries share one packing of K and V
+constexpr int kKeyTile = 96;  // whole register blocks, and whole dropout groups
+// How many queries share one packing of K and V. Backward holds more for each.
+constexpr int kForwardQueries = 256, kBackwardQueries = 256;
 
 // Hands out the tiles of one thread's workspace; with no memory, it only counts.
 template <class R>
@@ -27,7 +28,7 @@ struct Carver {
 
 // What forward and backward share: one tile of queries meeting one tile of keys, a panel of queries at a
 // time.
-template <class T>
+template <class T, int kQueryTile>
 class Worker {
  protected:
   using R = Real<T>;
@@ -43,7 +44,6 @@ class Worker {
         q_t_(carve(dim_, kStride)),
         k_(carve(kKeyTile, padded_dim_)),
         v_(carve(kKeyTile, padded_dim_)),
-        p_t_(carve(kKeyTile, kStride)),
         keep_t_(carve(has_dropout() ? kKeyTile : 0, kStride)),
         cap_slope_t_(carve(call.rules.softcap != 0 ? kKeyTile : 0, kStride)) {}
 
@@ -84,21 +84,21 @@ class Worker {
     }
   }
 
-  // Puts the masked, scaled scores of the panel from query i in p_t_, and returns the keys of the tile that
-  // it can see: no others are computed.
-  Range score_panel(int i) const {
+  // Puts the masked, scaled scores of the panel from query i in `scores`, and returns the keys of the tile
+  // that it can see: no others are computed.
+  Range score_panel(Tile<R> scores, int i) const {
     const Range seen = sequence_.scores.columns_of(query_ + i, kLanes);
     const int first = std::clamp(seen.begin - key_, 0, keys_);
     const Range keys{first, std::clamp(seen.end - key_, first, keys_)};
-    multiply<false>(p_t_.from(first, i), as_is(k_.from(first)), q_t_.from(0, i), keys.size(), dim_);
-    if (call_.rules.any()) apply_rules(i, keys);
+    multiply(scores.from(first), as_is(k_.from(first)), q_t_.from(0, i), keys.size(), dim_);
+    if (call_.rules.any()) apply_rules(scores, i, keys);
     const int query = query_ + i;
     const Range unmasked = sequence_.scores.columns_of_all(query, kLanes);
     if (unmasked.covers(key_ + first, keys.size())) return keys;
     for (int j = keys.begin; j < keys.end; ++j) {
       if (unmasked.contains(key_ + j)) continue;
       const Range kept = sequence_.scores.transposed().columns_of(key_ + j);
-      R* s = p_t_[j] + i;
+      R* s = scores[j];
 #pragma omp simd
       for (int lane = 0; lane < kLanes; ++lane)
         s[lane] = kept.contains(query + lane) ? s[lane] : -kInfinity<R>;
@@ -106,20 +106,20 @@ class Worker {
     return keys;
   }
 
-  static void scale_panel(Tile<R> tile, Tile<R> factors, int i, Range keys) {
+  static void scale_panel(Tile<R> panel, Tile<R> factors, Range keys) {
     for (int j = keys.begin; j < keys.end; ++j) {
 #pragma omp simd
-      for (int lane = i; lane < i + kLanes; ++lane) tile[j][lane] *= factors[j][lane];
+      for (int lane = 0; lane < kLanes; ++lane) panel[j][lane] *= factors[j][lane];
     }
   }
-  void drop(Tile<R> tile, int i, Range keys) const {
-    if (has_dropout()) scale_panel(tile, keep_t_, i, keys);
+  void drop(Tile<R> panel, int i, Range keys) const {
+    if (has_dropout()) scale_panel(panel, keep_t_.from(0, i), keys);
   }
 
   const FusedCall& call_;
   const int dim_, padded_dim_;
   const R scale_;
-  const Tile<R> q_t_, k_, v_, p_t_, keep_t_, cap_slope_t_;
+  const Tile<R> q_t_, k_, v_, keep_t_, cap_slope_t_;
   Sequence sequence_{};
   HeadRules<R> rules_{};
   int mask_state_ = kKeepsSome;  // of the tile
@@ -136,23 +136,23 @@ class Worker {
   }
 
   // One pass for each rule, over the queries of the panel that exist.
-  void apply_rules(int first, Range keys) const {
+  void apply_rules(Tile<R> scores, int first, Range keys) const {
     const HeadRules<R> rules = rules_;
-    const int last = std::min(first + kLanes, queries_), query = query_;
+    const int count = std::min(kLanes, queries_ - first), query = query_ + first;
     for (int j = keys.begin; j < keys.end; ++j) {
-      R* __restrict s = p_t_[j];
+      R* __restrict s = scores[j];
       const int key = key_ + j;
       if (rules.softcap != 0) {
 #pragma omp simd
-        for (int i = first; i < first + kLanes; ++i) {
+        for (int i = 0; i < kLanes; ++i) {
           const R ratio = rules.cap_ratio(s[i]);
           s[i] = rules.softcap * ratio;
-          cap_slope_t_[j][i] = rules.cap_slope(ratio);
+          cap_slope_t_[j][first + i] = rules.cap_slope(ratio);
         }
       }
-      for (int i = first; rules.bias && i < last; ++i) s[i] += rules.bias_at(query + i, key);
-      for (int i = first; rules.slope != 0 && i < last; ++i) s[i] += rules.alibi(query + i, key);
-      for (int i = first; (mask_state_ & kHidesSome) != 0 && i < last; ++i)
+      for (int i = 0; rules.bias && i < count; ++i) s[i] += rules.bias_at(query + i, key);
+      for (int i = 0; rules.slope != 0 && i < count; ++i) s[i] += rules.alibi(query + i, key);
+      for (int i = 0; (mask_state_ & kHidesSome) != 0 && i < count; ++i)
         s[i] = rules.keeps(query + i, key) ? s[i] : -kInfinity<R>;
     }
   }
@@ -171,57 +171,59 @@ class Worker {
 };
 
 template <class T>
-class ForwardWorker : Worker<T> {
+class ForwardWorker : Worker<T, kForwardQueries> {
   using R = Real<T>;
-  using Base = Worker<T>;
-  using Base::call_, Base::dim_, Base::kLanes, Base::p_t_, Base::queries_, Base::query_, Base::v_;
+  using Base = Worker<T, kForwardQueries>;
+  using Base::call_, Base::dim_, Base::kLanes, Base::queries_, Base::query_, Base::v_;
 
  public:
   ForwardWorker(const FusedCall& call, Carver<R>& carve)
-      : Base(call, carve), o_t_(carve(dim_, Base::kStride)) {}
+      : Base(call, carve), p_t_(carve(kKeyTile, kLanes)), o_t_(carve(dim_, Base::kStride)) {}
 
   void run(int sequence, int head, int tile) {
     if (!this->start_queries(sequence, head, tile)) return;
-    std::fill_n(m_, kQueryTile, -kInfinity<R>);
-    std::fill_n(l_, kQueryTile, R{0});
-    for (int d = 0; d < dim_; ++d) std::fill_n(o_t_[d], round_up(queries_, kLanes), R{0});
+    const int lanes = round_up(queries_, kLanes);
+    std::fill_n(m_, lanes, -kInfinity<R>);
+    std::fill_n(l_, lanes, R{0});
+    for (int d = 0; d < dim_; ++d) std::fill_n(o_t_[d], lanes, R{0});
     this->for_each_key_tile([&] {
       for (int i = 0; i < queries_; i += kLanes) {
-        const Range keys = this->score_panel(i);
+        const Range keys = this->score_panel(p_t_, i);
         if (keys.size() == 0) continue;
-        update_softmax(i, keys);
+        R correction[kLanes];
+        update_softmax(m_ + i, l_ + i, correction, keys);
         this->drop(p_t_, i, keys);
-        multiply<true>(o_t_.from(0, i), transposed(v_.from(keys.begin)), p_t_.from(keys.begin, i), dim_,
-                       keys.size());
+        multiply_add(o_t_.from(0, i), transposed(v_.from(keys.begin)), p_t_.from(keys.begin), dim_,
+                     keys.size(), correction);
       }
     });
-    const HeadRows<T> o = this->query_rows(call_.o);
-    for (int i = 0; i < queries_; ++i) {
-      o.write(query_ + i, [&, inverse = l_[i] == 0 ? 0 : 1 / l_[i]](int d) { return o_t_[d][i] * inverse; });
-    }
     std::copy_n(m_, queries_, this->statistic(call_.m));
     std::copy_n(l_, queries_, this->statistic(call_.l));
+    for (int i = 0; i < lanes; ++i) l_[i] = l_[i] == 0 ? 0 : 1 / l_[i];
+    for (int i = 0; i < lanes; i += kLanes) this->scale_panel(o_t_.from(0, i), {l_ + i, 0}, {0, dim_});
+    this->query_rows(call_.o).write(query_, queries_, transposed(o_t_));
   }
 
  private:
-  // Online softmax: turns scores into exp(score - m) for the maximum so far, and corrects what l and o
-  // gathered under the last maximum.
-  void update_softmax(int i, Range keys) {
-    R most[kLanes], base[kLanes], correction[kLanes], sum[kLanes] = {};
-    std::copy_n(m_ + i, kLanes, most);
+  // Online softmax: turns scores into exp(score - m) for the maximum so far, and finds the correction to what
+  // l and o gathered under the last maximum.
+  [[gnu::noinline]] void update_softmax(R* __restrict m, R* __restrict l, R* __restrict correction,
+                                        Range keys) const {
+    R* __restrict const scores = p_t_.data;
+    R most[kLanes], base[kLanes], sum[kLanes] = {};
+    std::copy_n(m, kLanes, most);
     for (int j = keys.begin; j < keys.end; ++j) {
-      for_lanes([&, s = p_t_[j] + i](int x) { most[x] = math::max(s[x], most[x]); });
+      for_lanes([&, s = scores + j * kLanes](int x) { most[x] = math::max(s[x], most[x]); });
     }
     for_lanes([&](int x) {
       base[x] = most[x] == -kInfinity<R> ? 0 : most[x];
-      correction[x] = math::exp(m_[i + x] - base[x]);
-      m_[i + x] = most[x];
+      correction[x] = math::exp(m[x] - base[x]);
+      m[x] = most[x];
     });
     for (int j = keys.begin; j < keys.end; ++j) {
-      for_lanes([&, s = p_t_[j] + i](int x) { sum[x] += s[x] = math::exp(s[x] - base[x]); });
+      for_lanes([&, s = scores + j * kLanes](int x) { sum[x] += s[x] = math::exp(s[x] - base[x]); });
     }
-    for_lanes([&](int x) { l_[i + x] = l_[i + x] * correction[x] + sum[x]; });
-    for (int d = 0; d < dim_; ++d) for_lanes([&, o = o_t_[d] + i](int x) { o[x] *= correction[x]; });
+    for_lanes([&](int x) { l[x] = l[x] * correction[x] + sum[x]; });
   }
 
   template <class F>
@@ -230,18 +232,18 @@ class ForwardWorker : Worker<T> {
     for (int x = 0; x < kLanes; ++x) f(x);
   }
 
-  const Tile<R> o_t_;
-  R m_[kQueryTile]{}, l_[kQueryTile]{};
+  const Tile<R> p_t_, o_t_;  // P has one panel, which stays in the first-level cache
+  R m_[kForwardQueries]{}, l_[kForwardQueries]{};
 };
 
 // With delta = sum(dO * O) for each row: dV = P^T dO, dP = dO V^T, dS = P (dP - delta), dQ = scale dS K and
 // dK = scale dS^T Q. A worker finishes dQ a tile at a time, and gathers dK and dV for all the keys of its
 // head.
 template <class T>
-class BackwardWorker : Worker<T> {
+class BackwardWorker : Worker<T, kBackwardQueries> {
   using R = Real<T>;
-  using Base = Worker<T>;
-  using Base::call_, Base::dim_, Base::k_, Base::key_, Base::keys_, Base::kLanes, Base::kStride, Base::p_t_,
+  using Base = Worker<T, kBackwardQueries>;
+  using Base::call_, Base::dim_, Base::k_, Base::key_, Base::keys_, Base::kLanes, Base::kStride,
       Base::padded_dim_, Base::queries_, Base::query_, Base::scale_, Base::sequence_, Base::v_;
 
  public:
@@ -249,9 +251,10 @@ class BackwardWorker : Worker<T> {
       : Base(call, carve),
         do_t_(carve(dim_, kStride)),
         dq_t_(carve(dim_, kStride)),
+        p_t_(carve(kKeyTile, kStride)),
         ds_t_(carve(kKeyTile, kStride)),
-        q_(carve(kQueryTile, padded_dim_)),
-        do_(carve(kQueryTile, padded_dim_)),
+        q_(carve(kBackwardQueries, padded_dim_)),
+        do_(carve(kBackwardQueries, padded_dim_)),
         dk_(carve(call.keys, padded_dim_)),
         dv_(carve(call.keys, padded_dim_)) {}
 
@@ -259,7 +262,7 @@ class BackwardWorker : Worker<T> {
   void run(int sequence, int kv_head, int part, int parts) {
     const BandedMatrix scores = call_.sequence(sequence).scores;
     for (const Tile<R>& sums : {dk_, dv_}) std::fill(sums[0], sums[scores.columns], R{0});
-    const int tiles = ceil_div(scores.rows, kQueryTile);
+    const int tiles = ceil_div(scores.rows, kBackwardQueries);
     for (int head = kv_head * call_.group(); head < (kv_head + 1) * call_.group(); ++head) {
       for (int tile = part; tile < tiles; tile += parts) {
         this->start_queries(sequence, head, tile);
@@ -272,15 +275,14 @@ class BackwardWorker : Worker<T> {
   void finish(int sequence, int kv_head, int parts, int64_t spacing) {
     sequence_ = call_.sequence(sequence);
     this->head_ = kv_head * call_.group();
-    for (int j = 0; j < sequence_.scores.columns; ++j) {
-      for (int part = 1; part < parts; ++part) {
-        for (R* sums : {dk_[j], dv_[j]}) {
-          for (int d = 0; d < dim_; ++d) sums[d] += sums[part * spacing + d];
-        }
+    const int keys = sequence_.scores.columns;
+    for (int part = 1; part < parts; ++part) {
+      for (R* sums : {dk_.data, dv_.data}) {
+        for (int64_t i = 0; i < int64_t{keys} * padded_dim_; ++i) sums[i] += sums[part * spacing + i];
       }
-      this->key_rows(call_.dk).write(j, [dk = dk_[j], scale = scale_](int d) { return dk[d] * scale; });
-      this->key_rows(call_.dv).write(j, [dv = dv_[j]](int d) { return dv[d]; });
     }
+    this->key_rows(call_.dk).write(0, keys, as_is(dk_), scale_);
+    this->key_rows(call_.dv).write(0, keys, as_is(dv_));
   }
 
  private:
@@ -294,8 +296,7 @@ class BackwardWorker : Worker<T> {
       for (int i = 0; i < queries_; i += kLanes) run_panel(i);
       add_key_gradients();
     });
-    const HeadRows<T> dq = this->query_rows(call_.dq);
-    for (int i = 0; i < queries_; ++i) dq.write(query_ + i, [&](int d) { return dq_t_[d][i] * scale_; });
+    this->query_rows(call_.dq).write(query_, queries_, transposed(dq_t_), scale_);
   }
 
   void load_statistics() {
@@ -317,20 +318,19 @@ class BackwardWorker : Worker<T> {
 
   // Leaves a panel of P (after dropout) in p_t_ and of dS in ds_t_, and adds to dQ.
   void run_panel(int i) {
-    const Range keys = this->score_panel(i);
-    multiply<false>(ds_t_.from(keys.begin, i), as_is(v_.from(keys.begin)), do_t_.from(0, i), keys.size(),
-                    dim_);
-    this->drop(ds_t_, i, keys);
-    for (int j = keys.begin; j < keys.end; ++j) to_gradients(p_t_[j] + i, ds_t_[j] + i, i);
+    const Tile<R> p = p_t_.from(0, i), ds = ds_t_.from(0, i);
+    const Range keys = this->score_panel(p, i);
+    multiply(ds.from(keys.begin), as_is(v_.from(keys.begin)), do_t_.from(0, i), keys.size(), dim_);
+    this->drop(ds, i, keys);
+    for (int j = keys.begin; j < keys.end; ++j) to_gradients(p[j], ds[j], i);
     if (call_.rules.any()) pass_through_rules(i, keys);
     for (const Range unseen : {Range{0, keys.begin}, Range{keys.end, keys_}}) {
       for (int j = unseen.begin; j < unseen.end; ++j) {
-        for (R* row : {p_t_[j], ds_t_[j]}) std::fill_n(row + i, kLanes, R{0});
+        for (R* row : {p[j], ds[j]}) std::fill_n(row, kLanes, R{0});
       }
     }
-    this->drop(p_t_, i, keys);
-    multiply<true>(dq_t_.from(0, i), transposed(k_.from(keys.begin)), ds_t_.from(keys.begin, i), dim_,
-                   keys.size());
+    this->drop(p, i, keys);
+    multiply_add(dq_t_.from(0, i), transposed(k_.from(keys.begin)), ds.from(keys.begin), dim_, keys.size());
   }
 
   // Turns one key's scores into P, and its dP into dS.
@@ -349,7 +349,8 @@ class BackwardWorker : Worker<T> {
     for (int i = first; dbias && i < std::min(first + kLanes, queries_); ++i) {
       for (int j = keys.begin; j < keys.end; ++j) dbias.at<R>(query_ + i, key_ + j) += ds_t_[j][i];
     }
-    if (this->rules_.softcap != 0) this->scale_panel(ds_t_, this->cap_slope_t_, first, keys);
+    if (this->rules_.softcap != 0)
+      this->scale_panel(ds_t_.from(0, first), this->cap_slope_t_.from(0, first), keys);
   }
 
   // A few keys at a time, over only the queries that see them.
@@ -361,16 +362,16 @@ class BackwardWorker : Worker<T> {
       const int i = std::clamp(seeing.begin - query_, 0, queries_);
       const int depth = std::clamp(seeing.end - query_, i, queries_) - i;
       for (int d = 0; d < padded_dim_; d += kLanes) {
-        multiply<true>(dv_.from(key_ + j, d), as_is(p_t_.from(j, i)), do_.from(i, d), rows, depth);
+        multiply_add(dv_.from(key_ + j, d), as_is(p_t_.from(j, i)), do_.from(i, d), rows, depth);
       }
       for (int d = 0; d < padded_dim_; d += kLanes) {
-        multiply<true>(dk_.from(key_ + j, d), as_is(ds_t_.from(j, i)), q_.from(i, d), rows, depth);
+        multiply_add(dk_.from(key_ + j, d), as_is(ds_t_.from(j, i)), q_.from(i, d), rows, depth);
       }
     }
   }
 
-  const Tile<R> do_t_, dq_t_, ds_t_, q_, do_, dk_, dv_;
-  R m_[kQueryTile]{}, inverse_l_[kQueryTile]{}, delta_[kQueryTile]{};
+  const Tile<R> do_t_, dq_t_, p_t_, ds_t_, q_, do_, dk_, dv_;
+  R m_[kBackwardQueries]{}, inverse_l_[kBackwardQueries]{}, delta_[kBackwardQueries]{};
 };
 
 // [slots, what one worker needs].
@@ -405,15 +406,15 @@ void run_tasks(const FusedCall& call, const Tensor& workspace, int64_t tasks, in
 // share a row of a bias's gradient.
 int parts_of_a_head(const FusedCall& call, int64_t heads) {
   if (call.rules.dbias && call.rules.dbias.first.query == 0) return 1;
-  return static_cast<int>(
-      std::max<int64_t>(1, std::min<int64_t>(thread_count() / heads, ceil_div(call.queries, kQueryTile))));
+  return static_cast<int>(std::max<int64_t>(
+      1, std::min<int64_t>(thread_count() / heads, ceil_div(call.queries, kBackwardQueries))));
 }
 
 }  // namespace
 
 // Last tiles first: under a causal mask they are the longest.
 void TiledForward::cpu() const {
-  const int tiles = ceil_div(call.queries, kQueryTile);
+  const int tiles = ceil_div(call.queries, kForwardQueries);
   run_tasks<ForwardWorker>(
       call, workspace, int64_t{call.batch} * call.heads * tiles, 0, [&](auto& worker, int64_t task) {
         const int64_t head = task / tiles;

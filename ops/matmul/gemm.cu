@@ -68,7 +68,12 @@ struct Plan {
     set(CUBLASLT_MATMUL_DESC_TRANSA, g.b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
     set(CUBLASLT_MATMUL_DESC_TRANSB, g.a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
     if (g.bias != nullptr) set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
-    set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, g.bias);
+    if (g.gelu != nullptr) {
+      set(CUBLASLT_MATMUL_DESC_EPILOGUE,
+          g.bias != nullptr ? CUBLASLT_EPILOGUE_GELU_AUX_BIAS : CUBLASLT_EPILOGUE_GELU_AUX);
+      set(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, g.n);
+    }
+    set_addresses(g, call);
     describe(c, g.out, g.m, g.n, {false, g.n}, call.count, call.strides[0]);
     describe(a, g.in, g.m, g.k, g.a, call.count, call.strides[1]);
     describe(b, g.in, g.k, g.n, g.b, call.count, call.strides[2]);
@@ -92,10 +97,10 @@ struct Plan {
   }
 
   void run(const Gemm& g, const Call& call, size_t candidate = 0) {
-    set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, g.bias);
+    void* result = set_addresses(g, call);
     const float alpha = float(g.scale), beta = g.accumulate || g.residual != nullptr ? 1 : 0;
     FT_LT(Matmul, handle(), product, &alpha, call.data[2], b, call.data[1], a, &beta,
-          g.residual != nullptr ? g.residual : call.data[0], c, call.data[0], c, &candidates[candidate].algo,
+          g.residual != nullptr ? g.residual : result, c, result, c, &candidates[candidate].algo,
           g.workspace.mutable_raw(), g.workspace.bytes(), gpu::stream());
   }
 
@@ -118,6 +123,14 @@ struct Plan {
     for (size_t turn = found; turn + 1 < marks.size(); ++turn)  // the first round loads the kernels
       ms[turn % ms.size()] += gpu::milliseconds_between(marks[turn], marks[turn + 1]);
     std::swap(candidates[0], candidates[std::min_element(ms.begin(), ms.end()) - ms.begin()]);
+  }
+
+  // Returns what the library calls the result. Where that is GELU's, c is its "auxiliary" output.
+  void* set_addresses(const Gemm& g, const Call& call) {
+    if (g.bias != nullptr) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, g.bias);
+    if (g.gelu == nullptr) return call.data[0];
+    set(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, call.data[0]);
+    return g.gelu;
   }
 
   template <class Value>
@@ -143,7 +156,7 @@ void multiply(const Gemm& g, const Call& call) {
   static std::mutex mutex;
   static std::map<std::array<int64_t, 18>, Plan> plans;
   const std::lock_guard lock(mutex);
-  const std::array<int64_t, 18> key{2 * deterministic() + (g.residual != nullptr),
+  const std::array<int64_t, 18> key{4 * deterministic() + 2 * (g.gelu != nullptr) + (g.residual != nullptr),
                                     g.m,
                                     g.n,
                                     g.k,

@@ -7,8 +7,10 @@ namespace ft::detail {
 
 struct GemmExtras {
   double scale = 1;
-  Tensor bias{};      // [n]
-  Tensor residual{};  // like c, which must then be one matrix that is overwritten
+  Tensor bias{};  // [n]
+  // These are like c, which must then be one matrix that is overwritten.
+  Tensor residual{};
+  Tensor gelu{};  // gets gelu(c)
 };
 
 // c = (or +=) scale * a b + bias + residual. `c` is contiguous, and may be f32 where a and b are 16-bit.
@@ -30,8 +32,10 @@ struct Gemm {
   bool accumulate;
   const void* bias;      // [n] or null, of dtype `out`
   const void* residual;  // laid out like c, or null
-  Tensor workspace;      // the GPU's
+  void* gelu;            // likewise
+  Tensor workspace{};
 
+  Tensor cpu_workspace() const;
   void cpu() const;
   void cuda() const;
 };

@@ -1,74 +1,172 @@
-// Each thread runs Eigen's single-threaded product on its own tiles of c, so results repeat exactly.
-#define EIGEN_DONT_PARALLELIZE
-// Packing buffers up to this size come from the stack instead of malloc.
-#define EIGEN_STACK_ALLOCATION_LIMIT (1 << 20)
-// A program may use Eigen too, built for other instructions: the linker must not merge the two.
-#define Eigen FlashtapeEigen
-#include <Eigen/Core>
+// Each thread computes its own tiles of c, so results repeat exactly. It packs a block of b into panels that
+// stay in the second-level cache, and runs a few rows of a at a time past all of them.
+#include <unistd.h>
 
+#include "flashtape/ops/activation/formulas.h"
+#include "flashtape/ops/matmul/cpu_tile.h"
 #include "flashtape/ops/matmul/gemm.h"
 
 namespace ft::detail {
 namespace {
 
-template <class T, int kOrder>
-using Matrix = Eigen::Map<Eigen::Matrix<T, Eigen::Dynamic, Eigen::Dynamic, kOrder>, 0, Eigen::OuterStride<>>;
+using namespace cpu;
 
-// Calls f with the operand as an Eigen matrix of its storage order.
-template <class T, class F>
-void with_matrix(T* data, int64_t rows, int64_t columns, Gemm::Layout layout, const F& f) {
-  const Eigen::OuterStride<> stride(layout.leading);
-  layout.transposed ? f(Matrix<T, Eigen::ColMajor>(data, rows, columns, stride))
-                    : f(Matrix<T, Eigen::RowMajor>(data, rows, columns, stride));
+constexpr int kMostDepth = 384;  // of a block: its rows of a stay in the first-level cache
+constexpr int kPackedRows = 96;  // of a at a time, where it must be transposed
+constexpr int kLine = 16;        // at least a cache line of elements
+
+// The largest piece, in whole units, when `size` is cut evenly into pieces of about `most` or less.
+int64_t even_piece(int64_t size, int64_t most, int64_t unit) {
+  return round_up(ceil_div(size, ceil_div(size, std::max(most, unit))), unit);
 }
 
-// How many ways to cut m and n, so that there are `parts` tiles and they are nearly square.
-std::pair<int64_t, int64_t> cuts(int64_t m, int64_t n, int64_t parts) {
-  int64_t down = 1;
-  for (int64_t d = 2; d <= parts; ++d) {
-    if (parts % d == 0 && m / d + n * d / parts <= m / down + n * down / parts) down = d;
+// How a product is cut into tiles for the threads, and a tile into blocks for the caches.
+struct Cuts {
+  // By rows while they are many: other ops divide by rows too, so a thread finds its own in its cache.
+  explicit Cuts(const Gemm& g) {
+    static const int64_t cache_bytes = std::clamp<int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE), 1 << 19, 1 << 21);
+    const auto element_bytes = static_cast<int64_t>(size_of(g.in));
+    const int64_t panel = kPanel<std::byte> / element_bytes;
+    const int64_t parts = ceil_div<int64_t>(thread_count(), g.batch.count);
+    int64_t across = 1;
+    for (int64_t more = 2; more <= std::min(parts, g.n / panel) && g.m * across < 192 * parts; ++more)
+      across = parts % more == 0 ? more : across;
+    height = round_up(ceil_div(g.m, parts / across), kBlockRows);
+    width = round_up(ceil_div(g.n, across), panel);
+    depth = even_piece(g.k, kMostDepth, kLine);
+    block_width = even_piece(width, cache_bytes * 3 / 8 / element_bytes / depth, panel);
+    tiles = g.batch.count * ceil_div(g.m, height) * ceil_div(g.n, width);
+    threads = std::min<int64_t>(thread_count(), tiles);
+    workspace = depth * block_width + (g.a.transposed ? kPackedRows * (depth + kLine) : 0);
   }
-  return {down, parts / down};
+
+  int64_t height, width, depth, block_width, tiles, threads, workspace;
+};
+
+template <class R>
+Scalars<R> scalars_of(const R* data, Gemm::Layout layout) {
+  return layout.transposed ? Scalars<R>{data, 1, layout.leading} : Scalars<R>{data, layout.leading, 1};
 }
 
-template <class T>
-void multiply(const Gemm& g) {
-  const auto [down, across] = cuts(g.m, g.n, ceil_div<int64_t>(thread_count(), g.batch.count));
-  const int64_t height = round_up(ceil_div(g.m, down), 4);
-  const int64_t width = round_up(ceil_div(g.n, across), 8);
-  const int64_t tile_rows = ceil_div(g.m, height);
-  const int64_t tile_columns = ceil_div(g.n, width);
-  parallel_for(
-      g.batch.count * tile_rows * tile_columns, height * width * g.k / 16, [&](int64_t begin, int64_t end) {
-        for (int64_t task = begin; task < end; ++task) {
-          const int64_t column = task % tile_columns * width;
-          const int64_t row = task / tile_columns % tile_rows * height;
-          const int64_t rows = std::min(height, g.m - row);
-          const int64_t columns = std::min(width, g.n - column);
-          int64_t at[3];
-          g.batch.locate(task / tile_columns / tile_rows, at);
-          const auto data = [&](int operand) { return static_cast<T*>(g.batch.data[operand]) + at[operand]; };
+// c = scale * sums + addend + bias, where either may be null.
+template <class R>
+struct Output {
+  R* c;
+  const R *addend, *bias;
+  int64_t stride;
+  R scale;
 
-          Matrix<T, Eigen::RowMajor> c(data(0) + row * g.n + column, rows, columns,
-                                       Eigen::OuterStride<>(g.n));
-          if (g.residual != nullptr) {
-            c = decltype(c)(static_cast<T*>(const_cast<void*>(g.residual)) + row * g.n + column, rows,
-                            columns, Eigen::OuterStride<>(g.n));
-          } else if (!g.accumulate) {
-            c.setZero();
-          }
-          if (g.bias != nullptr)
-            c.rowwise() += Eigen::RowVectorX<T>::Map(static_cast<const T*>(g.bias) + column, columns);
-          with_matrix(data(1) + row * (g.a.transposed ? 1 : g.a.leading), rows, g.k, g.a, [&](const auto& a) {
-            with_matrix(data(2) + column * (g.b.transposed ? g.b.leading : 1), g.k, columns, g.b,
-                        [&](const auto& b) { c.noalias() += static_cast<T>(g.scale) * a * b; });
-          });
-        }
-      });
+  Output from(int64_t i, int64_t j) const {
+    return {c + i * stride + j, addend != nullptr ? addend + i * stride + j : nullptr,
+            bias != nullptr ? bias + j : nullptr, stride, scale};
+  }
+
+  template <class Sums>
+  [[gnu::always_inline]] void put(int i, int j, Sums sums) const {
+    const auto read = [](const R* from) {
+      if constexpr (std::is_same_v<Sums, R>)
+        return *from;
+      else
+        return load_vector(from);
+    };
+    sums *= scale;
+    if (addend != nullptr) sums += read(addend + i * stride + j);
+    if (bias != nullptr) sums += read(bias + j);
+    std::memcpy(c + i * stride + j, &sums, sizeof(sums));
+  }
+};
+
+// At most kBlockRows rows of a, which are contiguous, against each of b's packed panels.
+template <class R>
+[[gnu::noinline]] void multiply_strip(const Output<R> out, Scalars<R> a, R* panels, int rows, int columns,
+                                      int depth) {
+  for (int j = 0; j < columns; j += kPanel<R>) {
+    const Tile<R> b{panels + j * depth, kPanel<R>};
+    if (j + kPanel<R> <= columns) {
+      multiply_rows(Scalars<R>{a.data, a.row, 1}, b, 0, rows, depth,
+                    [&](int i, int lane, Vector<R> sums) { out.put(i, j + lane, sums); });
+      continue;
+    }
+    R edge[kBlockRows][kPanel<R>];
+    multiply(Tile<R>{edge[0], kPanel<R>}, a, b, rows, depth);
+    for (int i = 0; i < rows; ++i) {
+      for (int lane = 0; lane < columns - j; ++lane) out.put(i, j + lane, edge[i][lane]);
+    }
+  }
+}
+
+template <class R>
+void apply_gelu(Tile<R> to, Tile<R> from, int rows, int columns) {
+  for (int i = 0; i < rows; ++i) {
+#pragma omp simd
+    for (int j = 0; j < columns; ++j) to[i][j] = Gelu<R>::value(from[i][j]);
+  }
+}
+
+// a [rows, depth] times b [depth, columns], into `out` and, if it is not null, `gelu`.
+template <class R>
+void multiply_block(const Output<R>& out, R* gelu, Scalars<R> a, Scalars<R> b, int64_t rows, int columns,
+                    int depth, R* workspace) {
+  const int band = b.step == 1 ? kLine : depth;  // so that b is read in the order of its memory
+  for (int k = 0; k < depth; k += band) {
+    for (int j = 0; j < columns; j += kPanel<R>) {
+      pack(Tile<R>{workspace + j * depth, kPanel<R>}.from(k), b.from(k, j), std::min(band, depth - k),
+           std::min(kPanel<R>, columns - j));
+    }
+  }
+  const Tile<R> packed_a{workspace + round_up(columns, kPanel<R>) * depth, round_up(depth, kLine) + kLine};
+  for (int64_t i = 0; i < rows; i += kBlockRows) {
+    const auto at_most = [&](int64_t most) { return static_cast<int>(std::min(most, rows - i)); };
+    if (a.step != 1 && i % kPackedRows == 0) copy(packed_a, a.from(i), at_most(kPackedRows), depth);
+    multiply_strip(out.from(i, 0), a.step == 1 ? a.from(i) : as_is(packed_a.from(i % kPackedRows)), workspace,
+                   at_most(kBlockRows), columns, depth);
+    if (gelu != nullptr)
+      apply_gelu<R>({gelu + i * out.stride, out.stride}, {out.from(i, 0).c, out.stride}, at_most(kBlockRows),
+                    columns);
+  }
+}
+
+template <class R>
+void multiply_tile(const Gemm& g, const Cuts& cuts, int64_t tile, R* workspace) {
+  const int64_t across = ceil_div(g.n, cuts.width), down = ceil_div(g.m, cuts.height);
+  const int64_t row = tile / across % down * cuts.height, first = tile % across * cuts.width;
+  const int64_t last = std::min(g.n, first + cuts.width);
+  int64_t at[3];
+  g.batch.locate(tile / across / down, at);
+  const auto data = [&](int operand) { return static_cast<R*>(g.batch.data[operand]) + at[operand]; };
+  const Output<R> begun{data(0), data(0), nullptr, g.n, static_cast<R>(g.scale)};
+  const Output<R> fresh{data(0), g.accumulate ? data(0) : static_cast<const R*>(g.residual),
+                        static_cast<const R*>(g.bias), g.n, begun.scale};
+  for (int64_t j = first; j < last; j += cuts.block_width) {
+    for (int64_t k = 0; k < g.k; k += cuts.depth) {
+      R* gelu =
+          g.gelu != nullptr && k + cuts.depth >= g.k ? static_cast<R*>(g.gelu) + row * g.n + j : nullptr;
+      multiply_block((k == 0 ? fresh : begun).from(row, j), gelu, scalars_of(data(1), g.a).from(row, k),
+                     scalars_of(data(2), g.b).from(k, j), std::min(cuts.height, g.m - row),
+                     static_cast<int>(std::min(cuts.block_width, last - j)),
+                     static_cast<int>(std::min(cuts.depth, g.k - k)), workspace);
+    }
+  }
+}
+
+template <class R>
+void multiply_all(const Gemm& g) {
+  const Cuts cuts(g);
+  auto* workspace = static_cast<R*>(g.workspace.mutable_raw());
+  const int64_t cost = cuts.tiles / cuts.threads * cuts.height * cuts.width * g.k / 16;
+  parallel_for(cuts.threads, cost, [&](int64_t begin, int64_t end) {
+    for (int64_t tile = cuts.tiles * begin / cuts.threads; tile < cuts.tiles * end / cuts.threads; ++tile)
+      multiply_tile(g, cuts, tile, workspace + begin * cuts.workspace);
+  });
 }
 
 }  // namespace
 
-void Gemm::cpu() const { in == DType::f64 ? multiply<double>(*this) : multiply<float>(*this); }
+Tensor Gemm::cpu_workspace() const {
+  const Cuts cuts(*this);
+  return Tensor::empty({cuts.threads, cuts.workspace}, in);
+}
+
+void Gemm::cpu() const { in == DType::f64 ? multiply_all<double>(*this) : multiply_all<float>(*this); }
 
 }  // namespace ft::detail

@@ -30,6 +30,13 @@ Tensor corners(const Tensor& x) { return x.select(-1, 0).select(-1, 0); }
 Tensor transposed(const Tensor& x) { return x.transpose(-1, -2); }
 Tensor as_rows(const Tensor& x) { return x.reshape({x.shape().numel(0, x.rank() - 1), x.dim(-1)}); }
 
+// cuBLASLt wants 16-bit rows that start on 16 bytes. The CPU's kernel never sees 16 bits.
+bool product_takes_gelu(const Tensor& a, const Tensor& b) {
+  if (a.dim(-1) == 0) return false;
+  if (a.device() == Device::cpu) return size_of(a.dtype()) != 2;
+  return size_of(a.dtype()) == 2 && is_dense(a) && is_dense(transposed(b)) && (b.dim(0) | b.dim(1)) % 8 == 0;
+}
+
 Tensor empty_product(const Tensor& a, const Tensor& b) {
   Shape shape =
       broadcast_shapes("matmul", a.shape().without(-1).without(-1), b.shape().without(-1).without(-1));
@@ -57,8 +64,9 @@ void linear_backward(Backward& pass, const Tensor& dy) {
   gemm(as_rows(dy), pass.saved("weight"), {as_rows(dx), accumulate});
 }
 
-// The checked product of linear().
-Tensor project(const char* op, const Var& x, const Var& weight, const Var& bias, const Var& residual) {
+// The checked product of linear(), and its GELU if that is asked for.
+Tensor project(const char* op, const Var& x, const Var& weight, const Var& bias, const Var& residual,
+               Tensor* gelu = nullptr) {
   require_alike(op, x.value(), weight.value());
   require(x.rank() >= 1 && weight.rank() == 2 && x.dim(-1) == weight.dim(1), op,
           ": expected x [..., in] and weight [out, in], got ", x.shape(), " and ", weight.shape());
@@ -69,8 +77,9 @@ Tensor project(const char* op, const Var& x, const Var& weight, const Var& bias,
     require(addend.shape() == shape, op, ": the ", name, " is ", addend.shape(), ", but must be ", shape);
     return addend.rank() == 1 && shape == Shape{weight.dim(0)} ? addend.value() : as_rows(addend.value());
   };
-  gemm(as_rows(x.value()), transposed(weight.value()), {as_rows(y)},
-       {1, checked("bias", bias, {weight.dim(0)}), checked("residual", residual, y.shape())});
+  GemmExtras extras{1, checked("bias", bias, {weight.dim(0)}), checked("residual", residual, y.shape())};
+  if (gelu != nullptr) extras.gelu = as_rows(*gelu = Tensor::like(y));
+  gemm(as_rows(x.value()), transposed(weight.value()), {as_rows(y)}, extras);
   return y;
 }
 
@@ -80,6 +89,10 @@ void detail::gemm(const Tensor& a, const Tensor& b, const GradTarget& c, const G
   const Device device = a.device();
   const auto optional = [](const Tensor& x, const auto& convert) { return x.defined() ? convert(x) : x; };
   if (c.tensor.numel() == 0) return;
+  if (extras.gelu.defined() && !product_takes_gelu(a, b)) {
+    gemm(a, b, c, {extras.scale, extras.bias, extras.residual});
+    return void(map_into(extras.gelu, Activation<Gelu>(), c.tensor));
+  }
   if (a.dim(-1) == 0) {
     c.put(extras.bias.defined() ? extras.bias : Tensor::zeros({}, a.dtype(), device));
     return extras.residual.defined() ? c.tensor.add_from(extras.residual) : void();
@@ -97,10 +110,23 @@ void detail::gemm(const Tensor& a, const Tensor& b, const GradTarget& c, const G
   const Tensor bias = optional(extras.bias, dense), residual = optional(extras.residual, dense);
   const std::array firsts{corners(operands[0]), corners(operands[1])};
   count_flops(2 * static_cast<double>(c.tensor.numel()) * static_cast<double>(a.dim(-1)));
-  run(device, Gemm{Walk(corners(c.tensor), firsts), a.dim(-2), b.dim(-1), a.dim(-1), a_layout, b_layout,
-                   a.dtype(), c.tensor.dtype(), extras.scale, c.accumulate,
-                   bias.defined() ? bias.raw() : nullptr, residual.defined() ? residual.raw() : nullptr,
-                   Tensor::empty({device == Device::cuda ? kGpuWorkspaceBytes : 0}, DType::boolean, device)});
+  const auto address = [](const Tensor& x) { return x.defined() ? x.raw() : nullptr; };
+  Gemm kernel{Walk(corners(c.tensor), firsts),
+              a.dim(-2),
+              b.dim(-1),
+              a.dim(-1),
+              a_layout,
+              b_layout,
+              a.dtype(),
+              c.tensor.dtype(),
+              extras.scale,
+              c.accumulate,
+              address(bias),
+              address(residual),
+              extras.gelu.defined() ? extras.gelu.mutable_raw() : nullptr};
+  kernel.workspace = device == Device::cpu ? kernel.cpu_workspace()
+                                           : Tensor::empty({kGpuWorkspaceBytes}, DType::boolean, device);
+  run(device, kernel);
 }
 
 // da = dy b^T, and db = a^T dy.
@@ -127,7 +153,8 @@ Var linear(const Var& x, const Var& weight, const Var& bias, const Var& residual
 }
 
 Var linear_gelu(const Var& x, const Var& weight, const Var& bias) {
-  const Tensor z = project("linear_gelu", x, weight, bias, {});
+  Tensor y;
+  const Tensor z = project("linear_gelu", x, weight, bias, {}, &y);
   const auto derivative = [](Backward& pass) {
     const Tensor dy = as_rows(dense(pass.output_grad())), dz = Tensor::like(dy);
     dispatch_floating(dy.dtype(), [&]<class T>() {
@@ -136,8 +163,8 @@ Var linear_gelu(const Var& x, const Var& weight, const Var& bias) {
     });
     linear_backward(pass, dz);
   };
-  return record("linear_gelu", {x, weight, bias}, map(Activation<Gelu>(), z),
-                {{"x", x.value()}, {"weight", weight.value()}, {"z", z}}, derivative);
+  return record("linear_gelu", {x, weight, bias}, y, {{"x", x.value()}, {"weight", weight.value()}, {"z", z}},
+                derivative);
 }
 
 }  // namespace ft

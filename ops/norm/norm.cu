@@ -9,8 +9,10 @@ using namespace gpu;
 
 constexpr int kWarps = 8;
 
-// A warp takes row after row into its registers, kPacks accesses to a lane, and keeps its columns' sums
-// there.
+__device__ void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// A warp takes row after row, from the last, into its registers, kPacks accesses to a lane, and keeps its
+// columns' sums there.
 template <class T, int kPacks>
 __global__ void __launch_bounds__(32 * kWarps, kPacks < 4 ? 2 : 1)
     short_rows_kernel(ShortRowsBackward<T> kernel) {
@@ -23,12 +25,19 @@ __global__ void __launch_bounds__(32 * kWarps, kPacks < 4 ? 2 : 1)
     });
   };
   float dweight[kPacks][V] = {}, dbias[kPacks][V] = {};
-  for (int64_t row = global_thread() / 32; row < kernel.rows; row += gridDim.x * kWarps) {
+  const int step = gridDim.x * kWarps;
+  for (int64_t row = kernel.rows - 1 - global_thread() / 32; row >= 0; row -= step) {
     const int64_t at = row * width;
     Pack<T, V> x[kPacks], dy[kPacks], dx[kPacks] = {};
     each_pack([&](int p, int column) {
       x[p] = load<V>(f.x + at + column), dy[p] = load<V>(f.dy + at + column);
       if (f.accumulate) dx[p] = load<V>(f.dx + at + column);
+    });
+    each_pack([&](int, int column) {  // the next row is on its way while this one is reduced
+      const int64_t next = at - int64_t{step} * width + column;
+      if (next < 0) return;
+      prefetch(f.x + next), prefetch(f.dy + next);
+      if (f.accumulate) prefetch(f.dx + next);
     });
     const float mean = f.moments[2 * row], rstd = f.moments[2 * row + 1];
     float along_z = 0, shift = 0;

@@ -8,7 +8,7 @@ namespace ft::detail {
 // 256 threads: x across the columns, V each, and y down the run's rows.
 template <int V, class Term>
 __global__ void partial_sums_kernel(PartialSums<Term> sums, unsigned column_blocks) {
-  const int64_t task = blockIdx.x / column_blocks;
+  const int64_t task = gpu::block_from_last() / column_blocks;
   const int64_t column = (int64_t{blockIdx.x % column_blocks} * blockDim.x + threadIdx.x) * V;
   const int64_t last = column < sums.inner ? sums.last_row(task) : 0;
   float totals[V] = {};
@@ -47,7 +47,8 @@ void PartialSums<Term>::cuda() const {
   const bool wide = inner % kWide == 0;
   const int64_t packs = wide ? inner / kWide : inner;
   unsigned across = 1;
-  while (across < 16 && across < packs) across *= 2;
+  const unsigned widest = outer * runs * packs < 2048 ? 2 : 16;  // a small sum is spread over more blocks
+  while (across < widest && across < packs) across *= 2;
   const int64_t column_blocks = ceil_div(packs, across);
   gpu::launch(wide ? partial_sums_kernel<kWide, Term> : partial_sums_kernel<1, Term>,
               {outer * runs * column_blocks, dim3(across, 256 / across)}, *this, unsigned(column_blocks));

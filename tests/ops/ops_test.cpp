@@ -1,4 +1,6 @@
 // One table of cases drives the gradient check, and the parity of every dtype and device with f64.
+#include <numeric>
+
 #include "support.h"
 
 using namespace test;
@@ -202,6 +204,36 @@ void check_values(const Var& y, const std::vector<double>& expected) {
 }
 
 }  // namespace
+
+// The f64 results that other tests trust come from the same kernel.
+TEST_CASE("the CPU's matrix product equals three loops, on random sizes, orders and thread counts") {
+  const int threads = thread_count();
+  Dice dice(8);
+  for (int trial = 0; trial < 60; ++trial) {
+    std::array sizes{dice.between(1, 40), dice.between(1, 70), dice.between(1, 70)};
+    for (int more = 0; more < 2; ++more)
+      sizes[dice.between(0, 2)] = dice.between(1, trial % 4 == 0 ? 900 : 200);
+    const int64_t m = sizes[0], n = sizes[1], k = sizes[2];
+    const DType dtype = dice.pick({DType::f32, DType::f64});
+    const auto draw = [&](int64_t rows, int64_t columns) {  // small integers, whose sums are exact
+      if (dice.one_in(2))
+        return random::integers({columns, rows + 1}, 7).to(dtype).transpose(0, 1).slice(0, 1, rows + 1);
+      return random::integers({rows, columns + 1}, 7).to(dtype).slice(1, 1, columns + 1);
+    };
+    const Tensor x = draw(m, k), w = draw(n, k), bias = draw(1, n).select(0, 0), residual = draw(m, n);
+    set_thread_count(dice.between(1, 6));
+    INFO(m, " x ", k, " x ", n, " on ", thread_count());
+    const auto xs = x.to_vector<double>(), ws = w.to_vector<double>();
+    auto expected = (Var(residual) + bias).value().to_vector<double>();
+    for (int64_t at = 0; at < m * n; ++at)
+      expected[at] = std::inner_product(&xs[at / n * k], &xs[at / n * k] + k, &ws[at % n * k], expected[at]);
+    CHECK(largest_difference(linear(x, w, bias, residual).value().to_vector<double>(), expected) == 0);
+    const Var small = (Var(x) - 3) / 16;
+    CHECK(largest_difference(linear_gelu(small, w).value().to_vector<double>(),
+                             gelu(linear(small, w)).value().to_vector<double>()) < 1e-5);
+  }
+  set_thread_count(threads);
+}
 
 TEST_CASE("every op passes the gradient check") {
   for (const Case& c : small_cases()) {

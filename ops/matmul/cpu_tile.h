@@ -1,0 +1,184 @@
+// The vocabulary of the CPU's matrix product and attention: tiles, a copy that transposes in registers, and
+// one register-blocked product. It is written with the compiler's vector types, so one source serves AVX-512,
+// AVX2, SSE and NEON.
+#pragma once
+
+#include <utility>
+
+#include "flashtape/core/kernel.h"
+
+namespace ft::detail::cpu {
+
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64;
+#elif defined(__AVX__)
+constexpr int kVectorBytes = 32;
+#else
+constexpr int kVectorBytes = 16;
+#endif
+
+// x 2 vectors of accumulators: half of 32 registers, or three quarters of 16.
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr int kBlockRows = 8;
+#else
+constexpr int kBlockRows = 6;
+#endif
+
+template <class R>
+struct VectorOf {
+  typedef R Type __attribute__((vector_size(kVectorBytes), may_alias, aligned(alignof(R))));  // NOLINT
+};
+template <class R>
+using Vector = typename VectorOf<std::remove_const_t<R>>::Type;
+template <class R>
+constexpr int kWidth = kVectorBytes / sizeof(R);
+// The columns that the product computes at a time.
+template <class R>
+constexpr int kPanel = 2 * kWidth<R>;
+
+template <class R>
+[[gnu::always_inline]] inline Vector<R> load_vector(const R* from) {
+  return *reinterpret_cast<const Vector<R>*>(from);
+}
+template <class R>
+[[gnu::always_inline]] inline void store_vector(R* to, Vector<R> vector) {
+  *reinterpret_cast<Vector<R>*>(to) = vector;
+}
+
+// Contiguous rows.
+template <class R>
+struct Tile {
+  R* data;
+  int64_t stride;
+
+  R* operator[](int64_t row) const { return data + row * stride; }
+  Tile from(int64_t row, int64_t column = 0) const { return {(*this)[row] + column, stride}; }
+};
+
+// A matrix with any strides.
+template <class R>
+struct Scalars {
+  const R* data;
+  int64_t row, step;
+
+  R operator()(int64_t i, int64_t j) const { return data[i * row + j * step]; }
+  Scalars from(int64_t i, int64_t j = 0) const { return {data + i * row + j * step, row, step}; }
+  Scalars transposed() const { return {data, step, row}; }
+};
+
+template <class R>
+Scalars<R> as_is(Tile<R> tile) {
+  return {tile.data, tile.stride, 1};
+}
+
+template <class R>
+Scalars<R> transposed(Tile<R> tile) {
+  return {tile.data, 1, tile.stride};
+}
+
+// Transposes a square of vectors, by swapping its off-diagonal blocks of each size in turn.
+template <class R, int kSize, size_t... J>
+[[gnu::always_inline]] inline void swap_blocks(Vector<R>* rows, std::index_sequence<J...> lanes) {
+  constexpr int kCount = sizeof...(J);
+#pragma GCC unroll 16
+  for (int i = 0; i < kCount; ++i) {
+    if ((i & kSize) != 0) continue;
+    const Vector<R> upper = rows[i], lower = rows[i + kSize];
+    rows[i] = __builtin_shufflevector(upper, lower, ((J & kSize) != 0 ? kCount + J - kSize : J)...);
+    rows[i + kSize] = __builtin_shufflevector(upper, lower, ((J & kSize) != 0 ? kCount + J : J + kSize)...);
+  }
+  if constexpr (kSize > 1) swap_blocks<R, kSize / 2>(rows, lanes);
+}
+
+// The part of copy() that is whole vectors, or whole squares of them. Returns its rows and columns. The rows
+// that it reads are short and far apart, so it asks for them ahead of time itself.
+template <class R>
+std::pair<int, int> copy_vectors(Tile<R> to, Scalars<R> from, int rows, int columns, R scale) {
+  constexpr int kSide = kWidth<R>, kAhead = 16;
+  columns -= columns % kSide;
+  if (from.step == 1) {
+    for (int i = 0; i < rows; ++i) {
+      for (int j = 0; j < columns; j += kSide) {
+        if (i + kAhead < rows) __builtin_prefetch(from.from(i + kAhead, j).data);
+        store_vector(to[i] + j, load_vector(from.from(i, j).data) * scale);
+      }
+    }
+    return {rows, columns};
+  }
+  rows = from.row == 1 ? rows - rows % kSide : 0;
+  for (int j = 0; j < columns; j += kSide) {
+    const int64_t ahead = j + kSide < columns ? kSide * from.step : 0;
+    for (int i = 0; i < rows; i += kSide) {
+      Vector<R> square[kSide];
+#pragma GCC unroll 16
+      for (int r = 0; r < kSide; ++r) {
+        __builtin_prefetch(from.from(i, j + r).data + ahead, 0, 2);
+        square[r] = load_vector(from.from(i, j + r).data);
+      }
+      swap_blocks<R, kSide / 2>(square, std::make_index_sequence<kSide>());
+#pragma GCC unroll 16
+      for (int r = 0; r < kSide; ++r) store_vector(to[i + r] + j, square[r] * scale);
+    }
+  }
+  return {rows, columns};
+}
+
+// to[i][j] = scale * from(i, j).
+template <class To, class From>
+[[gnu::noinline]] void copy(Tile<To> to, Scalars<From> from, int rows, int columns, Real<To> scale = 1) {
+  std::pair done{0, 0};
+  if constexpr (std::is_same_v<To, From>) done = copy_vectors(to, from, rows, columns, scale);
+  for (int i = done.second == columns ? done.first : 0; i < rows; ++i) {
+    To* __restrict out = to[i];
+    const From* in = from.from(i).data;
+    for (int j = i < done.first ? done.second : 0; j < columns; ++j)
+      out[j] = narrow<To>(widen(in[j * from.step]) * scale);
+  }
+}
+
+// The same, with zeros from `columns` to the end of their last panel.
+template <class R, class From>
+void pack(Tile<R> to, Scalars<From> from, int rows, int columns, Real<R> scale = 1) {
+  copy(to, from, rows, columns, scale);
+  const int padded = round_up(columns, kPanel<R>);
+  for (int i = 0; i < rows && padded > columns; ++i) std::fill(to[i] + columns, to[i] + padded, R{0});
+}
+
+// a [rows, depth] times b [depth, panel]. kRows x one panel of sums stay in registers while a and b stream
+// past, and each runs in the order of its depth. Calls finish(row, column, vector of sums) with the result.
+template <int kRows = kBlockRows, class R, class Finish>
+[[gnu::always_inline]] inline void multiply_rows(Scalars<R> a, Tile<R> b, int row, int rows, int depth,
+                                                 const Finish& finish) {
+  for (; row + kRows <= rows; row += kRows) {
+    const Scalars<R> block = a.from(row);
+    Vector<R> sums[kRows][2] = {};
+#pragma GCC unroll 2
+    for (int k = 0; k < depth; ++k) {
+      const Vector<R> left = load_vector(b[k]), right = load_vector(b[k] + kWidth<R>);
+#pragma GCC unroll 16
+      for (int r = 0; r < kRows; ++r) sums[r][0] += block(r, k) * left, sums[r][1] += block(r, k) * right;
+    }
+#pragma GCC unroll 16
+    for (int r = 0; r < kRows; ++r) finish(row + r, 0, sums[r][0]), finish(row + r, kWidth<R>, sums[r][1]);
+  }
+  if constexpr (kRows > 1) multiply_rows<(kRows > 4 ? 4 : kRows / 2)>(a, b, row, rows, depth, finish);
+}
+
+// c = a b.
+template <class R>
+[[gnu::noinline]] void multiply(Tile<R> c, Scalars<R> a, Tile<R> b, int rows, int depth) {
+  multiply_rows(a, b, 0, rows, depth, [=](int i, int j, Vector<R> sums) { store_vector(c[i] + j, sums); });
+}
+
+// c = c * factors + a b, with a factor for each column; or with none, c += a b.
+template <class R>
+[[gnu::noinline]] void multiply_add(Tile<R> c, Scalars<R> a, Tile<R> b, int rows, int depth,
+                                    const R* factors = nullptr) {
+  const auto factor = [&](int j) { return factors == nullptr ? Vector<R>{} + 1 : load_vector(factors + j); };
+  multiply_rows(a, b, 0, rows, depth,
+                [=, left = factor(0), right = factor(kWidth<R>)](int i, int j, Vector<R> sums) {
+                  store_vector(c[i] + j, load_vector(c[i] + j) * (j == 0 ? left : right) + sums);
+                });
+}
+
+}  // namespace ft::detail::cpu
