@@ -2,6 +2,9 @@
 # builds one from a repository (-DFLASHTAPE_REPOSITORY=URL).
 cmake_minimum_required(VERSION 3.25)
 project(flashtape_examples LANGUAGES CXX)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
 
 if(FLASHTAPE_REPOSITORY)
   include(FetchContent)
@@ -13,3 +16,31 @@ endif()
 
 add_executable(train_gpt train_gpt.cpp)
 target_link_libraries(train_gpt PRIVATE flashtape::flashtape)
+
+# The programs of docs/lessons. Each checks what its lesson claims, and ctest runs them all.
+enable_testing()
+function(add_lesson source)
+  cmake_path(GET source STEM name)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE flashtape::flashtape)
+  target_compile_options(${name} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>)
+  add_test(NAME ${name} COMMAND ${name})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 30 SKIP_RETURN_CODE 77)
+endfunction()
+
+# Lesson 6 has a kernel of its own. The target exists if Flashtape was built with CUDA.
+if(TARGET CUDA::cudart_static)
+  if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+    set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
+  endif()
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+  endif()
+  enable_language(CUDA)
+  if(NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION)  # CMake 3.25.1 does not know that nvcc has C++20
+    set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+    set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+  endif()
+  set(CMAKE_CUDA_STANDARD 20)
+  add_lesson(6_gpu_ladder.cu)
+endif()
