@@ -23,13 +23,17 @@ function(add_lesson source)
   cmake_path(GET source STEM name)
   add_executable(${name} ${source})
   target_link_libraries(${name} PRIVATE flashtape::flashtape)
-  target_compile_options(${name} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>)
+  target_compile_options(${name} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
   add_test(NAME ${name} COMMAND ${name})
   set_tests_properties(${name} PROPERTIES TIMEOUT 30 SKIP_RETURN_CODE 77)
 endfunction()
 
-# Lesson 6 has a kernel of its own. The target exists if Flashtape was built with CUDA.
-if(TARGET CUDA::cudart_static)
+foreach(lesson 1_tape 2_quadratic 3_online_softmax 4_tiling 5_backward 7_own_model)
+  add_lesson(${lesson}.cpp)
+endforeach()
+
+# Lesson 6 has a kernel of its own. An installed Flashtape that was built with CUDA has found the toolkit.
+if(CUDAToolkit_FOUND AND CUDAToolkit_NVCC_EXECUTABLE)
   if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
     set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
   endif()

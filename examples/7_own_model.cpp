@@ -1,0 +1,126 @@
+// Lesson 7: an op of our own, inside an encoder-decoder of our own, which learns to reverse digits.
+#include <string>
+
+#include "lesson.h"
+
+// y = max(x, 0)^2, so dx = 2 max(x, 0) dy. Saves max(x, 0).
+ft::Var squared_relu(const ft::Var& x) {
+  const ft::Var r = ft::relu(x.value());  // value() is a constant, so these ops record nothing
+  return ft::record("squared_relu", {x}, (r * r).value(), {{"r", r.value()}}, [](ft::Backward& pass) {
+    pass.add_grad(0, (2 * pass.saved("r") * pass.output_grad()).value());
+  });
+}
+
+constexpr int kDigits = 10, kStart = kDigits, kLength = 8, kWidth = 32, kHeads = 4;
+
+struct Attention {
+  Attention(ft::Parameters& all, const std::string& name)
+      : norm(all, name + ".norm", kWidth),
+        q(all, name + ".q", kWidth, kWidth),
+        k(all, name + ".k", kWidth, kWidth),
+        v(all, name + ".v", kWidth, kWidth),
+        out(all, name + ".out", kWidth, kWidth) {}
+
+  // x [B, Tq, C] asks. `memory` [B, Tk, C] answers, or without one, x itself.
+  ft::Var operator()(const ft::Var& x, ft::Causal causal, const ft::Var& memory = {}) const {
+    const auto heads = [](const ft::Var& y) { return ft::reshape(y, {y.dim(0), y.dim(1), kHeads, -1}); };
+    const ft::Var asking = norm(x), answering = memory.defined() ? memory : asking;
+    const ft::Var o =
+        ft::attention(heads(q(asking)), heads(k(answering)), heads(v(answering)), {.causal = causal});
+    return x + out(ft::reshape(o, x.shape()));
+  }
+
+  ft::Norm norm;
+  ft::Linear q, k, v, out;
+};
+
+struct Mlp {
+  Mlp(ft::Parameters& all, const std::string& name)
+      : norm(all, name + ".norm", kWidth),
+        up(all, name + ".up", kWidth, 2 * kWidth),
+        down(all, name + ".down", 2 * kWidth, kWidth) {}
+
+  ft::Var operator()(const ft::Var& x) const { return x + down(squared_relu(up(norm(x)))); }
+
+  ft::Norm norm;
+  ft::Linear up, down;
+};
+
+struct Reverser {
+  ft::Parameters all;  // first, since the other members add to it
+  ft::Var tokens = all.add("tokens", ft::random::normal({kDigits + 1, kWidth}, 0.1));
+  ft::Var positions = all.add("positions", ft::random::normal({kLength, kWidth}, 0.1));
+  Attention encoder_self{all, "encoder.self"}, decoder_self{all, "decoder.self"}, cross{all, "decoder.cross"};
+  Mlp encoder_mlp{all, "encoder.mlp"}, decoder_mlp{all, "decoder.mlp"};
+  ft::Norm encoder_norm{all, "encoder.norm", kWidth}, decoder_norm{all, "decoder.norm", kWidth};
+  ft::Linear head{all, "head", kWidth, kDigits};
+
+  ft::Var embed(const ft::Tensor& ids) const {
+    return ft::embedding(tokens, ids) + ft::slice(positions, 0, 0, ids.dim(1));
+  }
+  ft::Var encode(const ft::Tensor& source) const {
+    return encoder_norm(encoder_mlp(encoder_self(embed(source), ft::Causal::none)));
+  }
+  // The logits [B, T, digits] of what follows each of the tokens `so_far` [B, T].
+  ft::Var decode(const ft::Tensor& so_far, const ft::Var& memory) const {
+    const ft::Var x = decoder_self(embed(so_far), ft::Causal::bottom_right);
+    return head(decoder_norm(decoder_mlp(cross(x, ft::Causal::none, memory))));
+  }
+};
+
+// [B, 1 + length]: the start token, and then each row of `source` backwards.
+ft::Tensor answer_to(const ft::Tensor& source) {
+  const ft::Tensor answer = ft::Tensor::full({source.dim(0), 1 + kLength}, kStart, ft::DType::i32);
+  for (int t = 0; t < kLength; ++t) answer.select(1, kLength - t).copy_from(source.select(1, t));
+  return answer;
+}
+
+// The model's own answer: it takes its likeliest digit each time, and reads that back.
+ft::Tensor generate(const Reverser& model, const ft::Tensor& source) {
+  const ft::Tensor answer = ft::Tensor::full({source.dim(0), 1 + kLength}, kStart, ft::DType::i32);
+  const ft::Var memory = model.encode(source);
+  for (int t = 1; t <= kLength; ++t) {
+    const std::vector<float> logits =
+        model.decode(answer.slice(1, 0, t), memory).value().select(1, t - 1).to_vector();
+    for (int b = 0; b < source.dim(0); ++b) {
+      const float* row = &logits[b * kDigits];
+      answer.select(0, b).select(0, t).fill(std::max_element(row, row + kDigits) - row);
+    }
+  }
+  return answer;
+}
+
+std::string digits(const ft::Tensor& rows, int row) {
+  std::string text;
+  for (const int id : rows.select(0, row).to_vector<int32_t>())
+    text += id == kStart ? "" : std::to_string(id);
+  return text;
+}
+
+void lesson() {
+  ft::check_gradients([](const std::vector<ft::Var>& in) { return squared_relu(in[0]); },
+                      {ft::random::normal({4, 5})});
+  std::puts("ok: squared_relu passes the gradient checker");  // or it would have thrown
+
+  const Reverser model;
+  ft::AdamW optimizer(model.all, {.learning_rate = 3e-3});
+  for (int step = 1; step <= 300; ++step) {
+    const ft::Tensor source = ft::random::integers({32, kLength}, kDigits), answer = answer_to(source);
+    ft::Tape tape;
+    const ft::Var logits = model.decode(answer.slice(1, 0, kLength), model.encode(source));
+    const ft::Var loss = ft::cross_entropy(logits, answer.slice(1, 1, 1 + kLength));
+    tape.backward(loss);
+    optimizer.step();
+    if (step == 1 || step % 100 == 0) std::printf("step %3d  loss %.3f\n", step, loss.item());
+  }
+
+  const ft::Tensor source = ft::random::integers({200, kLength}, kDigits);
+  const ft::Tensor got = generate(model, source), wanted = answer_to(source);
+  int right = 0;
+  for (int b = 0; b < source.dim(0); ++b) right += digits(got, b) == digits(wanted, b);
+  std::printf("%s -> %s\n%d of 200 new sequences reversed\n", digits(source, 0).c_str(),
+              digits(got, 0).c_str(), right);
+  check(right >= 196, "the model has learned to reverse");
+}
+
+int main() { return run_lesson(lesson); }
