@@ -22,10 +22,11 @@ class SavedLister {
       const bool costs =
           x.defined() && x.storage()->role() == Role::saved && seen_.insert(x.storage().get()).second;
       total += costs ? x.storage()->bytes : 0;
-      lines.push_back(join(kept.name(), " ", x.shape(),
-                           costs         ? " " + memory::format_bytes(x.storage()->bytes)
-                           : x.defined() ? ""
-                                         : " rebuilt"));
+      std::string& line =
+          lines.emplace_back(join(kept.name(), " ", x.shape(), x.defined() ? "" : " rebuilt"));
+      if (costs)
+        line += join(static_cast<size_t>(x.bytes()) < x.storage()->bytes ? " within " : " ",
+                     memory::format_bytes(x.storage()->bytes));
     }
     return lines;
   }
@@ -49,12 +50,14 @@ std::ostream& operator<<(std::ostream& out, const Tape& tape) {
   SavedLister list;
   std::ostringstream text;
   text << std::left;
+  int scope_width = 0;
+  for (const Tape::Node& node : tape.nodes_) scope_width = std::max<int>(scope_width, node.scope->size());
   for (int index = 0; const Tape::Node& node : tape.nodes_) {
     std::string shapes, saved;
     for (int output = 0; output < node.output_count; ++output)
       shapes += join(tape.slots_[node.first_output + output].shape, " ");
     for (const std::string& line : list(node.saved)) saved += (saved.empty() ? "saves " : ", ") + line;
-    text << std::setw(5) << index++ << std::setw(22) << *node.scope + " " << std::setw(21)
+    text << std::setw(5) << index++ << std::setw(scope_width + 2) << *node.scope << std::setw(21)
          << join(node.op, " ") << std::setw(saved.empty() ? 0 : 20) << shapes << saved << '\n';
   }
   return out << text.str() << tape.nodes_.size() << " ops, which keep " << memory::format_bytes(list.total)

@@ -1,12 +1,5 @@
-# The demo trains on the project's own source, which is built into the program.
-file(GLOB demo_sources CONFIGURE_DEPENDS
-  ${PROJECT_SOURCE_DIR}/autograd/*.cpp ${PROJECT_SOURCE_DIR}/models/*.cpp ${PROJECT_SOURCE_DIR}/ops/*/*.cpp)
-add_custom_command(OUTPUT demo_text.cpp DEPENDS ${demo_sources} ${PROJECT_SOURCE_DIR}/cmake/embed_text.cmake
-  COMMAND ${CMAKE_COMMAND} "-DFILES=${demo_sources}" -DOUTPUT=demo_text.cpp -P ${PROJECT_SOURCE_DIR}/cmake/embed_text.cmake
-  VERBATIM)
-
 add_executable(flashtape_program main.cpp attend.cpp bench.cpp compare.cpp context.cpp demo.cpp output.cpp
-  plan.cpp tokenize.cpp train.cpp use_model.cpp ${CMAKE_CURRENT_BINARY_DIR}/demo_text.cpp)
+  plan.cpp tokenize.cpp train.cpp use_model.cpp)
 set_target_properties(flashtape_program PROPERTIES
   OUTPUT_NAME flashtape RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 flashtape_compile_options(flashtape_program)
@@ -15,3 +8,8 @@ target_compile_definitions(flashtape_program PRIVATE FLASHTAPE_VERSION="${PROJEC
 flashtape_use_libraries(flashtape_program cli11 fmt json)
 target_link_libraries(flashtape_program PRIVATE flashtape)
 install(TARGETS flashtape_program)
+
+# The demo trains on the project's own source, which is built into the program.
+file(GLOB demo_sources CONFIGURE_DEPENDS
+  ${PROJECT_SOURCE_DIR}/autograd/*.cpp ${PROJECT_SOURCE_DIR}/models/*.cpp ${PROJECT_SOURCE_DIR}/ops/*/*.cpp)
+flashtape_embed_text(flashtape_program ft::cli demo_text ${demo_sources})

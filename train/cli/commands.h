@@ -28,7 +28,7 @@ struct Arguments {
 
   // compare, plan and bench
   std::vector<std::string> backends, recomputes;
-  std::string budget, dot, trace;
+  std::string report, svg, csv, budget, dot, trace;
   bool tape = false, profile = false;
   std::vector<int> lengths;
   std::vector<int> dims{64, 128};

@@ -1,3 +1,6 @@
+#include <set>
+
+#include "flashtape/models/files/files.h"
 #include "flashtape/train/cli/commands.h"
 #include "flashtape/train/cli/output.h"
 
@@ -6,26 +9,37 @@ namespace {
 
 using memory::format_bytes;
 
-constexpr const char* kColumns = "{:>7}  {:<13} {:>10} {:>11} {:>10} {:>10} {:>10} {:>11} {:>10}";
+constexpr const char* kColumns = "{:>7}  {:<16} {:>10} {:>11} {:>10} {:>10} {:>10} {:>11} {:>10}";
 
-std::string label_of(const ComparisonRow& row) {
-  return std::string(name_of(row.attention)) +
-         (row.recompute == Recompute::none ? "" : fmt::format("+{}", name_of(row.recompute)));
+using Writer = std::string (*)(const Comparison&);
+
+// The files that were asked for. Each is tried now, so that no measurement is lost to a bad path.
+std::vector<std::pair<std::string, Writer>> checked_outputs(const Arguments& args) {
+  std::vector<std::pair<std::string, Writer>> outputs{
+      {args.report, to_html}, {args.svg, [](const Comparison& c) { return to_svg(c); }}, {args.csv, to_csv}};
+  std::erase_if(outputs, [](const auto& output) { return output.first.empty(); });
+  std::set<detail::Path> seen;
+  for (const auto& [path, writer] : outputs) {
+    const detail::AtomicFile trial(path);
+    require(seen.insert(weakly_canonical(absolute(detail::Path(path)))).second, "cannot write ", path,
+            " twice: each output needs a file of its own");
+  }
+  return outputs;
 }
 
 void print_row(const ComparisonRow& row) {
   if (!row.step)
-    return print_line(fmt::format("{:>7}  {:<13} out of memory: it would take {}", row.context, label_of(row),
+    return print_line(fmt::format("{:>7}  {:<16} out of memory: it would take {}", row.context, name_of(row),
                                   format_bytes(row.planned_peak_bytes)));
   const StepMeasurement& s = *row.step;
-  print_line(fmt::format(kColumns, row.context, label_of(row), format_bytes(s.attention_saved_bytes),
+  print_line(fmt::format(kColumns, row.context, name_of(row), format_bytes(s.attention_saved_bytes),
                          format_bytes(s.saved_bytes - s.attention_saved_bytes), format_bytes(s.logit_bytes),
                          format_bytes(s.model_bytes), format_bytes(s.peak_bytes),
                          fmt::format("{:.1f} ms", s.step_ms),
                          row.gradient_difference ? fmt::format("{:.1e}", *row.gradient_difference) : ""));
 }
 
-void print_conclusion(const std::vector<ComparisonRow>& rows) {
+void print_conclusion(const Comparison& comparison) {
   print_line(
       "\nattention saved   what attention keeps for backward beyond q, k, v and o: two numbers a row when\n"
       "                  fused, and every probability when not\n"
@@ -34,29 +48,15 @@ void print_conclusion(const std::vector<ComparisonRow>& rows) {
       "model             parameters, their gradients and the optimiser's state\n"
       "peak              measured; it also has backward's temporaries, so it is not the sum\n"
       "gradient diff.    the largest, against the first row of that context");
-  std::vector<std::string> lines;
-  const auto ratio = [](size_t a, size_t b) { return static_cast<double>(a) / static_cast<double>(b); };
-  for (const ComparisonRow& a : rows) {
-    for (const ComparisonRow& b : rows) {
-      const bool twins = a.context == b.context && a.recompute == b.recompute &&
-                         a.attention == Backend::unfused && b.attention == Backend::fused;
-      if (!twins || !a.step || !b.step || b.step->attention_saved_bytes == 0 ||
-          a.recompute != rows[0].recompute)
-        continue;
-      lines.push_back(
-          fmt::format("At context {}, unfused attention keeps {:.0f} times as much, and the whole step takes "
-                      "{:.1f} times the memory.",
-                      a.context, ratio(a.step->attention_saved_bytes, b.step->attention_saved_bytes),
-                      ratio(a.step->peak_bytes, b.step->peak_bytes)));
-    }
-  }
-  if (!lines.empty()) print_line("\n" + lines.front() + (lines.size() > 1 ? "\n" + lines.back() : ""));
+  const char* gap = "\n";
+  for (const std::string& finding : comparison.findings()) print_line(std::exchange(gap, "") + finding);
 }
 
 }  // namespace
 
 int compare(const Context& context) {
   const Arguments& args = context.args;
+  const auto outputs = checked_outputs(args);
   Comparison comparison{.setup = context.step_setup("tiny")};
   StepSetup& setup = comparison.setup;
   setup.training.batch = context.settings.batch.value_or(1);
@@ -72,10 +72,8 @@ int compare(const Context& context) {
     comparison.data_names = *context.settings.data;
   }
 
-  print_note(fmt::format(
-      "Training steps at batch {} in {}: {} layers, {} heads, width {}\nDevice: {}; memory limit {}\n",
-      setup.training.batch, name_of(setup.dtype), setup.model.layers, setup.model.heads, setup.model.width,
-      describe(setup.device), format_bytes(memory::limit(setup.device))));
+  print_note(fmt::format("Training steps: {}\nDevice: {}; memory limit {}\n", comparison.describe_model(),
+                         describe(setup.device), format_bytes(memory::limit(setup.device))));
   if (!args.json) {
     print_line(fmt::format(kColumns, "", "", "attention", "other", "", "", "", "", "gradient"));
     print_line(fmt::format(kColumns, "context", "attention", "saved", "saved", "logits", "model", "peak",
@@ -83,10 +81,14 @@ int compare(const Context& context) {
   }
   comparison.run(
       [](const ComparisonRow& row) {
-        show_progress(fmt::format("running {} at context {}", label_of(row), row.context));
+        show_progress(fmt::format("running {} at context {}", name_of(row), row.context));
       },
       [&](const ComparisonRow& row) { args.json ? print_line(to_json(row)) : print_row(row); });
-  if (!args.json) print_conclusion(comparison.rows);
+  if (!args.json) print_conclusion(comparison);
+  for (const auto& [path, writer] : outputs) {
+    detail::write_small_file(path, writer(comparison));
+    print_note("Wrote " + path);
+  }
   return 0;
 }
 

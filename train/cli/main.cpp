@@ -180,12 +180,15 @@ class Parser {
 
   void add_compare() {
     CLI::App& app = add(app_, "compare", "Memory and time of a training step with each attention", compare,
-                        kModel + " data encoding graph");
+                        kModel + " data encoding text_field graph");
     app.get_option("--data")->description("Text to take the tokens from; default: random ones");
     app.add_option("--context", args_.lengths, "Default: 256 512 1024 2048 4096")->check(at_least(1));
     app.get_option("--batch")->description("Default: 1");
     add_backends(app, "--attention");
     add_recomputes(app, "Of none, qkv and block; default: none");
+    app.add_option("--report", args_.report, "Also write a page of charts, in one HTML file");
+    app.add_option("--svg", args_.svg, "Also write the chart of peak memory against context");
+    app.add_option("--csv", args_.csv, "Also write the rows");
   }
 
   void add_recomputes(CLI::App& app, const char* help) {
@@ -199,7 +202,8 @@ class Parser {
         ->check(parsed_by(memory::parse_bytes, ""));
     add_backends(app, "--attention");
     add_recomputes(app, "Of none, qkv and block; default: all");
-    app.add_flag("--tape", args_.tape, "Instead, print the tape, for the first attention and recompute mode");
+    app.add_flag("--tape", args_.tape, "Instead, print the tape, for the first attention and recompute mode")
+        ->excludes("--json");
     app.add_option("--dot", args_.dot, "Instead, write that tape to a Graphviz file");
   }
 

@@ -22,7 +22,9 @@ int show_tape(const Context& context, const StepSetup& setup) {
   const Tape tape;
   model.loss(ids, ids);
   if (context.args.tape) std::cout << tape;
-  if (!context.args.dot.empty()) detail::write_small_file(context.args.dot, tape.graphviz());
+  if (context.args.dot.empty()) return 0;
+  detail::write_small_file(context.args.dot, tape.graphviz());
+  print_note("Wrote " + context.args.dot + ", which `dot -Tsvg` draws");
   return 0;
 }
 
@@ -40,15 +42,15 @@ int plan(const Context& context) {
 
   const std::string given = args.budget.empty() ? context.settings.memory_limit.value_or("") : args.budget;
   const size_t budget = given.empty() ? default_budget(setup.device) : memory::parse_bytes(given);
-  print_note(fmt::format(
-      "A training step of {} layers, {} heads and width {}, at batch {} and context {}, in {} on {}\n"
-      "Budget: {} for tensors\n",
-      setup.model.layers, setup.model.heads, setup.model.width, setup.training.batch, setup.model.context,
-      name_of(setup.dtype),
-      setup.device == Device::cpu ? "the CPU"
-      : cuda_available()          ? describe(setup.device)
-                                  : "an H100",
-      memory::format_bytes(budget)));
+  print_note(
+      fmt::format("A training step of {} layers, {} heads and width {}, at batch {} and context {}, in {}\n"
+                  "Device: {}; budget {}\n",
+                  setup.model.layers, setup.model.heads, setup.model.width, setup.training.batch,
+                  setup.model.context, name_of(setup.dtype),
+                  setup.device == Device::cpu ? "the CPU (--device cuda plans for a GPU)"
+                  : cuda_available()          ? describe(setup.device)
+                                              : "an H100",
+                  memory::format_bytes(budget)));
   if (!args.json)
     print_line(
         fmt::format(kColumns, "attention", "recompute", "peak", "fits", "largest batch", "longest context"));

@@ -1,11 +1,21 @@
 #include "flashtape/train/inspect/comparison.h"
 
 #include <cmath>
+#include <iomanip>
+#include <map>
 
 #include "flashtape/models/files/json.h"
+#include "flashtape/models/files/utf8.h"
 
 namespace ft {
 namespace {
+
+using detail::join;
+
+std::string times(size_t a, size_t b) {
+  const double ratio = static_cast<double>(a) / static_cast<double>(b);
+  return join(std::fixed, std::setprecision(ratio < 10 ? 1 : 0), ratio, " times");
+}
 
 void measure(ComparisonRow& row, const StepSetup& setup, std::vector<float>& first_gradients) {
   try {
@@ -32,6 +42,10 @@ void measure(ComparisonRow& row, const StepSetup& setup, std::vector<float>& fir
 
 void Comparison::run(const std::function<void(const ComparisonRow&)>& on_start,
                      const std::function<void(const ComparisonRow&)>& on_row) {
+  for (const int context : contexts)
+    if (setup.data && setup.data->size() <= context)
+      fail("too little text: a context of ", context, " needs more than the data's ", setup.data->size(),
+           " tokens");
   device = describe(setup.device);
   limit_bytes = memory::limit(setup.device);
   rows.clear();
@@ -51,6 +65,64 @@ void Comparison::run(const std::function<void(const ComparisonRow&)>& on_start,
       }
     }
   }
+}
+
+std::string Comparison::describe_model() const {
+  const auto count = [](int n, const char* noun) { return join(n, ' ', noun, n == 1 ? "" : "s"); };
+  return join(count(setup.model.layers, "layer"), ", ", count(setup.model.heads, "head"), ", width ",
+              setup.model.width, ", batch ", setup.training.batch, ", ", name_of(setup.dtype));
+}
+
+std::string Comparison::describe_data() const {
+  if (data_names.empty()) return setup.data ? "given tokens" : "random tokens";
+  std::string line;
+  for (std::string_view name : data_names) {
+    if (!line.empty()) line += ", ";
+    while (!name.empty()) {
+      const auto [status, code, bytes] = detail::decode_utf8(name);
+      const bool is_text = status == detail::Decoded::ok && code >= ' ' && (code | 1) != 0xFFFF;  // to XML
+      detail::append_utf8(line, is_text ? code : 0xFFFD);
+      name.remove_prefix(bytes);
+    }
+  }
+  return line;
+}
+
+std::vector<std::string> Comparison::findings() const {
+  std::map<int, std::string> both_ran, one_ran;  // by context
+  for (const ComparisonRow& unfused : rows) {
+    if (unfused.attention != Backend::unfused || unfused.recompute != rows[0].recompute) continue;
+    const auto twin = std::ranges::find_if(rows, [&](const ComparisonRow& row) {
+      return row.context == unfused.context && row.recompute == unfused.recompute &&
+             row.attention != Backend::unfused && row.step;
+    });
+    if (twin == rows.end()) continue;
+    const StepMeasurement& fused = *twin->step;
+    const std::string start = join("At context ", unfused.context, ", ", name_of(unfused));
+    if (!unfused.step) {
+      one_ran[unfused.context] = join(start, " runs out of memory, and ", name_of(*twin), " takes ",
+                                      memory::format_bytes(fused.peak_bytes), ".");
+      continue;
+    }
+    const std::string kept =
+        fused.attention_saved_bytes == 0
+            ? ""
+            : join(" attention keeps ",
+                   times(unfused.step->attention_saved_bytes, fused.attention_saved_bytes),
+                   " as much, and its whole step");
+    both_ran[unfused.context] =
+        join(start, kept, " takes ", times(unfused.step->peak_bytes, fused.peak_bytes), " the memory.");
+  }
+  std::vector<std::string> lines;
+  if (!both_ran.empty()) lines.push_back(both_ran.begin()->second);
+  if (both_ran.size() > 1) lines.push_back(both_ran.rbegin()->second);
+  if (!one_ran.empty()) lines.push_back(one_ran.begin()->second);
+  return lines;
+}
+
+std::string name_of(const ComparisonRow& row) {
+  return row.recompute == Recompute::none ? std::string(name_of(row.attention))
+                                          : join(name_of(row.attention), '+', name_of(row.recompute));
 }
 
 std::string to_json(const ComparisonRow& row) {

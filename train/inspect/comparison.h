@@ -31,8 +31,18 @@ struct Comparison {
   // Calls `on_start` before it measures a row, and `on_row` after.
   void run(const std::function<void(const ComparisonRow&)>& on_start = {},
            const std::function<void(const ComparisonRow&)>& on_row = {});
+
+  // "4 layers, 4 heads, width 128, batch 1, f32"
+  std::string describe_model() const;
+  // The data's names as one line of UTF-8: other bytes, and control characters, become U+FFFD.
+  std::string describe_data() const;
+  // Sentences on unfused against fused attention, at the first recompute mode: for the shortest and the
+  // longest context at which both ran, and the first at which only the fused one did.
+  std::vector<std::string> findings() const;
 };
 
+// "fused", or with a recompute mode, "fused+qkv".
+std::string name_of(const ComparisonRow& row);
 // A row's figures as one JSON object.
 std::string to_json(const ComparisonRow& row);
 

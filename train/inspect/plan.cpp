@@ -15,6 +15,27 @@ int largest(int most, const Fits& fits) {
   return static_cast<int>(low);
 }
 
+// The least recomputation, from the setup's on, with which this attention fits.
+std::optional<Recompute> least_recompute(StepSetup setup, Backend attention, size_t budget) {
+  setup.model.attention = attention;
+  for (const Recompute mode : {Recompute::none, Recompute::qkv, Recompute::block}) {
+    if (mode < setup.model.recompute) continue;
+    setup.model.recompute = mode;
+    if (plan_step(setup, budget)) return mode;
+  }
+  return std::nullopt;
+}
+
+// The largest smaller batch that divides a step's windows and fits, or 0.
+int smaller_batch(StepSetup setup, int windows, size_t budget) {
+  for (int batch = std::min(max_batch(setup, budget), setup.training.batch - 1); batch > 0; --batch) {
+    setup.training.batch = batch;
+    setup.training.accumulate = std::min(2, windows / batch);  // later ones need what the second does
+    if (windows % batch == 0 && plan_step(setup, budget)) return batch;
+  }
+  return 0;
+}
+
 }  // namespace
 
 std::optional<StepMeasurement> plan_step(StepSetup setup, size_t budget) {
@@ -50,26 +71,16 @@ int max_context(StepSetup setup, size_t budget) {
 std::string flags_that_fit(const StepSetup& setup, size_t budget) {
   std::string lines;
   const auto offer = [&](const auto&... flags) { lines += detail::join("\n  ", flags...); };
-  StepSetup other = setup;
-  other.model.attention = Backend::fused;
-  if (setup.model.attention == Backend::unfused && plan_step(other, budget)) offer("--attention fused");
-  other = setup;
-  for (const Recompute mode : {Recompute::qkv, Recompute::block}) {
-    other.model.recompute = mode;
-    if (mode <= setup.model.recompute || !plan_step(other, budget)) continue;
-    offer("--recompute ", name_of(mode));
-    break;
+  const Recompute given = setup.model.recompute;
+  if (setup.model.attention == Backend::unfused) {
+    if (const auto mode = least_recompute(setup, Backend::fused, budget))
+      offer("--attention fused", mode == given ? "" : detail::join(" --recompute ", name_of(*mode)));
   }
-  // The largest batch that keeps the windows of a step.
-  other = setup;
+  if (const auto mode = least_recompute(setup, setup.model.attention, budget); mode && mode != given)
+    offer("--recompute ", name_of(*mode));
   const int windows = setup.training.batch * setup.training.accumulate;
-  for (int batch = std::min(max_batch(setup, budget), setup.training.batch - 1); batch > 0; --batch) {
-    other.training.batch = batch;
-    other.training.accumulate = std::min(2, windows / batch);  // later ones need what the second does
-    if (windows % batch != 0 || !plan_step(other, budget)) continue;
+  if (const int batch = smaller_batch(setup, windows, budget); batch > 0)
     offer("--batch ", batch, " --accumulate ", windows / batch);
-    break;
-  }
   if (const int context = max_context(setup, budget); context >= 16 && context < setup.model.context)
     offer("--context ", context);
   return lines.empty() ? "No one flag makes it fit: use a smaller model, or see what `flashtape plan` finds"

@@ -51,13 +51,16 @@ class SavedWatch {
       result_.saved_bytes = memory::usage(device_).live_by_role[Role::saved];
       mark_ = ledger_mark(device_);
     }
+    std::map<uint64_t, std::string> names;  // views of one storage, as packed q, k and v, are listed together
     for (const auto& [name, x] : event.saved) {
       const Storage& storage = *x.storage();
       if (storage.role() != Role::saved || storage.serial > mark_) continue;
+      std::string& all = names[storage.serial];
+      all += join(all.empty() ? "" : ", ", name);
       const auto [place, is_new] = places_.emplace(storage.serial, result_.saved.size());
-      const SavedTensor described{event.op, std::string(event.scope), name, join(x.dtype(), " ", x.shape()),
-                                  storage.bytes};
-      (is_new ? result_.saved.emplace_back() : result_.saved[place->second]) = described;
+      const char* part = static_cast<size_t>(x.bytes()) < storage.bytes ? "buffer of " : "";
+      (is_new ? result_.saved.emplace_back() : result_.saved[place->second]) = {
+          event.op, std::string(event.scope), all, join(part, x.dtype(), " ", x.shape()), storage.bytes};
     }
   }
 
