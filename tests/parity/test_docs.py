@@ -1,0 +1,60 @@
+"""The docs' links lead somewhere, and the code that the lessons show is code that is compiled."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+QUOTING_PAGES = [ROOT / "docs/api.md", *sorted(ROOT.glob("docs/lessons/[0-9]*.md"))]
+SOURCE_FOLDERS = ["examples", "core", "autograd", "ops", "models", "train"]
+FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+
+
+def read(path):
+    return path.read_text(encoding="utf-8")
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
+
+
+def prose(page):
+    return FENCED.sub("", read(page))
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)$", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def resolves(page, link):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    return target.exists() and (not anchor or (target.suffix == ".md" and anchor in anchors(target)))
+
+
+def unindented(code):
+    """With a newline at each end, so that only whole lines match."""
+    return "\n" + "".join(line.strip() + "\n" for line in code.splitlines())
+
+
+@pytest.fixture(scope="module")
+def sources():
+    paths = [path for folder in SOURCE_FOLDERS for path in (ROOT / folder).rglob("*")]
+    return [unindented(read(path)) for path in paths if path.suffix in {".h", ".cpp", ".cu", ".cuh"}]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_relative_links_resolve(page):
+    links = re.findall(r"\]\(([^)\s]+)\)", re.sub(r"`[^`\n]*`", "", prose(page)))
+    assert [link for link in links if ":" not in link and not resolves(page, link)] == []
+
+
+@pytest.mark.parametrize("page", QUOTING_PAGES, ids=name_of)
+def test_code_blocks_are_excerpts(page, sources):
+    blocks = [code for language, code in FENCED.findall(read(page)) if language == "cpp"]
+    assert blocks, "the page shows no code"
+    for block in blocks:
+        assert any(unindented(block) in source for source in sources), f"no source file has:\n{block}"
