@@ -68,7 +68,8 @@ std::string Tape::graphviz() const {
   SavedLister list;
   std::map<const detail::Leaf*, size_t> parameters;
   std::map<int, size_t> made_by;
-  std::string text = "digraph tape {\n  node [shape=box, fontname=monospace];\n";
+  std::string text =
+      "digraph tape {\n  node [shape=box, fontname=monospace];\n  edge [fontname=monospace];\n";
   for (size_t index = 0; index < nodes_.size(); ++index) {
     const Node& node = nodes_[index];
     std::string label = node.scope->empty() ? node.op : *node.scope + ": " + node.op;
@@ -82,7 +83,7 @@ std::string Tape::graphviz() const {
             join("  parameter", parameters[leaf], " [shape=ellipse, label=\"", escaped(leaf->name), "\"];\n");
       text +=
           join("  ", leaf != nullptr ? join("parameter", parameters[leaf]) : join("op", made_by[input.slot]),
-               " -> op", index, " [label=\"", input.shape, "\"];\n");
+               " -> op", index, " [label=\" ", input.shape, "\"];\n");
     }
     for (int output = 0; output < node.output_count; ++output) made_by[node.first_output + output] = index;
   }

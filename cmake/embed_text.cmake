@@ -8,7 +8,7 @@ function(flashtape_embed_text target namespace name)
   target_sources(${target} PRIVATE ${output})
 endfunction()
 
-# That command runs this file as a script. Deep indentation is cut, or the demo's samples would be mostly spaces.
+# That command runs this part. Deep indentation is cut, or the demo's samples would be mostly spaces.
 if(CMAKE_SCRIPT_MODE_FILE)
   set(bytes "")
   foreach(file IN LISTS FILES)

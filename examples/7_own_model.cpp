@@ -70,14 +70,14 @@ struct Reverser {
 
 // [B, 1 + length]: the start token, and then each row of `source` backwards.
 ft::Tensor answer_to(const ft::Tensor& source) {
-  const ft::Tensor answer = ft::Tensor::full({source.dim(0), 1 + kLength}, kStart, ft::DType::i32);
+  ft::Tensor answer = ft::Tensor::full({source.dim(0), 1 + kLength}, kStart, ft::DType::i32);
   for (int t = 0; t < kLength; ++t) answer.select(1, kLength - t).copy_from(source.select(1, t));
   return answer;
 }
 
 // The model's own answer: it takes its likeliest digit each time, and reads that back.
 ft::Tensor generate(const Reverser& model, const ft::Tensor& source) {
-  const ft::Tensor answer = ft::Tensor::full({source.dim(0), 1 + kLength}, kStart, ft::DType::i32);
+  ft::Tensor answer = ft::Tensor::full({source.dim(0), 1 + kLength}, kStart, ft::DType::i32);
   const ft::Var memory = model.encode(source);
   for (int t = 1; t <= kLength; ++t) {
     const std::vector<float> logits =

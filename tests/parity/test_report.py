@@ -8,7 +8,6 @@ from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
-from playwright.sync_api import sync_playwright
 from program import attempt
 
 NAMES = [b'<b>"x".txt', b"<!--<script></script>{{script}}&amp;.txt", b"\xff\x01.txt"]
@@ -42,7 +41,7 @@ def browser():
     chromium = shutil.which("chromium") or shutil.which("google-chrome")
     if not chromium:
         pytest.skip("Chromium is not installed")
-    with sync_playwright() as playwright:
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium)
 
 

@@ -57,6 +57,18 @@ TEST_CASE("program: running out of memory names flags, and each of them works") 
   CHECK(offers >= 3);
 }
 
+TEST_CASE("where fused attention alone does not fit, it is offered with the least recomputation that does") {
+  const StepSetup setup{{.context = 1024, .attention = Backend::unfused}, {.batch = 12}};
+  const auto first_offer = [&](size_t mebibytes) {
+    const std::string lines = flags_that_fit(setup, mebibytes << 20);
+    const size_t start = lines.find("--");
+    return lines.substr(start, lines.find('\n', start) - start);
+  };
+  CHECK(first_offer(600) == "--attention fused");
+  CHECK(first_offer(400) == "--attention fused --recompute qkv");
+  CHECK(first_offer(256) == "--attention fused --recompute block");
+}
+
 TEST_CASE("program: a trace has slices that follow one another, and a counter of bytes") {
   const TempFolder folder;
   folder.write("a.txt", wordy_text(500));

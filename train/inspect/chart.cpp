@@ -15,9 +15,9 @@ using memory::format_bytes;
 constexpr const char* kInk = "#757d87";
 constexpr const char* kLimit = "#e5484d";
 constexpr const char* kUnfused = "#d9730d";
-constexpr std::array kFused{"#2f81f7", "#1f9d6b", "#a068e8", "#d6559c", "#1a9bb0"};
+constexpr std::array kFused{"#2f81f7", "#2fb36b", "#a068e8", "#d6559c", "#1a9bb0"};
 constexpr std::array kDashes{"none", "8 4", "2 4"};  // by Recompute
-constexpr int kLeft = 66, kRight = 74, kTop = 78, kBottom = 338, kLetter = 7;
+constexpr int kLeft = 66, kRight = 80, kTop = 78, kBottom = 338, kLetter = 7;
 
 struct Point {
   size_t bytes;
@@ -27,20 +27,24 @@ struct Point {
 struct Series {
   std::string name, colour;
   const char* dashes;
+  size_t weight;                  // fused backends often coincide, so each is thinner than the one under it
   std::map<int, Point> points{};  // by context
 };
 
 std::vector<Series> series_of(const std::vector<ComparisonRow>& rows) {
+  std::map<Backend, size_t> fused;  // in the order of the rows
+  for (const ComparisonRow& row : rows)
+    if (row.attention != Backend::unfused) fused.emplace(row.attention, fused.size());
   std::vector<Series> all;
-  std::map<Backend, size_t> fused;
   for (const ComparisonRow& row : rows) {
     auto series = std::ranges::find(all, name_of(row), &Series::name);
     if (series == all.end()) {
-      const char* colour =
-          row.attention == Backend::unfused
-              ? kUnfused
-              : kFused[fused.emplace(row.attention, fused.size()).first->second % kFused.size()];
-      series = all.insert(series, {name_of(row), colour, kDashes.at(static_cast<size_t>(row.recompute))});
+      series =
+          all.insert(series, {name_of(row), kUnfused, kDashes.at(static_cast<size_t>(row.recompute)), 2});
+      if (const auto place = fused.find(row.attention); place != fused.end()) {
+        series->colour = kFused[place->second % kFused.size()];
+        series->weight = 2 * (fused.size() - place->second);
+      }
     }
     const size_t bytes = row.step ? row.step->peak_bytes : row.planned_peak_bytes;
     if (bytes > 0) series->points[row.context] = {bytes, !row.step};
@@ -110,7 +114,8 @@ class Chart {
     line(join(kLeft, ',', y, ' ', width_, ',', y), colour, style);
   }
   void series_line(const std::string& points, const Series& series) {
-    line(points, series.colour, join("stroke-width='2' stroke-dasharray='", series.dashes, "'"));
+    line(points, series.colour,
+         join("stroke-width='", series.weight, "' stroke-dasharray='", series.dashes, "'"));
   }
   // A dot; or for what ran out of memory, a cross.
   void mark(int x, int y, bool planned, const std::string& colour, const std::string& tip) {
@@ -202,6 +207,7 @@ class Chart {
 }  // namespace
 
 std::string to_svg(const Comparison& comparison, int width) {
+  require(!comparison.rows.empty(), "the comparison has no rows to draw: run it first");
   require(width >= 360, "a chart must be at least 360 wide, got ", width);
   return Chart(comparison, width).draw();
 }

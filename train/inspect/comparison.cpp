@@ -111,7 +111,8 @@ std::vector<std::string> Comparison::findings() const {
                    times(unfused.step->attention_saved_bytes, fused.attention_saved_bytes),
                    " as much, and its whole step");
     both_ran[unfused.context] =
-        join(start, kept, " takes ", times(unfused.step->peak_bytes, fused.peak_bytes), " the memory.");
+        join(start, kept, " takes ", times(unfused.step->peak_bytes, fused.peak_bytes), " the memory",
+             kept.empty() ? " of " + name_of(*twin) : "", ".");
   }
   std::vector<std::string> lines;
   if (!both_ran.empty()) lines.push_back(both_ran.begin()->second);

@@ -190,6 +190,10 @@ byId("timing").append(report.repeats > 1 ? `the median of ${report.repeats} step
 byId("times").append(...contexts.map(stepTimes));
 byId("rows").append(element("tr", "", ...headings), ...report.rows.map(tableRow));
 
+// Each line of panels is then one recompute mode.
+const attentions = new Set(report.rows.map((row) => row.attention)).size;
+if (attentions % 3 === 0) document.body.style.setProperty("--columns", "3");
+
 // Start at the longest of the contexts at which the most rows ran.
 const rowsRun = (/** @type {number} */ context) => rowsAt(context).filter(ran).length;
 const start = contexts.reduce((best, context) => (rowsRun(context) >= rowsRun(best) ? context : best), 0);
