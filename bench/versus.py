@@ -2,7 +2,7 @@
 """Times Flashtape and PyTorch one after the other, and prints their ratios as a Markdown table.
 
     versus.py attention [--ours flash2] [--peers cudnn flash] [--seq 1024] [--device cpu]
-    versus.py step [--ours fused] [--preset tiny] [--device cpu]
+    versus.py step [--ours fused] [--compile [MODE]] [--recompute none block] [--preset tiny] [--device cpu]
 
 Other flags go to both programs. A ratio above 1 means that Flashtape is faster.
 """
@@ -58,18 +58,17 @@ def attention_table(ours: list[Row], theirs: list[Row]) -> None:
     print_table(lines)
 
 
-def step_table(ours: Row, theirs: Row) -> None:
+def step_table(ours: list[Row], theirs: Row) -> None:
     def cells(name: str, row: Row) -> list[str]:
         peak = f"{row['peak_mib']:.0f}" if row["peak_mib"] else ""
-        return [
-            f"{name}, {row['backend']}",
-            f"{row['step_ms']:.2f}",
-            peak,
-            f"{row['step_ms'] / ours['step_ms']:.2f}×",
-        ]
+        return [name, f"{row['step_ms']:.2f}", peak, f"{theirs['step_ms'] / row['step_ms']:.2f}×"]
 
     print_table(
-        [[ours["preset"], "ms", "Peak MiB", "Ratio"], cells("Flashtape", ours), cells("PyTorch", theirs)]
+        [
+            [theirs["preset"], "ms", "Peak MiB", "Ratio"],
+            cells(f"PyTorch, {theirs['backend']}, {theirs['compile'] or 'eager'}", theirs),
+            *(cells(f"Flashtape, {row['backend']}, recompute {row['recompute']}", row) for row in ours),
+        ]
     )
 
 
@@ -78,17 +77,19 @@ def main() -> None:
     parser.add_argument("what", choices=["attention", "step"])
     parser.add_argument("--ours", nargs="+", default=["fused"])
     parser.add_argument("--peers", nargs="+", default=[])
+    parser.add_argument("--compile", nargs="?", const="default", help="a torch.compile mode, for a step")
+    parser.add_argument("--recompute", nargs="+", default=["none"], help="Flashtape's modes, for a step")
     parser.add_argument("--program", type=Path, default=HERE.parent / "build" / "flashtape")
     args, shared = parser.parse_known_args()
     flag = "--backends" if args.what == "attention" else "--backend"
-    ours = rows_of(args.program.resolve(), "bench", args.what, "--json", *shared, flag, *args.ours)
-    theirs = rows_of(
-        sys.executable, HERE / "torch_peer.py", args.what, *shared, *([flag, *args.peers] * bool(args.peers))
-    )
+    ours = [args.program.resolve(), "bench", args.what, "--json", *shared, flag, *args.ours]
+    theirs = [sys.executable, HERE / "torch_peer.py", args.what, *shared]
+    theirs += [flag, *args.peers] if args.peers else []
+    theirs += ["--compile", args.compile] if args.compile else []
     if args.what == "attention":
-        attention_table(ours, theirs)
+        attention_table(rows_of(*ours), rows_of(*theirs))
     else:
-        step_table(ours[0], theirs[0])
+        step_table([rows_of(*ours, "--recompute", mode)[0] for mode in args.recompute], *rows_of(*theirs))
 
 
 if __name__ == "__main__":
