@@ -4,8 +4,8 @@ set -euo pipefail
 cd "$(dirname "$0")/../.."
 build=build-fuzz
 flags=(-O1 -g1 '-fsanitize=address,undefined' -fno-sanitize-recover=all)
-cmake -S . -B $build -DCMAKE_CXX_COMPILER=clang++ -DFLASHTAPE_CUDA=OFF -DFLASHTAPE_PROGRAM=OFF -DCMAKE_BUILD_TYPE=None \
-  -DCMAKE_CXX_FLAGS="${flags[*]} -fsanitize=fuzzer-no-link" >/dev/null
+cmake -S . -B $build -DCMAKE_CXX_COMPILER=clang++ -DFLASHTAPE_CUDA=OFF -DFLASHTAPE_MPI=OFF -DFLASHTAPE_PROGRAM=OFF \
+  -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="${flags[*]} -fsanitize=fuzzer-no-link" >/dev/null
 cmake --build $build --parallel "$(nproc)" >/dev/null
 clang++ -std=c++20 "${flags[@]}" -fsanitize=fuzzer -fopenmp -Itests -I$build/include tests/fuzz/{fuzzer,readers}.cpp \
   $build/libflashtape.a -lpcre2-8 -o $build/fuzzer
