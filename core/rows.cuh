@@ -62,7 +62,7 @@ struct GpuRow {
 };
 
 template <int V, class Formula>
-__global__ void __launch_bounds__(1024, 1) rows_kernel(int64_t count, int width, Formula formula) {
+__global__ void __launch_bounds__(512, 2) rows_kernel(int64_t count, int width, Formula formula) {
   const int64_t index = int64_t{gpu::block_from_last()} * blockDim.y + threadIdx.y;
   if (index < count) formula(GpuRow<typename Formula::Element, V>{index, width});
 }
@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(1024, 1) rows_kernel(int64_t count, int width,
 template <class Formula>
 void Rows<Formula>::cuda() const {
   constexpr int kWide = kPackSize<typename Formula::Element>;
-  const dim3 threads = width <= 2048 ? dim3(32, 4) : dim3(width <= 16384 ? 256 : 1024);
+  const dim3 threads = width <= 2048 ? dim3(32, 4) : dim3(width <= 16384 ? 256 : 512);
   gpu::launch(width % kWide == 0 ? rows_kernel<kWide, Formula> : rows_kernel<1, Formula>,
               {ceil_div(count, threads.y), threads}, count, width, formula);
 }

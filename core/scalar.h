@@ -129,7 +129,8 @@ FT_HOST_DEVICE double exp(double x) { return std::exp(x); }
 // Within a few units in the last place. Results under 2e-38 are flushed to zero.
 FT_HOST_DEVICE float exp(float x) {
 #ifdef __CUDA_ARCH__
-  return __expf(x);
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504F));
+  return x;
 #else
   // x = n ln 2 + r, so exp x = 2^(n-1) * 2 exp r. Adding 1.5 * 2^23 rounds n into the low bits, where it
   // becomes an exponent; at the two bounds that gives 0 and an overflow. ln 2 comes in two parts, of which
@@ -139,7 +140,8 @@ FT_HOST_DEVICE float exp(float x) {
   const float shifted = x * kLog2E + kShift, n = shifted - kShift;
   const float r = x - n * 0.693359375F + n * 2.12194440e-4F;
   const float series =
-      2 + r * (1.99999949F + r * (0.999983006F + r * (0.333352715F + r * (0.0837958617F + r * 0.0165806296F))));
+      2 +
+      r * (1.99999949F + r * (0.999983006F + r * (0.333352715F + r * (0.0837958617F + r * 0.0165806296F))));
   return series * bit_cast<float>(bit_cast<uint32_t>(shifted) << 23);
 #endif
 }
@@ -164,7 +166,8 @@ FT_HOST_DEVICE R tanh(R x) {
 template <class R>
 FT_HOST_DEVICE R sigmoid(R x) {
 #ifdef __CUDA_ARCH__
-  return __fdividef(1, 1 + exp(-x));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(1 + exp(-x)));
+  return x;
 #else
   return 1 / (1 + exp(-x));
 #endif

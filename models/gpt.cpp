@@ -118,23 +118,24 @@ Var Gpt::attend(int layer, const Var& x, const Pass& pass) const {
   return reshape(o, {b, t, heads * d});
 }
 
-// [B, T, C] to [B, T, hidden].
-Var Gpt::expand(const Block& block, const Var& x) const {
-  const Var h = block.mlp_norm(x);
-  if (config_.form == Form::llama) return swiglu(block.mlp_up(h));
-  return config_.erf_gelu ? gelu_erf(block.mlp_up(h))
-                          : linear_gelu(h, block.mlp_up.weight, block.mlp_up.bias);
+// [B, T, C] to the same, plus `residual` if there is one.
+Var Gpt::feed_forward(const Block& block, const Var& x, const Var& residual) const {
+  const Linear &up = block.mlp_up, &down = block.mlp_down;
+  if (config_.form == Form::llama) return down(swiglu(up(block.mlp_norm(x))), residual);
+  if (config_.erf_gelu) return down(gelu_erf(up(block.mlp_norm(x))), residual);
+  return gelu_mlp(block.mlp_norm(x), up.weight, up.bias, down.weight, down.bias, residual);
 }
 
 Var Gpt::run_block(int layer, const Var& input, const Pass& pass) const {
   const Block& block = blocks_[layer];
-  // stream + dropout(out(h)), with the addition done by whichever of the two comes last.
-  const auto add_to = [&](const Var& stream, const Linear& out, const Var& h) {
-    return pass.dropout == 0 ? out(h, stream) : dropout(out(h), pass.dropout, stream);
+  // stream + dropout(branch), with the addition done by whichever of the two comes last.
+  const auto add_to = [&](const Var& stream, const auto& branch) {
+    return pass.dropout == 0 ? branch(stream) : dropout(branch(Var()), pass.dropout, stream);
   };
-  const Var x = add_to(input, block.attention_out, attend(layer, input, pass));
+  const Var x =
+      add_to(input, [&](const Var& plus) { return block.attention_out(attend(layer, input, pass), plus); });
   const Scope scope("mlp");
-  return add_to(x, block.mlp_down, expand(block, x));
+  return add_to(x, [&](const Var& plus) { return feed_forward(block, x, plus); });
 }
 
 // [B, T] to [B, T, C].

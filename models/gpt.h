@@ -68,7 +68,7 @@ class Gpt {
   Tensor positions_of(const Tensor& inputs, Pass& pass) const;
   Var embed(const Tensor& inputs, Pass& pass) const;
   Var attend(int layer, const Var& x, const Pass& pass) const;
-  Var expand(const Block& block, const Var& x) const;
+  Var feed_forward(const Block& block, const Var& x, const Var& residual) const;
   Var run_block(int layer, const Var& input, const Pass& pass) const;
   Var features(const Tensor& inputs, Pass pass) const;
   Var logits(const Tensor& inputs, bool last_only, const Pass& pass) const;

@@ -1,9 +1,9 @@
 // FlashAttention-2 backward. A block owns 128 keys, with their dK and dV in registers, and streams Q and dO
 // past them. It computes S^T and dP^T, keys down and queries across, so that P^T and dS^T feed dV and dK
 // straight from the registers. Only dS passes through shared memory, for dQ, which sums over all the warps.
-#include "flashtape/ops/attention/ampere.cuh"
 #include "flashtape/ops/attention/scores.cuh"
 #include "flashtape/ops/attention/tensor_core.cuh"
+#include "flashtape/ops/tensor_cores/ampere.cuh"
 
 namespace ft::detail {
 namespace {

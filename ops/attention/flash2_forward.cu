@@ -1,8 +1,8 @@
 // FlashAttention-2 forward. A block owns 128 queries, 32 to a warp, and streams K and V past them. S and P
 // live only in registers. One buffer for K and one for V suffice: each is refilled while the other is in use.
-#include "flashtape/ops/attention/ampere.cuh"
 #include "flashtape/ops/attention/scores.cuh"
 #include "flashtape/ops/attention/tensor_core.cuh"
+#include "flashtape/ops/tensor_cores/ampere.cuh"
 
 namespace ft::detail {
 namespace {

@@ -7,8 +7,8 @@
 
 #include <cfloat>
 
-#include "flashtape/ops/attention/fragment.cuh"
 #include "flashtape/ops/attention/problem.h"
+#include "flashtape/ops/tensor_cores/fragment.cuh"
 
 namespace ft::detail::gpu {
 

@@ -5,8 +5,8 @@
 // own rounding. Their accumulator truncates, so it takes only short sums, which are then added in f32.
 #pragma once
 
-#include "flashtape/ops/attention/ampere.cuh"
 #include "flashtape/ops/attention/problem.h"
+#include "flashtape/ops/tensor_cores/ampere.cuh"
 
 namespace ft::detail::gpu::split {
 

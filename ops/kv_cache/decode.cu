@@ -2,9 +2,9 @@
 // products, so the cache is read once. Nothing is pipelined: many resident warps keep enough copies in
 // flight.
 #include "flashtape/core/rows.cuh"
-#include "flashtape/ops/attention/ampere.cuh"
 #include "flashtape/ops/attention/tensor_core.cuh"
 #include "flashtape/ops/kv_cache/decode.h"
+#include "flashtape/ops/tensor_cores/ampere.cuh"
 
 namespace ft::detail {
 namespace {

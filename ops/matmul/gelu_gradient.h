@@ -17,4 +17,13 @@ struct GeluGradient {
   }
 };
 
+// The same on Hopper, with GELU's gradient as the product of dense dy [M, K] and weight [K, N].
+struct GeluProduct {
+  static constexpr int kSide = 128;  // of a tile
+  Tensor dy, weight, z, dz;
+  Tensor sums;  // f32 [4 for each tile of rows, N]: parts of the sums down dz's columns
+
+  void cuda() const;
+};
+
 }  // namespace ft::detail

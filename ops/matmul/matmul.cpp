@@ -1,6 +1,7 @@
 #include "flashtape/ops/matmul/matmul.h"
 
 #include "flashtape/autograd/observer.h"
+#include "flashtape/core/gpu.h"
 #include "flashtape/ops/matmul/gelu_gradient.h"
 #include "flashtape/ops/matmul/gemm.h"
 #include "flashtape/ops/reduce/sum.h"
@@ -62,6 +63,26 @@ void linear_backward(Backward& pass, const Tensor& dy) {
   if (!pass.needs_grad(0)) return;
   const auto [dx, accumulate] = pass.input_grad(0);
   gemm(as_rows(dy), pass.saved("weight"), {as_rows(dx), accumulate});
+}
+
+// Writes dz = (dy weight) * gelu'(z), and returns rows that add up to the sum of its own.
+Tensor gelu_backward(const Tensor& dy, const Tensor& weight, const Tensor& z, const Tensor& dz) {
+  const Device device = z.device();
+  if (device == Device::cuda && gpu::target().capability == 90 && size_of(z.dtype()) == 2 && is_dense(dy) &&
+      is_dense(weight) && (weight.dim(0) | weight.dim(1)) % 8 == 0 && std::min(dy.numel(), z.numel()) > 0) {
+    const Tensor sums =
+        Tensor::empty({4 * ceil_div(z.dim(0), GeluProduct::kSide), z.dim(1)}, DType::f32, device);
+    count_flops(2 * static_cast<double>(z.numel()) * static_cast<double>(dy.dim(1)));
+    run(device, GeluProduct{dy, weight, z, dz, sums});
+    return sums;
+  }
+  gemm(dy, weight, {dz});
+  Tensor sums;
+  dispatch_floating(z.dtype(), [&]<class T>() {
+    const GeluGradient<T> term{{z.data<T>(), dz.data<T>()}, dz.mutable_data<T>()};
+    sums = sum_terms(device, 1, z.dim(0), z.dim(1), term);
+  });
+  return sums;
 }
 
 // The checked product of linear(), and its GELU if that is asked for.
@@ -152,18 +173,21 @@ Var linear(const Var& x, const Var& weight, const Var& bias, const Var& residual
                 });
 }
 
-Var linear_gelu(const Var& x, const Var& weight, const Var& bias) {
-  Tensor y;
-  const Tensor z = project("linear_gelu", x, weight, bias, {}, &y);
+Var gelu_mlp(const Var& x, const Var& up, const Var& up_bias, const Var& down, const Var& down_bias,
+             const Var& residual) {
+  Tensor h;
+  const Tensor z = project("gelu_mlp", x, up, up_bias, {}, &h);
+  const Tensor y = project("gelu_mlp", h, down, down_bias, residual);
   const auto derivative = [](Backward& pass) {
-    const Tensor dy = as_rows(dense(pass.output_grad())), dz = Tensor::like(dy);
-    dispatch_floating(dy.dtype(), [&]<class T>() {
-      const GeluGradient<T> term{{pass.saved("z").data<T>(), dy.data<T>()}, dz.mutable_data<T>()};
-      add_broadcast_grad(pass, 2, sum_terms(dy.device(), 1, dy.dim(0), dy.dim(1), term));
-    });
+    const Tensor dy = as_rows(pass.output_grad()), zs = as_rows(pass.saved("z")), dz = Tensor::like(zs);
+    add_broadcast_grad(pass, 4, dy);
+    if (pass.needs_grad(3)) gemm(transposed(dy), as_rows(pass.saved("h")), pass.input_grad(3));
+    add_broadcast_grad(pass, 2, gelu_backward(dy, pass.saved("down"), zs, dz));
     linear_backward(pass, dz);
+    pass.add_grad(5, pass.output_grad());
   };
-  return record("linear_gelu", {x, weight, bias}, y, {{"x", x.value()}, {"weight", weight.value()}, {"z", z}},
+  return record("gelu_mlp", {x, up, up_bias, down, down_bias, residual}, y,
+                {{"x", x.value()}, {"weight", up.value()}, {"z", z}, {"h", h}, {"down", down.value()}},
                 derivative);
 }
 

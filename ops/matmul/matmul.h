@@ -13,7 +13,9 @@ Var matmul(const Var& a, const Var& b, double scale = 1);
 // [..., out], which the product adds as it writes.
 Var linear(const Var& x, const Var& weight, const Var& bias = {}, const Var& residual = {});
 
-// gelu(linear(x, weight, bias)), whose backward takes GELU's slope and the bias's gradient in one pass.
-Var linear_gelu(const Var& x, const Var& weight, const Var& bias = {});
+// linear(gelu(linear(x, up, up_bias)), down, down_bias, residual). GELU is applied as the first product is
+// written; and its slope, on Hopper, as the second one's gradient is.
+Var gelu_mlp(const Var& x, const Var& up, const Var& up_bias, const Var& down, const Var& down_bias,
+             const Var& residual = {});
 
 }  // namespace ft

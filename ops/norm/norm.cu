@@ -9,7 +9,18 @@ using namespace gpu;
 
 constexpr int kWarps = 8;
 
-__device__ void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+// 16 bytes as they were loaded. The compiler would give each 16-bit element a register, or keep its float
+// from the first use to the second, and then run out.
+template <class T>
+struct Loaded {
+  uint4 words{};
+
+  __device__ void read(const T* from) { words = *reinterpret_cast<const uint4*>(from); }
+  __device__ Pack<T, kPackSize<T>> elements() {
+    asm volatile("" : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w));
+    return bit_cast<Pack<T, kPackSize<T>>>(words);
+  }
+};
 
 // A warp takes row after row, from the last, into its registers, kPacks accesses to a lane, and keeps its
 // columns' sums there.
@@ -28,37 +39,31 @@ __global__ void __launch_bounds__(32 * kWarps, kPacks < 4 ? 2 : 1)
   const int step = gridDim.x * kWarps;
   for (int64_t row = kernel.rows - 1 - global_thread() / 32; row >= 0; row -= step) {
     const int64_t at = row * width;
-    Pack<T, V> x[kPacks], dy[kPacks], dx[kPacks] = {};
+    Loaded<T> xs[kPacks], dys[kPacks], dxs[kPacks];
     each_pack([&](int p, int column) {
-      x[p] = load<V>(f.x + at + column), dy[p] = load<V>(f.dy + at + column);
-      if (f.accumulate) dx[p] = load<V>(f.dx + at + column);
-    });
-    each_pack([&](int, int column) {  // the next row is on its way while this one is reduced
-      const int64_t next = at - int64_t{step} * width + column;
-      if (next < 0) return;
-      prefetch(f.x + next), prefetch(f.dy + next);
-      if (f.accumulate) prefetch(f.dx + next);
+      xs[p].read(f.x + at + column), dys[p].read(f.dy + at + column);
+      if (f.accumulate) dxs[p].read(f.dx + at + column);
     });
     const float mean = f.moments[2 * row], rstd = f.moments[2 * row + 1];
     float along_z = 0, shift = 0;
     each_pack([&](int p, int column) {
-      const Pack<T, V> weight = load<V>(f.weight + column);
+      const Pack<T, V> weight = load<V>(f.weight + column), x = xs[p].elements(), dy = dys[p].elements();
       unrolled<V>([&](int i) {
-        const float z = (widen(x[p].at[i]) - mean) * rstd, d = widen(dy[p].at[i]),
-                    dz = d * widen(weight.at[i]);
+        const float z = (widen(x.at[i]) - mean) * rstd, d = widen(dy.at[i]), dz = d * widen(weight.at[i]);
         dweight[p][i] += d * z, dbias[p][i] += d, along_z += dz * z, shift += dz;
       });
     });
     along_z = warp_reduce(along_z, Plus()) / width;
     shift = f.centred ? warp_reduce(shift, Plus()) / width : 0;
     each_pack([&](int p, int column) {
-      const Pack<T, V> weight = load<V>(f.weight + column);
+      const Pack<T, V> weight = load<V>(f.weight + column), x = xs[p].elements(), dy = dys[p].elements();
+      Pack<T, V> dx = dxs[p].elements();
       unrolled<V>([&](int i) {
-        const float dz = widen(dy[p].at[i]) * widen(weight.at[i]);
-        dx[p].at[i] = narrow<T>(widen(dx[p].at[i]) +
-                                f.gradient(dz, (widen(x[p].at[i]) - mean) * rstd, rstd, shift, along_z));
+        const float dz = widen(dy.at[i]) * widen(weight.at[i]);
+        dx.at[i] =
+            narrow<T>(widen(dx.at[i]) + f.gradient(dz, (widen(x.at[i]) - mean) * rstd, rstd, shift, along_z));
       });
-      store(f.dx + at + column, dx[p]);
+      store(f.dx + at + column, dx);
     });
   }
 

@@ -23,7 +23,8 @@ struct PlainTerm {
   FT_HOST_DEVICE Real<T> operator()(int64_t /*row*/, Real<T> x, Real<T> /*same*/) const { return x; }
 };
 
-// A term with a pointer `stored`, to a tensor like its inputs, is written there in the same pass.
+// A term with a pointer `stored`, to a tensor like its inputs, is written there in the same pass. That may
+// be one of them.
 template <class Term>
 constexpr bool kStoresTerms = requires(Term term) {
   term.stored;
@@ -59,7 +60,7 @@ struct PartialSums {
     const int64_t last = last_row(task);
     if constexpr (kStoresTerms<Term>) {
       for (int64_t row = first_row(task); row < last; ++row) {
-        auto* __restrict stored = term.stored + row * inner;
+        auto* stored = term.stored + row * inner;
 #pragma omp simd
         for (int64_t i = 0; i < inner; ++i)
           totals[i] += widen(stored[i] = narrow<typename Term::Element>(at(row, i)));

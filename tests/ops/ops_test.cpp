@@ -86,7 +86,10 @@ const std::vector<Case>& small_cases() {
       {"linear, residual",
        {{2, 3, 5}, {4, 5}, {4}, {2, 3, 4}},
        [](In x) { return linear(x[0], x[1], x[2], x[3]); }},
-      {"linear_gelu", {{2, 3, 5}, {4, 5}, {4}}, [](In x) { return linear_gelu(x[0], x[1], x[2]); }},
+      {"gelu_mlp",
+       {{2, 3, 5}, {4, 5}, {4}, {5, 4}, {5}},
+       [](In x) { return gelu_mlp(x[0], x[1], x[2], x[3], x[4], x[0]); }},
+      {"gelu_mlp, no bias", {{3, 8}, {8, 8}}, [](In x) { return gelu_mlp(x[0] / 2, x[1], {}, x[1], {}); }},
       {"linear_cross_entropy",
        {{2, 3, 5}, {8, 5}},
        [](In x) {
@@ -154,7 +157,9 @@ const std::vector<Case>& large_cases() {
       {"mean", {{70001}}, [](In x) { return mean(x[0]); }},
       {"sum", {{3, 700, 130}}, [](In x) { return sum(x[0], 1); }},
       {"linear", {{4, 150, 72}, {200, 72}, {200}}, [](In x) { return linear(x[0], x[1], x[2]); }},
-      {"linear_gelu", {{700, 64}, {136, 64}, {136}}, [](In x) { return linear_gelu(x[0] / 8, x[1], x[2]); }},
+      {"gelu_mlp",
+       {{700, 64}, {136, 64}, {136}, {72, 136}},
+       [](In x) { return gelu_mlp(x[0] / 8, x[1], x[2], x[3], {}); }},
       {"layer_norm, wide",
        {{300, 768}, {768}, {768}},
        [](In x) { return layer_norm(x[0], x[1], x[2]) + x[0]; }},
@@ -229,8 +234,10 @@ TEST_CASE("the CPU's matrix product equals three loops, on random sizes, orders 
       expected[at] = std::inner_product(&xs[at / n * k], &xs[at / n * k] + k, &ws[at % n * k], expected[at]);
     CHECK(largest_difference(linear(x, w, bias, residual).value().to_vector<double>(), expected) == 0);
     const Var small = (Var(x) - 3) / 16;
-    CHECK(largest_difference(linear_gelu(small, w).value().to_vector<double>(),
-                             gelu(linear(small, w)).value().to_vector<double>()) < 1e-5);
+    const Tensor down = draw(3, n);
+    CHECK(largest_difference(gelu_mlp(small, w, {}, down, {}).value().to_vector<double>(),
+                             linear(gelu(linear(small, w)), down).value().to_vector<double>()) <
+          1e-6 * double(n * k));
   }
   set_thread_count(threads);
 }
@@ -253,6 +260,13 @@ DEVICE_TEST("every op agrees with its f64 result on larger inputs") {
   for (const Case& c : large_cases()) {
     SUBCASE(c.name) { check_parity(c, device); }
   }
+}
+
+GPU_TEST("every op agrees with its f64 result where a block takes tile after tile") {
+  check_parity({"gelu_mlp",
+                {{9000, 16}, {1032, 16}, {1032}, {400, 1032}},
+                [](In x) { return gelu_mlp(x[0] / 4, x[1], x[2], x[3] / 16, {}); }},
+               Device::cuda);
 }
 
 DEVICE_TEST("ops give values worked by hand") {

@@ -4,8 +4,9 @@
 // tensor cores. Each consumer computes half of that dQ, and a helper warp carries it from shared memory to
 // the workspace.
 #include "flashtape/ops/attention/flash3/staged_bias.cuh"
-#include "flashtape/ops/attention/flash3/wgmma.cuh"
+#include "flashtape/ops/attention/flash3/tensor_map.cuh"
 #include "flashtape/ops/attention/tensor_core.cuh"
+#include "flashtape/ops/tensor_cores/wgmma.cuh"
 
 namespace ft::detail {
 namespace {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "flashtape/ops/attention/flash3/fp8.cuh"
-#include "flashtape/ops/attention/flash3/wgmma.cuh"
+#include "flashtape/ops/tensor_cores/wgmma.cuh"
 
 namespace ft::detail::gpu::hopper {
 

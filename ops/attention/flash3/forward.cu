@@ -6,6 +6,7 @@
 // The last P V of a Work is started in the first step of the next, so short rows leave no bubble either.
 #include "flashtape/ops/attention/flash3/formats.cuh"
 #include "flashtape/ops/attention/flash3/staged_bias.cuh"
+#include "flashtape/ops/attention/flash3/tensor_map.cuh"
 
 namespace ft::detail {
 namespace {

@@ -5,8 +5,8 @@
 // own scale.
 #pragma once
 
-#include "flashtape/ops/attention/flash3/tile.cuh"
 #include "flashtape/ops/attention/tensor_core.cuh"
+#include "flashtape/ops/tensor_cores/tile.cuh"
 
 namespace ft::detail::gpu::hopper {
 

@@ -1,28 +1,30 @@
-// flash3's vocabulary for space: tiles in shared memory, and the copy engine (TMA) that fills them.
+// Hopper's vocabulary for space: tiles in shared memory, and the copy engine (TMA) that fills them.
 #pragma once
 
 #include <cuda.h>
 
-#include "flashtape/ops/attention/flash3/pipeline.cuh"
-#include "flashtape/ops/attention/problem.h"
+#include <array>
+
+#include "flashtape/ops/tensor_cores/pipeline.cuh"
 
 namespace ft::detail::gpu::hopper {
 
-// Describes a 16-bit [B, T, H, D] tensor to the copy engine, for tiles of `tile_rows`. What lies outside the
-// tensor reads as zeros, which pads both the last tile and the head size.
-inline CUtensorMap tensor_map(const FusedCall& call, const Strided& x, int rows, int heads, int tile_rows) {
+// Describes 16-bit matrices to the copy engine, for tiles of `tile_rows`. The sizes are of the columns, rows,
+// heads and batch, and the strides of the last three. What lies outside reads as zeros, and is not written.
+inline CUtensorMap tensor_map(const void* data, std::array<int64_t, 4> shape, std::array<int64_t, 3> stride,
+                              int tile_rows) {
   CUtensorMap map{};
-  if (rows == 0) return map;
-  const cuuint64_t sizes[4] = {cuuint64_t(call.dim), cuuint64_t(rows), cuuint64_t(heads),
-                               cuuint64_t(call.packed() ? 1 : call.batch)};
-  const auto bytes = [&](int dim, int64_t stride) { return cuuint64_t(sizes[dim] == 1 ? 16 : 2 * stride); };
-  const cuuint64_t strides[3] = {bytes(1, x.row), bytes(2, x.head), bytes(3, x.batch)};
+  if (shape[1] == 0) return map;
+  cuuint64_t sizes[4], strides[3];
+  std::copy(shape.begin(), shape.end(), sizes);
+  for (int i = 0; i < 3; ++i) strides[i] = sizes[i + 1] == 1 ? 16 : 2 * stride[i];
   const cuuint32_t box[4] = {64, cuuint32_t(tile_rows), 1, 1}, steps[4] = {1, 1, 1, 1};
   static const auto encode = FT_DRIVER(cuTensorMapEncodeTiled);
-  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, x.data, sizes, strides, box, steps,
-                                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  require(status == CUDA_SUCCESS, "attention: the driver refused a tensor map (error ", int(status), ")");
+  const CUresult status =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void*>(data), sizes, strides, box, steps,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  require(status == CUDA_SUCCESS, "CUDA: the driver refused a tensor map (error ", int(status), ")");
   return map;
 }
 
@@ -101,14 +103,25 @@ struct alignas(1024) Tile {
   }
 
   // Starts a copy, which `ready` must be expecting.
-  __device__ void load(const CUtensorMap& map, Corner at, Barrier& ready) {
+  __device__ void load(const CUtensorMap& map, Corner at, Barrier& ready, int column = 0) {
     unrolled<kSlabs>([&](int slab) {
       asm volatile(
           "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, "
           "%4, %5}], [%6];" ::"r"(shared_address(chunks[slab])),
-          "l"(&map), "r"(64 * slab), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(ready.address())
+          "l"(&map), "r"(column + 64 * slab), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(ready.address())
           : "memory");
     });
+  }
+
+  // Starts a copy the other way, to be awaited like a block.
+  __device__ void store(const CUtensorMap& map, Corner at, int column) const {
+    unrolled<kSlabs>([&](int slab) {
+      asm volatile(
+          "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(&map),
+          "r"(column + 64 * slab), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(shared_address(chunks[slab]))
+          : "memory");
+    });
+    asm volatile("cp.async.bulk.commit_group;");
   }
 
   // Brings a tile to L2, for a load that cannot start yet.
@@ -121,14 +134,26 @@ struct alignas(1024) Tile {
 
   // A warp stores 16 whole rows.
   __device__ void put(const Operand<16, kBytes / 2>& x, int row) {
-    unrolled<kBytes / 32>([&](int n) {
-      const auto& block = x.block[0][n];
-      const uint32_t to =
-          shared_address(&chunks[n / 4][row + lane() % 16][(2 * n % 8 + lane() / 16) ^ lane() % 8]);
-      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to),
-                   "r"(block[0]), "r"(block[1]), "r"(block[2]), "r"(block[3])
-                   : "memory");
-    });
+    unrolled<kBytes / 32>([&](int n) { put(x.block[0][n], row, n); });
+  }
+
+  // A warp stores, or reads, the n-th block of 16 columns of 16 rows.
+  __device__ void put(const uint32_t (&block)[4], int row, int n) {
+    asm volatile(
+        "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(lane_address(row, n)),
+        "r"(block[0]), "r"(block[1]), "r"(block[2]), "r"(block[3])
+        : "memory");
+  }
+  __device__ void get(uint32_t (&block)[4], int row, int n) const {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(block[0]), "=r"(block[1]), "=r"(block[2]), "=r"(block[3])
+                 : "r"(lane_address(row, n))
+                 : "memory");
+  }
+
+ private:
+  __device__ uint32_t lane_address(int row, int n) const {
+    return shared_address(&chunks[n / 4][row + lane() % 16][(2 * n % 8 + lane() / 16) ^ lane() % 8]);
   }
 };
 

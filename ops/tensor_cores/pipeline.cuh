@@ -1,8 +1,8 @@
-// flash3's vocabulary for time: who runs when. One producer thread feeds shared memory through the copy
+// Hopper's vocabulary for time: who runs when. One producer thread feeds shared memory through the copy
 // engine, and consumer warpgroups of 128 threads do the arithmetic.
 #pragma once
 
-#include "flashtape/ops/attention/fragment.cuh"
+#include "flashtape/ops/tensor_cores/fragment.cuh"
 
 namespace ft::detail::gpu::hopper {
 

@@ -1,8 +1,8 @@
-// flash3's vocabulary for arithmetic. A warpgroup starts a product of 64 rows, 16 to a warp, and goes on with
+// Hopper's vocabulary for arithmetic. A warpgroup starts a product of 64 rows, 16 to a warp, and goes on with
 // other work until it waits for the result.
 #pragma once
 
-#include "flashtape/ops/attention/flash3/tile.cuh"
+#include "flashtape/ops/tensor_cores/tile.cuh"
 
 namespace ft::detail::gpu::hopper {
 

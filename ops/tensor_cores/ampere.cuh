@@ -1,8 +1,8 @@
-// flash2's vocabulary: tiles in shared memory that cp.async fills, and mma.sync products that read them
+// Ampere's vocabulary: tiles in shared memory that cp.async fills, and mma.sync products that read them
 // through ldmatrix.
 #pragma once
 
-#include "flashtape/ops/attention/fragment.cuh"
+#include "flashtape/ops/tensor_cores/fragment.cuh"
 
 namespace ft::detail::gpu::ampere {
 
