@@ -1,4 +1,4 @@
-# Finds CUDA, and defines flashtape_compile_options(target).
+# Finds CUDA, and defines how our targets are compiled.
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
 endif()
@@ -31,6 +31,15 @@ endif()
 
 include(CheckCXXCompilerFlag)
 check_cxx_compiler_flag(-mprefer-vector-width=512 FLASHTAPE_HAS_WIDE_VECTORS)
+
+# Compiles these C++ files as one, since most of their time goes on the same headers. The kernels are left
+# apart: what the compiler inlines depends on the size of the unit.
+function(flashtape_compile_together target name)
+  list(FILTER ARGN INCLUDE REGEX "\\.cpp$")
+  string(MAKE_C_IDENTIFIER ${name} name)
+  set_source_files_properties(${ARGN} PROPERTIES UNITY_GROUP ${name})
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+endfunction()
 
 function(flashtape_compile_options target)
   set_target_properties(${target} PROPERTIES CXX_EXTENSIONS OFF CUDA_STANDARD 20 POSITION_INDEPENDENT_CODE ON)

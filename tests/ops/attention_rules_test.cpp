@@ -7,8 +7,6 @@ using namespace test;
 
 namespace {
 
-constexpr std::array kDTypes{DType::f32, DType::bf16, DType::f16};
-
 bool close(const Tensor& found, const Tensor& expected, DType dtype) {
   const double tolerance = (dtype == DType::f32 ? 32 : 4) * epsilon_of(dtype);
   return largest_difference(found, expected) <= tolerance * scale_of(expected.to_vector<double>());

@@ -4,7 +4,6 @@ using namespace test;
 
 namespace {
 
-constexpr std::array kDTypes{DType::f32, DType::bf16, DType::f16};
 constexpr std::array kCausals{Causal::none, Causal::bottom_right, Causal::top_left};
 
 // The same values under other strides: transposed, or in the middle of a larger tensor.

@@ -1,6 +1,8 @@
 // One table of cases drives the gradient check, and the parity of every dtype and device with f64.
 #include <numeric>
 
+#include "flashtape/core/gpu.h"
+#include "flashtape/ops/matmul/gelu_gradient.h"
 #include "support.h"
 
 using namespace test;
@@ -262,11 +264,26 @@ DEVICE_TEST("every op agrees with its f64 result on larger inputs") {
   }
 }
 
-GPU_TEST("every op agrees with its f64 result where a block takes tile after tile") {
-  check_parity({"gelu_mlp",
-                {{9000, 16}, {1032, 16}, {1032}, {400, 1032}},
-                [](In x) { return gelu_mlp(x[0] / 4, x[1], x[2], x[3] / 16, {}); }},
-               Device::cuda);
+// By itself, so that racecheck can follow it. Each block takes several tiles.
+TEST_CASE("the Hopper product that takes GELU's slope gives the tape's gradient [gpu]" *
+          doctest::skip(!cuda_available() || detail::gpu::target().capability != 90)) {
+  random::seed(3);
+  const auto draw = [](const Shape& shape) { return random::normal(shape, 1, DType::bf16, Device::cuda); };
+  const auto exact = [](const Tensor& x) { return x.to(Device::cpu).to(DType::f64); };
+  const Tensor dy = draw({6000, 136}), weight = draw({136, 1032}), z = draw({6000, 1032}),
+               dz = Tensor::like(z);
+  const Tensor sums = Tensor::empty({4 * 47, 1032}, DType::f32, Device::cuda);
+  detail::run(Device::cuda, detail::GeluProduct{dy, weight, z, dz, sums});
+
+  const Var input = Var::parameter(exact(z));
+  Tape tape;
+  tape.backward(gelu(input), matmul(exact(dy), exact(weight)).value());
+  const auto check = [](const Var& found, const Var& wanted, double tolerance) {
+    const auto expected = wanted.value().to_vector<double>();
+    CHECK(largest_difference(found.value().to_vector<double>(), expected) <= tolerance * scale_of(expected));
+  };
+  check(dz, input.grad(), epsilon_of(DType::bf16));
+  check(sum(exact(sums), 0), sum(input.grad(), 0), 1e-5);
 }
 
 DEVICE_TEST("ops give values worked by hand") {

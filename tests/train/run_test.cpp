@@ -41,7 +41,7 @@ RunHooks stopping_at(int last) {
   return {.should_stop = [last](int step) { return step >= last; }};
 }
 
-const char* const kTrain =
+const char* const kRunFlags =
     "train --data a.txt --layers 1 --width 32 --context 16 --batch 2 --dropout 0.1 --device cpu --json ";
 
 }  // namespace
@@ -169,7 +169,7 @@ TEST_CASE("settings: a config file refuses what it does not know, and flags win"
 TEST_CASE("program: a resume fits the memory that a fresh start fits") {
   const Example example;
   const std::string train =
-      kTrain + std::string("--vocab 30000 --val-data a.txt --eval-every 0 --steps 100 --out run ");
+      kRunFlags + std::string("--vocab 30000 --val-data a.txt --eval-every 0 --steps 100 --out run ");
   const int64_t peak = run_in(example.folder, train + "--stop-at 2").rows().back()["peak_bytes"];
   int64_t limit = peak;
   const auto limited = [&](const char* flags) {
@@ -182,7 +182,7 @@ TEST_CASE("program: a resume fits the memory that a fresh start fits") {
 TEST_CASE("program: SIGTERM saves, and SIGKILL at any moment loses no checkpoint") {
   const Example example;
   const char* asked = std::getenv("FLASHTAPE_TEST_KILLS");
-  const std::string train = kTrain + std::string("--steps 1000000 --eval-every 0 ");
+  const std::string train = kRunFlags + std::string("--steps 1000000 --eval-every 0 ");
   const Outcome stopped = run_in(example.folder, train + "--out run", signalling("TERM"));
   CHECK(stopped.code == 143);
   int step = json_lines(stopped.out).back()["step"];

@@ -6,8 +6,8 @@ using namespace test;
 
 namespace {
 
-struct Example {
-  explicit Example(Device device, DType dtype = DType::f32, Backend attention = Backend::fused,
+struct Learner {
+  explicit Learner(Device device, DType dtype = DType::f32, Backend attention = Backend::fused,
                    double dropout = 0)
       : model((random::seed(1),
                Gpt({2, 2, 64, 32, tokenizer.size(), true, dropout, attention}, device, dtype))) {}
@@ -109,7 +109,7 @@ GPU_TEST("training: the graph gives the eager step's bits, also when the caller 
   set_deterministic(true);
   memory::set_debug({});
   const auto weights = [](bool graph, bool muon) {
-    const Example run(Device::cuda, DType::bf16, Backend::fused, 0.1);
+    const Learner run(Device::cuda, DType::bf16, Backend::fused, 0.1);
     std::vector<Tensor> kept;
     const TrainOptions options{.steps = 12,
                                .accumulate = 2,
@@ -152,18 +152,18 @@ TEST_CASE("batches pair each token with the next, and windows cover the text onc
 
 DEVICE_TEST("training: fused and unfused runs from one seed stay within 1e-3 for 100 steps") {
   for (const double dropout : {0.0, 0.1}) {
-    const auto fused = Example(device, DType::f32, Backend::fused, dropout).losses(100);
-    CHECK(largest_difference(fused, Example(device, DType::f32, Backend::unfused, dropout).losses(100)) <
+    const auto fused = Learner(device, DType::f32, Backend::fused, dropout).losses(100);
+    CHECK(largest_difference(fused, Learner(device, DType::f32, Backend::unfused, dropout).losses(100)) <
           1e-3);
     CHECK(fused.back() < fused.front() / 2);
   }
 }
 
 GPU_TEST("training: the GPU follows the CPU, in f32 and in bf16") {
-  const auto expected = Example(Device::cpu, DType::f32, Backend::fused, 0.1).losses(30);
-  CHECK(largest_difference(expected, Example(Device::cuda, DType::f32, Backend::fused, 0.1).losses(30)) <
+  const auto expected = Learner(Device::cpu, DType::f32, Backend::fused, 0.1).losses(30);
+  CHECK(largest_difference(expected, Learner(Device::cuda, DType::f32, Backend::fused, 0.1).losses(30)) <
         1e-3);
-  CHECK(largest_difference(expected, Example(Device::cuda, DType::bf16, Backend::fused, 0.1).losses(30)) <
+  CHECK(largest_difference(expected, Learner(Device::cuda, DType::bf16, Backend::fused, 0.1).losses(30)) <
         0.03);
 }
 
@@ -183,7 +183,7 @@ DEVICE_TEST("training: a deterministic run repeats bit for bit") {
 
 DEVICE_TEST("steps return to the same live bytes, and take no more from the system") {
   memory::set_debug({.poison = true});
-  const Example run(device);
+  const Learner run(device);
   AdamW optimizer(run.model.parameters());
   const auto usage_after = [&](int steps) {
     for (int step = 0; step < steps; ++step)
@@ -197,7 +197,7 @@ DEVICE_TEST("steps return to the same live bytes, and take no more from the syst
 
 DEVICE_TEST("accumulation takes the mean over all counted tokens") {
   const auto after_a_step = [&](bool divided) {
-    const Example run(device);
+    const Learner run(device);
     AdamW optimizer(run.model.parameters());
     const Batch all = run.data.random_batch(8, 32, 0, 1);
     all.targets.reshape({-1}).slice(0, 11, 256 - 101).fill(-1);
@@ -214,7 +214,7 @@ DEVICE_TEST("accumulation takes the mean over all counted tokens") {
 }
 
 TEST_CASE("evaluation is the mean over every predicted token, whatever the batch") {
-  const Example run(Device::cpu);
+  const Learner run(Device::cpu);
   const Dataset data = run.data.split(0.01).second;
   const Evaluation one = evaluate(run.model, data, {.batch = 1});
   CHECK(one.tokens == data.size() - 1);
@@ -223,7 +223,7 @@ TEST_CASE("evaluation is the mean over every predicted token, whatever the batch
 }
 
 TEST_CASE("train reports, can be stopped, and refuses what cannot work") {
-  const Example run(Device::cpu);
+  const Learner run(Device::cpu);
   std::vector<int> evaluated;
   const auto note = [&](const TrainReport& report) {
     if (report.val_loss) evaluated.push_back(report.step);
@@ -241,7 +241,7 @@ TEST_CASE("train reports, can be stopped, and refuses what cannot work") {
 
 DEVICE_TEST("a saved model comes back with its master weights and tokenizer") {
   const TempFolder folder;
-  const Example run(device, DType::bf16);
+  const Learner run(device, DType::bf16);
   run.losses(2);
   save_model(folder / "run", {run.model, run.tokenizer});
   const SavedModel loaded = load_model(folder / "run", {device, DType::bf16});

@@ -1,8 +1,9 @@
-add_executable(flashtape_program main.cpp attend.cpp bench.cpp compare.cpp context.cpp demo.cpp output.cpp
-  plan.cpp tokenize.cpp train.cpp use_model.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_executable(flashtape_program ${sources})
 set_target_properties(flashtape_program PROPERTIES
   OUTPUT_NAME flashtape RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 flashtape_compile_options(flashtape_program)
+flashtape_compile_together(flashtape_program commands ${sources})
 target_compile_options(flashtape_program PRIVATE -O1)  # the work is all in the library; this builds faster
 target_compile_definitions(flashtape_program PRIVATE FLASHTAPE_VERSION="${PROJECT_VERSION}")
 flashtape_use_libraries(flashtape_program cli11 fmt json)

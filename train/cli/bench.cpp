@@ -6,7 +6,7 @@
 namespace ft::cli {
 namespace {
 
-constexpr const char* kColumns = "{:<10} {:>4} {:>7} {:>6} {:>6} {:>6} {:>10} {:>10} {:>12} {:>12}";
+constexpr const char* kAttentionColumns = "{:<10} {:>4} {:>7} {:>6} {:>6} {:>6} {:>10} {:>10} {:>12} {:>12}";
 
 // One call of the grid, with the options of the flags.
 AttentionSetup setup_of(const Context& context, Shape shape, Causal causal, Backend backend) {
@@ -39,17 +39,28 @@ AttentionSetup setup_of(const Context& context, Shape shape, Causal causal, Back
   return {shape, options, device, context.dtype, args.calls, context.settings.kv_heads.value_or(0)};
 }
 
-// Forward counts 4 H T^2 D operations a sequence, half of that when causal, and backward 2.5 times as many.
-// What a mask or a window hides counts too.
+// Of a head. A causal mask halves them, by convention; what a boolean mask hides still counts.
+double scores_of(int64_t length, const AttentionOptions& options) {
+  const bool causal = options.causal != Causal::none;
+  const auto [left, right] = options.window;
+  if (left < 0 && right < 0) return std::pow(length, 2) / (causal ? 2 : 1);
+  const auto side = [&](int64_t reach) {  // the pairs that are from 1 to `reach` apart
+    const auto n = static_cast<double>(reach < 0 ? length : std::min(reach, length));
+    return n * static_cast<double>(length) - n * (n + 1) / 2;
+  };
+  return static_cast<double>(length) + side(left) + side(causal ? 0 : right);
+}
+
+// Forward counts 4 D operations a score, and backward 2.5 times as many.
 void time_attention(const AttentionSetup& setup, bool json) {
   const std::optional<Sequences>& packed = setup.options.query_sequences;
   const int64_t batch = packed ? std::ssize(packed->offsets()) - 1 : setup.shape[0];
   const int64_t length = packed ? packed->longest() : setup.shape[1], heads = setup.shape[-2],
                 dim = setup.shape[-1];
   const bool causal = setup.options.causal != Causal::none;
-  double squares = 0;
+  double scores = 0;
   for (int64_t s = 0; s < batch; ++s)
-    squares += std::pow(packed ? packed->offsets()[s + 1] - packed->offsets()[s] : length, 2);
+    scores += scores_of(packed ? packed->offsets()[s + 1] - packed->offsets()[s] : length, setup.options);
   Fields row{{"backend", std::string(name_of(setup.options.backend))},
              {"dim", dim},
              {"causal", causal},
@@ -60,7 +71,7 @@ void time_attention(const AttentionSetup& setup, bool json) {
   std::string remark;
   try {
     const auto [backend, forward_ms, backward_ms, quantize_ms] = measure_attention(setup);
-    const double giga = (causal ? 2e-9 : 4e-9) * squares * static_cast<double>(heads * dim);
+    const double giga = 4e-9 * scores * static_cast<double>(heads * dim);
     const std::array figures{forward_ms, backward_ms, giga / forward_ms, 2.5 * giga / backward_ms};
     row[0].value = std::string(name_of(backend));
     row.insert(row.end(), {{"fwd_ms", figures[0]},
@@ -77,8 +88,9 @@ void time_attention(const AttentionSetup& setup, bool json) {
   }
   row.push_back({"threads", thread_count()});
   json ? print_json(row)
-       : print_line(fmt::format(kColumns, std::get<std::string>(row[0].value), dim, causal ? "yes" : "no",
-                                length, batch, heads, cells[0], cells[1], cells[2], cells[3]) +
+       : print_line(fmt::format(kAttentionColumns, std::get<std::string>(row[0].value), dim,
+                                causal ? "yes" : "no", length, batch, heads, cells[0], cells[1], cells[2],
+                                cells[3]) +
                     remark);
 }
 
@@ -120,8 +132,8 @@ int bench_attention(const Context& context) {
                                               : std::vector{256, 1024, 4096};
   print_note(fmt::format("Attention in {} on {}", name_of(context.dtype), describe(context.device)));
   if (!args.json) {
-    print_line(fmt::format(kColumns, "backend", "dim", "causal", "seq", "batch", "heads", "fwd ms", "bwd ms",
-                           "fwd TFLOP/s", "bwd TFLOP/s"));
+    print_line(fmt::format(kAttentionColumns, "backend", "dim", "causal", "seq", "batch", "heads", "fwd ms",
+                           "bwd ms", "fwd TFLOP/s", "bwd TFLOP/s"));
   }
   for (const int dim : args.dims) {
     for (const Causal causal : {Causal::bottom_right, Causal::none}) {

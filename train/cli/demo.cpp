@@ -7,7 +7,7 @@ const char* demo_text();  // the build makes it from the project's own sources
 
 namespace {
 
-constexpr const char* kColumns = "{:<9}  {:>8}  {:>15}  {:>11}  {:>9}";
+constexpr const char* kDemoColumns = "{:<9}  {:>8}  {:>15}  {:>11}  {:>9}";
 
 size_t attention_bytes_of_a_step(const Gpt& model, const Batch& batch) {
   const Tape tape;
@@ -32,7 +32,8 @@ int demo(const Context& context) {
                   "Device: {}; {} steps at context {}\n",
                   training.size(), describe(context.device), options.steps, config.context));
   if (!args.json)
-    print_line(fmt::format(kColumns, "attention", "val loss", "attention saved", "peak memory", "tokens/s"));
+    print_line(
+        fmt::format(kDemoColumns, "attention", "val loss", "attention saved", "peak memory", "tokens/s"));
 
   const std::string prompt = "  const Tensor ";
   std::string text;
@@ -61,7 +62,7 @@ int demo(const Context& context) {
                   {"peak_bytes", last.peak_bytes},
                   {"tokens_per_s", last.tokens_per_s}});
     } else {
-      print_line(fmt::format(kColumns, name, fmt::format("{:.3f}", val_loss), memory::format_bytes(saved),
+      print_line(fmt::format(kDemoColumns, name, fmt::format("{:.3f}", val_loss), memory::format_bytes(saved),
                              memory::format_bytes(last.peak_bytes),
                              fmt::format("{:.0f}", last.tokens_per_s)));
     }

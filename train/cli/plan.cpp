@@ -7,7 +7,7 @@
 namespace ft::cli {
 namespace {
 
-constexpr const char* kColumns = "{:<10} {:<9} {:>11} {:>5} {:>14} {:>16}";
+constexpr const char* kPlanColumns = "{:<10} {:<9} {:>11} {:>5} {:>14} {:>16}";
 
 // An H100's memory, or this GPU's, less what CUDA itself takes.
 size_t default_budget(Device device) {
@@ -52,8 +52,8 @@ int plan(const Context& context) {
                                               : "an H100",
                   memory::format_bytes(budget)));
   if (!args.json)
-    print_line(
-        fmt::format(kColumns, "attention", "recompute", "peak", "fits", "largest batch", "longest context"));
+    print_line(fmt::format(kPlanColumns, "attention", "recompute", "peak", "fits", "largest batch",
+                           "longest context"));
   for (const Backend backend : backends) {
     for (const Recompute recompute : recomputes) {
       setup.model.attention = backend;
@@ -69,7 +69,7 @@ int plan(const Context& context) {
                               {"max_batch", batch},
                               {"max_context", length},
                               {"budget_bytes", budget}})
-                : print_line(fmt::format(kColumns, attention, mode,
+                : print_line(fmt::format(kPlanColumns, attention, mode,
                                          step ? memory::format_bytes(step->peak_bytes) : "too large",
                                          fits ? "yes" : "no", batch, length));
     }
