@@ -7,7 +7,7 @@
 
 namespace test {
 
-constexpr std::array kDTypes{DType::f32, DType::bf16, DType::f16};
+inline constexpr std::array kDTypes{DType::f32, DType::bf16, DType::f16};
 
 struct AttentionInputs {
   Tensor q, k, v, d_o;
