@@ -82,7 +82,7 @@ Tensor Gpt::positions_of(const Tensor& inputs, Pass& pass) const {
 
 // [B, T] to [B, T, C]. GPT-2 adds positions here; Llama turns q and k by them in every block.
 Var Gpt::embed(const Tensor& inputs, Pass& pass) const {
-  const Var x = embedding(tokens_, inputs, config_.vocab);
+  Var x = embedding(tokens_, inputs, config_.vocab);
   const Tensor positions = positions_of(inputs, pass);
   if (config_.form == Form::gpt2) return x + embedding(positions_, positions);
   pass.rotations = rotary_table(positions, config_.head_size, config_.rope_theta, x.dtype());

@@ -180,10 +180,9 @@ void Optimizer::muon_step(const Parameters::Entry& entry) {
 
 void Optimizer::share_weights() const {
   const Parameters::Flat& flat = parameters_.flat();
-  std::vector<Transfer> transfers;
+  std::vector<Transfer> transfers(options_.group.size());
   for (int rank = 0; rank < options_.group.size(); ++rank)
-    transfers.push_back(
-        options_.group.broadcast(flat.master.slice(0, starts_[rank], starts_[rank + 1]), rank));
+    transfers[rank] = options_.group.broadcast(flat.master.slice(0, starts_[rank], starts_[rank + 1]), rank);
   for (Transfer& transfer : transfers) transfer.wait();
   if (flat.value.dtype() != flat.master.dtype()) flat.value.copy_from(flat.master);
 }

@@ -19,7 +19,7 @@ struct LoadOptions {
 };
 
 // From the text of a config.json. What the model would not compute as transformers does is refused by name.
-GptConfig parse_hugging_face_config(std::string_view json);
+GptConfig parse_hugging_face_config(std::string_view text);
 
 // The weights may be in one file or in shards, and in any floating dtype.
 Gpt read_hugging_face(const std::filesystem::path& folder, const LoadOptions& options = {});

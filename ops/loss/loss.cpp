@@ -96,7 +96,8 @@ Var linear_cross_entropy(const Var& x, const Var& weight, const Tensor& targets,
           ": expected x [..., in] and weight [C, in], got ", x.shape(), " and ", weight.shape());
   const RowLosses losses(kOp, x.shape().with(-1, weight.dim(0)), x.value(), targets, classes);
   const int64_t rows = targets.numel();
-  const Tensor inputs = x.value().reshape({rows, x.dim(-1)}), w = weight.value();
+  const Tensor inputs = x.value().reshape({rows, x.dim(-1)});
+  const Tensor& w = weight.value();
   // Of the summed loss.
   const Tensor dx = Tape::records({x}) ? Tensor::like(inputs) : Tensor();
   const Tensor dweight =

@@ -70,8 +70,7 @@ Tensor gelu_backward(const Tensor& dy, const Tensor& weight, const Tensor& z, co
   const Device device = z.device();
   if (device == Device::cuda && gpu::target().capability == 90 && size_of(z.dtype()) == 2 && is_dense(dy) &&
       is_dense(weight) && (weight.dim(0) | weight.dim(1)) % 8 == 0 && std::min(dy.numel(), z.numel()) > 0) {
-    const Tensor sums =
-        Tensor::empty({4 * ceil_div(z.dim(0), GeluProduct::kSide), z.dim(1)}, DType::f32, device);
+    Tensor sums = Tensor::empty({4 * ceil_div(z.dim(0), GeluProduct::kSide), z.dim(1)}, DType::f32, device);
     count_flops(2 * static_cast<double>(z.numel()) * static_cast<double>(dy.dim(1)));
     run(device, GeluProduct{dy, weight, z, dz, sums});
     return sums;

@@ -51,7 +51,7 @@ void show_progress(const TrainReport& report, int steps, const std::string& labe
 }
 
 void clear_progress() {
-  if (std::exchange(progress_showing, false)) fmt::print(stderr, "\r\033[K");
+  if (std::exchange(progress_showing, false)) std::fputs("\r\033[K", stderr);
 }
 
 std::string format_seconds(double seconds) {

@@ -28,7 +28,7 @@ AttentionMeasurement measure_attention(const AttentionSetup& setup);
 
 // The milliseconds of one layer's attend() for the token that fills each sequence of such a cache. The
 // sequences have grown side by side, so their pages are interleaved.
-double measure_decode(const KvCacheOptions& cache, int heads, Backend backend = Backend::fused);
+double measure_decode(const KvCacheOptions& options, int heads, Backend backend = Backend::fused);
 // The bytes a second, read and written together, of copying a tensor of this size.
 double measure_copy_rate(size_t bytes, Device device);
 // The operations a second of a large matrix product.

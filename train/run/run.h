@@ -33,9 +33,9 @@ struct RunSummary {
 
 class Run {
  public:
-  // Locks the folder `settings.out`, and makes ready the data, the tokenizer and the model.
+  // Locks the folder `given.out`, and makes ready the data, the tokenizer and the model.
   // With a group, every rank makes a Run; only rank 0 writes, and calls the hooks that report.
-  explicit Run(const Settings& settings, Start start = Start::fresh, RunHooks hooks = {},
+  explicit Run(const Settings& given, Start start = Start::fresh, RunHooks hooks = {},
                const Group& group = {});
   ~Run();
 

@@ -29,7 +29,7 @@ struct Tokenizer::Model {
 
 namespace detail {
 
-Tokenizer::Model parse_tokenizer(std::string json);
+Tokenizer::Model parse_tokenizer(std::string text);
 
 enum class TokenizerKind { characters, bytes, bpe };
 std::string tokenizer_json(TokenizerKind kind, const std::vector<std::string>& pieces,
