@@ -59,8 +59,9 @@ class SavedWatch {
       all += join(all.empty() ? "" : ", ", name);
       const auto [place, is_new] = places_.emplace(storage.serial, result_.saved.size());
       const char* part = static_cast<size_t>(x.bytes()) < storage.bytes ? "buffer of " : "";
-      (is_new ? result_.saved.emplace_back() : result_.saved[place->second]) = {
-          event.op, std::string(event.scope), all, join(part, x.dtype(), " ", x.shape()), storage.bytes};
+      if (is_new) result_.saved.emplace_back();
+      result_.saved[place->second] = {event.op, std::string(event.scope), all,
+                                      join(part, x.dtype(), " ", x.shape()), storage.bytes};
     }
   }
 
