@@ -5,7 +5,7 @@ file(GLOB of_training CONFIGURE_DEPENDS train/*_test.cpp)
 flashtape_compile_together(flashtape_tests rest ${sources})
 flashtape_compile_together(flashtape_tests train ${of_training})
 flashtape_use_libraries(flashtape_tests doctest json)
-target_compile_options(flashtape_tests PRIVATE -O1)
+target_compile_options(flashtape_tests PRIVATE -O0)  # the work is in the library and the reference below
 set_source_files_properties(ops/attention_check.cpp PROPERTIES COMPILE_OPTIONS -O3)
 target_compile_definitions(flashtape_tests PRIVATE DOCTEST_CONFIG_SUPER_FAST_ASSERTS FLASHTAPE_WITH_MPI=${FLASHTAPE_WITH_MPI})
 target_include_directories(flashtape_tests PRIVATE .)
