@@ -1,4 +1,7 @@
 // Lesson 7: an op of our own, inside an encoder-decoder of our own, which learns to reverse digits.
+#include <unistd.h>
+
+#include <filesystem>
 #include <string>
 
 #include "lesson.h"
@@ -121,6 +124,18 @@ void lesson() {
   std::printf("%s -> %s\n%d of 200 new sequences reversed\n", digits(source, 0).c_str(),
               digits(got, 0).c_str(), right);
   check(right >= 196, "the model has learned to reverse");
+
+  const std::string path =
+      std::filesystem::temp_directory_path() / ("reverser-" + std::to_string(getpid()) + ".safetensors");
+  ft::Safetensors file;
+  for (const auto& entry : model.all.entries()) file.tensors[entry.name] = entry.master;
+  ft::write_safetensors(path, file);
+
+  Reverser loaded;
+  for (const auto& [name, tensor] : ft::read_safetensors(path).tensors) loaded.all.assign(name, tensor);
+  std::remove(path.c_str());
+  check(generate(loaded, source).to_vector<int32_t>() == got.to_vector<int32_t>(),
+        "a saved and loaded model gives the same answers");
 }
 
 int main() { return run_lesson(lesson); }

@@ -58,6 +58,23 @@ TEST_CASE("the gradient check catches a wrong derivative") {
   CHECK_ERROR(check_gradients(wrong, {floats({1, 2}, {2})}), "element 0 of input 0");
 }
 
+TEST_CASE("the gradient check catches a derivative that takes its gradient to be dense") {
+  const auto copy = [](bool careful) {
+    return [careful](const std::vector<Var>& x) {
+      return record("copy", {x[0]}, x[0].value().clone(), {}, [careful](Backward& pass) {
+        const Tensor dy = careful ? pass.output_grad().contiguous() : pass.output_grad();
+        const Tensor dx = Tensor::like(dy);
+        std::copy_n(dy.data<double>(), dy.numel(), dx.mutable_data<double>());
+        pass.add_grad(0, dx);
+      });
+    };
+  };
+  for (const Shape& shape : {Shape{3}, Shape{2, 3, 2}}) {
+    CHECK_NOTHROW(check_gradients(copy(true), {random::normal(shape)}));
+    CHECK_ERROR(check_gradients(copy(false), {random::normal(shape)}), "gradient is strided");
+  }
+}
+
 TEST_CASE("a storage saved twice counts once, and is freed as soon as its node has run") {
   const Var w = Var::parameter(Tensor::zeros({1000}));
   size_t while_running = 1;
