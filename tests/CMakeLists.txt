@@ -7,7 +7,8 @@ flashtape_compile_together(flashtape_tests train ${of_training})
 flashtape_use_libraries(flashtape_tests doctest json)
 target_compile_options(flashtape_tests PRIVATE -O0)  # the work is in the library and the reference below
 set_source_files_properties(ops/attention_check.cpp PROPERTIES COMPILE_OPTIONS -O3)
-target_compile_definitions(flashtape_tests PRIVATE DOCTEST_CONFIG_SUPER_FAST_ASSERTS FLASHTAPE_WITH_MPI=${FLASHTAPE_WITH_MPI})
+target_compile_definitions(flashtape_tests PRIVATE DOCTEST_CONFIG_SUPER_FAST_ASSERTS FLASHTAPE_WITH_MPI=${FLASHTAPE_WITH_MPI}
+  FLASHTAPE_SOURCE_FOLDER="${PROJECT_SOURCE_DIR}")
 target_include_directories(flashtape_tests PRIVATE .)
 target_link_libraries(flashtape_tests PRIVATE flashtape OpenMP::OpenMP_CXX)
 add_dependencies(flashtape_tests flashtape_program)

@@ -1,0 +1,112 @@
+// The first release wrote the runs in files/, and the results beside them: see write_files.sh. Never write
+// those files again with a later build.
+#include <set>
+
+#include "train/program.h"
+
+using namespace test;
+
+namespace {
+
+// A copy of the files, in which the program can run.
+struct Released : TempFolder {
+  Released() {
+    std::filesystem::copy(FLASHTAPE_SOURCE_FOLDER "/tests/release/files", *this / "",
+                          std::filesystem::copy_options::recursive);
+  }
+
+  std::vector<Json> run(const std::string& arguments) const {
+    return run_in(*this, arguments + " --device cpu --threads 1 --json").rows();
+  }
+  std::vector<Json> recorded(const std::string& name) const { return json_lines(bytes_of(*this / name)); }
+};
+
+// Every key of the released rows is still there. Another processor rounds differently, but no more than that.
+void check_rows(const std::vector<Json>& found, const std::vector<Json>& released) {
+  REQUIRE(found.size() == released.size());
+  for (size_t row = 0; row < found.size(); ++row) {
+    for (const auto& item : released[row].items()) {
+      const std::string& key = item.key();
+      INFO("row ", row, ", ", key);
+      REQUIRE(found[row].contains(key));
+      if (key == "tokens_per_s" || key == "seconds" || key == "time" || key == "peak_bytes") continue;
+      if (item.value().is_number_float()) {
+        CHECK(std::abs(found[row][key].get<double>() / item.value().get<double>() - 1) < 1e-4);
+      } else {
+        CHECK(found[row][key] == item.value());
+      }
+    }
+  }
+}
+
+// The names of a file's tensors, of its metadata, and of the members of the JSON objects in its metadata.
+std::set<std::string> names_in(const std::string& path) {
+  const SafetensorsFile file(path);
+  std::set<std::string> names;
+  for (const auto& [name, entry] : file.entries()) names.insert(name);
+  for (const auto& [key, text] : file.metadata()) {
+    names.insert(key);
+    const Json json = Json::parse(text, nullptr, /*allow_exceptions=*/false);
+    if (!json.is_object()) continue;
+    for (const auto& item : json.items()) names.insert(key + "/" + item.key());
+  }
+  return names;
+}
+
+// The runs, each with where its data is now.
+const std::map<std::string, std::string> kReleasedRuns{{"gpt2", "--data harbour.txt"},
+                                                       {"llama", "--data harbour.bin"},
+                                                       {"overlap", "--data split --val-data split/val.txt"}};
+
+}  // namespace
+
+TEST_CASE("release: its runs sample, evaluate and resume as they did") {
+  const Released files;
+  for (const auto& [name, data] : kReleasedRuns) {
+    const std::string run = name;
+    INFO(run);
+    check_rows(files.run("sample --prompt 'The ferry' --tokens 24 --seed 1 --model " + run),
+               files.recorded(run + "-sample.jsonl"));
+    check_rows(files.run("eval --data harbour.txt --model " + run + "/best"),
+               files.recorded(run + "-best.jsonl"));
+
+    const std::set<std::string> stored = names_in(files / (run + "/model.safetensors"));
+    const std::vector<Json> first_half = files.recorded(run + "/metrics.jsonl");
+    std::vector<Json> rows = files.run(detail::join("train --resume --stop-at 45 --out ", run, " ", data));
+    for (const char* key : {"best_val_loss", "best_step", "seconds", "finished"}) rows.back().erase(key);
+    for (const Json& row : files.run("train --resume --out " + run)) rows.push_back(row);
+    check_rows(rows, files.recorded(run + "-resumed.jsonl"));
+
+    std::vector<Json> metrics = files.recorded(run + "/metrics.jsonl");
+    CHECK(metrics.size() == first_half.size() + rows.size());
+    metrics.resize(first_half.size());
+    CHECK(metrics == first_half);
+    const std::set<std::string> stored_now = names_in(files / (run + "/model.safetensors"));
+    for (const std::string& field : stored) CHECK_MESSAGE(stored_now.contains(field), field);
+  }
+}
+
+TEST_CASE("release: its resolved configs repeat their runs") {
+  const Released files;
+  for (const auto& [run, more] : {std::pair("gpt2", "--data harbour.txt"),
+                                  {"llama", "--data harbour.bin --tokenizer harbour.tokenizer.json"}}) {
+    INFO(std::string(run));
+    files.run(detail::join("train --stop-at 30 --out again-", run, " --config ", run,
+                           "/resolved-config.json ", more));
+    check_rows(files.recorded(detail::join("again-", run, "/metrics.jsonl")),
+               files.recorded(detail::join(run, "/metrics.jsonl")));
+  }
+}
+
+TEST_CASE("release: its token file is read, and written again byte for byte") {
+  const Released files;
+  const Tokenizer tokenizer = Tokenizer::load(files / "harbour.tokenizer.json");
+  const TokenFile file(files / "harbour.bin", tokenizer.size());
+  std::vector<int32_t> ids(file.size());
+  file.read(0, ids);
+  CHECK(tokenizer.decode(ids) == "<|endoftext|>" + bytes_of(files / "harbour.txt"));
+
+  files.run("tokenize --tokenizer bpe --vocab 280 --data harbour.txt --out again.bin");
+  CHECK(bytes_of(files / "again.bin") == bytes_of(files / "harbour.bin"));
+  CHECK(bytes_of(files / "again.tokenizer.json") == bytes_of(files / "harbour.tokenizer.json"));
+}
