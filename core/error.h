@@ -1,5 +1,6 @@
 #pragma once
 
+#include <initializer_list>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -20,11 +21,36 @@ class OutOfMemory : public Error {
 
 namespace detail {
 
+// A reference to any value that a stream can print. With it, the code that builds a message is compiled once,
+// and not again for each of the hundreds of checks.
+class Printable {
+ public:
+  template <class T>
+  explicit Printable(const T& value)
+      : value_(&value),
+        print_([](std::ostream& out, const void* at) { out << *static_cast<const T*>(at); }) {}
+  explicit Printable(const char* text)
+      : value_(text),
+        print_([](std::ostream& out, const void* at) { out << static_cast<const char*>(at); }) {}
+  explicit Printable(std::ios_base& (*manipulator)(std::ios_base&)) : manipulator_(manipulator) {}
+
+  void print(std::ostream& out) const {
+    if (manipulator_ != nullptr) return void(manipulator_(out));
+    print_(out, value_);
+  }
+
+ private:
+  const void* value_ = nullptr;
+  void (*print_)(std::ostream&, const void*) = nullptr;
+  std::ios_base& (*manipulator_)(std::ios_base&) = nullptr;  // such as std::hex
+};
+
+std::string join_parts(std::initializer_list<Printable> parts);
+[[noreturn]] void throw_error(std::initializer_list<Printable> parts);
+
 template <class... Parts>
 std::string join(const Parts&... parts) {
-  std::ostringstream text;
-  (text << ... << parts);
-  return text.str();
+  return join_parts({Printable(parts)...});
 }
 
 }  // namespace detail
@@ -32,7 +58,7 @@ std::string join(const Parts&... parts) {
 // Throws an Error whose message is the parts, streamed one after another.
 template <class... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(const Parts&... parts) {
-  throw Error(detail::join(parts...));
+  detail::throw_error({detail::Printable(parts)...});
 }
 
 template <class... Parts>
