@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <span>
 #include <utility>
 
@@ -30,6 +31,7 @@ struct Walk {
   }
 
   int64_t count;
+  int operands;
   int rank = 0;
   bool unit_stride = true;  // in dimension 0, for every operand
   bool aligned = true;      // and every row starts on 16 bytes and holds a multiple of 8 elements
@@ -38,27 +40,22 @@ struct Walk {
   void* data[kMaxOperands]{};
 };
 
-template <class Out, class In, class Formula, size_t... I>
-void map_on_cpu(const Walk& walk, const Formula& shared, std::index_sequence<I...>) {
-  parallel_for(walk.count, 1, [&](int64_t begin, int64_t end) {
-    const Formula formula = shared;
-    for (int64_t length = 0; begin < end; begin += length) {
-      length = std::min(end - begin, walk.sizes[0] - begin % walk.sizes[0]);
-      int64_t at[sizeof...(I) + 1];
-      walk.locate(begin, at);
-      Out* out = static_cast<Out*>(walk.data[0]) + at[0];
-      [[maybe_unused]] const In* const in[]{static_cast<const In*>(walk.data[I + 1]) + at[I + 1]..., nullptr};
-      if (walk.unit_stride) {
-#pragma omp simd
-        for (int64_t j = 0; j < length; ++j) out[j] = narrow<Out>(formula(widen(in[I][j])...));
-      } else {
-        for (int64_t j = 0; j < length; ++j) {
-          out[j * walk.strides[0][0]] = narrow<Out>(formula(widen(in[I][j * walk.strides[I + 1][0]])...));
-        }
-      }
-    }
-  });
-}
+// Calls body(offsets, length) for each run of elements along dimension 0, on several threads. `offsets` is
+// where each operand keeps the run's first element.
+using RunBody = std::function<void(const int64_t* offsets, int64_t length)>;
+void for_each_run(const Walk& walk, const RunBody& body);
+
+// Applies a formula to contiguous arrays of float or double: out[j] = formula(in[0][j], in[1][j], ...).
+template <class R>
+using ArrayLoop = void (*)(const void* formula, R* out, const R* const* in, int64_t length);
+
+// Runs such a loop over tensors of any layout and floating dtype. Strided and 16-bit elements pass through a
+// small buffer, so a formula is compiled twice, and not once for each dtype and layout.
+template <class R>
+void map_on_cpu(const Walk& walk, DType dtype, ArrayLoop<R> loop, const void* formula);
+
+// Copies operand 1 to operand 0, between any dtypes.
+void convert_on_cpu(const Walk& walk, DType to, DType from);
 
 template <class Formula, size_t N>
 struct Map {
@@ -66,9 +63,19 @@ struct Map {
   DType dtype;
   Formula formula;
 
+  template <class R, size_t... I>
+  void run_on_cpu(std::index_sequence<I...> /*inputs*/) const {
+    const ArrayLoop<R> loop = [](const void* shared, R* out, const R* const* in, int64_t length) {
+      const Formula local = *static_cast<const Formula*>(shared);  // a copy that no store can alias
+#pragma omp simd
+      for (int64_t j = 0; j < length; ++j) out[j] = local(in[I][j]...);
+    };
+    map_on_cpu(walk, dtype, loop, &formula);
+  }
+
   void cpu() const {
-    dispatch_floating(dtype,
-                      [&]<class T>() { map_on_cpu<T, T>(walk, formula, std::make_index_sequence<N>()); });
+    constexpr std::make_index_sequence<N> kInputs;
+    dtype == DType::f64 ? run_on_cpu<double>(kInputs) : run_on_cpu<float>(kInputs);
   }
   void cuda() const;
 };

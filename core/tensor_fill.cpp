@@ -20,14 +20,17 @@ Tensor readable_beside(const Tensor& target, const Tensor& source) {
 }  // namespace
 
 void detail::Fill::cpu() const {
-  dispatch(dtype, [&]<class T>() { map_on_cpu<T, T>(walk, Constant{value}, std::index_sequence<>()); });
-}
-
-void detail::Convert::cpu() const {
-  dispatch(to, [&]<class To>() {
-    dispatch(from, [&]<class From>() { map_on_cpu<To, From>(walk, Identity(), std::index_sequence<0>()); });
+  dispatch(dtype, [&]<class T>() {
+    for_each_run(walk, [&](const int64_t* offsets, int64_t length) {
+      T* const out = static_cast<T*>(walk.data[0]) + offsets[0];
+      const T element = narrow<T>(value);
+      if (walk.unit_stride) return void(std::fill_n(out, length, element));
+      for (int64_t j = 0; j < length; ++j) out[j * walk.strides[0][0]] = element;
+    });
   });
 }
+
+void detail::Convert::cpu() const { convert_on_cpu(walk, to, from); }
 
 void Tensor::fill(double value) const {
   detail::run(device(), detail::Fill{detail::Walk(*this, {}), dtype_, value});
