@@ -10,8 +10,8 @@ using namespace detail;
 
 void expect(const Json& json, const char* key, const Json& supported) {
   const Json& value = member(json, key);
-  require(value.is_null() || value == supported, key, " is ", excerpt(value), ", and only ", supported,
-          " is supported");
+  require(value.is_null() || value == supported, key, " is ", excerpt(value), ", and only ",
+          excerpt(supported), " is supported");
 }
 
 GptConfig parse_gpt2(const Json& json) {
@@ -117,7 +117,7 @@ std::string detail::hugging_face_config(const GptConfig& config, std::optional<i
                {"eos_token_id", end},
                {"torch_dtype", "float32"},
                {"dtype", "float32"}});
-  return json.dump(2) + "\n";
+  return to_text(json, true) + "\n";
 }
 
 }  // namespace ft

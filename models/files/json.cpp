@@ -55,6 +55,34 @@ Json parse_json(std::string_view text, int most_depth) {
   return Json::parse(text);
 }
 
+std::string to_text(const Json& value, bool indented) {
+  return value.dump(indented ? 2 : -1, ' ', false, Json::error_handler_t::replace);
+}
+
+std::string to_text(const JsonFields& fields, bool indented) {
+  std::string text = "{";
+  for (const auto& [key, value] : fields) {
+    if (text.size() > 1) text += ',';
+    text += (indented ? "\n  " : "") + to_text(Json(key)) + (indented ? ": " : ":") + to_text(value);
+  }
+  return text + (indented ? "\n}" : "}");
+}
+
+void rethrow_with(const std::string& context) {
+  try {
+    throw;
+  } catch (const OutOfMemory&) {
+    throw;
+  } catch (const Error& error) {
+    fail(context, ": ", error.what());
+  } catch (const Json::exception& error) {
+    std::string message = error.what();  // after a code in brackets
+    if (const size_t at = message.find("line 1, "); at != std::string::npos)
+      message.erase(at, 8);  // often the only one
+    fail(context, ": in its JSON, ", message.substr(message.find("] ") + 2, 200));
+  }
+}
+
 const Json& member(const Json& object, const char* key) {
   static const Json none;
   if (!object.is_object()) fail("expected a JSON object with '", key, "', got ", excerpt(object));

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <string_view>
 
 #include "flashtape/core/error.h"
@@ -13,6 +14,23 @@ using Json = nlohmann::json;
 // Parses JSON from a file that anyone may have made: deep nesting and repeated keys are refused.
 Json parse_json(std::string_view text, int most_depth = 32);
 
+// Writes JSON, on one line unless `indented`. Bytes that are not UTF-8 become U+FFFD. Use this and parse_json
+// instead of the library's own, whose templates take seconds to compile in each file that calls them.
+std::string to_text(const Json& value, bool indented = false);
+
+// An object that keeps its members in the given order, for files and lines that people read too.
+struct JsonField {
+  std::string key;
+  Json value;
+};
+using JsonFields = std::vector<JsonField>;
+std::string to_text(const JsonFields& fields, bool indented = false);
+
+template <class T>
+Json or_null(const std::optional<T>& value) {
+  return value ? Json(*value) : Json();
+}
+
 // The member `key` of an object, or null if it has none.
 const Json& member(const Json& object, const char* key);
 // The start of a value, for a message.
@@ -21,20 +39,16 @@ std::string excerpt(const Json& value);
 // A whole number in [0, most].
 int64_t natural(const Json& value, int64_t most = INT64_MAX);
 
+// Called in a catch block: throws the current error again, with `context` before its message.
+[[noreturn]] void rethrow_with(const std::string& context);
+
 // Returns read(), and turns what it throws into an error that starts with `context`.
 template <class Read>
 auto explaining(const std::string& context, const Read& read) {
   try {
     return read();
-  } catch (const OutOfMemory&) {
-    throw;
-  } catch (const Error& error) {
-    fail(context, ": ", error.what());
-  } catch (const Json::exception& error) {
-    std::string message = error.what();  // after a code in brackets
-    if (const size_t at = message.find("line 1, "); at != std::string::npos)
-      message.erase(at, 8);  // often the only one
-    fail(context, ": in its JSON, ", message.substr(message.find("] ") + 2, 200));
+  } catch (...) {
+    rethrow_with(context);
   }
 }
 

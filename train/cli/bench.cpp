@@ -87,11 +87,11 @@ void time_attention(const AttentionSetup& setup, bool json) {
     row.push_back({"status", "out_of_memory"});
   }
   row.push_back({"threads", thread_count()});
-  json ? print_json(row)
-       : print_line(fmt::format(kAttentionColumns, std::get<std::string>(row[0].value), dim,
-                                causal ? "yes" : "no", length, batch, heads, cells[0], cells[1], cells[2],
-                                cells[3]) +
-                    remark);
+  json
+      ? print_json(row)
+      : print_line(fmt::format(kAttentionColumns, row[0].value.get<std::string>(), dim, causal ? "yes" : "no",
+                               length, batch, heads, cells[0], cells[1], cells[2], cells[3]) +
+                   remark);
 }
 
 void print_profile(const std::vector<OpTime>& times, bool json) {

@@ -4,7 +4,6 @@
 #include <unistd.h>
 
 #include <cmath>
-#include <nlohmann/json.hpp>
 
 namespace ft::cli {
 namespace {
@@ -25,12 +24,7 @@ void print_note(const std::string& text) {
   if (!text.empty()) print_to(stderr, text);
 }
 
-void print_json(const Fields& fields) {
-  nlohmann::ordered_json object;
-  for (const Field& field : fields)
-    std::visit([&](const auto& value) { object[field.key] = value; }, field.value);
-  print_line(object.dump(-1, ' ', false, nlohmann::ordered_json::error_handler_t::replace));
-}
+void print_json(const Fields& fields) { print_line(detail::to_text(fields)); }
 
 void show_progress(const std::string& text) {
   static detail::Stopwatch since_shown;

@@ -5,21 +5,17 @@
 
 #include <cstdint>
 #include <string>
-#include <variant>
 #include <vector>
 
+#include "flashtape/models/files/json.h"
 #include "flashtape/train/stopwatch.h"
 #include "flashtape/train/trainer.h"
 
 namespace ft::cli {
 
-struct Field {
-  using Value =
-      std::variant<std::nullptr_t, bool, int64_t, uint64_t, double, std::string, std::vector<int32_t>>;
-  const char* key;
-  Value value;
-};
-using Fields = std::vector<Field>;
+using detail::Json;
+using detail::or_null;
+using Fields = detail::JsonFields;
 
 // Each erases the progress line first.
 void print_json(const Fields& fields);

@@ -64,7 +64,7 @@ int plan(const Context& context) {
       const std::string attention(name_of(backend)), mode(name_of(recompute));
       args.json ? print_json({{"attention", attention},
                               {"recompute", mode},
-                              {"peak_bytes", step ? Field::Value(step->peak_bytes) : nullptr},
+                              {"peak_bytes", step ? Json(step->peak_bytes) : Json()},
                               {"fits", fits},
                               {"max_batch", batch},
                               {"max_context", length},

@@ -17,7 +17,7 @@ void ask_to_stop(int signal) {
 Fields fields_of(const TrainReport& r) {
   return {{"step", r.step},
           {"train_loss", r.train_loss},
-          {"val_loss", r.val_loss ? Field::Value(*r.val_loss) : nullptr},
+          {"val_loss", or_null(r.val_loss)},
           {"learning_rate", r.learning_rate},
           {"gradient_norm", r.gradient_norm},
           {"tokens_per_s", r.tokens_per_s},
@@ -40,11 +40,10 @@ void print_summary(const RunSummary& summary, double seconds, const std::string&
   const TrainReport& last = summary.last;
   if (json) {
     Fields fields = fields_of(last);
-    fields.insert(fields.end(),
-                  {{"best_val_loss", summary.best_val_loss ? Field::Value(*summary.best_val_loss) : nullptr},
-                   {"best_step", summary.best_step},
-                   {"seconds", seconds},
-                   {"finished", summary.finished}});
+    fields.insert(fields.end(), {{"best_val_loss", or_null(summary.best_val_loss)},
+                                 {"best_step", summary.best_step},
+                                 {"seconds", seconds},
+                                 {"finished", summary.finished}});
     return print_json(fields);
   }
   if (summary.best_val_loss && summary.best_step != last.step) {

@@ -4,7 +4,6 @@
 #include <iomanip>
 #include <map>
 
-#include "flashtape/models/files/json.h"
 #include "flashtape/models/files/utf8.h"
 
 namespace ft {
@@ -124,28 +123,6 @@ std::vector<std::string> Comparison::findings() const {
 std::string name_of(const ComparisonRow& row) {
   return row.recompute == Recompute::none ? std::string(name_of(row.attention))
                                           : join(name_of(row.attention), '+', name_of(row.recompute));
-}
-
-std::string to_json(const ComparisonRow& row) {
-  using detail::Json;
-  const auto field = [&](auto member) { return row.step ? Json((*row.step).*member) : Json(); };
-  return nlohmann::ordered_json{
-      {"attention", name_of(row.attention)},
-      {"recompute", name_of(row.recompute)},
-      {"context", row.context},
-      {"status", row.step ? "ok" : "out_of_memory"},
-      {"loss", field(&StepMeasurement::loss)},
-      {"attention_saved_bytes", field(&StepMeasurement::attention_saved_bytes)},
-      {"saved_bytes", field(&StepMeasurement::saved_bytes)},
-      {"logit_bytes", field(&StepMeasurement::logit_bytes)},
-      {"model_bytes", field(&StepMeasurement::model_bytes)},
-      {"peak_bytes", field(&StepMeasurement::peak_bytes)},
-      {"reserved_bytes", field(&StepMeasurement::reserved_bytes)},
-      {"planned_peak_bytes", row.step ? Json() : Json(row.planned_peak_bytes)},
-      {"step_ms", field(&StepMeasurement::step_ms)},
-      {"gradient_difference", row.gradient_difference ? Json(*row.gradient_difference) : Json()},
-      {"largest_gradient", row.step ? Json(row.largest_gradient) : Json()}}
-      .dump();
 }
 
 }  // namespace ft

@@ -100,7 +100,7 @@ void write_trace(const Path& path, const std::vector<OpRecord>& records) {
     for (const Role role : kRoles) bytes[std::string(name_of(role))] = r.live[role];
     events.push_back({{"name", "bytes"}, {"ph", "C"}, {"ts", end}, {"pid", 1}, {"args", bytes}});
   }
-  write_small_file(path, Json{{"traceEvents", events}}.dump(-1, ' ', false, Json::error_handler_t::replace));
+  write_small_file(path, to_text(Json{{"traceEvents", events}}));
 }
 
 NanCheck::NanCheck() : Observer(throw_on_nan) {}

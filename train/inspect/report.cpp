@@ -17,6 +17,26 @@ const char* report_js();
 namespace {
 
 using detail::Json;
+using detail::to_text;
+
+detail::JsonFields fields_of(const ComparisonRow& row) {
+  const auto measured = [&](auto member) { return row.step ? Json((*row.step).*member) : Json(); };
+  return {{"attention", name_of(row.attention)},
+          {"recompute", name_of(row.recompute)},
+          {"context", row.context},
+          {"status", row.step ? "ok" : "out_of_memory"},
+          {"loss", measured(&StepMeasurement::loss)},
+          {"attention_saved_bytes", measured(&StepMeasurement::attention_saved_bytes)},
+          {"saved_bytes", measured(&StepMeasurement::saved_bytes)},
+          {"logit_bytes", measured(&StepMeasurement::logit_bytes)},
+          {"model_bytes", measured(&StepMeasurement::model_bytes)},
+          {"peak_bytes", measured(&StepMeasurement::peak_bytes)},
+          {"reserved_bytes", measured(&StepMeasurement::reserved_bytes)},
+          {"planned_peak_bytes", row.step ? Json() : Json(row.planned_peak_bytes)},
+          {"step_ms", measured(&StepMeasurement::step_ms)},
+          {"gradient_difference", detail::or_null(row.gradient_difference)},
+          {"largest_gradient", row.step ? Json(row.largest_gradient) : Json()}};
+}
 
 // What report.js calls a Report.
 Json page_data(const Comparison& comparison) {
@@ -33,8 +53,8 @@ Json page_data(const Comparison& comparison) {
       for (const SavedTensor& t : row.step->saved)
         saved.push_back(Json::array({t.op, t.scope, t.name, t.shape, t.bytes}));
     }
-    rows.push_back(Json::parse(to_json(row)));
-    rows.back().update({{"name", name_of(row)}, {"ops", ops}, {"saved", saved}});
+    rows.push_back({{"name", name_of(row)}, {"ops", ops}, {"saved", saved}});
+    for (const auto& [key, value] : fields_of(row)) rows.back()[key] = value;
   }
   return {{"model", comparison.describe_model()},
           {"data", comparison.describe_data()},
@@ -65,26 +85,26 @@ std::string filled(std::string_view page, const std::map<std::string_view, std::
 
 }  // namespace
 
+std::string to_json(const ComparisonRow& row) { return to_text(fields_of(row)); }
+
 std::string to_html(const Comparison& comparison) {
   return filled(detail::report_html(),
                 {{"style", detail::report_css()},
                  {"script", detail::report_js()},
                  {"wide chart", to_svg(comparison, 880)},
                  {"narrow chart", to_svg(comparison, 360)},
-                 {"data", replaced(page_data(comparison).dump(), '<', "\\u003c")}});  // no </script>
+                 {"data", replaced(to_text(page_data(comparison)), '<', "\\u003c")}});  // no </script>
 }
 
 std::string to_csv(const Comparison& comparison) {
-  const auto fields = [](const ComparisonRow& row) { return nlohmann::ordered_json::parse(to_json(row)); };
   std::string data = replaced(comparison.describe_data(), '"', "\"\"");
   if (data.find_first_of("=+-@") == 0) data.insert(0, "'");  // or a spreadsheet would take it for a formula
   std::ostringstream csv;
-  const auto header = fields({});
-  for (const auto& field : header.items()) csv << field.key() << ',';
+  for (const auto& [key, value] : fields_of({})) csv << key << ',';
   csv << "data\n";
   for (const ComparisonRow& row : comparison.rows) {
-    for (const auto& value : fields(row))
-      csv << (value.is_null() ? "" : value.is_string() ? value.get<std::string>() : value.dump()) << ',';
+    for (const auto& [key, value] : fields_of(row))
+      csv << (value.is_null() ? "" : value.is_string() ? value.get<std::string>() : to_text(value)) << ',';
     csv << '"' << data << "\"\n";
   }
   return csv.str();

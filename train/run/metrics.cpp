@@ -46,16 +46,16 @@ Metrics::Metrics(const Path& folder, int last_step) {
 }
 
 void Metrics::add(const TrainReport& r) {
-  const nlohmann::ordered_json row{{"step", r.step},
-                                   {"train_loss", r.train_loss},
-                                   {"val_loss", r.val_loss ? Json(*r.val_loss) : Json()},
-                                   {"learning_rate", r.learning_rate},
-                                   {"gradient_norm", r.gradient_norm},
-                                   {"tokens_per_s", r.tokens_per_s},
-                                   {"peak_bytes", r.peak_bytes},
-                                   {"time", unix_time()}};
-  rows_.append(row.dump() + "\n");
-  events_.append(events_of(row));
+  const JsonFields row{{"step", r.step},
+                       {"train_loss", r.train_loss},
+                       {"val_loss", or_null(r.val_loss)},
+                       {"learning_rate", r.learning_rate},
+                       {"gradient_norm", r.gradient_norm},
+                       {"tokens_per_s", r.tokens_per_s},
+                       {"peak_bytes", r.peak_bytes},
+                       {"time", unix_time()}};
+  rows_.append(to_text(row) + "\n");
+  events_.append(events_of(parse_json(to_text(row))));
 }
 
 }  // namespace ft::detail

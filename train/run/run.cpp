@@ -48,13 +48,13 @@ Settings with_absolute_paths(Settings settings) {
 Settings resumed_settings(const Settings& given, const Settings& stored, const Note& note) {
   for_each_setting([&](const Setting& setting, auto field) {
     if (!(given.*field) || given.*field == stored.*field) return;
-    const std::string name = setting.name, was = stored.*field ? Json(*(stored.*field)).dump() : "unset";
+    const std::string name = setting.name, was = stored.*field ? to_text(Json(*(stored.*field))) : "unset";
     if (name == "preset" && !stored.preset && !stored.init && given.preset == "tiny") return;
     // The model's sizes are held against the model itself.
     const bool fixed = name == "init" || name == "tokenizer" || name == "preset" || name == "optimizer";
     require(!fixed, "a run cannot change its ", name, ", which is ", was);
     if (setting.kind == Setting::recipe || name == "seed" || name == "dtype")
-      note(join("From here on, ", name, " is ", Json(*(given.*field)).dump(), " instead of ", was));
+      note(join("From here on, ", name, " is ", to_text(Json(*(given.*field))), " instead of ", was));
   });
   Settings settings = given.over(stored);
   settings.ring = given.ring;  // it goes with the launch
@@ -183,7 +183,7 @@ void Run::State::save(const TrainReport& report) {
   const std::map<std::string, Tensor> optimizer = trainer->optimizer().state();
   if (!leads()) return;
   Safetensors file = contents_of(parts->saved);
-  file.metadata.insert({{kSettingsKey, settings.to_json()}, {kProgressKey, progress.dump()}});
+  file.metadata.insert({{kSettingsKey, settings.to_json()}, {kProgressKey, to_text(progress)}});
   for (const auto& [name, view] : optimizer) file.tensors[join(kOptimizerPrefix, name)] = view;
   write_safetensors(folder / kModelFile, file);
   std::error_code ignored;

@@ -28,7 +28,7 @@ void for_each_field(Config& c, const F& f) {
 std::string serialize(const GptConfig& config) {
   Json json{{"form", name_of(config.form)}};
   for_each_field(config, [&](const char* name, const auto& field) { json[name] = field; });
-  return json.dump();
+  return to_text(json);
 }
 
 GptConfig deserialize(std::string_view text, const LoadOptions& options) {
@@ -141,7 +141,7 @@ void export_model(const Path& folder, const SavedModel& saved) {
               {"clean_up_tokenization_spaces", false}};
   if (end_of_text) config["bos_token"] = config["eos_token"] = kEndOfText;
   write_small_file(folder / "tokenizer.json", saved.tokenizer->json());
-  write_small_file(folder / "tokenizer_config.json", config.dump(2) + "\n");
+  write_small_file(folder / "tokenizer_config.json", to_text(config, true) + "\n");
 }
 
 }  // namespace ft

@@ -65,11 +65,11 @@ Settings Settings::load(const Path& path) {
 }
 
 std::string Settings::to_json() const {
-  nlohmann::ordered_json json = nlohmann::ordered_json::object();
+  JsonFields fields;
   for_each_setting([&](const Setting& setting, auto field) {
-    if (this->*field) json[setting.name] = *(this->*field);
+    if (this->*field) fields.push_back({setting.name, *(this->*field)});
   });
-  return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
+  return to_text(fields, true) + "\n";
 }
 
 Settings Settings::over(const Settings& base) const {

@@ -192,12 +192,11 @@ std::string tokenizer_json(TokenizerKind kind, const std::vector<std::string>& p
                      {"lstrip", false},
                      {"rstrip", false}});
   }
-  return Json{{"version", "1.0"},
-              {"added_tokens", added},
-              {"pre_tokenizer", byte_level ? stage : Json()},
-              {"decoder", byte_level ? stage : Json{{"type", "Fuse"}}},
-              {"model", {{"type", "BPE"}, {"vocab", vocabulary}, {"merges", pairs}}}}
-      .dump();
+  return to_text(Json{{"version", "1.0"},
+                      {"added_tokens", added},
+                      {"pre_tokenizer", byte_level ? stage : Json()},
+                      {"decoder", byte_level ? stage : Json{{"type", "Fuse"}}},
+                      {"model", {{"type", "BPE"}, {"vocab", vocabulary}, {"merges", pairs}}}});
 }
 
 }  // namespace ft::detail
