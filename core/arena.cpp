@@ -14,25 +14,22 @@ bool spoils(size_t hole, size_t block, size_t top) { return hole / 8 > block && 
 
 }  // namespace
 
-void* Arena::allocate(size_t bytes, size_t limit) {
+std::optional<size_t> Arena::allocate(size_t bytes, size_t limit) {
   limit = std::min(limit, pages_->capacity());
-  if (bytes > limit) return nullptr;
+  if (bytes > limit) return std::nullopt;
   bytes = align(bytes, kAlignment);
   const auto best = holes_by_size_.lower_bound({bytes, 0});
   const bool fits = best != holes_by_size_.end();
-  if ((!fits || spoils(best->first, bytes, top_)) && raise_top(bytes, limit)) {
-    return pages_->base() + top_ - bytes;
-  }
-  if (!fits) return nullptr;
+  if ((!fits || spoils(best->first, bytes, top_)) && raise_top(bytes, limit)) return top_ - bytes;
+  if (!fits) return std::nullopt;
   const auto [size, offset] = *best;
   remove_hole(offset, size);
   if (size > bytes) add_hole(offset + bytes, size - bytes);
-  return pages_->base() + offset;
+  return offset;
 }
 
-void Arena::free(void* block, size_t bytes) {
-  auto begin = static_cast<size_t>(static_cast<std::byte*>(block) - pages_->base());
-  size_t end = begin + align(bytes, kAlignment);
+void Arena::free(size_t offset, size_t bytes) {
+  size_t begin = offset, end = offset + align(bytes, kAlignment);
   if (const auto after = holes_.find(end); after != holes_.end()) {
     end += after->second;
     remove_hole(after->first, after->second);

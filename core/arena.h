@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <map>
 #include <memory>
+#include <optional>
 #include <set>
 #include <utility>
 
@@ -16,7 +17,8 @@ class Pages {
   static constexpr size_t kGranule = size_t{2} << 20;
 
   virtual ~Pages() = default;
-  virtual std::byte* base() const = 0;
+  // Where the block at this offset lies.
+  virtual void* address(size_t offset, size_t bytes) const = 0;
   // The most that can be backed without harm to the machine.
   virtual size_t capacity() const = 0;
   // Backs [from, to) with memory, or returns false.
@@ -38,9 +40,9 @@ class Arena {
 
   explicit Arena(std::unique_ptr<Pages> pages) : pages_(std::move(pages)) {}
 
-  // Null if the block cannot be placed below `limit`.
-  void* allocate(size_t bytes, size_t limit);
-  void free(void* block, size_t bytes);
+  // The block's offset, or none if it cannot be placed below `limit`.
+  std::optional<size_t> allocate(size_t bytes, size_t limit);
+  void free(size_t offset, size_t bytes);
   // Returns the memory above the highest live block to the system.
   void trim();
 

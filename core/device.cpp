@@ -1,13 +1,12 @@
 #include "flashtape/core/device.h"
 
-#include <omp.h>
 #include <unistd.h>
 
 #include <cstdio>
 
 #include "flashtape/core/error.h"
 #include "flashtape/core/gpu.h"
-#include "flashtape/core/kernel.h"
+#include "flashtape/core/memory.h"
 
 namespace ft {
 namespace {
@@ -73,22 +72,6 @@ std::string describe(Device device) {
 
 void synchronize(Device device) {
   if (device == Device::cuda && !detail::dry_run()) detail::gpu::synchronize();
-}
-
-int thread_count() { return omp_get_max_threads(); }
-
-void set_thread_count(int threads) {
-  require(1 <= threads && threads <= 1024, "the thread count must be from 1 to 1024, got ", threads);
-  omp_set_num_threads(threads);
-}
-
-void detail::parallel_for(int64_t count, int64_t cost, void (*call)(const void*, int64_t, int64_t),
-                          const void* body) {
-  constexpr int64_t kElementsWorthAThread = 8192;
-  const int64_t parts = std::min({int64_t{thread_count()}, count, count * cost / kElementsWorthAThread});
-  if (parts <= 1) return call(body, 0, count);
-#pragma omp parallel for schedule(static, 1)
-  for (int64_t part = 0; part < parts; ++part) call(body, count * part / parts, count * (part + 1) / parts);
 }
 
 }  // namespace ft

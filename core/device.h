@@ -25,7 +25,9 @@ std::string describe(Device device);
 // Waits for the device's queued work, and throws if any of it failed.
 void synchronize(Device device);
 
-// CPU results repeat bit for bit at a given thread count. The default is OpenMP's.
+// CPU results repeat bit for bit at a given thread count. The default is OMP_NUM_THREADS, or else the cores
+// that the process's affinity mask and CPU quota allow. While other programs hold some of those cores, fewer
+// threads run, with the same results.
 int thread_count();
 void set_thread_count(int threads);
 

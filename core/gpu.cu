@@ -39,7 +39,9 @@ class GpuPages final : public Pages {
             "CUDA: cannot reserve addresses for the GPU's memory");
   }
 
-  std::byte* base() const override { return reinterpret_cast<std::byte*>(base_); }
+  void* address(size_t offset, size_t /*bytes*/) const override {
+    return reinterpret_cast<void*>(base_ + offset);
+  }
   size_t capacity() const override { return capacity_; }
 
   bool grow(size_t from, size_t to) override {

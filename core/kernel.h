@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <functional>
 
 #include "flashtape/core/scalar.h"
 #include "flashtape/core/tensor.h"
@@ -63,6 +64,10 @@ void parallel_for(int64_t count, int64_t cost, const Body& body) {
   };
   parallel_for(count, cost, call, &body);
 }
+
+// Calls body(task, thread) for each task in [0, count). Threads take the tasks in order, as they become free,
+// and `thread` is under thread_count(). The body must not throw.
+void parallel_tasks(int64_t count, const std::function<void(int64_t task, int thread)>& body);
 
 // Dense is contiguous and starting on 16 bytes, as wide accesses need.
 inline bool is_dense(const Tensor& x) {

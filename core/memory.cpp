@@ -120,8 +120,12 @@ Storage::Storage(size_t size, Device where, Role role)
   if (bytes == 0) return;
   memory::Usage& usage = ledger->usage;
   if (bytes <= ledger->limit && usage.live <= ledger->limit - bytes) {
-    data = isolated_ ? ledger->arena.pages().allocate_alone(bytes)
-                     : ledger->arena.allocate(bytes, ledger->limit);
+    if (isolated_) {
+      data = ledger->arena.pages().allocate_alone(bytes);
+    } else if (const std::optional<size_t> offset = ledger->arena.allocate(bytes, ledger->limit)) {
+      offset_ = *offset;
+      data = ledger->arena.pages().address(offset_, bytes);
+    }
   }
   if (data == nullptr) throw OutOfMemory(out_of_memory_message(*this));
   ledger->blocks.insert(this);
@@ -140,7 +144,7 @@ Storage::Storage(size_t size, Device where, Role role)
 Storage::~Storage() {
   if (bytes == 0) return;
   const Locked ledger(*ledger_);
-  isolated_ ? ledger->arena.pages().free_alone(data) : ledger->arena.free(data, bytes);
+  isolated_ ? ledger->arena.pages().free_alone(data) : ledger->arena.free(offset_, bytes);
   ledger->blocks.erase(this);
   ledger->usage.live -= bytes;
   ledger->by_scope[scope].live -= bytes;

@@ -40,6 +40,7 @@ class Storage {
 
  private:
   std::shared_ptr<Ledger> ledger_;
+  size_t offset_ = 0;  // in the arena
   Role role_;
   int savers_ = 0;
   bool isolated_ = false;

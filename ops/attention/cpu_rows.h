@@ -10,34 +10,43 @@
 
 namespace ft::detail::cpu {
 
-// One head of one sequence in a caller's tensor, of stored type T.
-template <class T>
+// One head of one sequence in a caller's tensor. Only this class knows how the elements are stored, so the
+// kernel is compiled for its arithmetic type R alone: float or double.
+template <class R>
 class HeadRows {
-  using R = Real<T>;
-
  public:
-  HeadRows(const Strided& x, int sequence, int first_row, int head, int dim)
-      : data_(x.at<T>(sequence, first_row, head)), row_(x.row), column_(x.column), dim_(dim) {}
+  HeadRows(const Strided& x, DType dtype, int sequence, int first_row, int head, int dim)
+      : x_(x), dtype_(dtype), sequence_(sequence), first_row_(first_row), head_(head), dim_(dim) {}
 
   // to[i][d] = x[first + i][d].
-  void pack(Tile<R> to, int first, int count) const { cpu::pack(to, rows_from(first), count, dim_); }
+  void pack(Tile<R> to, int first, int count) const {
+    with_row(first, [&]<class T>(T* row) { cpu::pack(to, Scalars<T>{row, x_.row, x_.column}, count, dim_); });
+  }
 
   // to[d][i] = scale * x[first + i][d].
   void pack_transposed(Tile<R> to, int first, int count, R scale = 1) const {
-    cpu::pack(to, rows_from(first).transposed(), dim_, count, scale);
+    with_row(first, [&]<class T>(T* row) {
+      cpu::pack(to, Scalars<T>{row, x_.column, x_.row}, dim_, count, scale);
+    });
   }
 
   // x[first + i][d] = scale * from(i, d). Outputs are contiguous along d.
   void write(int first, int count, Scalars<R> from, R scale = 1) const {
-    copy(Tile<T>{data_, row_}.from(first), from, count, dim_, scale);
+    with_row(first, [&]<class T>(T* row) { copy(Tile<T>{row, x_.row}, from, count, dim_, scale); });
   }
 
  private:
-  Scalars<T> rows_from(int first) const { return Scalars<T>{data_, row_, column_}.from(first); }
+  // Calls f with a pointer, of the stored type, to a row's first element.
+  template <class F>
+  void with_row(int row, const F& f) const {
+    dispatch_floating(dtype_, [&]<class T>() {
+      if constexpr (std::is_same_v<Real<T>, R>) f(x_.at<T>(sequence_, first_row_ + row, head_));
+    });
+  }
 
-  T* data_;
-  int64_t row_, column_;
-  int dim_;
+  const Strided& x_;
+  DType dtype_;
+  int sequence_, first_row_, head_, dim_;
 };
 
 // Tiny probabilities make denormal products, which x86 handles a hundred times slower.

@@ -1,7 +1,5 @@
 // Flash attention on the CPU. Tiles are held transposed, [key][query], so that the queries lie across the
 // vector lanes and a row's maximum and sum need no horizontal step.
-#include <omp.h>
-
 #include "flashtape/ops/attention/cpu_rows.h"
 #include "flashtape/ops/attention/tiled.h"
 
@@ -28,10 +26,9 @@ struct Carver {
 
 // What forward and backward share: one tile of queries meeting one tile of keys, a panel of queries at a
 // time.
-template <class T, int kQueryTile>
+template <class R, int kQueryTile>
 class Worker {
  protected:
-  using R = Real<T>;
   static constexpr int kLanes = kPanel<R>;
   // An odd number of panels, so that a column of a tile spreads over the cache's sets.
   static constexpr int kStride = kQueryTile + kLanes;
@@ -47,11 +44,11 @@ class Worker {
         keep_t_(carve(has_dropout() ? kKeyTile : 0, kStride)),
         cap_slope_t_(carve(call.rules.softcap != 0 ? kKeyTile : 0, kStride)) {}
 
-  HeadRows<T> query_rows(const Strided& x) const {
-    return {x, sequence_.index, sequence_.first_query, head_, dim_};
+  HeadRows<R> query_rows(const Strided& x) const {
+    return {x, call_.dtype, sequence_.index, sequence_.first_query, head_, dim_};
   }
-  HeadRows<T> key_rows(const Strided& x) const {
-    return {x, sequence_.index, sequence_.first_key, head_ / call_.group(), dim_};
+  HeadRows<R> key_rows(const Strided& x) const {
+    return {x, call_.dtype, sequence_.index, sequence_.first_key, head_ / call_.group(), dim_};
   }
   R* statistic(void* array) const {
     return static_cast<R*>(array) + call_.first_statistic(sequence_, head_) + query_;
@@ -170,10 +167,9 @@ class Worker {
   }
 };
 
-template <class T>
-class ForwardWorker : Worker<T, kForwardQueries> {
-  using R = Real<T>;
-  using Base = Worker<T, kForwardQueries>;
+template <class R>
+class ForwardWorker : Worker<R, kForwardQueries> {
+  using Base = Worker<R, kForwardQueries>;
   using Base::call_, Base::dim_, Base::kLanes, Base::queries_, Base::query_, Base::v_;
 
  public:
@@ -239,10 +235,9 @@ class ForwardWorker : Worker<T, kForwardQueries> {
 // With delta = sum(dO * O) for each row: dV = P^T dO, dP = dO V^T, dS = P (dP - delta), dQ = scale dS K and
 // dK = scale dS^T Q. A worker finishes dQ a tile at a time, and gathers dK and dV for all the keys of its
 // head.
-template <class T>
-class BackwardWorker : Worker<T, kBackwardQueries> {
-  using R = Real<T>;
-  using Base = Worker<T, kBackwardQueries>;
+template <class R>
+class BackwardWorker : Worker<R, kBackwardQueries> {
+  using Base = Worker<R, kBackwardQueries>;
   using Base::call_, Base::dim_, Base::k_, Base::key_, Base::keys_, Base::kLanes, Base::kStride,
       Base::padded_dim_, Base::queries_, Base::query_, Base::scale_, Base::sequence_, Base::v_;
 
@@ -374,13 +369,19 @@ class BackwardWorker : Worker<T, kBackwardQueries> {
   R m_[kBackwardQueries]{}, inverse_l_[kBackwardQueries]{}, delta_[kBackwardQueries]{};
 };
 
+// Calls f<R>() with the type that the call's arithmetic is done in.
+template <class F>
+void dispatch_real(const FusedCall& call, const F& f) {
+  call.dtype == DType::f64 ? f.template operator()<double>() : f.template operator()<float>();
+}
+
 // [slots, what one worker needs].
 template <template <class> class AnyWorker>
 Tensor workspace_for(const FusedCall& call, int64_t slots) {
   int64_t size = 0;
-  dispatch_floating(call.dtype, [&]<class T>() {
-    Carver<Real<T>> counter;
-    const AnyWorker<T> worker(call, counter);
+  dispatch_real(call, [&]<class R>() {
+    Carver<R> counter;
+    const AnyWorker<R> worker(call, counter);
     size = counter.used;
   });
   return Tensor::empty({slots, size}, accumulator_of(call.dtype));
@@ -390,15 +391,14 @@ Tensor workspace_for(const FusedCall& call, int64_t slots) {
 // or slot `task * pinned` if that is given.
 template <template <class> class AnyWorker, class Body>
 void run_tasks(const FusedCall& call, const Tensor& workspace, int64_t tasks, int pinned, const Body& body) {
-  dispatch_floating(call.dtype, [&]<class T>() {
-    auto* memory = workspace.mutable_data<Real<T>>();
-#pragma omp parallel for schedule(dynamic)
-    for (int64_t task = 0; task < tasks; ++task) {
+  dispatch_real(call, [&]<class R>() {
+    R* memory = workspace.mutable_data<R>();
+    parallel_tasks(tasks, [&](int64_t task, int thread) {
       [[maybe_unused]] const FlushDenormals flush;
-      Carver<Real<T>> carve{memory + (pinned > 0 ? task * pinned : omp_get_thread_num()) * workspace.dim(1)};
-      AnyWorker<T> worker(call, carve);
+      Carver<R> carve{memory + (pinned > 0 ? task * pinned : thread) * workspace.dim(1)};
+      AnyWorker<R> worker(call, carve);
       body(worker, task);
-    }
+    });
   });
 }
 

@@ -49,11 +49,11 @@ DEVICE_TEST("freed memory is reused, and goes back to the system on request") {
 TEST_CASE("an arena's blocks never overlap, and merge again when freed") {
   detail::Arena arena(detail::make_cpu_pages());
   Dice dice(2);
-  std::map<std::byte*, size_t> blocks;
+  std::map<size_t, size_t> blocks;
   for (int step = 0; step < 5000 || !blocks.empty(); ++step) {
     if (step < 5000 && (blocks.empty() || dice.between(0, 99) < 52)) {
       const size_t bytes = dice.between(1, 1 << dice.between(1, 18));
-      auto* block = static_cast<std::byte*>(arena.allocate(bytes, SIZE_MAX));
+      const size_t block = arena.allocate(bytes, SIZE_MAX).value();
       const auto next = blocks.lower_bound(block);
       REQUIRE((next == blocks.end() || block + bytes <= next->first));
       REQUIRE((next == blocks.begin() || std::prev(next)->first + std::prev(next)->second <= block));

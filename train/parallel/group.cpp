@@ -1,8 +1,8 @@
 #include <cstdlib>
-#include <thread>
 
 #include "flashtape/core/gpu.h"
 #include "flashtape/core/kernel.h"
+#include "flashtape/core/machine.h"
 #include "flashtape/train/parallel/transport.h"
 
 namespace ft {
@@ -41,10 +41,10 @@ Group Group::world() {
     group.rank_ = place.rank;
     group.size_ = place.size;
     gpu::preferred_ordinal = place.local_rank;
-    const int cores = static_cast<int>(std::thread::hardware_concurrency());
     if (std::getenv("OMP_NUM_THREADS") == nullptr)
-      set_thread_count(std::clamp(cores / place.local_size, 1, thread_count()));
-    memory::set_limit(Device::cpu, memory::limit(Device::cpu) / place.local_size);
+      set_thread_count(
+          machine::share_of_cores(place.local_cores, place.local_rank, machine::cores_in_quota()));
+    memory::set_limit(Device::cpu, memory::limit(Device::cpu) / place.local_cores.size());
     return group;
   }();
   return result;

@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <memory>
 
+#include "flashtape/core/machine.h"
 #include "flashtape/train/parallel/transport.h"
 
 namespace ft::detail::mpi {
@@ -32,11 +33,19 @@ Place join(int launched) {
   MPI_Comm_size(MPI_COMM_WORLD, &place.size);
   require(place.size == launched, "the launcher started ", launched, " processes, but MPI joined ",
           place.size, ": use the mpirun of the MPI that Flashtape was built with, or srun --mpi=pmix");
-  MPI_Comm machine{};
-  MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &machine);
-  MPI_Comm_rank(machine, &place.local_rank);
-  MPI_Comm_size(machine, &place.local_size);
-  MPI_Comm_free(&machine);
+  MPI_Comm local{};
+  MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &local);
+  MPI_Comm_rank(local, &place.local_rank);
+  int local_size = 0;
+  MPI_Comm_size(local, &local_size);
+  for (int rank = 0; rank < local_size; ++rank) {  // each rank in turn tells the others its cores
+    std::vector<int>& cores = place.local_cores.emplace_back(machine::allowed_cores());
+    int count = static_cast<int>(cores.size());
+    MPI_Bcast(&count, 1, MPI_INT, rank, local);
+    cores.resize(count);
+    MPI_Bcast(cores.data(), count, MPI_INT, rank, local);
+  }
+  MPI_Comm_free(&local);
   return place;
 }
 

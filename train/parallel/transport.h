@@ -17,7 +17,8 @@ struct Collective {
 namespace mpi {
 
 struct Place {
-  int rank, size, local_rank, local_size;
+  int rank, size, local_rank;
+  std::vector<std::vector<int>> local_cores;  // the cores that each rank on this machine may use
 };
 
 Place join(int launched);
