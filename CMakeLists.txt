@@ -37,6 +37,17 @@ flashtape_folder(train/inspect comparison.h measure.h op_log.h report.h step.h)
 flashtape_folder(train/parallel group.h ring.h)
 flashtape_folder(train/run run.h saved_model.h settings.h)
 flashtape_folder(train/tokenizer tokenizer.h)
+
+# These files are compiled together, which saves most of their time. The CPU's kernels stay apart, because what the
+# compiler inlines depends on the size of the unit.
+flashtape_unit(formats.cxx "(models/files|train/(data|tokenizer))/.*[.]cpp" -O2)
+flashtape_unit(runs.cxx "train/(inspect|run)/.*[.]cpp" -O1)
+flashtape_unit(model.cxx "(autograd|models|train/parallel)/[^/]*[.]cpp")
+flashtape_unit(train.cxx "train/[^/]*[.]cpp")
+flashtape_unit(elementwise.cu "(core|ops/(activation|arithmetic|dropout|rotary))/.*[.]cu")
+flashtape_unit(other_ops.cu "(train|ops/(embedding|loss|matmul|norm|reduce|softmax))/.*[.]cu")
+flashtape_unit(attention_passes.cu "ops/(kv_cache/.*|attention/(formulas|mask_tiles|tensor_core))[.]cu")
+
 flashtape_hopper_sources(ops/attention/flash3/*.cu ops/*/*_hopper.cu)
 flashtape_write_umbrella_header()
 foreach(kind html css js)

@@ -38,6 +38,19 @@ function(flashtape_use_pcre2 target)
     $<BUILD_INTERFACE:pcre2-8-static> $<INSTALL_INTERFACE:${CMAKE_INSTALL_FULL_LIBDIR}/libpcre2-8.a>)
 endfunction()
 
+# libarchive is optional: a build without it says so when it meets a compressed file.
+function(flashtape_use_libarchive target)
+  find_package(LibArchive 3.3 QUIET)
+  if(LibArchive_FOUND)
+    target_include_directories(${target} SYSTEM PRIVATE ${LibArchive_INCLUDE_DIRS})
+    target_link_libraries(${target} PRIVATE ${LibArchive_LIBRARIES})
+    set(FLASHTAPE_WITH_LIBARCHIVE 1 PARENT_SCOPE)
+  else()
+    message(STATUS "Flashtape: libarchive was not found, so compressed text will be refused")
+    set(FLASHTAPE_WITH_LIBARCHIVE 0 PARENT_SCOPE)
+  endif()
+endfunction()
+
 function(flashtape_use_libraries target)
   if(json IN_LIST ARGN)
     flashtape_use(${target} nlohmann_json 3.11 nlohmann_json::nlohmann_json

@@ -1,44 +1,21 @@
-# Finds CUDA, and defines how our targets are compiled.
+# Defines how our targets are compiled.
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
 endif()
 
-set(FLASHTAPE_WITH_CUDA 0)
-if(FLASHTAPE_CUDA)
-  find_package(CUDAToolkit 12 QUIET)
-  if(CUDAToolkit_FOUND AND NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
-    set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE} CACHE FILEPATH "The CUDA compiler")
-  endif()
-  if(CUDAToolkit_FOUND)
-    # Machine code for Ampere, Ada and Hopper, and PTX for what comes later.
-    if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-      set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
-    endif()
-    enable_language(CUDA)
-    if(NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION)  # CMake 3.25.1, in Debian 12, does not know that nvcc has it
-      set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
-      set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
-    endif()
-    set(FLASHTAPE_WITH_CUDA 1)
-    message(STATUS "Flashtape: building with CUDA ${CUDAToolkit_VERSION}")
-  elseif(NOT FLASHTAPE_CUDA STREQUAL "AUTO")
-    message(FATAL_ERROR "FLASHTAPE_CUDA is on, but no CUDA toolkit 12 or later was found; set CUDAToolkit_ROOT")
-  endif()
-endif()
-if(NOT FLASHTAPE_WITH_CUDA)
-  message(STATUS "Flashtape: building for the CPU only")
-endif()
+include(${CMAKE_CURRENT_LIST_DIR}/cuda.cmake)
 
 include(CheckCXXCompilerFlag)
 check_cxx_compiler_flag(-mprefer-vector-width=512 FLASHTAPE_HAS_WIDE_VECTORS)
 
-# Compiles these C++ files as one, since most of their time goes on the same headers. The kernels are left
-# apart: what the compiler inlines depends on the size of the unit.
+# Compiles these files of a target as one unit, `name`, which ends in .cxx or .cu. Most of a small file's compile time
+# goes to headers and to templates that its neighbours need too. CMake's own unity builds take no CUDA before 3.31.
 function(flashtape_compile_together target name)
-  list(FILTER ARGN INCLUDE REGEX "\\.cpp$")
-  string(MAKE_C_IDENTIFIER ${name} name)
-  set_source_files_properties(${ARGN} PROPERTIES UNITY_GROUP ${name})
-  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  list(TRANSFORM ARGN REPLACE ".+" "#include \"\\0\"\n" OUTPUT_VARIABLE lines)
+  string(JOIN "" includes ${lines})
+  file(CONFIGURE OUTPUT unity_${name} CONTENT "${includes}" @ONLY)
+  set_source_files_properties(${ARGN} PROPERTIES HEADER_FILE_ONLY ON)
+  target_sources(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/unity_${name})
 endfunction()
 
 function(flashtape_compile_options target)
@@ -64,4 +41,10 @@ function(flashtape_compile_options target)
   target_compile_options(${target} PRIVATE $<$<CONFIG:>:-O3 -DNDEBUG>
     "$<$<COMPILE_LANGUAGE:CXX>:${cxx}>" "$<$<COMPILE_LANGUAGE:CUDA>:${cuda}>")
   target_compile_definitions(${target} PRIVATE FLASHTAPE_WITH_CUDA=${FLASHTAPE_WITH_CUDA})
+endfunction()
+
+# Parses these headers once for all of the target's C++ files.
+function(flashtape_precompile target)
+  list(TRANSFORM ARGN REPLACE "^<(.*)>$" "$<$<COMPILE_LANGUAGE:CXX>:<\\1$<ANGLE-R>>")
+  target_precompile_headers(${target} PRIVATE ${ARGN})
 endfunction()

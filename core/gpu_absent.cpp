@@ -9,7 +9,9 @@ namespace {
 }  // namespace
 
 const std::string& why_unavailable() {
-  static const std::string reason = "this build of Flashtape was made without it";
+  static const std::string reason = "this build of Flashtape is for the CPU only, because "
+#include "why_no_cuda.inc"  // written by cmake/cuda.cmake
+      ;
   return reason;
 }
 

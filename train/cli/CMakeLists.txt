@@ -3,7 +3,7 @@ add_executable(flashtape_program ${sources})
 set_target_properties(flashtape_program PROPERTIES
   OUTPUT_NAME flashtape RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 flashtape_compile_options(flashtape_program)
-flashtape_compile_together(flashtape_program commands ${sources})
+flashtape_compile_together(flashtape_program commands.cxx ${sources})
 target_compile_options(flashtape_program PRIVATE -O1)  # the work is all in the library; this builds faster
 target_compile_definitions(flashtape_program PRIVATE FLASHTAPE_VERSION="${PROJECT_VERSION}")
 flashtape_use_libraries(flashtape_program cli11 fmt json)
@@ -13,4 +13,7 @@ install(TARGETS flashtape_program)
 # The demo trains on the project's own source, which is built into the program.
 file(GLOB demo_sources CONFIGURE_DEPENDS
   ${PROJECT_SOURCE_DIR}/autograd/*.cpp ${PROJECT_SOURCE_DIR}/models/*.cpp ${PROJECT_SOURCE_DIR}/ops/*/*.cpp)
-flashtape_embed_text(flashtape_program ft::cli demo_text ${demo_sources})
+add_library(flashtape_demo_text OBJECT)  # a target of its own, or the program would wait for the library to compile
+flashtape_embed_text(flashtape_demo_text ft::cli demo_text ${demo_sources})
+set_target_properties(flashtape_demo_text PROPERTIES POSITION_INDEPENDENT_CODE ON)
+target_sources(flashtape_program PRIVATE $<TARGET_OBJECTS:flashtape_demo_text>)
