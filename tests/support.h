@@ -39,6 +39,12 @@ namespace test {
 
 using namespace ft;
 
+#ifdef __SANITIZE_ADDRESS__
+constexpr bool kUnderAddressSanitizer = true;  // which reserves terabytes of addresses
+#else
+constexpr bool kUnderAddressSanitizer = false;
+#endif
+
 inline memory::DebugOptions debug_options() {
   return {.poison = true, .isolate = std::getenv("FLASHTAPE_TEST_ISOLATE") != nullptr};
 }
@@ -68,9 +74,16 @@ inline double largest_difference(const Tensor& a, const Tensor& b) {
   return largest_difference(a.to_vector<double>(), b.to_vector<double>());
 }
 
-// The larger of 1 and the largest magnitude.
+// The largest magnitude, which tolerances are multiples of. It must be finite, or they would let anything
+// pass.
 inline double scale_of(const std::vector<double>& values) {
-  return std::max(1.0, largest_difference(values, std::vector<double>(values.size())));
+  const double largest = largest_difference(values, std::vector<double>(values.size()));
+  REQUIRE(std::isfinite(largest));
+  return largest;
+}
+
+inline bool all_finite(const Tensor& x) {
+  return std::ranges::all_of(x.to_vector<double>(), [](double value) { return std::isfinite(value); });
 }
 
 inline double epsilon_of(DType dtype) {
@@ -116,6 +129,7 @@ class TempFolder {
 
   std::string operator/(const std::string& name) const { return path_ / name; }
   std::string write(const std::string& name, const std::string& bytes) const {
+    std::filesystem::create_directories((path_ / name).parent_path());
     std::ofstream(path_ / name, std::ios::binary) << bytes;
     return path_ / name;
   }

@@ -1,5 +1,7 @@
 #include "ops/attention_check.h"
 
+#include <numeric>
+
 namespace test {
 namespace {
 
@@ -68,6 +70,20 @@ class Reference {
     }
   }
 
+  // What rounding errors in a result are measured by: its largest magnitude. Where the terms of its sums
+  // cancel, as in a row that sees one key, it is the size of one term instead, up to 1.
+  double scale(size_t result) const {
+    const auto typical = [](const Values& x) {
+      return std::sqrt(std::inner_product(x.begin(), x.end(), x.begin(), 0.0) /
+                       static_cast<double>(std::max<size_t>(1, x.size())));
+    };
+    const double ds = largest_probability_ * typical(do_) * typical(v_) * std::sqrt(dim_);
+    const double through_scores = ds * std::abs(options_.scale.value_or(1 / std::sqrt(dim_)));
+    const std::array terms{largest_probability_ * typical(v_), through_scores * typical(k_),
+                           through_scores * typical(q_), largest_probability_ * typical(do_), ds};
+    return std::max(scale_of(results[result]), std::min(1.0, terms[result]));
+  }
+
   std::vector<Values> results;  // o, dq, dk, dv, and perhaps dbias
   Values log_sums;              // [row, head]
 
@@ -128,6 +144,9 @@ class Reference {
         add(&results[3][key(j)], p[i][j], &do_[row(i) * dim_]);
       }
     }
+    for (const Values& of_query : p) {
+      for (const double x : of_query) largest_probability_ = std::max(largest_probability_, x);
+    }
     for (int64_t i = 0; i < queries && results.size() == 5; ++i) {
       for (int64_t j = 0; j < keys; ++j) results[4][bias_.index({s, h, i, j})] += ds[i][j];
     }
@@ -138,6 +157,7 @@ class Reference {
   Values q_, k_, v_, do_;
   Table mask_, bias_, slopes_;
   std::vector<bool> kept_;
+  double largest_probability_ = 0;
 };
 
 void check_statistics(const AttentionInputs& in, const AttentionOptions& options, const Values& expected) {
@@ -183,7 +203,7 @@ class Yardstick {
     return largest_difference(x.to_vector<double>(), reference.results[i]);
   }
   double floor(size_t i) const {
-    return (size_of(dtype_) == 2 ? 1 : 16) * epsilon_of(dtype_) * scale_of(reference.results[i]);
+    return (size_of(dtype_) == 2 ? 1 : 16) * epsilon_of(dtype_) * reference.scale(i);
   }
 
   DType dtype_;

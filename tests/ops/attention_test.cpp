@@ -148,7 +148,7 @@ DEVICE_TEST("attention: huge scores give no NaN") {
       INFO(backend, " at length ", length);
       const std::vector<Tensor> results = run_attention(in, {.backend = backend});
       CHECK(largest_difference(results[0], x) == 0);
-      CHECK(std::isfinite(largest_difference(results[1], results[2])));
+      CHECK((all_finite(results[1]) && all_finite(results[2])));
       CHECK(largest_difference(results[3], in.d_o) < 0.01);
     }
   }

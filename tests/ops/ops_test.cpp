@@ -178,30 +178,41 @@ const std::vector<Case>& large_cases() {
   return cases;
 }
 
-// The output, then each input's gradient. Inputs are values that every dtype holds exactly.
-std::vector<std::vector<double>> run(const Case& c, Device device, DType dtype) {
+// The output, then each input's gradient, for several draws of inputs that every dtype holds exactly. A
+// result with few elements may cancel to nearly 0 in one draw, which says nothing about the size of its
+// rounding errors.
+std::vector<std::vector<double>> run(const Case& c, Device device, DType dtype, int draws) {
   const auto draw = [&](const Shape& shape, DType as) {
     return random::normal(shape, 1, DType::bf16).to(DType::f16).to(as).to(device);
   };
   random::seed(3);
-  std::vector<Var> inputs;
-  for (const Shape& shape : c.shapes) inputs.push_back(Var::parameter(draw(shape, dtype)));
-  Tape tape;
-  const Var y = c.function(inputs);
-  tape.backward(y, draw(y.shape(), y.dtype()));
-  std::vector<std::vector<double>> results{y.value().to_vector<double>()};
-  for (const Var& input : inputs) results.push_back(input.grad().to_vector<double>());
+  std::vector<std::vector<double>> results(c.shapes.size() + 1);
+  for (; draws > 0; --draws) {
+    std::vector<Var> inputs;
+    for (const Shape& shape : c.shapes) inputs.push_back(Var::parameter(draw(shape, dtype)));
+    Tape tape;
+    const Var y = c.function(inputs);
+    tape.backward(y, draw(y.shape(), y.dtype()));
+    for (size_t i = 0; i < results.size(); ++i)
+      std::ranges::copy((i == 0 ? y.value() : inputs[i - 1].grad()).to_vector<double>(),
+                        std::back_inserter(results[i]));
+  }
   return results;
 }
 
-void check_parity(const Case& c, Device device) {
-  const auto expected = run(c, Device::cpu, DType::f64);
+bool agrees(const std::vector<double>& found, const std::vector<double>& expected, DType dtype) {
+  return largest_difference(found, expected) <=
+         (dtype == DType::f32 ? 16 : 3) * epsilon_of(dtype) * scale_of(expected);
+}
+
+void check_parity(const Case& c, Device device, int draws) {
+  const auto expected = run(c, Device::cpu, DType::f64, draws);
   for (const DType dtype : {DType::f32, DType::bf16, DType::f16}) {
-    const auto found = run(c, device, dtype);
+    const auto found = run(c, device, dtype, draws);
     for (size_t i = 0; i < found.size(); ++i) {
       INFO(std::string(c.name), " in ", name_of(dtype), ", result ", i);
-      const double tolerance = (dtype == DType::f32 ? 16 : 3) * epsilon_of(dtype);
-      CHECK(largest_difference(found[i], expected[i]) <= tolerance * scale_of(expected[i]));
+      CHECK_MESSAGE(agrees(found[i], expected[i], dtype), "off by ",
+                    largest_difference(found[i], expected[i]), " in values up to ", scale_of(expected[i]));
     }
   }
 }
@@ -244,6 +255,11 @@ TEST_CASE("the CPU's matrix product equals three loops, on random sizes, orders 
   set_thread_count(threads);
 }
 
+TEST_CASE("the parity check does not take zeros for a small gradient") {
+  CHECK_FALSE(agrees({0, 0}, {1e-5, -1e-5}, DType::bf16));
+  CHECK(agrees({1.01e-5, -1e-5}, {1e-5, -1e-5}, DType::bf16));
+}
+
 TEST_CASE("every op passes the gradient check") {
   for (const Case& c : small_cases()) {
     INFO(std::string(c.name));
@@ -255,12 +271,12 @@ TEST_CASE("every op passes the gradient check") {
 }
 
 DEVICE_TEST("every op agrees with its f64 result in every dtype") {
-  for (const Case& c : small_cases()) check_parity(c, device);
+  for (const Case& c : small_cases()) check_parity(c, device, 4);
 }
 
 DEVICE_TEST("every op agrees with its f64 result on larger inputs") {
   for (const Case& c : large_cases()) {
-    SUBCASE(c.name) { check_parity(c, device); }
+    SUBCASE(c.name) { check_parity(c, device, 1); }
   }
 }
 
