@@ -45,7 +45,7 @@ flashtape_unit(runs.cxx "train/(inspect|run)/.*[.]cpp" -O1)
 flashtape_unit(model.cxx "(autograd|models|train/parallel)/[^/]*[.]cpp")
 flashtape_unit(train.cxx "train/[^/]*[.]cpp")
 flashtape_unit(elementwise.cu "(core|ops/(activation|arithmetic|dropout|rotary))/.*[.]cu")
-flashtape_unit(other_ops.cu "(train|ops/(embedding|loss|matmul|norm|reduce|softmax))/.*[.]cu")
+flashtape_unit(other_ops.cu "(train|ops/(embedding|loss|matmul|reduce|softmax))/.*[.]cu")
 flashtape_unit(attention_passes.cu "ops/(kv_cache/.*|attention/(formulas|mask_tiles|tensor_core))[.]cu")
 
 flashtape_hopper_sources(ops/attention/flash3/*.cu ops/*/*_hopper.cu)

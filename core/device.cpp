@@ -49,6 +49,7 @@ void set_deterministic(bool on) { be_deterministic = on; }
 
 bool cuda_available() { return detail::gpu::why_unavailable().empty(); }
 Device best_device() { return cuda_available() ? Device::cuda : Device::cpu; }
+const std::string& gpu_note() { return detail::gpu::support().note; }
 std::string_view name_of(Device device) { return device == Device::cpu ? "cpu" : "cuda"; }
 std::ostream& operator<<(std::ostream& out, Device device) { return out << name_of(device); }
 

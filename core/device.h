@@ -15,6 +15,8 @@ enum class Device : uint8_t { cpu, cuda };
 bool cuda_available();
 // The GPU if there is one, else the CPU.
 Device best_device();
+// For people, or "": why this machine's GPU cannot be used, or that it will be slow to start.
+const std::string& gpu_note();
 // "auto", "cpu" or "cuda". Throws, with the reason, if "cuda" is not available.
 Device parse_device(std::string_view name);
 std::string_view name_of(Device device);

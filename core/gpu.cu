@@ -16,25 +16,48 @@ cudaDeviceProp device_properties() {
   return result;
 }
 
-std::string probe() {
-  int driver = 0;
-  if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) return "no NVIDIA driver was found";
+// It is built for the same architectures as the real kernels, so it loads if they do.
+__global__ void probe_kernel() {}
+
+DriverAnswers ask_driver() {
+  DriverAnswers answers{.device_node = has_device_node(), .toolkit_version = CUDART_VERSION};
+  if (cudaDriverGetVersion(&answers.driver_version) != cudaSuccess || answers.driver_version == 0)
+    return answers;
   int count = 0;
-  const cudaError_t status = cudaGetDeviceCount(&count);
-  if (status != cudaSuccess) return cudaGetErrorString(status);
+  if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
+    answers.lists_no_gpu = status == cudaErrorNoDevice;
+    answers.listing_error = cudaGetErrorString(status);
+    return answers;
+  }
   ordinal = preferred_ordinal % count;
   const cudaDeviceProp device = device_properties();
-  return device.major >= 8 ? "" : join(device.name, " is older than Ampere (compute capability 8.0)");
+  answers.name = device.name;
+  answers.capability = device.major * 10 + device.minor;
+  int virtual_memory = 0;
+  FT_DRIVER(cuDeviceGetAttribute)
+  (&virtual_memory, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, ordinal);
+  answers.virtual_memory = virtual_memory != 0;
+
+  cudaFuncAttributes kernel{};
+  cudaError_t status = ordinal != 0 ? cudaSetDevice(ordinal) : cudaSuccess;
+  if (status == cudaSuccess) status = cudaFuncGetAttributes(&kernel, probe_kernel);
+  cudaGetLastError();  // or a later launch would report this failure
+  answers.has_no_kernels = status == cudaErrorNoKernelImageForDevice ||
+                           status == cudaErrorInvalidDeviceFunction ||
+                           status == cudaErrorUnsupportedPtxVersion;
+  if (status != cudaSuccess) answers.loading_error = cudaGetErrorString(status);
+  answers.kernel_capability = kernel.ptxVersion;
+  return answers;
 }
 
 // One range of addresses, backed by physical memory piece by piece as the arena grows.
 class GpuPages final : public Pages {
  public:
   GpuPages() {
-    stream();  // creates the context that the driver calls need
-    size_t free = 0;
-    check(cudaMemGetInfo(&free, &capacity_), "reading the GPU's memory size");
-    capacity_ = capacity_ / kGranule * kGranule;
+    stream();                    // creates the context that the driver calls need
+    size_t free = 0, total = 0;  // other programs may hold some
+    check(cudaMemGetInfo(&free, &total), "reading the GPU's memory size");
+    capacity_ = std::max(free / kGranule, size_t{1}) * kGranule;
     require(FT_DRIVER(cuMemAddressReserve)(&base_, capacity_, 0, 0, 0) == CUDA_SUCCESS,
             "CUDA: cannot reserve addresses for the GPU's memory");
   }
@@ -88,9 +111,9 @@ class GpuPages final : public Pages {
 
 }  // namespace
 
-const std::string& why_unavailable() {
-  static const std::string reason = probe();
-  return reason;
+const Support& support() {
+  static const Support result = judge(ask_driver());
+  return result;
 }
 
 const Properties& properties() {

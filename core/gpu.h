@@ -8,6 +8,7 @@
 
 #include "flashtape/core/arena.h"
 #include "flashtape/core/error.h"
+#include "flashtape/core/gpu_support.h"
 
 namespace ft::detail::gpu {
 
@@ -22,8 +23,10 @@ struct Properties {
 // Which of the GPUs to use, counting round if there are fewer. It is read when the GPU is first used.
 inline int preferred_ordinal = 0;
 
+// The driver is asked once.
+const Support& support();
 // Empty if there is a usable GPU.
-const std::string& why_unavailable();
+inline const std::string& why_unavailable() { return support().why_unavailable; }
 
 inline void require_available() {
   require(why_unavailable().empty(), "CUDA is not available: ", why_unavailable());

@@ -8,11 +8,12 @@ namespace {
 
 }  // namespace
 
-const std::string& why_unavailable() {
+const Support& support() {
   static const std::string reason = "this build of Flashtape is for the CPU only, because "
-#include "why_no_cuda.inc"  // written by cmake/cuda.cmake
+#include "why_no_cuda.inc"  // from cmake/cuda.cmake
       ;
-  return reason;
+  static const Support result = has_device_node() ? refused(reason) : Support{reason};
+  return result;
 }
 
 const Properties& properties() { refuse(); }

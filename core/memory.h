@@ -69,7 +69,8 @@ void reset_peak(Device device);
 void release_cache(Device device);
 
 // An allocation that would take more than the limit from the system throws OutOfMemory. It starts at, and
-// never exceeds, the GPU's memory, or nine tenths of the memory that was available on the CPU.
+// never exceeds, the memory that was free on the GPU, or nine tenths of the memory that was available on the
+// CPU.
 size_t limit(Device device);
 void set_limit(Device device, size_t bytes);
 

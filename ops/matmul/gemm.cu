@@ -6,6 +6,7 @@
 #include <array>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "flashtape/core/gpu.cuh"
@@ -61,6 +62,30 @@ struct Call {
   std::array<uint32_t, 3> alignments;
 };
 
+// Where results must repeat, choices may depend on nothing but the call. A call that adds to c cannot be
+// tried out.
+bool can_be_timed(const Gemm& g, const Call& call) {
+  const double flops = 2.0 * g.m * g.n * g.k * call.count;
+  cudaStreamCaptureStatus capturing{};
+  gpu::check(cudaStreamIsCapturing(gpu::stream(), &capturing), "asking about a graph");
+  return !deterministic() && !g.accumulate && 1e9 <= flops && flops <= 1e12 &&
+         capturing == cudaStreamCaptureStatusNone;
+}
+
+// The milliseconds of run(way) for each of `ways`, which take turns.
+std::vector<double> time_in_turns(size_t ways, const std::function<void(size_t)>& run) {
+  constexpr size_t kRounds = 4;
+  std::vector<std::shared_ptr<void>> marks{gpu::mark_time()};
+  for (size_t turn = 0; turn < kRounds * ways; ++turn) {
+    for (int repeat = 0; repeat < 3; ++repeat) run(turn % ways);
+    marks.push_back(gpu::mark_time());
+  }
+  std::vector<double> ms(ways);
+  for (size_t turn = ways; turn + 1 < marks.size(); ++turn)  // the first round loads the kernels
+    ms[turn % ways] += gpu::milliseconds_between(marks[turn], marks[turn + 1]);
+  return ms;
+}
+
 // The descriptors and the algorithm for one kind of call. Plans last as long as the process.
 struct Plan {
   Plan(const Gemm& g, const Call& call) {
@@ -89,9 +114,12 @@ struct Plan {
     wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, call.alignments[1]);
     wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, call.alignments[0]);
     wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, call.alignments[0]);
-    FT_LT(MatmulAlgoGetHeuristic, handle(), product, b, a, c, c, wishes, int(candidates.size()),
-          candidates.data(), &found);
+    const cublasStatus_t status = FT_LT_FUNCTION(MatmulAlgoGetHeuristic)(
+        handle(), product, b, a, c, c, wishes, int(candidates.size()), candidates.data(), &found);
     FT_LT(MatmulPreferenceDestroy, wishes);
+    if (status != CUBLAS_STATUS_SUCCESS) found = 0;
+    if (g.gelu != nullptr) return;  // which has another way
+    check(status, "MatmulAlgoGetHeuristic");
     require(found >= 1, "cuBLASLt has no algorithm for a ", g.m, " x ", g.k, " x ", g.n, " product in ",
             g.in);
   }
@@ -104,24 +132,10 @@ struct Plan {
           g.workspace.mutable_raw(), g.workspace.bytes(), gpu::stream());
   }
 
-  // Puts the fastest candidate first. The heuristic's own order depends on nothing but the call, so it stays
-  // where results must repeat; and a call that adds to c cannot be tried out.
+  // Puts the fastest candidate first. Without timing, the heuristic's own order stays.
   void tune(const Gemm& g, const Call& call) {
-    constexpr int kRounds = 4;
-    const double flops = 2.0 * g.m * g.n * g.k * call.count;
-    cudaStreamCaptureStatus capturing{};
-    gpu::check(cudaStreamIsCapturing(gpu::stream(), &capturing), "asking about a graph");
-    if (deterministic() || g.accumulate || flops < 1e9 || flops > 1e12 ||
-        capturing != cudaStreamCaptureStatusNone)
-      return;
-    std::vector<std::shared_ptr<void>> marks{gpu::mark_time()};
-    for (size_t turn = 0; turn < size_t(kRounds * found); ++turn) {
-      for (int repeat = 0; repeat < 3; ++repeat) run(g, call, turn % found);
-      marks.push_back(gpu::mark_time());
-    }
-    std::vector<double> ms(found);
-    for (size_t turn = found; turn + 1 < marks.size(); ++turn)  // the first round loads the kernels
-      ms[turn % ms.size()] += gpu::milliseconds_between(marks[turn], marks[turn + 1]);
+    if (found < 2 || !can_be_timed(g, call)) return;
+    const std::vector<double> ms = time_in_turns(found, [&](size_t candidate) { run(g, call, candidate); });
     std::swap(candidates[0], candidates[std::min_element(ms.begin(), ms.end()) - ms.begin()]);
   }
 
@@ -150,12 +164,11 @@ struct Plan {
   cublasLtMatrixLayout_t a, b, c;
   std::array<cublasLtMatmulHeuristicResult_t, 8> candidates;  // the first is used
   int found = 0;
+  std::optional<bool> gelu_inside;  // once it is decided
 };
 
-void multiply(const Gemm& g, const Call& call) {
-  static std::mutex mutex;
+Plan& plan_for(const Gemm& g, const Call& call) {
   static std::map<std::array<int64_t, 18>, Plan> plans;
-  const std::lock_guard lock(mutex);
   const std::array<int64_t, 18> key{4 * deterministic() + 2 * (g.gelu != nullptr) + (g.residual != nullptr),
                                     g.m,
                                     g.n,
@@ -176,7 +189,29 @@ void multiply(const Gemm& g, const Call& call) {
                                     call.alignments[2]};
   const auto [plan, is_new] = plans.try_emplace(key, g, call);
   if (is_new) plan->second.tune(g, call);
-  plan->second.run(g, call);
+  return plan->second;
+}
+
+void multiply(const Gemm& g, const Call& call) {
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  Plan& plan = plan_for(g, call);
+  if (g.gelu == nullptr) return plan.run(g, call);
+
+  const auto run_with_gelu = [&](bool inside) {
+    if (inside) return plan.run(g, call);
+    Gemm plain = g;
+    plain.gelu = nullptr;
+    plan_for(plain, call).run(plain, call);
+    g.gelu_pass();
+  };
+  if (!plan.gelu_inside) {
+    std::function<std::vector<double>()> time_both;
+    if (can_be_timed(g, call))
+      time_both = [&] { return time_in_turns(2, [&](size_t way) { run_with_gelu(way == 0); }); };
+    plan.gelu_inside = applies_gelu_inside(plan.found > 0, time_both);
+  }
+  run_with_gelu(*plan.gelu_inside);
 }
 
 }  // namespace

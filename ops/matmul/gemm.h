@@ -34,10 +34,21 @@ struct Gemm {
   const void* residual;  // laid out like c, or null
   void* gelu;            // likewise
   Tensor workspace{};
+  std::function<void()>
+      gelu_pass{};  // fills `gelu` from c, for a GPU on which that beats doing it in the product
 
   Tensor cpu_workspace() const;
   void cpu() const;
   void cuda() const;
 };
+
+// Whether the GPU should apply GELU inside the product. cuBLASLt's kernels for that are the faster way on
+// some cards and the slower on others, and some shapes have none. `time_both` gives the milliseconds inside
+// and apart, and is empty where timing is not possible.
+inline bool applies_gelu_inside(bool has_kernel, const std::function<std::vector<double>()>& time_both) {
+  if (!has_kernel || !time_both) return has_kernel;
+  const std::vector<double> ms = time_both();
+  return ms[0] <= ms[1];
+}
 
 }  // namespace ft::detail

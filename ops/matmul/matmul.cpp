@@ -109,9 +109,10 @@ void detail::gemm(const Tensor& a, const Tensor& b, const GradTarget& c, const G
   const Device device = a.device();
   const auto optional = [](const Tensor& x, const auto& convert) { return x.defined() ? convert(x) : x; };
   if (c.tensor.numel() == 0) return;
+  const auto gelu_pass = [&] { map_into(extras.gelu, Activation<Gelu>(), c.tensor); };
   if (extras.gelu.defined() && !product_takes_gelu(a, b)) {
     gemm(a, b, c, {extras.scale, extras.bias, extras.residual});
-    return void(map_into(extras.gelu, Activation<Gelu>(), c.tensor));
+    return gelu_pass();
   }
   if (a.dim(-1) == 0) {
     c.put(extras.bias.defined() ? extras.bias : Tensor::zeros({}, a.dtype(), device));
@@ -146,6 +147,7 @@ void detail::gemm(const Tensor& a, const Tensor& b, const GradTarget& c, const G
               extras.gelu.defined() ? extras.gelu.mutable_raw() : nullptr};
   kernel.workspace = device == Device::cpu ? kernel.cpu_workspace()
                                            : Tensor::empty({kGpuWorkspaceBytes}, DType::boolean, device);
+  kernel.gelu_pass = gelu_pass;
   run(device, kernel);
 }
 

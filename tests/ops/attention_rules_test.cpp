@@ -200,3 +200,23 @@ DEVICE_TEST("attention: with every option, a fused backend's memory is linear in
     }
   }
 }
+
+// As docs/attention.md says. The kernels give a hidden key the weight 0, and 0 times NaN is NaN.
+DEVICE_TEST(
+    "attention: finite values in hidden keys change nothing, but a NaN there reaches the unfused result") {
+  random::seed(2);
+  const auto in = AttentionInputs::draw({1, 8, 1, 64}, 8, 1, DType::f16, device);
+  AttentionOptions options{.mask = Tensor::full({8}, 1, DType::boolean, device)};
+  options.mask.slice(0, 6, 8).fill(0);
+  const auto output_with = [&](double hidden) {
+    for (const Tensor& x : {in.k, in.v}) x.slice(1, 6, 8).fill(hidden);
+    return run_attention(in, options)[0];
+  };
+  std::vector<Backend> backends = fused_backends(in, options);
+  backends.push_back(Backend::unfused);
+  for (const Backend backend : backends) {
+    options.backend = backend;
+    CHECK(largest_difference(output_with(0), output_with(100)) == 0);
+  }
+  CHECK(std::isnan(output_with(NAN).to_vector()[0]));
+}
