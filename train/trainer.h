@@ -94,11 +94,11 @@ class Trainer {
 
   int steps_done() const { return step_; }
   bool finished() const { return step_ >= options_.steps; }
+  bool evaluates() const;  // whether this step's report is due to have a held-out loss
   Optimizer& optimizer() { return optimizer_; }
 
  private:
   void run_step(const Batch& all);
-  bool evaluates() const;
   void require_finite() const;
 
   Gpt model_;

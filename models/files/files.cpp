@@ -1,6 +1,5 @@
 #include "flashtape/models/files/files.h"
 
-#include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -41,50 +40,19 @@ bool present(const Path& path) {
   return std::filesystem::exists(path, ignored);
 }
 
-void make_folder(const Path& path) {
-  std::error_code error;
-  std::filesystem::create_directories(path, error);
-  require(!error, "cannot make the folder ", path.string(), ": ", error.message());
-}
-
-AtomicFile::AtomicFile(Path path) : path_(std::move(path)), partial_(path_.string() + ".partial") {
+bool same_file(const Path& a, const Path& b) {
   std::error_code ignored;
-  require(!present(path_) || std::filesystem::is_regular_file(path_, ignored), "cannot write ",
-          path_.string(), ": it exists and is not a regular file");
-  file_.reset(std::fopen(partial_.c_str(), "wbe"));
-  check(file_ != nullptr);
+  return std::filesystem::equivalent(a, b, ignored);
 }
 
-AtomicFile::~AtomicFile() { std::remove(partial_.c_str()); }
-
-void AtomicFile::write(const void* data, size_t bytes) {
-  check(bytes == 0 || std::fwrite(data, 1, bytes, file_.get()) == bytes);
-}
-
-void AtomicFile::rewrite(uint64_t offset, const void* data, size_t bytes) {
-  check(fseeko(file_.get(), static_cast<off_t>(offset), SEEK_SET) == 0);
-  write(data, bytes);
-  check(fseeko(file_.get(), 0, SEEK_END) == 0);
-}
-
-// The folder is synced too, so that the new name outlasts a power cut. Some file systems cannot do that.
-void AtomicFile::commit() {
-  check(std::fflush(file_.get()) == 0 && fsync(fileno(file_.get())) == 0);
-  check(std::rename(partial_.c_str(), path_.c_str()) == 0);
-  const int folder = open((path_.parent_path() / ".").c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-  if (folder < 0) return;
-  fsync(folder);
-  close(folder);
-}
-
-void AtomicFile::check(bool succeeded) const {
-  if (!succeeded) fail("cannot write ", path_.string(), ": ", std::strerror(errno));
-}
-
-void write_small_file(const Path& path, std::string_view text) {
-  AtomicFile file(path);
-  file.write(text.data(), text.size());
-  file.commit();
+bool read_at(std::FILE* file, uint64_t offset, void* to, size_t bytes) {
+  for (size_t done = 0; done < bytes;) {
+    const ssize_t got =
+        pread(fileno(file), static_cast<char*>(to) + done, bytes - done, static_cast<off_t>(offset + done));
+    if (got <= 0) return false;
+    done += got;
+  }
+  return true;
 }
 
 uint32_t crc32c(const void* data, size_t bytes, uint32_t before) {

@@ -1,4 +1,4 @@
-// Reading and writing files, with errors that name the file and the cause.
+// Reading files, with errors that name the file and the cause. output.h writes them.
 #pragma once
 
 #include <cstdio>
@@ -21,30 +21,11 @@ File open_for_reading(const Path& path);
 std::string read_small_file(const Path& path);
 // Of an open file, which must be a regular one.
 uint64_t size_of_file(const File& file, const Path& path);
+// Fills `to` from an offset of an open file. False if the file ends before that.
+[[nodiscard]] bool read_at(std::FILE* file, uint64_t offset, void* to, size_t bytes);
 bool present(const Path& path);
-void make_folder(const Path& path);
-
-// Writes beside `path`, and on commit() moves the result over it. Without a commit nothing changes.
-class AtomicFile {
- public:
-  explicit AtomicFile(Path path);
-  AtomicFile(const AtomicFile&) = delete;
-  AtomicFile& operator=(const AtomicFile&) = delete;
-  ~AtomicFile();
-
-  void write(const void* data, size_t bytes);
-  // Over what was written before, as a header that is known last.
-  void rewrite(uint64_t offset, const void* data, size_t bytes);
-  void commit();
-
- private:
-  void check(bool succeeded) const;
-
-  Path path_, partial_;
-  File file_;
-};
-
-void write_small_file(const Path& path, std::string_view text);
+// Whether both exist and are one file, under whatever names.
+bool same_file(const Path& a, const Path& b);
 
 // The CRC-32C of some bytes; or of these after others, given theirs.
 uint32_t crc32c(const void* data, size_t bytes, uint32_t before = 0);

@@ -2,9 +2,12 @@
 // views, and writing copies out of them.
 #include "flashtape/models/files/hugging_face.h"
 
-#include "flashtape/models/files/files.h"
+#include <cstring>
+
 #include "flashtape/models/files/hugging_face_config.h"
+#include "flashtape/models/files/hugging_face_folder.h"
 #include "flashtape/models/files/json.h"
+#include "flashtape/models/files/output.h"
 #include "flashtape/models/files/safetensors.h"
 #include "flashtape/models/files/weights.h"
 
@@ -13,8 +16,6 @@ namespace {
 
 using namespace detail;
 
-constexpr const char* kWeights = "model.safetensors";
-constexpr const char* kIndex = "model.safetensors.index.json";
 constexpr const char* kHead = "lm_head.weight";
 
 // By their names in transformers, less the prefix of the form.
@@ -83,39 +84,41 @@ class Views {
 
 std::string prefix_of(Form form) { return form == Form::gpt2 ? "transformer." : "model."; }
 
-// Buffers that are no weights, and a tied head that was stored twice.
-bool ignored(const std::string& name, const GptConfig& config) {
+// Older versions of transformers stored these beside the weights.
+bool is_buffer(const std::string& name) {
   return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||
-         name.ends_with("rotary_emb.inv_freq") || (config.tied && name == kHead);
+         name.ends_with("rotary_emb.inv_freq");
 }
 
-std::vector<Path> weight_files(const Path& folder) {
-  if (present(folder / kWeights)) return {folder / kWeights};
-  require(present(folder / kIndex), "there is no ", kWeights, " in ", folder.string(),
-          present(folder / "pytorch_model.bin") ? "; PyTorch's own format is not read" : "");
-  const std::string text = read_small_file(folder / kIndex);
-  return explaining("cannot read " + (folder / kIndex).string(), [&] {
-    const Json index = parse_json(text);
-    std::vector<Path> files;
-    for (const Json& shard : index.at("weight_map")) {
-      const Path name = shard.get<std::string>();
-      require(name == name.filename(), "the shard ", excerpt(shard), " is not in the same folder");
-      if (std::ranges::find(files, folder / name) == files.end()) files.push_back(folder / name);
+// Whether the files hold a head that differs from the embedding. transformers then uses it, even if the
+// config says that the two are tied.
+bool has_head_of_its_own(const std::vector<SafetensorsFile>& files, const std::string& prefix,
+                         const std::string& embedding) {
+  const auto read = [&](std::initializer_list<std::string> names) {
+    for (const SafetensorsFile& file : files) {
+      for (const std::string& name : names) {
+        if (file.entries().contains(name)) return file.read(name).to(DType::f32);
+      }
     }
-    return files;
-  });
+    return Tensor();
+  };
+  const Tensor head = read({kHead}),
+               tokens = head.defined() ? read({prefix + embedding, embedding}) : Tensor();
+  if (!tokens.defined()) return false;
+  return head.shape() != tokens.shape() || std::memcmp(head.raw(), tokens.raw(), head.bytes()) != 0;
 }
 
 }  // namespace
 
 Gpt read_hugging_face(const Path& folder, const LoadOptions& options) {
+  Transaction::finish(folder / kModelFile);
   const std::string text = read_small_file(folder / "config.json");
   GptConfig config = explaining("cannot load " + (folder / "config.json").string(),
                                 [&] { return parse_hugging_face_config(text); });
   config.attention = options.attention;
   config.dropout = options.dropout;
   config.recompute = options.recompute;
-  const std::vector<Path> paths = weight_files(folder);
+  const std::vector<Path> paths = safetensors_files(folder);
   const std::vector<SafetensorsFile> files(paths.begin(), paths.end());
 
   return explaining("cannot load " + folder.string(), [&] {
@@ -124,13 +127,19 @@ Gpt read_hugging_face(const Path& folder, const LoadOptions& options) {
       for (const auto& [name, entry] : file.entries()) elements += entry.shape.numel();
     }
     require_enough_weights(config, elements);
+    const std::string prefix = prefix_of(config.form);
+    const std::string embedding = config.form == Form::gpt2 ? "wte.weight" : "embed_tokens.weight";
+    config.tied = config.tied && !has_head_of_its_own(files, prefix, embedding);
     Gpt model = Gpt::blank(config, options.device, options.dtype);
     Views views(model);
-    const std::string prefix = prefix_of(config.form);
     for (const SafetensorsFile& file : files) {
       for (const auto& [name, entry] : file.entries()) {
-        if (ignored(name, config)) continue;
-        const auto view = views.theirs.extract(name.starts_with(prefix) ? name.substr(prefix.size()) : name);
+        if (is_buffer(name)) continue;
+        std::string place = name.starts_with(prefix) ? name.substr(prefix.size()) : name;
+        if (config.tied && place == kHead) place = embedding;
+        if (place == embedding && !views.theirs.contains(place))
+          continue;  // a tied tensor may be stored twice
+        const auto view = views.theirs.extract(place);
         require(!view.empty(), "its config has no place for the tensor '", name, "'");
         file.read_into(name, view.mapped());
       }
@@ -141,14 +150,21 @@ Gpt read_hugging_face(const Path& folder, const LoadOptions& options) {
   });
 }
 
-void write_hugging_face(const Path& folder, const Gpt& model, std::optional<int32_t> end_of_text) {
+void detail::write_weights_and_config(const Path& folder, const Gpt& model,
+                                      std::optional<int32_t> end_of_text) {
   Safetensors file;
   const Views views(model);
   for (const auto& [name, view] : views.theirs)
     file.tensors[name == kHead ? name : prefix_of(model.config().form) + name] = view;
-  make_folder(folder);
-  write_safetensors(folder / kWeights, file);
+  write_safetensors(folder / kModelFile, file);
   write_small_file(folder / "config.json", hugging_face_config(model.config(), end_of_text));
+}
+
+void write_hugging_face(const Path& folder, const Gpt& model, std::optional<int32_t> end_of_text) {
+  Transaction transaction(folder / kModelFile);
+  for (const Path& old : weight_and_config_files(folder)) remove_file(old);
+  write_weights_and_config(folder, model, end_of_text);
+  transaction.commit();
 }
 
 }  // namespace ft

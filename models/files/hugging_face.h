@@ -24,7 +24,8 @@ GptConfig parse_hugging_face_config(std::string_view text);
 // The weights may be in one file or in shards, and in any floating dtype.
 Gpt read_hugging_face(const std::filesystem::path& folder, const LoadOptions& options = {});
 
-// Writes config.json and the master weights. A GPT-2 without biases gets zeros for them.
+// Writes config.json and the master weights, and removes those of an earlier model: all of that, or nothing.
+// A GPT-2 without biases gets zeros for them.
 void write_hugging_face(const std::filesystem::path& folder, const Gpt& model,
                         std::optional<int32_t> end_of_text = {});
 

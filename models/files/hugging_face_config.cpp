@@ -21,10 +21,11 @@ GptConfig parse_gpt2(const Json& json) {
   const auto activation = get_or<std::string>(json, "activation_function", "gelu_new");
   if (activation != "gelu" && activation != "gelu_pytorch_tanh" && activation != "gelu_fast")
     expect(json, "activation_function", "gelu_new");
-  return {.layers = get_or(json, "n_layer", 12),
-          .heads = get_or(json, "n_head", 12),
-          .width = get_or(json, "n_embd", 768),
-          .context = get_or(json, "n_positions", 1024),
+  // transformers also takes the names that other families use, and prefers them.
+  return {.layers = get_or(json, "num_hidden_layers", get_or(json, "n_layer", 12)),
+          .heads = get_or(json, "num_attention_heads", get_or(json, "n_head", 12)),
+          .width = get_or(json, "hidden_size", get_or(json, "n_embd", 768)),
+          .context = get_or(json, "max_position_embeddings", get_or(json, "n_positions", 1024)),
           .vocab = get_or(json, "vocab_size", 50257),
           .bias = true,
           .hidden = get_or(json, "n_inner", 0),
@@ -68,6 +69,7 @@ Json describe_gpt2(const GptConfig& c) {
           {"n_head", c.heads},
           {"n_embd", c.width},
           {"n_positions", c.context},
+          {"n_ctx", c.context},  // llama.cpp's converter reads this older name
           {"n_inner", c.hidden},
           {"activation_function", c.erf_gelu ? "gelu" : "gelu_new"},
           {"layer_norm_epsilon", c.norm_epsilon},

@@ -1,14 +1,13 @@
 // A file is a little-endian u64 N, N bytes of JSON that place each tensor, and then the tensors' bytes.
 #include "flashtape/models/files/safetensors.h"
 
-#include <unistd.h>
-
 #include <array>
 #include <bit>
 #include <iomanip>
 
-#include "flashtape/models/files/files.h"
+#include "flashtape/models/files/foreign.h"
 #include "flashtape/models/files/json.h"
+#include "flashtape/models/files/output.h"
 
 namespace ft {
 namespace {
@@ -76,16 +75,16 @@ SafetensorsFile::SafetensorsFile(Path path) : path_(std::move(path)) {
   File file = open_for_reading(path_);
   const uint64_t bytes = size_of_file(file, path_);
   file_ = std::move(file);
-  explaining("cannot read " + path_.string() + " as safetensors", [&] { read_header(bytes); });
+  try {
+    read_header(bytes);
+  } catch (...) {
+    refuse_foreign(path_, start_of(file_.get()));
+    rethrow_with("cannot read " + path_.string() + " as safetensors");
+  }
 }
 
 void SafetensorsFile::read_bytes(uint64_t offset, void* to, size_t bytes) const {
-  for (size_t done = 0; done < bytes;) {
-    const ssize_t got = pread(fileno(file_.get()), static_cast<char*>(to) + done, bytes - done,
-                              static_cast<off_t>(offset + done));
-    require(got > 0, "cannot read ", path_.string(), " to its end");
-    done += got;
-  }
+  require(read_at(file_.get(), offset, to, bytes), "cannot read ", path_.native(), " to its end");
 }
 
 void SafetensorsFile::read_header(uint64_t file_bytes) {
@@ -187,7 +186,8 @@ void write_safetensors(const Path& path, const Safetensors& contents) {
                     {"shape", std::vector(tensor.shape().begin(), tensor.shape().end())},
                     {"data_offsets", {begin, end}}};
   }
-  std::string text = explaining("cannot write " + path.string(), [&] { return header.dump(); });
+  std::string text =
+      explaining("cannot write " + path.string(), [&] { return header.dump(); });  // refuses bad UTF-8
   text.resize((text.size() + 7) / 8 * 8, ' ');
   const uint64_t header_bytes = text.size();
   require(header_bytes <= kMaxHeaderBytes, "cannot write ", path.string(),

@@ -2,7 +2,7 @@
 
 #include <iconv.h>
 
-#include "flashtape/models/files/files.h"
+#include "flashtape/models/files/input_stream.h"
 
 namespace ft::detail {
 
@@ -15,7 +15,8 @@ class TextReader {
 
   // Appends some whole characters. False at the end of the file.
   bool read(std::string& text);
-  std::string read_all(size_t most_bytes);
+  // Appends all the rest to `text`, which may not grow past `most_bytes`.
+  std::string read_all(size_t most_bytes, std::string text = "");
 
   // The encoding that the start of a file announces, or "".
   static std::string marked_encoding(std::string_view start);
@@ -25,17 +26,15 @@ class TextReader {
     void operator()(iconv_t converter) const { iconv_close(converter); }
   };
 
-  void fill();
-  size_t convert(std::string& text);
-  size_t validate(std::string& text) const;
+  std::string decode();
   [[noreturn]] void refuse(const char* what, size_t at) const;
 
-  Path path_;
+  InputStream input_;
   std::string encoding_, advice_;
-  File file_;
-  std::unique_ptr<void, CloseConverter> converter_;  // null for UTF-8
-  std::string bytes_;                                // read, and not yet decoded
-  uint64_t offset_ = 0;                              // of those in the file
+  std::unique_ptr<void, CloseConverter> converter_;
+  std::string start_;    // the file's first bytes, which may say what it is if it is not text
+  std::string bytes_;    // read, and not yet decoded
+  uint64_t offset_ = 0;  // of those in the file
   bool ended_ = false, at_start_ = true, after_return_ = false;
 };
 

@@ -26,18 +26,33 @@ struct Outcome {
     REQUIRE_MESSAGE(code == 0, errors);
     return json_lines(out);
   }
+  bool noted(const std::string& saying) const { return failed(0, saying); }
   bool failed(int with_code, const std::string& saying) const {
     return code == with_code && errors.find(saying) != std::string::npos;
   }
 };
 
+inline std::string program_path() {
+  return std::filesystem::read_symlink("/proc/self/exe").replace_filename("flashtape");
+}
+
 inline Outcome run_in(const TempFolder& folder, const std::string& arguments,
                       const std::string& launcher = "") {
-  const std::string program = std::filesystem::read_symlink("/proc/self/exe").replace_filename("flashtape");
-  const std::string command =
-      "cd '" + folder / "" + "' && " + launcher + " '" + program + "' " + arguments + " >.out 2>.errors";
+  const std::string command = "cd '" + folder / "" + "' && " + launcher + " '" + program_path() + "' " +
+                              arguments + " >.out 2>.errors";
   const int status = std::system(command.c_str());
   return {WEXITSTATUS(status), bytes_of(folder / ".out"), bytes_of(folder / ".errors")};
+}
+
+// The contents of each file in and under a folder, hidden ones too.
+using Snapshot = std::map<std::string, std::string>;
+inline Snapshot snapshot_of(const std::string& folder) {
+  Snapshot files;
+  std::error_code no_folder;
+  for (const auto& entry : std::filesystem::recursive_directory_iterator(folder, no_folder)) {
+    if (entry.is_regular_file()) files[entry.path().lexically_relative(folder)] = bytes_of(entry.path());
+  }
+  return files;
 }
 
 // A launcher that sends the program a signal, some seconds after its first line of output.

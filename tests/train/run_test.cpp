@@ -124,10 +124,11 @@ TEST_CASE("run: an overwrite leaves one run's files, and a fine-tune keeps its m
   const Example example;
   const Settings settings = Settings{.tokenizer = "bpe", .vocab = 265}.over(example.settings("run"));
   Run(settings).train();
-  const RunHooks crash{.on_report = [](const TrainReport& report) { require(report.step < 3, "crash"); }};
+  const RunHooks crash{.on_report = [](const TrainReport& report) { require(report.step < 5, "crash"); }};
   CHECK_ERROR(Run(Settings{.width = 64}.over(settings), Start::overwrite, crash).train(), "crash");
-  CHECK((load_model(example.folder / "run").model.config().width == 64 &&
-         !holds_model(example.folder / "run/best")));
+  for (const char* model : {"run", "run/best"})
+    CHECK(load_model(example.folder / model).model.config().width == 64);
+  CHECK(example.logged("run", "step") == std::vector<double>{1, 2, 3, 4, 5});
 
   example.folder.write("a.txt", std::string(3000, 'z'));
   Run tuned(

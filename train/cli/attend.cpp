@@ -1,4 +1,3 @@
-#include <filesystem>
 #include <set>
 
 #include "flashtape/train/cli/commands.h"
@@ -59,10 +58,8 @@ AttentionOptions options_of(const Context& context, const Tensors& given, const 
 
 int attend(const Context& context) {
   const Arguments& args = context.args;
+  context.check_outputs({args.out});
   const Tensors given = read_inputs(args.in);
-  std::error_code ignored;
-  require(!std::filesystem::equivalent(args.in, args.out, ignored), "the output would replace the input, ",
-          args.in);
   const bool only_on_cpu =
       context.settings.device != "cuda" && !context.settings.dtype && given.at("q").dtype() == DType::f64;
   const Device device = only_on_cpu ? Device::cpu : context.device;

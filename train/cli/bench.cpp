@@ -28,6 +28,10 @@ AttentionSetup setup_of(const Context& context, Shape shape, Causal causal, Back
     options.alibi_slopes = exp((heads + 1) * (-8 * std::log(2) / static_cast<double>(shape[2]))).value();
   }
   if (!args.packed.empty()) {
+    constexpr int64_t kMostPackedTokens = 1 << 24;
+    require(args.packed[0] <= args.packed[1], "--packed takes the shortest length and then the longest");
+    require(std::max<int64_t>(shape[0] * length, args.packed[1]) <= kMostPackedTokens,
+            "--packed takes at most ", kMostPackedTokens, " tokens; lower --batch or the lengths");
     random::seed(context.seed);
     std::vector<int32_t> offsets{0};
     while (offsets.back() < shape[0] * length)
@@ -58,9 +62,9 @@ void time_attention(const AttentionSetup& setup, bool json) {
   const int64_t length = packed ? packed->longest() : setup.shape[1], heads = setup.shape[-2],
                 dim = setup.shape[-1];
   const bool causal = setup.options.causal != Causal::none;
-  double scores = 0;
-  for (int64_t s = 0; s < batch; ++s)
-    scores += scores_of(packed ? packed->offsets()[s + 1] - packed->offsets()[s] : length, setup.options);
+  double scores = packed ? 0 : static_cast<double>(batch) * scores_of(length, setup.options);
+  for (int64_t s = 0; packed && s < batch; ++s)
+    scores += scores_of(packed->offsets()[s + 1] - packed->offsets()[s], setup.options);
   Fields row{{"backend", std::string(name_of(setup.options.backend))},
              {"dim", dim},
              {"causal", causal},
@@ -124,6 +128,7 @@ void print_profile(const std::vector<OpTime>& times, bool json) {
 int bench_attention(const Context& context) {
   const Arguments& args = context.args;
   const bool gpu = context.device == Device::cuda;
+  note_no_effect(!gpu && args.calls != Arguments().calls, "--calls", "on the CPU");
   const int tokens = gpu ? 16384 : 4096;
   const int width = gpu ? 2048 : 256;
   const auto lengths = !args.lengths.empty()  ? args.lengths
@@ -195,6 +200,7 @@ int bench_step(const Context& context) {
   setup.repeats = args.repeats;
   setup.model.bias = context.settings.bias.value_or(setup.model.form == Form::gpt2);
   setup.model.dropout = context.settings.dropout.value_or(0);
+  context.check_outputs({args.trace});
   show_progress("timing training steps");
   if (!args.trace.empty()) write_trace(args.trace, log_step(setup));
   if (args.profile) return print_profile(profile_step(setup), args.json), 0;

@@ -53,11 +53,20 @@ struct Context : Settings::Compute {
   std::vector<Recompute> recomputes(const std::vector<Recompute>& by_default) const;
   StepSetup step_setup(std::string_view default_preset) const;
   Corpus corpus() const;
+  // Every file that the command reads, but for its data.
+  std::vector<std::filesystem::path> input_files() const;
+  // Throws now, before any work is done, if an output cannot be written or would replace one of those files
+  // or of `more_inputs`. An empty path is an output that was not asked for.
+  void check_outputs(std::vector<std::filesystem::path> outputs,
+                     const std::vector<std::filesystem::path>& more_inputs = {}) const;
 
   const Arguments& args;
   Settings settings;  // the flags', over the config file's
   uint64_t seed;
 };
+
+// Tells the user if a flag was given where it does nothing.
+void note_no_effect(bool is_so, const char* flag, const char* where);
 
 // Each returns the program's exit code.
 int demo(const Context& context);

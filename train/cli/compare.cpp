@@ -1,6 +1,4 @@
-#include <set>
-
-#include "flashtape/models/files/files.h"
+#include "flashtape/models/files/output.h"
 #include "flashtape/train/cli/commands.h"
 #include "flashtape/train/cli/output.h"
 
@@ -11,26 +9,17 @@ using memory::format_bytes;
 
 constexpr const char* kColumns = "{:>7}  {:<16} {:>10} {:>11} {:>10} {:>10} {:>10} {:>11} {:>10}";
 
-using Writer = std::string (*)(const Comparison&);
-
-// The files that were asked for. Each is tried now, so that no measurement is lost to a bad path.
-std::vector<std::pair<std::string, Writer>> checked_outputs(const Arguments& args) {
-  std::vector<std::pair<std::string, Writer>> outputs{
-      {args.report, to_html}, {args.svg, [](const Comparison& c) { return to_svg(c); }}, {args.csv, to_csv}};
-  std::erase_if(outputs, [](const auto& output) { return output.first.empty(); });
-  std::set<detail::Path> seen;
-  for (const auto& [path, writer] : outputs) {
-    const detail::AtomicFile trial(path);
-    require(seen.insert(weakly_canonical(absolute(detail::Path(path)))).second, "cannot write ", path,
-            " twice: each output needs a file of its own");
-  }
-  return outputs;
+void write_output(const std::string& path, const std::function<std::string()>& contents) {
+  if (path.empty()) return;
+  detail::write_small_file(path, contents());
+  print_note("Wrote " + path);
 }
 
 void print_row(const ComparisonRow& row) {
   if (!row.step)
-    return print_line(fmt::format("{:>7}  {:<16} out of memory: it would take {}", row.context, name_of(row),
-                                  format_bytes(row.planned_peak_bytes)));
+    return print_line(fmt::format(
+        "{:>7}  {:<16} out of memory: it would take {}", row.context, name_of(row),
+        row.planned_peak_bytes > 0 ? format_bytes(row.planned_peak_bytes) : "more than any device has"));
   const StepMeasurement& s = *row.step;
   print_line(fmt::format(kColumns, row.context, name_of(row), format_bytes(s.attention_saved_bytes),
                          format_bytes(s.saved_bytes - s.attention_saved_bytes), format_bytes(s.logit_bytes),
@@ -56,7 +45,9 @@ void print_conclusion(const Comparison& comparison) {
 
 int compare(const Context& context) {
   const Arguments& args = context.args;
-  const auto outputs = checked_outputs(args);
+  const std::optional<Corpus> corpus = context.settings.data ? std::optional(context.corpus()) : std::nullopt;
+  context.check_outputs({args.report, args.svg, args.csv},
+                        corpus ? corpus->files() : std::vector<detail::Path>());
   Comparison comparison{.setup = context.step_setup("tiny")};
   StepSetup& setup = comparison.setup;
   setup.training.batch = context.settings.batch.value_or(1);
@@ -64,12 +55,12 @@ int compare(const Context& context) {
   if (!args.lengths.empty()) comparison.contexts = args.lengths;
   comparison.attentions = context.backends(comparison.attentions);
   comparison.recomputes = context.recomputes(comparison.recomputes);
-  if (context.settings.data) {
-    const std::string text = context.corpus().text(false);
+  if (corpus) {
+    const std::string text = corpus->text(false);
     const Tokenizer tokenizer = Tokenizer::characters(text);
     setup.data = Dataset(tokenizer.encode(text));
     setup.model.vocab = std::max(tokenizer.size(), context.settings.vocab.value_or(0));
-    comparison.data_names = *context.settings.data;
+    comparison.data_names = context.settings.data.value_or(std::vector<std::string>());
   }
 
   print_note(fmt::format("Training steps: {}\nDevice: {}; memory limit {}\n", comparison.describe_model(),
@@ -85,10 +76,9 @@ int compare(const Context& context) {
       },
       [&](const ComparisonRow& row) { args.json ? print_line(to_json(row)) : print_row(row); });
   if (!args.json) print_conclusion(comparison);
-  for (const auto& [path, writer] : outputs) {
-    detail::write_small_file(path, writer(comparison));
-    print_note("Wrote " + path);
-  }
+  write_output(args.report, [&] { return to_html(comparison); });
+  write_output(args.svg, [&] { return to_svg(comparison); });
+  write_output(args.csv, [&] { return to_csv(comparison); });
   return 0;
 }
 

@@ -1,3 +1,5 @@
+#include "flashtape/models/files/hugging_face_folder.h"
+#include "flashtape/models/files/output.h"
 #include "flashtape/train/cli/commands.h"
 #include "flashtape/train/cli/output.h"
 #include "flashtape/train/run/ingredients.h"
@@ -24,9 +26,31 @@ StepSetup Context::step_setup(std::string_view default_preset) const {
 }
 
 Corpus Context::corpus() const {
-  Corpus result(settings.data.value_or(std::vector<std::string>()), settings.text());
-  print_note(detail::describe_skipped(result.skipped()));
-  return result;
+  return detail::open_corpus(settings.data.value_or(std::vector<std::string>()), settings, print_note);
+}
+
+std::vector<detail::Path> Context::input_files() const {
+  std::vector<detail::Path> files;
+  for (const std::string& path :
+       {args.config, args.in, args.model, settings.init.value_or(""), settings.tokenizer.value_or("")}) {
+    if (path.empty()) continue;
+    files.emplace_back(path);
+    for (const detail::Path& file : detail::all_model_files(path)) files.push_back(file);
+  }
+  return files;
+}
+
+void Context::check_outputs(std::vector<detail::Path> outputs,
+                            const std::vector<detail::Path>& more_inputs) const {
+  std::erase(outputs, detail::Path());
+  detail::require_apart(outputs, input_files());
+  detail::require_apart(outputs, more_inputs);
+  for (const detail::Path& output : outputs) const detail::AtomicFile trial(output);
+  if (!outputs.empty()) outlive_output();
+}
+
+void note_no_effect(bool is_so, const char* flag, const char* where) {
+  if (is_so) print_note(fmt::format("{} has no effect {}", flag, where));
 }
 
 }  // namespace ft::cli

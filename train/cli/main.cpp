@@ -2,10 +2,12 @@
 #include <CLI/CLI.hpp>
 #include <climits>
 #include <csignal>
+#include <cstring>
 #include <thread>
 
 #include "flashtape/train/cli/commands.h"
 #include "flashtape/train/cli/output.h"
+#include "flashtape/train/run/ingredients.h"
 #include "flashtape/train/run/settings_table.h"
 
 namespace ft::cli {
@@ -33,6 +35,29 @@ CLI::Validator parsed_by(Parse parse, const std::string& description) {
 
 CLI::Validator at_least(int least) { return CLI::Range(least, INT_MAX).description(""); }
 
+// Returns what is wrong with a flag's value, or "". CLI11 alone takes an empty value, as from a shell
+// variable that was never set, for 0, and reads a leading zero as octal.
+std::string check_value(std::string& text, bool is_number) {
+  if (text.find_first_not_of(" \t") == std::string::npos) return "its value is empty";
+  if (!is_number) return "";
+  const size_t first_digit = std::min(text.find_first_not_of(" +-"), text.size());
+  while (text[first_digit] == '0' && std::isdigit(static_cast<unsigned char>(text[first_digit + 1])) != 0)
+    text.erase(first_digit, 1);
+  return std::isfinite(std::strtod(text.c_str(), nullptr)) ? "" : "expected a finite number, got " + text;
+}
+
+// Puts that check on every flag that takes a value, in a command and all that are under it.
+void check_all_values(CLI::App& command) {
+  for (CLI::Option* option : command.get_options()) {
+    if (option->get_expected_min() == 0 || option->check_lname("prompt")) continue;
+    const std::string type = option->get_type_name();
+    const bool is_number = type.starts_with("INT") || type.starts_with("UINT") || type.starts_with("FLOAT");
+    option->transform(
+        CLI::Validator([is_number](std::string& text) { return check_value(text, is_number); }, ""));
+  }
+  for (CLI::App* subcommand : command.get_subcommands({})) check_all_values(*subcommand);
+}
+
 class Parser {
  public:
   Parser() {
@@ -48,6 +73,7 @@ class Parser {
     add_plan();
     add_attend();
     add_bench();
+    check_all_values(app_);
   }
 
   int run(int argc, char** argv, const Group& group) {
@@ -59,17 +85,28 @@ class Parser {
       if (command_ == train && !settings.data && !args_.resume) throw CLI::RequiredError("--data");
     } catch (const CLI::ParseError& error) {
       if (group.rank() > 0) return 0;  // rank 0 says it
-      return app_.exit(error) == 0 ? 0 : 2;
+      std::ostringstream message;      // it may repeat an argument
+      const int code = app_.exit(error, std::cout, message);
+      print_note(message.str().substr(0, message.str().rfind('\n')));
+      return code == 0 ? 0 : 2;
     }
     require(group.size() == 1 || command_ == train, "only train runs on several ranks");
+    if (command_ == nullptr) {
+      print_note(app_.help());
+      return 2;
+    }
+    if (command_ == tokenize || command_ == export_folder) settings.device = settings.device.value_or("cpu");
     const auto apply = [&] {
       std::optional<memory::DryRun> dry_run;  // so that plan takes --device cuda with no GPU
       if (command_ == plan) dry_run.emplace();
       return settings.apply();
     };
-    if (command_ != nullptr) return command_(Context(args_, settings, apply()));
-    print_note(app_.help());
-    return 2;
+    const Context context(args_, settings, apply());
+    if (command_ != train) print_note(detail::describe_device_choice(settings));  // a run says it itself
+    const int code = command_(context);
+    if (code != 0 || output_error() == 0) return code;
+    require(output_error() == EPIPE, "cannot write to standard output: ", std::strerror(output_error()));
+    return 128 + SIGPIPE;
   }
 
  private:
@@ -154,7 +191,7 @@ class Parser {
 
   void add_eval() {
     CLI::App& app = add(app_, "eval", "The mean loss of a model over a whole text", eval,
-                        "data encoding text_field tokenizer context batch attention pack");
+                        "data encoding text_field token_bits tokenizer context batch attention pack");
     add_model_folder(app);
     app.get_option("--data")->required();
   }
@@ -175,7 +212,7 @@ class Parser {
     CLI::App& app = add(app_, "export", "Write a model as a Hugging Face folder", export_folder, "tokenizer");
     add_model_folder(app);
     app.add_option("--out", args_.out, "The folder to write")->required();
-    app.add_flag("--overwrite", args_.overwrite, "Replace an earlier export");
+    app.add_flag("--overwrite", args_.overwrite, "Replace the model and tokenizer files that the folder has");
   }
 
   void add_compare() {
@@ -198,7 +235,7 @@ class Parser {
   void add_plan() {
     CLI::App& app = add(app_, "plan", "What a training step would need, without running it; no GPU is needed",
                         plan, kModel + " context");
-    app.add_option("--budget", args_.budget, "For tensors, as 24GiB; default: the device's memory")
+    app.add_option("--budget", args_.budget, "For tensors, as 24GiB; default: the device's free memory")
         ->check(parsed_by(memory::parse_bytes, ""));
     add_backends(app, "--attention");
     add_recomputes(app, "Of none, qkv and block; default: all");
@@ -286,9 +323,8 @@ int main(int argc, char** argv) {
     // If every rank has this error, rank 0 ends the job before the others repeat it.
     if (group.rank() > 0) std::this_thread::sleep_for(std::chrono::seconds(2));
     const std::string who = group.rank() > 0 ? ft::detail::join(", rank ", group.rank()) : "";
-    ft::cli::clear_progress();
     const bool no_memory = dynamic_cast<const std::bad_alloc*>(&error) != nullptr;
-    std::fprintf(stderr, "flashtape%s: %s\n", who.c_str(), no_memory ? "out of memory" : error.what());
+    ft::cli::print_note(ft::detail::join("flashtape", who, ": ", no_memory ? "out of memory" : error.what()));
     if (group.size() > 1) group.abort(1);
     return 1;
   }

@@ -4,24 +4,67 @@
 #include <unistd.h>
 
 #include <cmath>
+#include <csignal>
+#include <cstring>
+
+#include "flashtape/models/files/utf8.h"
 
 namespace ft::cli {
 namespace {
 
-bool progress_showing = false;
+bool progress_showing = false, outlives_output = false;
+int first_output_error = 0;
+
+// Control codes and bytes that are not UTF-8 become \x1b and the like. JSON has already escaped all control
+// codes but those from U+007F on, so these get a form that is JSON too.
+std::string printable(std::string_view text) {
+  std::string result;
+  while (!text.empty()) {
+    const auto [status, code, bytes] = detail::decode_utf8(text);
+    if (status != detail::Decoded::ok || (code < ' ' && code != '\n' && code != '\t')) {
+      for (const char byte : text.substr(0, bytes))
+        result += fmt::format("\\x{:02x}", static_cast<unsigned char>(byte));
+    } else if (0x7F <= code && code <= 0x9F) {
+      result += fmt::format("\\u{:04x}", static_cast<unsigned>(code));
+    } else {
+      result += text.substr(0, bytes);
+    }
+    text.remove_prefix(bytes);
+  }
+  return result;
+}
+
+// Notes that cannot be written are no reason to stop, unless their reader has gone.
+void write_to(std::FILE* stream, std::string_view text) {
+  if (std::fwrite(text.data(), 1, text.size(), stream) == text.size() && std::fflush(stream) == 0) return;
+  if (stream == stderr && errno != EPIPE) return;
+  if (first_output_error == 0) first_output_error = errno;
+  require(outlives_output || stream == stderr,
+          "cannot write to standard output: ", std::strerror(first_output_error));
+}
 
 void print_to(std::FILE* stream, const std::string& text) {
   clear_progress();
-  fmt::print(stream, "{}\n", text);
-  require(std::fflush(stream) == 0 || stream == stderr, "cannot write to standard output");
+  write_to(stream, printable(text) + "\n");
 }
 
 }  // namespace
+
+void outlive_output() {
+  std::signal(SIGPIPE, SIG_IGN);
+  outlives_output = true;
+}
+
+int output_error() { return first_output_error; }
 
 void print_line(const std::string& text) { print_to(stdout, text); }
 
 void print_note(const std::string& text) {
   if (!text.empty()) print_to(stderr, text);
+}
+
+void print_text(const std::string& text) {
+  write_to(stdout, isatty(STDOUT_FILENO) != 0 ? printable(text) : text);
 }
 
 void print_json(const Fields& fields) { print_line(detail::to_text(fields)); }
@@ -34,7 +77,7 @@ void show_progress(const std::string& text) {
   if (!terminal) return print_note(text);
   winsize size{};  // a line that wraps could not be rewritten
   const bool sized = ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 1;
-  fmt::print(stderr, "\r{}\033[K", text.substr(0, sized ? size.ws_col - 1 : 79));
+  write_to(stderr, "\r" + text.substr(0, sized ? size.ws_col - 1 : 79) + "\033[K");
   progress_showing = true;
 }
 

@@ -17,10 +17,20 @@ using detail::Json;
 using detail::or_null;
 using Fields = detail::JsonFields;
 
-// Each erases the progress line first.
+// Each erases the progress line first. Control codes, which may come from a file's name or contents, are
+// shown as text.
 void print_json(const Fields& fields);
 void print_line(const std::string& text);
 void print_note(const std::string& text);  // unless it is empty
+// Text such as a model's, with no line end added. A file or a pipe gets it exactly, and a terminal with
+// control codes as text.
+void print_text(const std::string& text);
+
+// For a command that has work to save: from now on, a closed pipe or a full disk behind stdout does not end
+// it.
+void outlive_output();
+// The errno of the first such failure, or 0.
+int output_error();
 
 // One line that a terminal rewrites in place. Into a file or a pipe it is written every ten seconds.
 void show_progress(const std::string& text);

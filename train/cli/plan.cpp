@@ -1,6 +1,4 @@
-#include <iostream>
-
-#include "flashtape/models/files/files.h"
+#include "flashtape/models/files/output.h"
 #include "flashtape/train/cli/commands.h"
 #include "flashtape/train/cli/output.h"
 
@@ -9,19 +7,21 @@ namespace {
 
 constexpr const char* kPlanColumns = "{:<10} {:<9} {:>11} {:>5} {:>14} {:>16}";
 
-// An H100's memory, or this GPU's, less what CUDA itself takes.
+// What is free on this GPU, or on an idle H100, less what CUDA will take for its libraries and kernels.
 size_t default_budget(Device device) {
   if (device == Device::cpu) return memory::limit(device);
-  return (cuda_available() ? memory::limit(device) : size_t{79} << 30) - (size_t{1} << 30);
+  constexpr size_t kForCuda = size_t{512} << 20;
+  return cuda_available() ? std::max(memory::limit(device), kForCuda) - kForCuda : size_t{78} << 30;
 }
 
 int show_tape(const Context& context, const StepSetup& setup) {
+  context.check_outputs({context.args.dot});
   const memory::DryRun dry_run;
   const Gpt model(setup.model, setup.device, setup.dtype);
   const Tensor ids = Tensor::zeros({setup.training.batch, setup.model.context}, DType::i32, setup.device);
   const Tape tape;
   model.loss(ids, ids);
-  if (context.args.tape) std::cout << tape;
+  if (context.args.tape) print_text(detail::join(tape));
   if (context.args.dot.empty()) return 0;
   detail::write_small_file(context.args.dot, tape.graphviz());
   print_note("Wrote " + context.args.dot + ", which `dot -Tsvg` draws");

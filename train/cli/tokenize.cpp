@@ -1,54 +1,87 @@
 #include <fmt/format.h>
 
-#include "flashtape/models/files/files.h"
+#include "flashtape/models/files/output.h"
 #include "flashtape/train/cli/commands.h"
 #include "flashtape/train/cli/output.h"
 #include "flashtape/train/run/ingredients.h"
 
 namespace ft::cli {
+namespace {
+
+// A tokenizer and the corpus that it is to encode. The corpus is read once, since it may come from a pipe.
+class Encoding {
+ public:
+  Encoding(const Corpus& corpus, const Settings& settings)
+      : corpus_(corpus),
+        tokenizer_(detail::make_tokenizer(
+            settings.tokenizer.value_or(""), settings.vocab, false,
+            [&](bool end_of_text) { return text_.emplace(corpus.text(end_of_text)); })) {}
+
+  const Tokenizer& tokenizer() const { return tokenizer_; }
+
+  // Gives the ids piece by piece, and returns the number of bytes that were dropped.
+  int64_t run(const std::function<void(const std::vector<int32_t>&)>& on_ids) const {
+    int64_t dropped = 0;
+    const auto encode = [&](std::string_view text) { on_ids(tokenizer_.encode(text, &dropped)); };
+    text_ ? encode(*text_) : corpus_.read(tokenizer_.end_of_text().has_value(), encode);
+    print_note(detail::describe_dropped(dropped));
+    return dropped;
+  }
+
+ private:
+  const Corpus& corpus_;
+  std::optional<std::string> text_;  // if the tokenizer was made from it
+  Tokenizer tokenizer_;
+};
+
+void print_ids(const Context& context, const Corpus& corpus) {
+  std::vector<int32_t> all;
+  const int64_t dropped = Encoding(corpus, context.settings).run([&](const std::vector<int32_t>& ids) {
+    all.insert(all.end(), ids.begin(), ids.end());
+  });
+  if (context.args.json) return print_json({{"ids", all}, {"dropped_bytes", dropped}});
+  print_line(fmt::format("{}", fmt::join(all, " ")));
+}
+
+void write_token_file(const Context& context, const Corpus& corpus) {
+  const std::string &out = context.args.out, beside = tokenizer_path_of(out);
+  require(out.ends_with(".bin"), "a token file's name must end in .bin, unlike ", out);
+  const bool tokenizer_is_in_place = detail::same_file(context.settings.tokenizer.value_or(""), beside);
+  const std::vector<detail::Path> outputs{out, tokenizer_is_in_place ? "" : beside};
+  const bool is_a_retry = detail::Transaction::finish(out);
+  for (const detail::Path& output : outputs) {
+    require(context.args.overwrite || is_a_retry || !detail::present(output), output.string(),
+            " is already there; choose another --out, or pass --overwrite");
+  }
+  detail::Transaction both_files(out);
+  context.check_outputs(outputs, corpus.files());
+
+  const Encoding encoding(corpus, context.settings);
+  const Tokenizer& tokenizer = encoding.tokenizer();
+  TokenFileWriter file(out, tokenizer.size());
+  if (const auto end_of_text = tokenizer.end_of_text())
+    file.add(std::vector{*end_of_text});  // it precedes every document
+  const int64_t dropped = encoding.run([&](const std::vector<int32_t>& ids) {
+    file.add(ids);
+    show_progress(fmt::format("{} tokens", file.size()));
+  });
+  file.commit();
+  if (!tokenizer_is_in_place) detail::write_small_file(beside, tokenizer.json());
+  both_files.commit();
+
+  if (context.args.json)
+    return print_json({{"tokens", file.size()}, {"vocab", tokenizer.size()}, {"dropped_bytes", dropped}});
+  print_line(fmt::format("Wrote {} tokens, of a vocabulary of {}, to {}; their tokenizer is {}", file.size(),
+                         tokenizer.size(), out, beside));
+}
+
+}  // namespace
 
 int tokenize(const Context& context) {
-  const Arguments& args = context.args;
+  const Settings& settings = context.settings;
+  note_no_effect(settings.vocab && settings.tokenizer != "bpe", "--vocab", "without --tokenizer bpe");
   const Corpus corpus = context.corpus();
-  require(args.out.empty() || args.out.ends_with(".bin"), "a token file's name must end in .bin, unlike ",
-          args.out);
-  const std::string beside = tokenizer_path_of(args.out);
-  require(args.out.empty() || args.overwrite || !(detail::present(args.out) || detail::present(beside)),
-          detail::present(args.out) ? args.out : beside,
-          " is already there; choose another --out, or pass --overwrite");
-  std::optional<std::string> whole;  // if the tokenizer is made from it
-  const Tokenizer tokenizer =
-      detail::make_tokenizer(context.settings.tokenizer.value_or(""), context.settings.vocab, false,
-                             [&](bool end_of_text) { return whole.emplace(corpus.text(end_of_text)); });
-  const std::optional<int32_t> end_of_text = tokenizer.end_of_text();
-
-  std::optional<TokenFileWriter> file;
-  if (!args.out.empty()) {
-    detail::make_folder(std::filesystem::absolute(args.out).parent_path());
-    file.emplace(args.out, tokenizer.size());
-  }
-  if (file && end_of_text) file->add(std::vector{*end_of_text});  // there it precedes every document
-  std::vector<int32_t> all;
-  int64_t dropped = 0;
-  const auto encode = [&](std::string_view text) {
-    const std::vector<int32_t> ids = tokenizer.encode(text, &dropped);
-    if (!file) return void(all.insert(all.end(), ids.begin(), ids.end()));
-    file->add(ids);
-    show_progress(fmt::format("{} tokens", file->size()));
-  };
-  whole ? encode(*whole) : corpus.read(end_of_text.has_value(), encode);
-  print_note(detail::describe_dropped(dropped));
-
-  if (!file) {
-    args.json ? print_json({{"ids", all}, {"dropped_bytes", dropped}})
-              : print_line(fmt::format("{}", fmt::join(all, " ")));
-    return 0;
-  }
-  detail::write_small_file(beside, tokenizer.json());
-  file->commit();
-  args.json ? print_json({{"tokens", file->size()}, {"vocab", tokenizer.size()}, {"dropped_bytes", dropped}})
-            : print_line(fmt::format("Wrote {} tokens, of a vocabulary of {}, to {}, and the tokenizer to {}",
-                                     file->size(), tokenizer.size(), args.out, beside));
+  context.args.out.empty() ? print_ids(context, corpus) : write_token_file(context, corpus);
   return 0;
 }
 

@@ -1,7 +1,10 @@
 #include <csignal>
 
+#include "flashtape/models/files/output.h"
 #include "flashtape/train/cli/commands.h"
 #include "flashtape/train/cli/output.h"
+#include "flashtape/train/run/metrics.h"
+#include "flashtape/train/run/run_folder.h"
 
 namespace ft::cli {
 namespace {
@@ -14,14 +17,29 @@ void ask_to_stop(int signal) {
   std::signal(SIGINT, SIG_DFL);
 }
 
-Fields fields_of(const TrainReport& r) {
-  return {{"step", r.step},
-          {"train_loss", r.train_loss},
-          {"val_loss", or_null(r.val_loss)},
-          {"learning_rate", r.learning_rate},
-          {"gradient_norm", r.gradient_norm},
-          {"tokens_per_s", r.tokens_per_s},
-          {"peak_bytes", r.peak_bytes}};
+// The trace's folder may be the run's, so this is checked once the run has made it.
+void check_trace(const Context& context, const Run& run) {
+  if (context.args.trace.empty()) return;
+  std::vector<detail::Path> others = detail::RunFolder(context.settings.out.value_or("")).files();
+  others.emplace_back(context.args.trace);
+  detail::require_apart(others, {});
+  context.check_outputs({context.args.trace}, run.data_files());
+}
+
+// A resolved config lists every setting, so a config's value counts only if it is not the default.
+void note_unused_settings(const Context& context, const Run& run, int ranks) {
+  const Settings &flags = context.args.settings, &given = context.settings;
+  const auto chosen = [&](auto field, auto by_default) {
+    return flags.*field || (given.*field).value_or(by_default) != by_default;
+  };
+  const Gpt& model = run.saved().model;
+  note_no_effect(chosen(&Settings::rope_theta, GptConfig().rope_theta) && model.config().form == Form::gpt2,
+                 "--rope-theta", "in GPT-2's form, which learns its positions; --form llama has RoPE");
+  note_no_effect(
+      chosen(&Settings::muon_scale, OptimizerOptions().muon_scale) && run.settings().optimizer != "muon",
+      "--muon-scale", "without --optimizer muon");
+  note_no_effect(given.shard == true && ranks == 1, "--shard", "on one rank");
+  note_no_effect(flags.graph && model.device() == Device::cpu, "--graph or --no-graph", "on the CPU");
 }
 
 void introduce(const Run& run, int ranks) {
@@ -39,7 +57,7 @@ void introduce(const Run& run, int ranks) {
 void print_summary(const RunSummary& summary, double seconds, const std::string& out, bool json) {
   const TrainReport& last = summary.last;
   if (json) {
-    Fields fields = fields_of(last);
+    Fields fields = detail::fields_of(last);
     fields.insert(fields.end(), {{"best_val_loss", or_null(summary.best_val_loss)},
                                  {"best_step", summary.best_step},
                                  {"seconds", seconds},
@@ -76,7 +94,7 @@ int train(const Context& context) {
       .on_report =
           [&](const TrainReport& report) {
             if (args.json) {
-              print_json(fields_of(report));
+              print_json(detail::fields_of(report));
             } else if (report.val_loss) {
               print_line(fmt::format("step {:>6}  train loss {:.4f}  val loss {:.4f}", report.step,
                                      report.train_loss, *report.val_loss));
@@ -90,15 +108,20 @@ int train(const Context& context) {
       .should_stop =
           [&](int step) {
             if (step >= last_traced) end_trace();
-            return stop_signal != 0 || step >= args.stop_at.value_or(INT32_MAX);
+            return stop_signal != 0 || output_error() != 0 || step >= args.stop_at.value_or(INT32_MAX);
           }};
+  outlive_output();
   Run run(context.settings,
           args.resume      ? Start::resume
           : args.overwrite ? Start::overwrite
                            : Start::fresh,
           hooks, group);
   steps = run.settings().steps.value_or(0);
-  if (leads) introduce(run, group.size());
+  if (leads) {
+    check_trace(context, run);
+    note_unused_settings(context, run, group.size());
+    introduce(run, group.size());
+  }
   if (leads && run.steps_done() == steps) print_note("The run has finished; a larger --steps trains on");
 
   std::signal(SIGINT, ask_to_stop);
@@ -111,6 +134,9 @@ int train(const Context& context) {
   const RunSummary summary = run.train();
   end_trace();
   if (leads) print_summary(summary, watch.seconds(), context.settings.out.value_or(""), args.json);
+  if (leads && output_error() != 0)
+    print_note(
+        fmt::format("The output can no longer be written; the run is saved at step {}", summary.last.step));
   return summary.finished || stop_signal == 0 ? 0 : 128 + stop_signal;
 }
 

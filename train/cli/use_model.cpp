@@ -1,6 +1,8 @@
 // The commands that use a saved model.
 #include <cmath>
 
+#include "flashtape/models/files/hugging_face_folder.h"
+#include "flashtape/models/files/output.h"
 #include "flashtape/train/cli/commands.h"
 #include "flashtape/train/cli/output.h"
 #include "flashtape/train/run/ingredients.h"
@@ -12,7 +14,9 @@ SavedModel load(const Context& context, Device device, DType dtype) {
   const std::optional<std::string>& name = context.settings.tokenizer;
   SavedModel saved =
       load_model(context.args.model, {device, dtype, context.backend(), 0, Recompute::none, !name});
-  if (name) saved.tokenizer = name == "byte" ? Tokenizer::bytes() : load_tokenizer(*name);
+  if (!name) return saved;
+  saved.tokenizer = name == "byte" ? Tokenizer::bytes() : load_tokenizer(*name);
+  print_note(detail::describe_other_tokenizer(context.args.model, *saved.tokenizer));
   return saved;
 }
 
@@ -25,11 +29,6 @@ std::vector<int32_t> encode_prompt(const Tokenizer& tokenizer, const std::string
     if (tokenizer.piece(id) == "\n") ids = {id};
   }
   return ids.empty() ? std::vector{0} : ids;
-}
-
-void print_at_once(const std::string& text) {
-  fmt::print("{}", text);
-  std::fflush(stdout);
 }
 
 }  // namespace
@@ -46,19 +45,24 @@ int sample(const Context& context) {
   options.seed = context.seed;
   options.vocab = tokenizer.size();
   if (args.stop_at_end) options.stop_token = tokenizer.end_of_text();
+  note_no_effect(args.stop_at_end && !options.stop_token, "--stop-at-end",
+                 "with a tokenizer that has no <|endoftext|>");
+  note_no_effect(options.temperature == 0 && options.top_k > 1, "--top-k", "at --temperature 0");
+  note_no_effect(options.temperature == 0 && options.top_p < 1, "--top-p", "at --temperature 0");
 
   if (prompts.size() == 1 && !args.json) {
     StreamDecoder decoder(tokenizer);
-    options.on_token = [&](int, int32_t id) { print_at_once(decoder.add(id)); };
-    print_at_once(args.prompts[0]);
+    options.on_token = [&](int, int32_t id) { print_text(decoder.add(id)); };
+    print_text(args.prompts[0]);
     generate(saved.model, prompts[0], options);
-    print_line(decoder.finish());
+    print_text(decoder.finish() + "\n");
     return 0;
   }
   for (int index = 0; const std::vector<int32_t>& ids : generate_batch(saved.model, prompts, options)) {
     const std::string text = tokenizer.decode(ids);
-    args.json ? print_json({{"text", text}, {"ids", ids}})
-              : print_line((index > 0 ? "--------\n" : "") + args.prompts[index / args.samples] + text);
+    args.json
+        ? print_json({{"text", text}, {"ids", ids}})
+        : print_text((index > 0 ? "--------\n" : "") + args.prompts[index / args.samples] + text + "\n");
     ++index;
   }
   return 0;
@@ -98,17 +102,24 @@ int eval(const Context& context) {
 
 int export_folder(const Context& context) {
   const std::string& out = context.args.out;
-  require(context.args.overwrite || !holds_model(out), out,
-          " already holds a model; choose another --out, or pass --overwrite");
+  const bool is_a_retry = detail::Transaction::finish(detail::Path(out) / detail::kModelFile);
+  if (const std::vector<detail::Path> there = detail::all_model_files(out); !there.empty() && !is_a_retry) {
+    require(context.args.overwrite, out, " already holds ",
+            holds_model(out) ? "a model" : there[0].filename().string(),
+            "; choose another --out, or pass --overwrite");
+  }
+  outlive_output();
   require(context.settings.dtype.value_or("f32") == "f32", "export writes the master weights, in f32 only");
   const SavedModel saved = load(context, Device::cpu, DType::f32);
   export_model(out, saved);
   const std::string form(name_of(saved.model.config().form));
-  context.args.json
-      ? print_json({{"out", out}, {"model_type", form}, {"tokenizer", saved.tokenizer.has_value()}})
-      : print_line(fmt::format(
-            "Wrote a {} model{} to {}; transformers loads it with from_pretrained", form,
-            saved.tokenizer ? " and its tokenizer" : " with no tokenizer (--tokenizer adds one)", out));
+  if (context.args.json) {
+    print_json({{"out", out}, {"model_type", form}, {"tokenizer", saved.tokenizer.has_value()}});
+  } else {
+    print_line(fmt::format(
+        "Wrote a {} model{} to {}; transformers loads it with from_pretrained", form,
+        saved.tokenizer ? " and its tokenizer" : " with no tokenizer (--tokenizer adds one)", out));
+  }
   return 0;
 }
 

@@ -9,7 +9,7 @@
 namespace ft {
 
 // The files that some paths name: all text, or all token files (.bin). A text file is one document, and so is
-// each line of JSON Lines (.jsonl, .ndjson or .json).
+// each line of JSON Lines (.jsonl, .ndjson or .json). Text may be compressed, as in .jsonl.gz or .txt.zst.
 class Corpus {
  public:
   // A folder gives the files in and under it, in the order of their paths. Hidden files and runs' folders are
@@ -19,6 +19,9 @@ class Corpus {
   const std::vector<std::filesystem::path>& files() const { return files_; }
   const std::vector<std::filesystem::path>& skipped() const { return skipped_; }
   bool is_tokens() const { return is_tokens_; }
+  // Takes out the files that `unwanted` picks and returns them, unless none would remain.
+  std::vector<std::filesystem::path> leave_out(
+      const std::function<bool(const std::filesystem::path&)>& unwanted);
 
   // The documents one after another. With `end_of_text` that token's text stands between them; without, only
   // a line end follows each of JSON Lines.
@@ -27,7 +30,7 @@ class Corpus {
   // memory.
   void read(bool end_of_text, const std::function<void(std::string_view)>& on_piece) const;
 
-  // Encodes text, adding to `dropped` as the tokenizer does; or maps token files, whose ids must be under
+  // Encodes text, adding to `dropped` as the tokenizer does; or opens token files, whose ids must be under
   // `vocab`.
   Dataset dataset(const std::optional<Tokenizer>& tokenizer, int vocab, int64_t* dropped = nullptr) const;
 
@@ -40,6 +43,8 @@ class Corpus {
 };
 
 namespace detail {
+bool is_compressed(const std::filesystem::path& path);  // by its name
+
 // The file that a run locks, which also marks its folder.
 constexpr const char* kRunLock = ".flashtape-lock";
 }  // namespace detail

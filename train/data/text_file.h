@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <functional>
 #include <string>
@@ -12,14 +13,21 @@ struct TextOptions {
   // UTF-8.
   std::string encoding{};
   std::string text_field = "text";  // of JSON Lines
+
+  // The rest is for a Corpus.
+  bool json_by_content =
+      false;           // reads whatever starts like JSON Lines as that, such as a pipe, and refuses tables
+  int token_bits = 0;  // of token files that have no header: see TokenFile
+  std::function<void(const std::string&)>
+      on_note{};  // what a person should know: how many rows had no text, say
 };
 
-// A file's text as UTF-8 with "\n" line ends and no byte-order mark. Bytes that are not text in its encoding
-// get an error with the file and the offset. The limit is 1 GiB.
+// A file's text as UTF-8 with "\n" line ends and no byte-order mark. It may be compressed. Bytes that are not
+// text in its encoding get an error with the file and the offset. The limit is 1 GiB.
 std::string read_text(const std::filesystem::path& path, const TextOptions& options = {});
 
 // Calls `on_text` with the text field of each line of a JSON Lines file, which may be of any size. Empty
-// lines are skipped. The limit for a line is 256 MiB.
+// lines are skipped, and so are rows whose field is null or missing. The limit for a line is 256 MiB.
 void read_json_lines(const std::filesystem::path& path, const TextOptions& options,
                      const std::function<void(std::string_view)>& on_text);
 

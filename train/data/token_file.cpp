@@ -1,15 +1,15 @@
 #include "flashtape/train/data/token_file.h"
 
-#include <sys/mman.h>
+#include <sys/resource.h>
 
 #include <algorithm>
 #include <array>
-#include <cerrno>
 #include <cstring>
 #include <vector>
 
 #include "flashtape/core/error.h"
-#include "flashtape/models/files/files.h"
+#include "flashtape/models/files/foreign.h"
+#include "flashtape/models/files/output.h"
 
 namespace ft {
 namespace {
@@ -25,56 +25,108 @@ constexpr Header kNarrow{20240520, 1, 0}, kWide{20240801, 7, 0};
 
 bool needs_wide(int vocab) { return vocab > 1 << 16; }
 
+// A corpus may have more shards than the usual limit of 1,024 open files.
+bool allow_many_open_files() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return false;
+  limit.rlim_cur = limit.rlim_max;
+  return setrlimit(RLIMIT_NOFILE, &limit) == 0;
+}
+
+// Whether these bytes seem to be ids of `width` bytes each. Such ids are under 2^20, so their upper bytes are
+// nearly always zero. Narrower ids look like that only if they are all tiny, as those of DNA's four letters
+// are.
+bool look_like_ids(std::string_view bytes, size_t width) {
+  constexpr size_t kFewestToTell = 16;
+  if (bytes.size() % width != 0 || bytes.size() < kFewestToTell * width) return false;
+  uint64_t all_bits = 0;
+  for (size_t at = 0; at < bytes.size(); at += width) {
+    uint64_t id = 0;
+    std::memcpy(&id, &bytes[at], width);
+    all_bits |= id;
+  }
+  const bool tiny_pairs = all_bits >= 1 << 16 && (all_bits & 0xFF00) == 0;
+  return all_bits != 0 && all_bits < 1 << 20 && !tiny_pairs;
+}
+
+// What a file with no header is, if it is not 16-bit ids; or "".
+std::string why_not_16_bit_ids(std::string_view start) {
+  const auto is_text = [](char c) { return (' ' <= c && c <= '~') || c == '\n' || c == '\r' || c == '\t'; };
+  if (start.size() >= 64 && std::ranges::all_of(start, is_text))
+    return "it holds text. Give it another extension than .bin";
+  for (const int bits : {64, 32}) {
+    if (look_like_ids(start, bits / 8))
+      return join("it has no header, and its ids seem to have ", bits, " bits, not 16. Pass --token-bits ",
+                  bits, ", or --token-bits 16 if that is wrong");
+  }
+  return "";
+}
+
 }  // namespace
 
-TokenFile::TokenFile(Path path, int vocab) : path_(std::move(path)), vocab_(vocab) {
-  const File file = open_for_reading(path_);
+TokenFile::TokenFile(Path path, int vocab, int bits) : path_(std::move(path)), vocab_(vocab) {
+  [[maybe_unused]] static const bool raised = allow_many_open_files();
+  require(bits == 0 || bits == 16 || bits == 32 || bits == 64, "a token has 16, 32 or 64 bits, not ", bits);
+  File file = open_for_reading(path_);
   const uint64_t bytes = size_of_file(file, path_);
+  file_ = std::move(file);
   require(bytes > 0, "cannot read ", path_.string(), " as tokens: it is empty");
-  void* data = mmap(nullptr, bytes, PROT_READ, MAP_SHARED, fileno(file.get()), 0);
-  if (data == MAP_FAILED) fail("cannot map ", path_.string(), ": ", std::strerror(errno));
-  mapping_.reset(static_cast<std::byte*>(data), [bytes](void* mapped) { munmap(mapped, bytes); });
-  madvise(data, bytes, MADV_RANDOM);
-  read_header(bytes);
+  if (!read_header(bytes)) {
+    const std::string start = start_of(file_.get());
+    refuse_foreign(path_, start);
+    const std::string problem = bits == 0 ? why_not_16_bit_ids(start) : "";
+    require(problem.empty(), "cannot read ", path_.string(), " as tokens: ", problem);
+    token_bytes_ = bits == 0 ? 2 : bits / 8;
+    require(bytes % token_bytes_ == 0, "cannot read ", path_.string(),
+            " as tokens: it has no header, and its odd size fits no ", 8 * token_bytes_,
+            "-bit tokens; it may be truncated");
+    size_ = static_cast<int64_t>(bytes) / token_bytes_;
+  }
   std::vector<int32_t> start(std::min<int64_t>(size_, 4096));
   read(0, start);  // the wrong tokenizer, or a file that holds no tokens, shows at once
 }
 
-void TokenFile::read_header(uint64_t bytes) {
+// False if the file has none.
+bool TokenFile::read_header(uint64_t bytes) {
   const auto expect = [&](bool condition, const auto&... problem) {
     require(condition, "cannot read ", path_.string(), " as tokens: ", problem...);
   };
   Header header{};
-  std::memcpy(static_cast<void*>(&header), mapping_.get(), std::min(bytes, sizeof(header)));
-  wide_ = header.magic == kWide.magic;
-  if (!wide_ && header.magic != kNarrow.magic) {
+  expect(read_at(file_.get(), 0, &header, std::min(bytes, sizeof(header))), "it is truncated");
+  const bool wide = header.magic == kWide.magic;
+  if (!wide && header.magic != kNarrow.magic) {
     const bool like_header = bytes > sizeof(header) && header.count > 0 && header.zeros == kNarrow.zeros;
     expect(!like_header, "its header has the unknown magic number ", header.magic);
-    expect(bytes % 2 == 0, "it has no header, and its odd size fits no uint16 tokens; it may be truncated");
-    tokens_ = mapping_.get();
-    size_ = static_cast<int64_t>(bytes / 2);
-    return;
+    return false;
   }
   expect(bytes >= sizeof(header), "it is truncated within its header");
-  expect(header.version == (wide_ ? kWide : kNarrow).version, "its version, ", header.version,
-         ", is unknown");
-  const auto found = static_cast<int64_t>(bytes - sizeof(header)),
-             expected = int64_t{header.count} * (wide_ ? 4 : 2);
+  expect(header.version == (wide ? kWide : kNarrow).version, "its version, ", header.version, ", is unknown");
+  token_bytes_ = wide ? 4 : 2;
+  offset_ = sizeof(header);
+  size_ = header.count;
+  const int64_t found = static_cast<int64_t>(bytes) - offset_, expected = size_ * token_bytes_;
   expect(found == expected, found < expected ? "it is truncated: " : "", "its header counts ", header.count,
          " tokens, which take ", expected, " bytes, but ", found, " follow");
-  tokens_ = mapping_.get() + sizeof(header);
-  size_ = header.count;
+  return true;
 }
 
+// The file is read and not mapped, because a mapped file that shrinks kills its reader with SIGBUS.
 void TokenFile::read(int64_t first, std::span<int32_t> out) const {
   require(0 <= first && first <= size_ - std::ssize(out), path_.native(), " has only ", size_, " tokens");
-  for (int64_t at = first; int32_t & id : out) {
-    const uint32_t value = wide_ ? reinterpret_cast<const uint32_t*>(tokens_)[at]
-                                 : reinterpret_cast<const uint16_t*>(tokens_)[at];
-    require(value < static_cast<uint32_t>(vocab_), path_.native(), " has token ", value, " at position ",
-            at++, ", outside the vocabulary of ", vocab_, "; pass the --tokenizer that made it, or --vocab");
-    id = static_cast<int32_t>(value);
-  }
+  const auto read_as = [&]<class Stored>(std::vector<Stored> ids) {
+    require(read_at(file_.get(), offset_ + first * token_bytes_, ids.data(), ids.size() * sizeof(Stored)),
+            "cannot read ", path_.native(), " to its end: it was truncated or lost while in use");
+    for (size_t i = 0; i < ids.size(); ++i) {
+      if (ids[i] >= static_cast<uint64_t>(vocab_)) {
+        fail(path_.native(), " has token ", ids[i], " at position ", first + i,
+             ", outside the vocabulary of ", vocab_, "; pass the --tokenizer that made it, or --vocab");
+      }
+      out[i] = static_cast<int32_t>(ids[i]);
+    }
+  };
+  if (token_bytes_ == 2) read_as(std::vector<uint16_t>(out.size()));
+  if (token_bytes_ == 4) read_as(std::vector<uint32_t>(out.size()));
+  if (token_bytes_ == 8) read_as(std::vector<uint64_t>(out.size()));
 }
 
 TokenFileWriter::TokenFileWriter(const Path& path, int vocab)

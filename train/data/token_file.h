@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstdio>
 #include <filesystem>
 #include <memory>
 #include <span>
@@ -12,24 +13,25 @@ namespace detail {
 class AtomicFile;
 }
 
-// A file of either kind, mapped into memory: only the pages that are read are loaded.
+// An open file of either kind. Only the tokens that are asked for are read from it.
 class TokenFile {
  public:
-  // Ids from `vocab` on are an error when they are read.
-  TokenFile(std::filesystem::path path, int vocab);
+  // Ids from `vocab` on are an error when they are read. `bits` is the width of the ids in a file that has no
+  // header: 16, 32 or 64. With 0 they have 16 bits, and a file that looks otherwise is refused.
+  TokenFile(std::filesystem::path path, int vocab, int bits = 0);
 
   int64_t size() const { return size_; }
   void read(int64_t first, std::span<int32_t> out) const;
 
  private:
-  void read_header(uint64_t bytes);
+  bool read_header(uint64_t bytes);
 
   std::filesystem::path path_;
   int vocab_;
-  std::shared_ptr<const std::byte> mapping_;
-  const std::byte* tokens_ = nullptr;
+  std::shared_ptr<std::FILE> file_;
+  int64_t offset_ = 0;  // of the first token
   int64_t size_ = 0;
-  bool wide_ = false;
+  int token_bytes_ = 2;
 };
 
 // Where the tokenizer that made a token file is kept: NAME.tokenizer.json beside NAME.bin.

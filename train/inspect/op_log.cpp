@@ -4,8 +4,8 @@
 #include <set>
 
 #include "flashtape/core/gpu.h"
-#include "flashtape/models/files/files.h"
 #include "flashtape/models/files/json.h"
+#include "flashtape/models/files/output.h"
 #include "flashtape/ops/activation/activation.h"
 #include "flashtape/ops/arithmetic/arithmetic.h"
 #include "flashtape/ops/reduce/reduce.h"

@@ -3,6 +3,14 @@
 namespace ft {
 namespace {
 
+// A dry run takes time in proportion to the tokens of a step, and no device holds a step that is near this
+// size.
+constexpr int kMostTokens = 1 << 28;
+
+int context_of(const StepSetup& setup) {
+  return setup.training.context > 0 ? setup.training.context : setup.model.context;
+}
+
 // The largest n in [0, most] for which fits(n) was seen to hold, taking it that larger needs more.
 template <class Fits>
 int largest(int most, const Fits& fits) {
@@ -39,6 +47,9 @@ int smaller_batch(StepSetup setup, int windows, size_t budget) {
 }  // namespace
 
 std::optional<StepMeasurement> plan_step(StepSetup setup, size_t budget) {
+  const double tokens =
+      static_cast<double>(setup.training.batch) * setup.training.accumulate * context_of(setup);
+  if (tokens > kMostTokens) return std::nullopt;
   setup.repeats = 0;
   setup.keep_gradients = false;
   setup.data.reset();
@@ -52,8 +63,7 @@ std::optional<StepMeasurement> plan_step(StepSetup setup, size_t budget) {
 }
 
 int max_batch(StepSetup setup, size_t budget) {
-  const int context = setup.training.context > 0 ? setup.training.context : setup.model.context;
-  return largest((1 << 28) / context / setup.training.accumulate, [&](int batch) {
+  return largest(kMostTokens / context_of(setup) / setup.training.accumulate, [&](int batch) {
     setup.training.batch = batch;
     return plan_step(setup, budget).has_value();
   });
@@ -64,7 +74,7 @@ int max_context(StepSetup setup, size_t budget) {
     setup.model.context = setup.training.context = context;
     return plan_step(setup, budget).has_value();
   };
-  const int most = std::min(1 << 24, (1 << 28) / setup.training.batch / setup.training.accumulate);
+  const int most = std::min(1 << 24, kMostTokens / setup.training.batch / setup.training.accumulate);
   return fits(64) ? 64 * largest(most / 64, [&](int steps) { return fits(64 * steps); }) : largest(63, fits);
 }
 

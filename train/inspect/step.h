@@ -45,7 +45,8 @@ struct StepMeasurement {
 // Throws OutOfMemory if the step does not fit.
 StepMeasurement measure_step(const StepSetup& setup);
 
-// The bytes of measure_step, with nothing allocated or computed. None if the step would not fit the budget.
+// The bytes of measure_step, with nothing allocated or computed. None if the step would not fit the budget,
+// or has over 2^28 tokens.
 std::optional<StepMeasurement> plan_step(StepSetup setup, size_t budget = SIZE_MAX);
 // The largest that fits the budget with all else as it is, or 0. Contexts go in steps of 64 from there on.
 int max_batch(StepSetup setup, size_t budget);

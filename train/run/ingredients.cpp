@@ -1,6 +1,8 @@
 #include "flashtape/train/run/ingredients.h"
 
-#include "flashtape/train/data/corpus.h"
+#include <set>
+
+#include "flashtape/models/files/files.h"
 #include "flashtape/train/run/settings_table.h"
 
 namespace ft::detail {
@@ -31,12 +33,31 @@ void require_same_shape(const Settings& given, const GptConfig& config) {
   });
 }
 
+std::string name_files(const std::vector<Path>& files) {
+  return files[0].string() + (files.size() > 1 ? join(" and ", files.size() - 1, " more") : "");
+}
+
 // Reads each text once, since it may come from a pipe.
 class Source {
  public:
-  Source(const std::vector<std::string>& paths, const Settings& settings, const Note& note)
-      : corpus_(paths, settings.text()), note_(note) {
-    note_(describe_skipped(corpus_.skipped()));
+  Source(Corpus corpus, const Note& note) : corpus_(std::move(corpus)), note_(note) {}
+
+  const std::vector<Path>& files() const { return corpus_.files(); }
+
+  // Keeps held-out files out of the training data, if that has any others.
+  void leave_out(const Source& held_out) {
+    std::set<Path> resolved;
+    std::error_code ignored;  // a pipe has no such path
+    for (const Path& file : held_out.files()) resolved.insert(std::filesystem::canonical(file, ignored));
+    resolved.erase(Path());
+    const auto is_held_out = [&](const Path& file) {
+      return resolved.contains(std::filesystem::canonical(file, ignored));
+    };
+    if (const std::vector<Path> files = corpus_.leave_out(is_held_out); !files.empty()) {
+      note_(join("Left ", name_files(files), " out of the training data, as --val-data holds it out"));
+    } else if (is_held_out(corpus_.files()[0])) {
+      note_("All of the training data is in --val-data too, so the held-out loss will not show overfitting");
+    }
   }
 
   // For data that comes with no --tokenizer.
@@ -86,10 +107,40 @@ std::optional<int32_t> document_start(const Settings& settings, const std::optio
   return tokenizer->end_of_text();
 }
 
-std::string describe_skipped(const std::vector<std::filesystem::path>& files) {
-  if (files.empty()) return "";
-  return join("Skipped ", files[0].string(), files.size() > 1 ? join(" and ", files.size() - 1, " more") : "",
-              ": a folder's binary files, .json files and linked folders are not read");
+Corpus open_corpus(const std::vector<std::string>& paths, const Settings& settings, const Note& note,
+                   DataRules rules) {
+  TextOptions options = settings.text();
+  options.on_note = note;
+  if (rules == DataRules::first_release) {
+    options.json_by_content = false;
+    options.token_bits = 16;
+  }
+  Corpus corpus(paths, options);
+  if (rules == DataRules::first_release) corpus.leave_out(is_compressed);
+  if (!corpus.skipped().empty())
+    note(join("Skipped ", name_files(corpus.skipped()),
+              ": a folder's binary files, .json files and linked folders are not read"));
+  if (corpus.is_tokens() && settings.text_field) note("--text-field has no effect on token files");
+  if (corpus.is_tokens() && settings.encoding) note("--encoding has no effect on token files");
+  if (!corpus.is_tokens() && settings.token_bits) note("--token-bits has no effect on text");
+  return corpus;
+}
+
+std::string describe_device_choice(const Settings& settings) {
+  return settings.device == "cpu" || settings.dtype == "f64" ? "" : gpu_note();
+}
+
+std::string describe_other_tokenizer(const Path& model, const Tokenizer& given) {
+  try {
+    if (load_tokenizer(model.filename() == "model.safetensors" ? model.parent_path() / "." : model)
+            .agrees_with(given))
+      return "";
+  } catch (const Error&) {
+    return "";  // the model has no tokenizer that Flashtape reads, which is what the flag is for
+  }
+  return join(
+      "Warning: --tokenizer is not the tokenizer of ", model.string(),
+      ". Its ids stand for other text than the model has learned; leave the flag out to use the model's own");
 }
 
 std::string describe_dropped(int64_t bytes) {
@@ -98,10 +149,15 @@ std::string describe_dropped(int64_t bytes) {
 }
 
 Ingredients prepare(Settings& settings, const LoadOptions& load, std::optional<SavedModel> resumed,
-                    const Note& note) {
-  Source data(settings.data.value_or(std::vector<std::string>()), settings, note);
+                    DataRules rules, const Note& note) {
+  Source data(open_corpus(settings.data.value_or(std::vector<std::string>()), settings, note, rules), note);
+  std::vector<Path> data_files = data.files();
   std::optional<Source> val_data;
-  if (settings.val_data) val_data.emplace(*settings.val_data, settings, note);
+  if (settings.val_data) {
+    val_data.emplace(open_corpus(*settings.val_data, settings, note, rules), note);
+    data_files.insert(data_files.end(), val_data->files().begin(), val_data->files().end());
+    if (rules == DataRules::current) data.leave_out(*val_data);
+  }
 
   const bool resuming = resumed.has_value();
   const bool learned = settings.tokenizer == "char" || settings.tokenizer == "bpe";
@@ -124,6 +180,7 @@ Ingredients prepare(Settings& settings, const LoadOptions& load, std::optional<S
     };
     tokenizer = make_tokenizer(*settings.tokenizer, start ? start->model.config().vocab : settings.vocab,
                                settings.pack == true, text);
+    if (settings.init) note(describe_other_tokenizer(*settings.init, *tokenizer));
   }
 
   if (start && settings.tokenizer == "bpe" && settings.vocab > start->model.config().vocab) {
@@ -157,8 +214,11 @@ Ingredients prepare(Settings& settings, const LoadOptions& load, std::optional<S
   settings.hidden = given.hidden;
   settings.kv_heads = given.kv_heads;
   if (tokenizer) settings.vocab = given.vocab;
-  return {
-      {start ? start->model : Gpt(config, load.device, load.dtype), tokenizer}, training, held_out, options};
+  return {{start ? start->model : Gpt(config, load.device, load.dtype), tokenizer},
+          training,
+          held_out,
+          options,
+          data_files};
 }
 
 }  // namespace ft::detail

@@ -4,6 +4,8 @@
 #include <cstring>
 #include <fstream>
 
+#include "flashtape/models/files/output.h"
+
 namespace ft::detail {
 namespace {
 
@@ -13,49 +15,90 @@ double unix_time() {
   return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
 }
 
-}  // namespace
-
-void Metrics::Log::open(const Path& at, const std::string& contents) {
-  write_small_file(path = at, contents);
-  file.reset(std::fopen(path.c_str(), "abe"));
-  if (!file) fail("cannot write ", path.string(), ": ", std::strerror(errno));
-}
-
-void Metrics::Log::append(const std::string& bytes) const {
-  if (std::fwrite(bytes.data(), 1, bytes.size(), file.get()) != bytes.size() || std::fflush(file.get()) != 0)
+void append(const Path& path, const std::string& bytes) {
+  const File file(std::fopen(path.c_str(), "abe"));
+  if (!file || std::fwrite(bytes.data(), 1, bytes.size(), file.get()) != bytes.size() ||
+      std::fflush(file.get()) != 0)
     fail("cannot write ", path.string(), ": ", std::strerror(errno));
 }
 
-// The events are written anew from the rows, so that no reader of either sees a step twice.
-Metrics::Metrics(const Path& folder, int last_step) {
-  std::string rows, events = first_events(unix_time());
-  std::ifstream earlier(folder / "metrics.jsonl");
-  for (std::string line; last_step > 0 && std::getline(earlier, line);) {
-    const Json row = Json::parse(line, nullptr, /*allow_exceptions=*/false);  // a crash may have cut it short
-    if (!row.is_object() || !member(row, "step").is_number_unsigned() || row["step"] > last_step) continue;
-    rows += line + "\n";
-    events += events_of(row);
-  }
-  rows_.open(folder / "metrics.jsonl", rows);
-  for (const Path& path : std::filesystem::directory_iterator(folder)) {
-    const std::string name = path.filename();
-    if (name.starts_with(kEventsPrefix) && name.find(kEventsSuffix) != std::string::npos)
-      std::filesystem::remove(path);
-  }
-  events_.open(folder / join(kEventsPrefix, static_cast<int64_t>(unix_time()), kEventsSuffix), events);
+TrainReport report_of(const std::string& line) {
+  return explaining(kMetricsFile, [&] {
+    const Json row = parse_json(line);
+    const bool evaluated = !member(row, "val_loss").is_null();
+    return TrainReport{.step = get<int>(row, "step"),
+                       .train_loss = get_or(row, "train_loss", 0.0),
+                       .val_loss = evaluated ? std::optional(get<double>(row, "val_loss")) : std::nullopt,
+                       .learning_rate = get_or(row, "learning_rate", 0.0),
+                       .gradient_norm = get_or(row, "gradient_norm", 0.0),
+                       .tokens_per_s = get_or(row, "tokens_per_s", 0.0),
+                       .peak_bytes = get_or(row, "peak_bytes", size_t{0})};
+  });
 }
 
-void Metrics::add(const TrainReport& r) {
-  const JsonFields row{{"step", r.step},
-                       {"train_loss", r.train_loss},
-                       {"val_loss", or_null(r.val_loss)},
-                       {"learning_rate", r.learning_rate},
-                       {"gradient_norm", r.gradient_norm},
-                       {"tokens_per_s", r.tokens_per_s},
-                       {"peak_bytes", r.peak_bytes},
-                       {"time", unix_time()}};
-  rows_.append(to_text(row) + "\n");
-  events_.append(events_of(parse_json(to_text(row))));
+}  // namespace
+
+JsonFields fields_of(const TrainReport& r) {
+  return {{"step", r.step},
+          {"train_loss", r.train_loss},
+          {"val_loss", or_null(r.val_loss)},
+          {"learning_rate", r.learning_rate},
+          {"gradient_norm", r.gradient_norm},
+          {"tokens_per_s", r.tokens_per_s},
+          {"peak_bytes", r.peak_bytes}};
+}
+
+Metrics::Metrics(Path folder, int last_step) : folder_(std::move(folder)) {
+  std::ifstream earlier(folder_ / kMetricsFile);
+  for (std::string line; last_step > 0 && std::getline(earlier, line);) {
+    try {
+      if (report_of(line).step <= last_step) rows_.push_back(line);
+    } catch (const Error&) {  // a crash may have cut the row short
+    }
+  }
+}
+
+void Metrics::add(const TrainReport& report) {
+  JsonFields fields = fields_of(report);
+  fields.push_back({"time", unix_time()});
+  const std::string row = to_text(fields);
+  if (events_file_.empty()) return rows_.push_back(row);
+  append(folder_ / kMetricsFile, row + "\n");
+  append(events_file_, events_of(parse_json(row)));
+}
+
+// The events are written anew from the rows, so that no reader of either sees a step twice.
+void Metrics::publish() {
+  if (!events_file_.empty()) return;
+  std::string lines, events = first_events(unix_time());
+  for (const std::string& row : std::exchange(rows_, {})) {
+    lines += row + "\n";
+    events += events_of(parse_json(row));
+  }
+  write_small_file(folder_ / kMetricsFile, lines);
+  for (const Path& path : std::filesystem::directory_iterator(folder_)) {
+    const std::string name = path.filename();
+    if (name.starts_with(kEventsPrefix) && name.find(kEventsSuffix) != std::string::npos) remove_file(path);
+  }
+  events_file_ = folder_ / join(kEventsPrefix, static_cast<int64_t>(unix_time()), kEventsSuffix);
+  write_small_file(events_file_, events);
+}
+
+std::optional<TrainReport> Metrics::take_last(int step) {
+  if (rows_.empty()) return std::nullopt;
+  const TrainReport last = report_of(rows_.back());
+  if (last.step != step) return std::nullopt;
+  rows_.pop_back();
+  return last;
+}
+
+std::optional<TrainReport> Metrics::with_lowest_val_loss() const {
+  std::optional<TrainReport> lowest;
+  for (const std::string& row : rows_) {
+    const TrainReport report = report_of(row);
+    if (report.val_loss && (!lowest || report.val_loss < lowest->val_loss)) lowest = report;
+  }
+  return lowest;
 }
 
 }  // namespace ft::detail

@@ -9,22 +9,28 @@ namespace ft::detail {
 
 class Metrics {
  public:
-  // Keeps the rows up to `last_step` that the folder has. Later ones are about to be repeated.
-  Metrics(const Path& folder, int last_step);
+  // Starts from the rows up to `last_step` that the folder has. Later ones are about to be repeated.
+  Metrics(Path folder, int last_step);
 
+  // Rows are kept in memory until publish() has replaced the folder's files. From then on they are appended
+  // to those.
   void add(const TrainReport& report);
+  void publish();
+
+  // These two are for the rows that are still in memory.
+  std::optional<TrainReport> take_last(int step);  // takes the last row out, if it is that step's
+  std::optional<TrainReport> with_lowest_val_loss() const;
 
  private:
-  struct Log {
-    void open(const Path& at, const std::string& contents);
-    void append(const std::string& bytes) const;
-
-    Path path;
-    File file;
-  };
-
-  Log rows_, events_;
+  Path folder_;
+  std::vector<std::string> rows_;
+  Path events_file_;  // empty until publish()
 };
+
+constexpr const char* kMetricsFile = "metrics.jsonl";
+
+// A report's keys, as the program prints them too.
+JsonFields fields_of(const TrainReport& report);
 
 // TensorBoard's records. The first also tells it to forget what it had read of the run.
 std::string first_events(double time);

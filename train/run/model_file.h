@@ -1,12 +1,12 @@
 // The parts of model.safetensors that saved models and a run's checkpoints share.
 #pragma once
 
+#include "flashtape/models/files/hugging_face_folder.h"
 #include "flashtape/models/files/safetensors.h"
 #include "flashtape/train/run/saved_model.h"
 
 namespace ft::detail {
 
-constexpr const char* kModelFile = "model.safetensors";
 constexpr std::string_view kOptimizerPrefix = "optimizer/";  // of the tensors that only a checkpoint has
 
 Safetensors contents_of(const SavedModel& saved);

@@ -1,6 +1,7 @@
 // A training run that lives in a folder:
-//   model.safetensors        the last checkpoint: a saved model, with the optimiser's state and the settings
-//   best/model.safetensors   the model with the lowest held-out loss
+//   model.safetensors            the last checkpoint: a saved model, the optimiser's state and the settings
+//   previous/model.safetensors   the checkpoint before it
+//   best/model.safetensors       the model with the lowest held-out loss
 //   resolved-config.json, metrics.jsonl, and a TensorBoard event file
 #pragma once
 
@@ -13,7 +14,7 @@ namespace ft {
 
 enum class Start : uint8_t {
   fresh,      // refuses a folder that holds a model
-  overwrite,  // replaces it, at the first checkpoint
+  overwrite,  // replaces it, once the new run has an evaluated checkpoint that has not diverged
   resume,     // continues it exactly, with its own settings but for those that are given
 };
 
@@ -39,13 +40,14 @@ class Run {
                const Group& group = {});
   ~Run();
 
-  // If a loss or a gradient is not finite, or the disk is full, it throws and the last checkpoint stays.
+  // If the run diverges or the disk is full, it throws and the last checkpoint stays.
   RunSummary train();
 
   const Settings& settings() const;  // resolved
   const SavedModel& saved() const;
   const Dataset& training() const;
   const Dataset& held_out() const;
+  const std::vector<std::filesystem::path>& data_files() const;  // of both
   int steps_done() const;
 
  private:

@@ -1,9 +1,10 @@
 #include "flashtape/train/run/saved_model.h"
 
-#include "flashtape/models/files/files.h"
 #include "flashtape/models/files/json.h"
+#include "flashtape/models/files/output.h"
 #include "flashtape/models/files/weights.h"
 #include "flashtape/train/run/model_file.h"
+#include "flashtape/train/run/run_folder.h"
 
 namespace ft {
 namespace {
@@ -45,6 +46,33 @@ void require_fit(const SavedModel& saved) {
   if (!saved.tokenizer) return;
   require(saved.tokenizer->size() <= saved.model.config().vocab, "the tokenizer has ",
           saved.tokenizer->size(), " tokens, but the model only ", saved.model.config().vocab);
+}
+
+bool has_tokenizer_files(const Path& folder) {
+  return present(folder / "tokenizer.json") ||
+         (present(folder / "vocab.json") && present(folder / "merges.txt"));
+}
+
+// A file that is too damaged to tell is taken for ours, unless a config.json lies beside it.
+bool holds_own_model(const Path& folder) {
+  if (RunFolder(folder).has_files_of_a_run()) return true;
+  if (!present(folder / kModelFile)) return false;
+  try {
+    return SafetensorsFile(folder / kModelFile).metadata().contains(kVersionKey);
+  } catch (const Error&) {
+    return !present(folder / "config.json");
+  }
+}
+
+void write_tokenizer_files(const Path& folder, const Tokenizer& tokenizer, int context) {
+  // Under GPT2Tokenizer, transformers 5 would discard any pre-tokenizer but GPT-2's.
+  Json config{{"tokenizer_class", "PreTrainedTokenizerFast"},
+              {"model_max_length", context},
+              {"model_input_names", {"input_ids", "attention_mask"}},
+              {"clean_up_tokenization_spaces", false}};
+  if (tokenizer.end_of_text()) config["bos_token"] = config["eos_token"] = kEndOfText;
+  write_small_file(folder / "tokenizer.json", tokenizer.json());
+  write_small_file(folder / "tokenizer_config.json", to_text(config, true) + "\n");
 }
 
 }  // namespace
@@ -89,16 +117,14 @@ void save_model(const Path& folder, const SavedModel& saved) {
   write_safetensors(folder / kModelFile, contents_of(saved));
 }
 
-bool holds_model(const Path& folder) {
-  return present(folder / kModelFile) || present(folder / "model.safetensors.index.json");
-}
+bool holds_model(const Path& folder) { return present(folder / kModelFile) || present(folder / kShardIndex); }
 
 SavedModel load_model(const Path& folder, const LoadOptions& options) {
   if (folder.filename() == kModelFile && std::filesystem::is_regular_file(folder))
     return load_model(folder.parent_path() / ".", options);
+  Transaction::finish(folder / kModelFile);
   const bool configured = present(folder / "config.json");
-  require(configured || present(folder / kModelFile), "there is no model in ", folder.string(),
-          ": expected the folder of a run, or a Hugging Face folder on this machine");
+  if (!holds_model(folder) || !(configured || present(folder / kModelFile))) refuse_as_model(folder);
   if (present(folder / kModelFile)) {
     const SafetensorsFile file(folder / kModelFile);
     if (!configured || file.metadata().contains(kVersionKey))
@@ -106,13 +132,14 @@ SavedModel load_model(const Path& folder, const LoadOptions& options) {
                         [&] { return restore(file, options); });
   }
   SavedModel saved{read_hugging_face(folder, options)};
-  if (options.with_tokenizer && present(folder / "tokenizer.json")) saved.tokenizer = Tokenizer::load(folder);
+  if (options.with_tokenizer && has_tokenizer_files(folder)) saved.tokenizer = Tokenizer::load(folder);
   explaining("cannot load " + folder.string(), [&] { require_fit(saved); });
   return saved;
 }
 
 Tokenizer load_tokenizer(const Path& path) {
-  if (!present(path / kModelFile) || present(path / "tokenizer.json")) return Tokenizer::load(path);
+  Transaction::finish(path / kModelFile);
+  if (!present(path / kModelFile) || has_tokenizer_files(path)) return Tokenizer::load(path);
   const SafetensorsFile file(path / kModelFile);
   require(file.metadata().contains(kTokenizerKey), "the model in ", path.string(), " has no tokenizer");
   return explaining("cannot load " + (path / kModelFile).string(),
@@ -121,27 +148,17 @@ Tokenizer load_tokenizer(const Path& path) {
 
 void export_model(const Path& folder, const SavedModel& saved) {
   require_fit(saved);
-  require(
-      !present(folder / kModelFile) || !SafetensorsFile(folder / kModelFile).metadata().contains(kVersionKey),
-      folder.string(),
-      " holds one of Flashtape's own models, which an export would destroy; choose another folder");
-  require(holds_model(folder) || !present(folder / "config.json"), folder.string(),
+  Transaction transaction(folder / kModelFile);
+  require(!holds_own_model(folder), folder.string(),
+          " holds one of Flashtape's own models, which an export would destroy; choose another folder");
+  const std::vector<Path> old_files = all_model_files(folder);
+  require(old_files != std::vector{folder / "config.json"}, folder.string(),
           " has a config.json that is no model's, which an export would destroy; choose another folder");
-  const auto end_of_text = saved.tokenizer ? saved.tokenizer->end_of_text() : std::nullopt;
-  write_hugging_face(folder, saved.model, end_of_text);
-  if (!saved.tokenizer) {  // an earlier export's would not fit
-    for (const char* name : {"tokenizer.json", "tokenizer_config.json"})
-      std::filesystem::remove(folder / name);
-    return;
-  }
-  // Under GPT2Tokenizer, transformers 5 would discard any pre-tokenizer but GPT-2's.
-  Json config{{"tokenizer_class", "PreTrainedTokenizerFast"},
-              {"model_max_length", saved.model.config().context},
-              {"model_input_names", {"input_ids", "attention_mask"}},
-              {"clean_up_tokenization_spaces", false}};
-  if (end_of_text) config["bos_token"] = config["eos_token"] = kEndOfText;
-  write_small_file(folder / "tokenizer.json", saved.tokenizer->json());
-  write_small_file(folder / "tokenizer_config.json", to_text(config, true) + "\n");
+  for (const Path& old : old_files) remove_file(old);
+  write_weights_and_config(folder, saved.model,
+                           saved.tokenizer ? saved.tokenizer->end_of_text() : std::nullopt);
+  if (saved.tokenizer) write_tokenizer_files(folder, *saved.tokenizer, saved.model.config().context);
+  transaction.commit();
 }
 
 }  // namespace ft

@@ -22,7 +22,8 @@ SavedModel load_model(const std::filesystem::path& folder, const LoadOptions& op
 Tokenizer load_tokenizer(const std::filesystem::path& path);
 bool holds_model(const std::filesystem::path& folder);
 
-// Writes a folder that transformers loads, with the tokenizer. It replaces an earlier export, but not a run.
+// Writes a folder that transformers loads, with the tokenizer. It replaces all files of an earlier model and
+// its tokenizer, or on an error none of them. It leaves other files alone, and refuses the folder of a run.
 void export_model(const std::filesystem::path& folder, const SavedModel& saved);
 
 }  // namespace ft

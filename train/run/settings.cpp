@@ -113,7 +113,12 @@ TrainOptions Settings::recipe(std::string_view default_preset) const {
   return options;
 }
 
-TextOptions Settings::text() const { return {encoding.value_or(""), text_field.value_or("text")}; }
+TextOptions Settings::text() const {
+  return {.encoding = encoding.value_or(""),
+          .text_field = text_field.value_or("text"),
+          .json_by_content = text_field.has_value(),
+          .token_bits = token_bits.value_or(0)};
+}
 
 void Settings::record(const GptConfig& config, const TrainOptions& options) {
   const auto keep = [](auto& setting, const auto& value) { setting = setting.value_or(value); };

@@ -35,6 +35,8 @@ struct Settings {
   Maybe<uint64_t> seed{};
   Maybe<bool> deterministic{}, graph{}, shard{};
 
+  Maybe<int> token_bits{};
+
   // One JSON object. A key that is unknown, or a value that does not fit its key, is refused.
   static Settings from_json(std::string_view text);
   static Settings load(const std::filesystem::path& path);

@@ -18,7 +18,7 @@ struct Setting {
   Kind kind;
   const char* help;
   double least = 0, most = INT32_MAX;  // of a number
-  std::string_view choices{};          // of a string, if not any
+  std::string_view choices{};          // if not any value will do
   void (*parse)(const std::string&) = nullptr;
 
   // Throws what is wrong with a value, without naming the setting.
@@ -28,12 +28,19 @@ struct Setting {
       if (most == INT32_MAX) require(value >= least, "expected ", least, " or more, got ", value);
       require(least <= value && value <= most, "expected a number from ", least, " to ", most, ", got ",
               value);
+      check_choice(join(value));
     } else if constexpr (std::is_same_v<T, std::string>) {
       require(!value.empty(), "it is empty");
-      require(choices.empty() || join('|', choices, '|').find('|' + value + '|') != std::string::npos,
-              "expected ", choices, ", got '", value, "'");
+      check_choice(value);
       if (parse != nullptr) parse(value);
+    } else if constexpr (std::is_same_v<T, std::vector<std::string>>) {
+      for (const std::string& item : value) check(item);
     }
+  }
+
+  void check_choice(const std::string& value) const {
+    require(choices.empty() || join('|', choices, '|').find('|' + value + '|') != std::string::npos,
+            "expected ", choices, ", got '", value, "'");
   }
 };
 
@@ -52,7 +59,10 @@ void for_each_setting(const F& f) {
   f({"data", data, "Text files, JSON Lines, token files (.bin), or folders of them"}, &S::data);
   f({"val_data", data, "Held-out data; default: the last tenth of the data"}, &S::val_data);
   f({"encoding", data, "Of text with no byte-order mark, as gbk or latin1; default: UTF-8"}, &S::encoding);
-  f({"text_field", data, "Of JSON Lines; default: text"}, &S::text_field);
+  f({"text_field", data, "The field to read from JSON Lines, whatever the file's name; default: text"},
+    &S::text_field);
+  f(one_of("token_bits", data, "The width of the ids in token files with no header; default: 16", "16|32|64"),
+    &S::token_bits);
   f({"out", bookkeeping, "The run's folder"}, &S::out);
   f({"init", shape, "Start from the weights in a run's or a Hugging Face folder"}, &S::init);
   f({"tokenizer", shape, "char, byte, bpe, or a tokenizer.json; default: the model's, or char"},
@@ -102,7 +112,7 @@ void for_each_setting(const F& f) {
   f(one_of("device", machine, "Default: auto", "auto|cpu|cuda"), &S::device);
   f(one_of("dtype", machine, "Default: bf16 on the GPU, f32 on the CPU", "f32|bf16|f16|f64"), &S::dtype);
   f({"seed", machine, "Default: 0"}, &S::seed);
-  f({"threads", machine, "CPU threads; default: all", 1, 1024}, &S::threads);
+  f({"threads", machine, "CPU threads; default: one for each core that may be used", 1, 1024}, &S::threads);
   f(parsed("memory_limit", machine, "For tensors on the device, as 8GiB",
            [](const std::string& text) { memory::parse_bytes(text); }),
     &S::memory_limit);

@@ -31,6 +31,9 @@ namespace detail {
 
 Tokenizer::Model parse_tokenizer(std::string text);
 
+// The tokenizer.json for a folder that has GPT-2's older files: vocab.json and merges.txt.
+std::string convert_vocab_and_merges(const std::filesystem::path& folder);
+
 enum class TokenizerKind { characters, bytes, bpe };
 std::string tokenizer_json(TokenizerKind kind, const std::vector<std::string>& pieces,
                            const std::vector<Merge>& merges, bool end_of_text);

@@ -159,6 +159,9 @@ Tokenizer Tokenizer::from_json(std::string json) {
 }
 
 Tokenizer Tokenizer::load(const Path& path) {
+  if (!present(path / "tokenizer.json") && present(path / "vocab.json"))
+    return explaining("cannot load the tokenizer in " + path.string(),
+                      [&] { return from_json(convert_vocab_and_merges(path)); });
   const Path file = present(path / "tokenizer.json") ? path / "tokenizer.json" : path;
   std::string json = read_small_file(file);
   return explaining("cannot load " + file.string(), [&] { return from_json(std::move(json)); });

@@ -28,7 +28,7 @@ class Tokenizer {
   // GPT-2's and SmolLM2's kind, and ours. What would not give the ids that Hugging Face does is refused by
   // name.
   static Tokenizer from_json(std::string json);
-  // A tokenizer.json, or a folder that has one.
+  // A tokenizer.json, or a folder that has one, or that has GPT-2's vocab.json and merges.txt.
   static Tokenizer load(const std::filesystem::path& path);
   const std::string& json() const;
 

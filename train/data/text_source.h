@@ -1,0 +1,41 @@
+#pragma once
+
+#include "flashtape/models/files/json.h"
+#include "flashtape/models/files/text_reader.h"
+#include "flashtape/train/data/text_file.h"
+
+namespace ft::detail {
+
+// Whether a text starts with a JSON object, or with an array of them.
+bool starts_like_json(std::string_view text);
+
+// An open file at whose start a caller can look before it decides how to read it. A pipe cannot be opened
+// twice.
+class TextSource {
+ public:
+  using OnText = std::function<void(std::string_view)>;
+
+  TextSource(const Path& path, const TextOptions& options);
+
+  std::string_view start();
+
+  // Call one of these, once.
+  std::string read_text();
+  // Reads JSON Lines, or one JSON array, and returns the number of rows that have no text.
+  int64_t read_rows(const OnText& on_text);
+
+ private:
+  void read_array(const OnText& on_text);
+  void read_lines(const OnText& on_text);
+  void take_row(const Json& row, const std::string& place, const OnText& on_text);
+
+  Path path_;
+  std::string field_;
+  TextReader reader_;
+  std::string text_;  // read, and not yet used
+  int64_t rows_without_text_ = 0;
+  bool field_seen_ = false;
+  std::string missing_field_message_;  // for the first row that lacks the field
+};
+
+}  // namespace ft::detail
