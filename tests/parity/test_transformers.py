@@ -149,7 +149,89 @@ def test_transformers_loads_a_model_trained_from_scratch(tmp_path, flags):
 )
 def test_what_would_compute_something_else_is_refused(tmp_path, config, change, message):
     AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
-    path = tmp_path / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    edit_json(tmp_path / "config.json", change)
     result = attempt("sample", "--model", tmp_path)
     assert result.returncode == 1 and message in result.stderr
+
+
+def saved_with_noise(config, folder):
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config)
+    for parameter in model.parameters():
+        parameter.data += 0.2 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+
+
+def edit_json(path, change, without=()):
+    edited = json.loads(path.read_text()) | change
+    path.write_text(json.dumps({key: value for key, value in edited.items() if key not in without}))
+
+
+def check_same_logits(folder, scratch):
+    ids = torch.randint(300, (2, 20))
+    assert largest_difference(ours(folder, scratch, ids=ids)["logits"], theirs(folder)(ids).logits) < 1e-4
+
+
+@pytest.mark.parametrize("head", ["different", "the same", "stored alone"])
+@pytest.mark.parametrize(
+    "config",
+    [
+        transformers.GPT2Config(**SMALL_GPT2),
+        transformers.LlamaConfig(**SMALL_LLAMA, tie_word_embeddings=True),
+    ],
+    ids=["gpt2", "llama"],
+)
+def test_a_stored_head_counts_as_in_transformers_though_the_config_says_tied(tmp_path, config, head):
+    saved_with_noise(config, tmp_path / "model")
+    path = tmp_path / "model" / "model.safetensors"
+    weights = load_file(path)
+    embedding = next(name for name in weights if "wte" in name or "embed_tokens" in name)
+    weights["lm_head.weight"] = weights[embedding] + (head == "different") * torch.randn(300, 32)
+    if head == "stored alone":
+        del weights[embedding]
+    save_file({name: tensor.clone() for name, tensor in weights.items()}, path, {"format": "pt"})
+    check_same_logits(tmp_path / "model", tmp_path)
+
+
+@pytest.mark.parametrize(
+    "without", [(), ("n_layer", "n_head", "n_embd", "n_positions")], ids=["beside", "alone"]
+)
+def test_a_gpt2_config_may_use_the_names_of_other_families(tmp_path, without):
+    saved_with_noise(transformers.GPT2Config(**SMALL_GPT2), tmp_path / "model")
+    names = {
+        "num_attention_heads": 4,
+        "hidden_size": 32,
+        "num_hidden_layers": 2,
+        "max_position_embeddings": 40,
+    }
+    edit_json(tmp_path / "model" / "config.json", names, without)
+    check_same_logits(tmp_path / "model", tmp_path)
+
+
+def test_a_gpt2_export_has_the_context_under_the_name_that_llama_cpp_reads(tmp_path):
+    run("export", "--model", ROOT / "tests/release/files/gpt2", "--out", tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    assert config["n_ctx"] == config["n_positions"] == 16
+
+
+@pytest.mark.parametrize("settings", [{}, {"add_prefix_space": True}], ids=["plain", "prefix space"])
+def test_a_folder_with_only_vocab_json_and_merges_txt_has_a_tokenizer(tmp_path, settings):
+    folder, text = tmp_path / "model", TEXT + "<|endoftext|> a<pad>b"
+    run("export", "--model", ROOT / "tests/release/files/llama", "--out", folder)
+    bpe = json.loads((folder / "tokenizer.json").read_text())["model"]
+    (folder / "tokenizer.json").unlink()
+    (folder / "vocab.json").write_text(json.dumps(bpe["vocab"]))
+    (folder / "merges.txt").write_text("\n".join(["#version: 0.2", *bpe["merges"], ""]))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "GPT2Tokenizer"} | settings))
+    expected = AutoTokenizer.from_pretrained(folder).encode(text)
+    assert len(run("sample", "--model", folder, "--tokens", 3)["ids"]) == 3
+    run("export", "--model", folder, "--out", tmp_path / "exported")
+    assert AutoTokenizer.from_pretrained(tmp_path / "exported").encode(text) == expected
+
+    (folder / "added_tokens.json").write_text(json.dumps({"<pad>": 280}))
+    (tmp_path / "text.txt").write_text(text)
+    found = run("tokenize", "--tokenizer", folder, "--data", tmp_path / "text.txt")["ids"]
+    assert 280 in found and found == AutoTokenizer.from_pretrained(folder).encode(text)
+
+    edit_json(folder / "tokenizer_config.json", {"tokenizer_class": "Qwen2Tokenizer"})
+    assert "Qwen2Tokenizer" in attempt("sample", "--model", folder).stderr
