@@ -72,13 +72,13 @@ class Reference {
 
   // What rounding errors in a result are measured by: its largest magnitude. Where the terms of its sums
   // cancel, as in a row that sees one key, it is the size of one term instead, up to 1.
-  double scale(size_t result) const {
+  double size_of_result(size_t result) const {
     const auto typical = [](const Values& x) {
       return std::sqrt(std::inner_product(x.begin(), x.end(), x.begin(), 0.0) /
                        static_cast<double>(std::max<size_t>(1, x.size())));
     };
     const double ds = largest_probability_ * typical(do_) * typical(v_) * std::sqrt(dim_);
-    const double through_scores = ds * std::abs(options_.scale.value_or(1 / std::sqrt(dim_)));
+    const double through_scores = ds * std::abs(score_scale_);
     const std::array terms{largest_probability_ * typical(v_), through_scores * typical(k_),
                            through_scores * typical(q_), largest_probability_ * typical(do_), ds};
     return std::max(scale_of(results[result]), std::min(1.0, terms[result]));
@@ -100,7 +100,7 @@ class Reference {
   }
 
   void run_head(int64_t s, int64_t first_query, int64_t queries, int64_t first_key, int64_t keys, int64_t h) {
-    const double scale = options_.scale.value_or(1 / std::sqrt(dim_));
+    const double scale = score_scale_;
     const double keep_scale = 1 / (1 - std::round(options_.dropout * 256) / 256);
     const auto row = [&](int64_t i) { return (first_query + i) * heads_ + h; };
     const auto key = [&](int64_t j) {
@@ -157,6 +157,8 @@ class Reference {
   Values q_, k_, v_, do_;
   Table mask_, bias_, slopes_;
   std::vector<bool> kept_;
+  double score_scale_ =
+      options_.scale.value_or(1 / std::sqrt(dim_));  // options_ is gone after the constructor
   double largest_probability_ = 0;
 };
 
@@ -203,7 +205,7 @@ class Yardstick {
     return largest_difference(x.to_vector<double>(), reference.results[i]);
   }
   double floor(size_t i) const {
-    return (size_of(dtype_) == 2 ? 1 : 16) * epsilon_of(dtype_) * reference.scale(i);
+    return (size_of(dtype_) == 2 ? 1 : 16) * epsilon_of(dtype_) * reference.size_of_result(i);
   }
 
   DType dtype_;
