@@ -1,5 +1,5 @@
-# Decides whether to build the GPU kernels, and for which GPUs. It sets FLASHTAPE_WITH_CUDA and FLASHTAPE_WITH_HOPPER,
-# and without CUDA, FLASHTAPE_WHY_NO_CUDA, which the program repeats when it is asked for a GPU.
+# Decides whether to build the GPU kernels, and for which GPUs. It sets FLASHTAPE_WITH_CUDA, _WITH_HOPPER and
+# _WITH_PTX; and without CUDA, FLASHTAPE_WHY_NO_CUDA, which the program repeats when it is asked for a GPU.
 #
 # FLASHTAPE_GPUS, if it is defined, lists the compute capabilities of the GPUs to build for, as in "8.6;9.0". ./run
 # passes those of the machine, which may be none.
@@ -98,6 +98,10 @@ if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   endif()
 endif()
 enable_language(CUDA)
+set(FLASHTAPE_WITH_PTX 1)
+if("${CMAKE_CUDA_ARCHITECTURES};" MATCHES "^([^;]+-real;)+$")
+  set(FLASHTAPE_WITH_PTX 0)
+endif()
 set(FLASHTAPE_NVCC_WORKS ON CACHE INTERNAL "")
 if(NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION)  # CMake 3.25.1, in Debian 12, does not know that nvcc has it
   set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)

@@ -17,7 +17,8 @@ if(FLASHTAPE_WITH_CUDA)
   # Linked by name, so that a project that uses Flashtape need not enable the CUDA language.
   set_target_properties(flashtape PROPERTIES CUDA_RUNTIME_LIBRARY None)
   target_link_libraries(flashtape PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
-  target_compile_definitions(flashtape PRIVATE FLASHTAPE_CUDA_LIBRARY_FOLDER="${CUDAToolkit_LIBRARY_DIR}")
+  target_compile_definitions(flashtape PRIVATE FLASHTAPE_CUDA_LIBRARY_FOLDER="${CUDAToolkit_LIBRARY_DIR}"
+    FLASHTAPE_WITH_PTX=${FLASHTAPE_WITH_PTX})
 else()
   file(CONFIGURE OUTPUT why_no_cuda.inc CONTENT "R\"cmake(@FLASHTAPE_WHY_NO_CUDA@)cmake\"\n" @ONLY)
   set_source_files_properties(core/gpu_absent.cpp PROPERTIES INCLUDE_DIRECTORIES ${PROJECT_BINARY_DIR})

@@ -16,11 +16,16 @@ cudaDeviceProp device_properties() {
   return result;
 }
 
-// It is built for the same architectures as the real kernels, so it loads if they do.
-__global__ void probe_kernel() {}
+// No kernel is loaded to find this out: programs ask in static initialisers, before the kernels are
+// registered.
+Build this_build() {
+  Build build{CUDART_VERSION, {__CUDA_ARCH_LIST__}, FLASHTAPE_WITH_PTX != 0};
+  for (int& architecture : build.architectures) architecture /= 10;
+  return build;
+}
 
 DriverAnswers ask_driver() {
-  DriverAnswers answers{.device_node = has_device_node(), .toolkit_version = CUDART_VERSION};
+  DriverAnswers answers{.device_node = has_device_node()};
   if (cudaDriverGetVersion(&answers.driver_version) != cudaSuccess || answers.driver_version == 0)
     return answers;
   int count = 0;
@@ -37,16 +42,6 @@ DriverAnswers ask_driver() {
   FT_DRIVER(cuDeviceGetAttribute)
   (&virtual_memory, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, ordinal);
   answers.virtual_memory = virtual_memory != 0;
-
-  cudaFuncAttributes kernel{};
-  cudaError_t status = ordinal != 0 ? cudaSetDevice(ordinal) : cudaSuccess;
-  if (status == cudaSuccess) status = cudaFuncGetAttributes(&kernel, probe_kernel);
-  cudaGetLastError();  // or a later launch would report this failure
-  answers.has_no_kernels = status == cudaErrorNoKernelImageForDevice ||
-                           status == cudaErrorInvalidDeviceFunction ||
-                           status == cudaErrorUnsupportedPtxVersion;
-  if (status != cudaSuccess) answers.loading_error = cudaGetErrorString(status);
-  answers.kernel_capability = kernel.ptxVersion;
   return answers;
 }
 
@@ -112,7 +107,7 @@ class GpuPages final : public Pages {
 }  // namespace
 
 const Support& support() {
-  static const Support result = judge(ask_driver());
+  static const Support result = judge(this_build(), ask_driver());
   return result;
 }
 

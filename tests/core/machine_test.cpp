@@ -5,7 +5,7 @@
 
 #include "flashtape/core/team_size.h"
 #include "flashtape/ops/matmul/gemm.h"
-#include "support.h"
+#include "train/program.h"
 
 using namespace test;
 
@@ -14,19 +14,21 @@ namespace {
 namespace machine = detail::machine;
 using detail::gpu::DriverAnswers;
 
-const DriverAnswers kWorkingH100{.device_node = true,
-                                 .toolkit_version = 13000,
-                                 .driver_version = 13000,
-                                 .name = "H100",
-                                 .capability = 90,
-                                 .virtual_memory = true,
-                                 .kernel_capability = 90};
+using detail::gpu::Build;
 
-// What is decided about that GPU after `change`.
-detail::gpu::Support judged(const std::function<void(DriverAnswers&)>& change) {
-  DriverAnswers answers = kWorkingH100;
+const Build kDefaultBuild{13000, {80, 90}, true};
+
+// What is decided about a working H100 after `change`.
+detail::gpu::Support judged(const std::function<void(DriverAnswers&)>& change,
+                            const Build& build = kDefaultBuild) {
+  DriverAnswers answers{
+      .device_node = true, .driver_version = 13000, .name = "H100", .capability = 90, .virtual_memory = true};
   change(answers);
-  return detail::gpu::judge(answers);
+  return detail::gpu::judge(build, answers);
+}
+
+detail::gpu::Support judged(int capability, const Build& build = kDefaultBuild) {
+  return judged([=](DriverAnswers& a) { a.capability = capability; }, build);
 }
 
 void check_refused(const detail::gpu::Support& support, const std::string& saying) {
@@ -39,17 +41,14 @@ void check_refused(const detail::gpu::Support& support, const std::string& sayin
 TEST_CASE("machine: a GPU that cannot be used is refused when it is chosen, with a note that says why") {
   check_refused(judged([](DriverAnswers& a) { a.driver_version = 12020, a.listing_error = "insufficient"; }),
                 "the driver supports CUDA 12.2, and Flashtape was built with CUDA 13.0; update the driver");
-  check_refused(
-      judged([](DriverAnswers& a) { a.name = "Tesla T4", a.capability = 75, a.has_no_kernels = true; }),
-      "Tesla T4 has compute capability 7.5");
+  check_refused(judged([](DriverAnswers& a) { a.name = "Tesla T4", a.capability = 75; }),
+                "Tesla T4 has compute capability 7.5");
   check_refused(judged([](DriverAnswers& a) { a.virtual_memory = false; }), "virtual memory API");
   check_refused(judged([](DriverAnswers& a) { a.driver_version = 0; }), "libcuda");
-  check_refused(judged([](DriverAnswers& a) { a.loading_error = "out of memory"; }),
-                "cannot start on H100: out of memory");
-  check_refused(judged([](DriverAnswers& a) {
-                  a.capability = 120, a.toolkit_version = 13010, a.has_no_kernels = true;
-                }),
-                "-DCMAKE_CUDA_ARCHITECTURES=120-real");
+  check_refused(judged([](DriverAnswers& a) { a.listing_error = "unknown error"; }), "unknown error");
+  check_refused(judged(120, {13010, {80, 90}, true}), "the driver cannot compile its PTX");
+  check_refused(judged(90, {13000, {89}, false}), "-DCMAKE_CUDA_ARCHITECTURES=90-real");
+  check_refused(judged(80, {13000, {86}, true}), "no machine code");
 }
 
 TEST_CASE(
@@ -57,11 +56,17 @@ TEST_CASE(
   for (const auto& absent :
        {judged([](DriverAnswers& a) { a = {}; }), judged([](DriverAnswers& a) { a.lists_no_gpu = true; })})
     CHECK((!absent.why_unavailable.empty() && absent.note.empty()));
-  for (const auto& working : {judged([](DriverAnswers& a) { a.toolkit_version = 13010; }),
-                              judged([](DriverAnswers& a) { a.capability = 89, a.kernel_capability = 80; })})
+  for (const auto& working :
+       {judged(89), judged(90, {13010, {90}, false}), judged(120, {13010, {120}, false})})
     CHECK((working.why_unavailable.empty() && working.note.empty()));
-  const auto blackwell = judged([](DriverAnswers& a) { a.capability = 120; });
-  CHECK((blackwell.why_unavailable.empty() && blackwell.note.find("can take minutes") != std::string::npos));
+  CHECK((judged(120).why_unavailable.empty() &&
+         judged(120).note.find("can take minutes") != std::string::npos));
+}
+
+// GPU tests are skipped if there seems to be no GPU, so a wrong verdict would hide them all.
+TEST_CASE("machine: the tests and the program agree on whether there is a GPU") {
+  const Outcome program = run_in(TempFolder(), "attend in out --device cuda");
+  CHECK(program.failed(1, cuda_available() ? "cannot read in" : "CUDA is not available"));
 }
 
 TEST_CASE("machine: GELU goes inside the product only where a kernel exists, and is not the slower way") {
