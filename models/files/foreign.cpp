@@ -17,7 +17,7 @@ constexpr const char* kDecompress = FLASHTAPE_WITH_LIBARCHIVE != 0
                                         ? "Only text is read in that form, so unpack it first"
                                         : "This build of Flashtape has no libarchive, which reads compressed "
                                           "text. Unpack the file, or install "
-                                          "libarchive-dev and build again";
+                                          "libarchive-dev and build again in an empty build folder";
 
 constexpr ForeignFormat kForeignFormats[]{
     {0, "version https://git-lfs.github.com/spec/", "a Git LFS pointer, and not the file that it stands for",

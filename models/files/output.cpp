@@ -64,12 +64,12 @@ void require_apart(const std::vector<Path>& outputs, const std::vector<Path>& in
 }
 
 AtomicFile::AtomicFile(Path path) : path_(std::move(path)) {
+  require(path_.has_filename() && path_.filename().native().size() <= NAME_MAX, "cannot write '",
+          path_.string(), "': that is no name for a file");
   std::error_code ignored;
   const Path folder = active_transaction != nullptr ? nearest_existing(folder_of(path_)) : folder_of(path_);
   require(!present(path_) || (fs::is_regular_file(path_, ignored) && folder != "/dev"), "cannot write ",
           path_.string(), ": it exists and is not a regular file");
-  require(path_.has_filename() && path_.filename().native().size() <= NAME_MAX, "cannot write ",
-          path_.string(), ": that is no name for a file");
   const std::string whole_path = fs::absolute(path_);
   hidden_name_ =
       folder / join(".flashtape-", std::hex, crc32c(whole_path.data(), whole_path.size()), ".partial");

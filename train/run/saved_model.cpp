@@ -149,8 +149,9 @@ Tokenizer load_tokenizer(const Path& path) {
 void export_model(const Path& folder, const SavedModel& saved) {
   require_fit(saved);
   Transaction transaction(folder / kModelFile);
-  require(!holds_own_model(folder), folder.string(),
-          " holds one of Flashtape's own models, which an export would destroy; choose another folder");
+  require(
+      !holds_own_model(folder), folder.string(),
+      " holds a run or one of Flashtape's own models, which an export would destroy; choose another folder");
   const std::vector<Path> old_files = all_model_files(folder);
   require(old_files != std::vector{folder / "config.json"}, folder.string(),
           " has a config.json that is no model's, which an export would destroy; choose another folder");
