@@ -37,9 +37,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to `flashtape train`.")
     parser.add_argument("--program", default=str(ROOT / "build" / "flashtape"))
     parser.add_argument("--baseline", help="another build of flashtape, timed in turn with this one")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
     args, flags = parser.parse_known_args()
-    flags = flags or ["--steps", "150"]
+    flags = flags or ["--steps", "100"]
 
     cores = sorted(os.sched_getaffinity(0))[:2]
     os.sched_setaffinity(0, cores)
@@ -52,12 +52,12 @@ def main() -> None:
             for _ in range(args.rounds):
                 for name, command in commands.items():
                     rates[name].append(tokens_per_second(command, flags))
-        one_thread = statistics.median(rates["--threads 1"])
         for name, values in rates.items():
-            median = statistics.median(values)
+            # A machine's speed drifts, so each run is held against the one-thread run of its own round.
+            ratios = [rate / alone for rate, alone in zip(values, rates["--threads 1"], strict=True)]
             print(
-                f"{load:<15} {name:<12} {median:8.0f} tokens/s ({min(values):.0f} to {max(values):.0f}),"
-                f" {median / one_thread:.2f} of one thread"
+                f"{load:<15} {name:<12} {statistics.median(values):8.0f} tokens/s,"
+                f" {statistics.median(ratios):.2f} of one thread ({min(ratios):.2f} to {max(ratios):.2f})"
             )
 
 

@@ -18,9 +18,15 @@ class TeamSize {
   void update(double seconds, double waited) {
     // A thread that shares its core with one other waits for half of the time.
     const auto shared_cores = static_cast<int>(std::lround(2 * waited / seconds));
-    if (dropped_ == 0) pause_ = shared_cores == 0 ? 0 : std::clamp(4 * pause_, kPeriod, kLongestPause);
-    until_retry_ = dropped_ == 0 ? pause_ : until_retry_ - seconds;
-    dropped_ = until_retry_ > 0 ? dropped_ + shared_cores : 0;
+    if (dropped_ > 0) {  // pausing
+      until_retry_ -= seconds;
+      dropped_ = until_retry_ > 0 ? dropped_ + shared_cores : 0;
+    } else if (shared_cores > 0) {  // the full team had to wait
+      dropped_ = shared_cores;
+      until_retry_ = pause_ = std::clamp(4 * pause_, kPeriod, kLongestPause);
+    } else {
+      pause_ = 0;
+    }
   }
 
  private:
