@@ -15,8 +15,6 @@
 namespace ft {
 namespace {
 
-constexpr int64_t kInterimBatches = 100;
-
 double now() {
   static const detail::Stopwatch watch;
   return watch.seconds();
@@ -211,7 +209,8 @@ TrainReport Trainer::report(const std::function<bool(const Evaluation&)>& on_eva
     report.seconds_left = each * (options_.steps - step_);
   }
   if (evaluates()) {
-    const auto windows = finished() ? std::nullopt : std::optional(kInterimBatches * options_.batch);
+    const auto windows =
+        finished() ? std::nullopt : std::optional(int64_t{detail::kInterimBatches} * options_.batch);
     const Evaluation result = evaluate(model_, held_out_,
                                        {options_.batch, options_.context, windows, on_evaluation,
                                         options_.document_start, options_.optimizer.group});

@@ -13,7 +13,8 @@
 namespace ft {
 namespace detail {
 class Replay;
-}
+constexpr int kInterimBatches = 100;  // the most that an evaluation before the last step takes
+}  // namespace detail
 
 struct TrainOptions {
   int steps = 2000;

@@ -55,6 +55,12 @@ bool read_at(std::FILE* file, uint64_t offset, void* to, size_t bytes) {
   return true;
 }
 
+std::string bytes_at(std::FILE* file, uint64_t offset, size_t most) {
+  std::string bytes(most, '\0');
+  bytes.resize(std::max<ssize_t>(0, pread(fileno(file), bytes.data(), most, static_cast<off_t>(offset))));
+  return bytes;
+}
+
 uint32_t crc32c(const void* data, size_t bytes, uint32_t before) {
   static constexpr auto kTable = [] {
     std::array<uint32_t, 256> table{};

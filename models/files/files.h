@@ -23,6 +23,8 @@ std::string read_small_file(const Path& path);
 uint64_t size_of_file(const File& file, const Path& path);
 // Fills `to` from an offset of an open file. False if the file ends before that.
 [[nodiscard]] bool read_at(std::FILE* file, uint64_t offset, void* to, size_t bytes);
+// As many of `most` bytes as the file has from that offset on.
+std::string bytes_at(std::FILE* file, uint64_t offset, size_t most);
 bool present(const Path& path);
 // Whether both exist and are one file, under whatever names.
 bool same_file(const Path& a, const Path& b);

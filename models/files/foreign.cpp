@@ -1,7 +1,5 @@
 #include "flashtape/models/files/foreign.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 
 #include "flashtape/core/error.h"
@@ -25,12 +23,11 @@ constexpr ForeignFormat kForeignFormats[]{
     {0, "%PDF-1.", "a PDF document", "Extract its text first, as pdftotext does", true},
     {0, "PAR1", "a Parquet table", kConvertTable},
     {0, "ARROW1", "an Arrow table", kConvertTable},
-    {0, "\xFF\xFF\xFF\xFF", "an Arrow table", kConvertTable},
+    {0, "\xFF\xFF\xFF\xFF", "an Arrow table, or ids that start with -1", kConvertTable},
     {0, "SQLite format 3", "an SQLite database", "Export its text as JSON Lines"},
     {0, "\x93NUMPY", "a NumPy .npy file",
      "To use its ids, write them with no header, by numpy.load(FILE).tofile(\"NAME.bin\"), and give their "
-     "width with "
-     "--token-bits 16, 32 or 64"},
+     "width with --token-bits 16, 32 or 64"},
     {0, "GGUF", "a GGUF model", "Flashtape reads Hugging Face folders with safetensors weights"},
     {0, "PK\3\4", "a zip archive, as .docx, .xlsx, .npz and PyTorch files also are",
      "Unpack or convert it first"},
@@ -55,12 +52,6 @@ const ForeignFormat* foreign_format(std::string_view start) {
 void refuse_foreign(const Path& path, std::string_view start) {
   if (const ForeignFormat* format = foreign_format(start))
     fail(path.string(), " is ", format->name, ". ", format->advice);
-}
-
-std::string start_of(std::FILE* file) {
-  std::string start(1 << 14, '\0');
-  start.resize(std::max<ssize_t>(0, pread(fileno(file), start.data(), start.size(), 0)));
-  return start;
 }
 
 }  // namespace ft::detail

@@ -17,7 +17,5 @@ struct ForeignFormat {
 const ForeignFormat* foreign_format(std::string_view start);
 // Throws if there is such a format.
 void refuse_foreign(const Path& path, std::string_view start);
-// The first bytes of a file, as they are stored.
-std::string start_of(std::FILE* file);
 
 }  // namespace ft::detail

@@ -39,8 +39,9 @@ std::vector<Path> shards_in_index(const Path& folder) {
 
 std::vector<Path> weight_and_config_files(const Path& folder) {
   std::vector<Path> files =
-      files_like(folder, {"config.json", "generation_config.json", "model.safetensors",
-                          "model*-of-*.safetensors", "*model*.index.json", "pytorch_model*.bin",
+      files_like(folder, {"config.json", "generation_config.json", "model.*safetensors",
+                          "model.safetensors.index*.json", "model*-of-*.safetensors",
+                          "consolidated*.safetensors", "pytorch_model*.bin", "pytorch_model.bin.index.json",
                           "tf_model*.h5", "flax_model*.msgpack", "adapter_config.json", "adapter_model.*"});
   try {
     for (const Path& shard : shards_in_index(folder)) {  // which may have any name
@@ -70,7 +71,7 @@ std::vector<Path> safetensors_files(const Path& folder) {
 void refuse_as_model(const Path& path) {
   std::error_code ignored;
   if (std::filesystem::is_regular_file(path, ignored))
-    refuse_foreign(path, start_of(open_for_reading(path).get()));
+    refuse_foreign(path, bytes_at(open_for_reading(path).get(), 0, 512));
   require(!present(path / "adapter_config.json"), path.string(),
           " is a PEFT adapter, not a whole model. Merge it into its base model with PEFT's "
           "merge_and_unload(), and save "

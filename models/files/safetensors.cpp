@@ -78,7 +78,7 @@ SafetensorsFile::SafetensorsFile(Path path) : path_(std::move(path)) {
   try {
     read_header(bytes);
   } catch (...) {
-    refuse_foreign(path_, start_of(file_.get()));
+    refuse_foreign(path_, bytes_at(file_.get(), 0, 512));
     rethrow_with("cannot read " + path_.string() + " as safetensors");
   }
 }

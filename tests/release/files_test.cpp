@@ -62,6 +62,7 @@ const std::map<std::string, std::string> kReleasedRuns{{"gpt2", "--data harbour.
 
 TEST_CASE("release: its runs sample, evaluate and resume as they did") {
   const Released files;
+  files.write("split/more.txt.gz", "\x1F\x8B\x08");  // which that release skipped
   for (const auto& [name, data] : kReleasedRuns) {
     const std::string run = name;
     INFO(run);

@@ -22,8 +22,8 @@ TEST_CASE("lost work: a run that diverges replaces nothing, even while its losse
   const Workplace place;
   place.train_run("run");
   const Snapshot before = place.snapshot("run");
-  for (const char* flags :
-       {"--lr 1e6", "--lr 10 --steps 1", "--lr 1e3 --steps 6 --checkpoint-every 1", "--lr 1e3 --stop-at 2"}) {
+  for (const char* flags : {"--lr 1e6", "--lr 10 --steps 1", "--lr 1 --steps 2",
+                            "--lr 1e3 --steps 6 --checkpoint-every 1", "--lr 1e3 --stop-at 2"}) {
     INFO(std::string(flags));
     CHECK(place.train("--data a.txt --init run --out run --overwrite " + std::string(flags))
               .failed(1, "diverged"));
@@ -37,6 +37,26 @@ TEST_CASE("lost work: a run that diverges replaces nothing, even while its losse
   CHECK(place.train("--data a.txt --init run --out run --overwrite --steps 3").code == 0);
   CHECK((place.bytes("run/model.safetensors") != before.at("model.safetensors") &&
          !place.has("run/previous/model.safetensors")));
+}
+
+TEST_CASE("lost work: an overwrite that is interrupted early leaves the old run") {
+  const Workplace place;
+  place.train_run("run");
+  const Snapshot before = place.snapshot("run");
+  CHECK(place.train("--data a.txt --out run --overwrite --json", R"(bash -c '"$0" "$@" >/dev/full')")
+            .failed(1, "earlier run in run is unchanged"));
+  CHECK(place.snapshot("run") == before);
+
+  Settings settings =
+      Settings{.out = place / "run", .steps = 1000, .eval_every = 0, .checkpoint_every = 0}.over(
+          Settings::load(place / "run/resolved-config.json"));
+  for (const int last : {249, 250}) {
+    int step = 0;
+    const RunHooks hooks{.should_stop = [&](int done) { return step = done, false; },
+                         .interrupted = [&] { return step == last; }};
+    CHECK(Run(settings, Start::overwrite, hooks).train().kept_earlier_run == (last < 250));
+    CHECK((place.snapshot("run") == before) == (last < 250));
+  }
 }
 
 TEST_CASE("lost work: a model that has only overfitted is still saved") {
@@ -93,6 +113,7 @@ TEST_CASE("lost work: no output may be an input") {
   place.write("d/metrics.jsonl", place.bytes("my.json"));
   place.write("t.tokenizer.json", place.bytes("my.json"));
   std::filesystem::create_symlink("a.txt", place / "link.txt");
+  REQUIRE(place.run("tokenize --tokenizer byte --data a.txt --out k.bin").code == 0);
   Snapshot before = place.snapshot("");
   const std::string train = Workplace::kTrain;
   for (const std::string& command : std::vector<std::string>{
@@ -103,7 +124,7 @@ TEST_CASE("lost work: no output may be an input") {
            train + "--data a.txt --init run --out x --trace run/model.safetensors",
            train + "--out run --resume --trace a.txt", train + "--data d/metrics.jsonl --out d --overwrite",
            "tokenize --tokenizer byte --data t.tokenizer.json --out t.bin --overwrite",
-           "attend a.txt a.txt"}) {
+           train + "--data k.bin --out x --trace k.tokenizer.json", "attend a.txt a.txt"}) {
     CHECK_MESSAGE(place.run(command).failed(1, "the output would replace the input"), command);
   }
   std::erase_if(before,

@@ -53,6 +53,11 @@ TEST_CASE(
     CHECK(TokenFile(place.write("16.bin", bytes_of_ids<uint16_t>(1000, vocab)), vocab).size() == 1000);
   CHECK_ERROR(TokenFile(place.write("n.bin", "\x93NUMPY\1\0v\0{'descr': '<u2'}"s), 65536),
               "is a NumPy .npy file");
+  CHECK_ERROR(
+      TokenFile(place.write("p.bin", std::string(20000, '\0') + bytes_of_ids<uint32_t>(9000, 65)), 65),
+      "--token-bits 32");
+  CHECK_ERROR(TokenFile(FLASHTAPE_SOURCE_FOLDER "/tests/release/files/harbour.bin", 280, 32),
+              "says that its ids have 16 bits");
   CHECK_ERROR(TokenFile(place.write("t.bin", std::string(100, 'a')), 65536), "it holds text");
 
   place.write("32.bin", bytes_of_ids<uint32_t>(1000, 65));
@@ -95,6 +100,8 @@ TEST_CASE("misread: Python's NaN is read, and rows with no text are skipped and 
 )");
   CHECK(text_read(place, "--data rows.jsonl") == "ab\n\"NaN\" Infinity\n");
   CHECK(place.run("tokenize --tokenizer byte --data rows.jsonl").noted("Skipped 3 rows with no text"));
+  CHECK(Corpus({place.write("s.jsonl", R"({"text": "\ud83d\ude00 \ud83d \ude00"})")}).text(false) ==
+        "😀 \uFFFD \uFFFD\n");
   CHECK_ERROR(Corpus({place.write("n.jsonl", R"({"text": 7})")}).text(false),
               "at line 1: its 'text' is 7, not a string");
 }
@@ -107,7 +114,14 @@ TEST_CASE("misread: compressed text is read, and refused if it is cut short" *
   folder.write("d/a.jsonl.gz", kGzipRow + kGzipRow);
   folder.write("d/b.txt.zst", zstd);
   folder.write("d/c.json.gz", kGzipRow);
-  CHECK(Corpus({folder / "d"}).text(false) == "ab\nab\né\nab\n");
+  folder.write("d/e.jsonl.gz", kGzipRow);
+  folder.write("d/e.jsonl", R"({"text": "once"})");
+  CHECK(Corpus({folder / "d"}).text(false) == "ab\nab\né\nonce\n");
+  folder.write("c4/0.json.gz", kGzipRow);
+  CHECK(Corpus({folder / "c4"}).text(false) == "ab\n");
+  folder.write("d/tokens/a.bin", "ab");
+  folder.write("d/tokens/a.txt.gz", kGzipRow);
+  CHECK(Corpus({folder / "d/tokens"}).is_tokens());
   CHECK_ERROR(read_text(folder.write("cut.gz", kGzipRow.substr(0, 20))),
               "cut.gz, which may be damaged or cut short");
   CHECK_ERROR(read_text(folder.write("cut.zst", zstd.substr(0, 11))),
@@ -149,8 +163,11 @@ TEST_CASE("misread: a folder whose data cannot be read is refused, in spite of i
   folder.write("tables/load.py", "import datasets\n");
   folder.write("tables/data/train-1.parquet", kParquet + std::string(5000, '\0'));
   CHECK_ERROR(Corpus({folder / "tables"}), "is a Parquet table");
+  folder.write("tables/converted.txt", "text");
+  CHECK(Corpus({folder / "tables"}).skipped().size() == 2);
+  folder.write("json/load.py", "import datasets\n");
   folder.write("json/train.json", "[]");
-  CHECK_ERROR(Corpus({folder / "json"}), "is read only when it is named");
+  CHECK_ERROR(Corpus({folder / "json"}), "is read only when --data names it");
   folder.write("notes/logo.png", "\x89PNG\0"s);
   CHECK(Corpus({folder / "notes"}).files().size() == 1);
 }

@@ -108,8 +108,9 @@ int train(const Context& context) {
       .should_stop =
           [&](int step) {
             if (step >= last_traced) end_trace();
-            return stop_signal != 0 || output_error() != 0 || step >= args.stop_at.value_or(INT32_MAX);
-          }};
+            return step >= args.stop_at.value_or(INT32_MAX);
+          },
+      .interrupted = [] { return stop_signal != 0 || output_error() != 0; }};
   outlive_output();
   Run run(context.settings,
           args.resume      ? Start::resume
@@ -133,7 +134,15 @@ int train(const Context& context) {
   if (leads && !args.trace.empty()) log.emplace(run.saved().model.device());
   const RunSummary summary = run.train();
   end_trace();
-  if (leads) print_summary(summary, watch.seconds(), context.settings.out.value_or(""), args.json);
+  const std::string out = context.settings.out.value_or("");
+  if (summary.kept_earlier_run) {
+    if (leads)
+      print_note(
+          fmt::format("Stopped at step {}, before the first checkpoint; the earlier run in {} is unchanged",
+                      summary.last.step, out));
+    return stop_signal == 0 ? 0 : 128 + stop_signal;
+  }
+  if (leads) print_summary(summary, watch.seconds(), out, args.json);
   if (leads && output_error() != 0)
     print_note(
         fmt::format("The output can no longer be written; the run is saved at step {}", summary.last.step));

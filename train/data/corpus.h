@@ -43,8 +43,6 @@ class Corpus {
 };
 
 namespace detail {
-bool is_compressed(const std::filesystem::path& path);  // by its name
-
 // The file that a run locks, which also marks its folder.
 constexpr const char* kRunLock = ".flashtape-lock";
 }  // namespace detail

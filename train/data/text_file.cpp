@@ -7,31 +7,48 @@ using namespace detail;
 
 constexpr int kMostDepth = 128;
 constexpr size_t kMostJsonBytes = size_t{256} << 20;
-constexpr int64_t kMostRowsBeforeTheField =
-    10'000;  // a wrong name for the field must not take a whole corpus to show
+// A wrong name for the field must not take a whole corpus to show.
+constexpr int64_t kMostRowsBeforeTheField = 10'000;
 constexpr const char* kBlank = " \t\n";
 
-// Python writes NaN and Infinity, which JSON does not have. This makes them null.
-std::string without_python_numbers(std::string_view json) {
+// Whether the text starts with the escape of a UTF-16 surrogate whose second digit is one of `digits`.
+bool starts_with_surrogate(std::string_view text, std::string_view digits) {
+  return text.size() >= 6 && (text.starts_with("\\ud") || text.starts_with("\\uD")) &&
+         digits.find(text[3]) != std::string_view::npos;
+}
+
+// Python's json module writes some things that JSON does not allow. This turns NaN and Infinity into null,
+// and half of a surrogate pair, as a cut through an emoji leaves, into U+FFFD.
+std::string repair_python_json(std::string_view json) {
   std::string result;
-  bool in_string = false;
-  for (size_t at = 0; at < json.size();) {
-    size_t number_size = 0;
-    for (const std::string_view number : {"NaN", "Infinity", "-Infinity"}) {
-      if (!in_string && json.substr(at).starts_with(number)) number_size = number.size();
+  const auto replace = [&](size_t size, std::string_view with) {
+    result += with;
+    json.remove_prefix(std::min(size, json.size()));
+  };
+  const auto keep = [&](size_t size) { replace(size, json.substr(0, size)); };
+  for (bool in_string = false; !json.empty();) {
+    if (!in_string && json.starts_with("NaN")) {
+      replace(3, "null");
+    } else if (!in_string && (json.starts_with("Infinity") || json.starts_with("-Infinity"))) {
+      replace(json.find('y') + 1, "null");
+    } else if (starts_with_surrogate(json, "89abAB") && starts_with_surrogate(json.substr(6), "cdefCDEF")) {
+      keep(12);
+    } else if (starts_with_surrogate(json, "89abcdefABCDEF")) {
+      replace(6, "\\ufffd");
+    } else {
+      if (json[0] == '"') in_string = !in_string;
+      keep(json[0] == '\\' ? 2 : 1);
     }
-    const size_t size = number_size > 0 ? number_size : json[at] == '\\' ? 2 : 1;
-    if (json[at] == '"') in_string = !in_string;
-    result += number_size > 0 ? "null" : json.substr(at, size);
-    at += size;
   }
   return result;
 }
 
 Json parse_data(std::string_view text) {
-  const bool plain =
-      text.find("NaN") == std::string_view::npos && text.find("Infinity") == std::string_view::npos;
-  return plain ? parse_json(text, kMostDepth) : parse_json(without_python_numbers(text), kMostDepth);
+  try {
+    return parse_json(text, kMostDepth);
+  } catch (const Json::parse_error&) {
+    return parse_json(repair_python_json(text), kMostDepth);
+  }
 }
 
 }  // namespace
@@ -49,8 +66,7 @@ TextSource::TextSource(const Path& path, const TextOptions& options)
       field_(options.text_field),
       reader_(path, options.encoding,
               "If it is text, name its encoding: --encoding gbk for Chinese, --encoding latin1 or cp1252 for "
-              "Western "
-              "languages, --encoding utf-16le, or another that iconv -l lists") {}
+              "Western languages, --encoding utf-16le, or another that iconv -l lists") {}
 
 std::string_view TextSource::start() {
   if (text_.empty()) reader_.read(text_);
@@ -61,7 +77,8 @@ std::string TextSource::read_text() { return reader_.read_all(size_t{1} << 30, s
 
 int64_t TextSource::read_rows(const OnText& on_text) {
   const size_t first = start().find_first_not_of(kBlank);
-  first != std::string::npos&& text_[first] == '[' ? read_array(on_text) : read_lines(on_text);
+  const bool is_array = first != std::string::npos && text_[first] == '[';
+  is_array ? read_array(on_text) : read_lines(on_text);
   require(field_seen_ || missing_field_message_.empty(), missing_field_message_);
   return rows_without_text_;
 }

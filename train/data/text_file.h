@@ -14,12 +14,13 @@ struct TextOptions {
   std::string encoding{};
   std::string text_field = "text";  // of JSON Lines
 
-  // The rest is for a Corpus.
-  bool json_by_content =
-      false;           // reads whatever starts like JSON Lines as that, such as a pipe, and refuses tables
-  int token_bits = 0;  // of token files that have no header: see TokenFile
-  std::function<void(const std::string&)>
-      on_note{};  // what a person should know: how many rows had no text, say
+  // The rest is for a Corpus. With this, any file or pipe that starts with a JSON object is read as JSON
+  // Lines.
+  bool json_by_content = false;
+  // The width of the ids in token files that have no header: see TokenFile.
+  int token_bits = 0;
+  // Gets what a person should know, such as how many rows had no text.
+  std::function<void(const std::string&)> on_note{};
 };
 
 // A file's text as UTF-8 with "\n" line ends and no byte-order mark. It may be compressed. Bytes that are not

@@ -50,12 +50,12 @@ bool look_like_ids(std::string_view bytes, size_t width) {
 }
 
 // What a file with no header is, if it is not 16-bit ids; or "".
-std::string why_not_16_bit_ids(std::string_view start) {
+std::string why_not_16_bit_ids(std::string_view sample) {
   const auto is_text = [](char c) { return (' ' <= c && c <= '~') || c == '\n' || c == '\r' || c == '\t'; };
-  if (start.size() >= 64 && std::ranges::all_of(start, is_text))
+  if (sample.size() >= 64 && std::ranges::all_of(sample, is_text))
     return "it holds text. Give it another extension than .bin";
   for (const int bits : {64, 32}) {
-    if (look_like_ids(start, bits / 8))
+    if (look_like_ids(sample, bits / 8))
       return join("it has no header, and its ids seem to have ", bits, " bits, not 16. Pass --token-bits ",
                   bits, ", or --token-bits 16 if that is wrong");
   }
@@ -72,9 +72,12 @@ TokenFile::TokenFile(Path path, int vocab, int bits) : path_(std::move(path)), v
   file_ = std::move(file);
   require(bytes > 0, "cannot read ", path_.string(), " as tokens: it is empty");
   if (!read_header(bytes)) {
-    const std::string start = start_of(file_.get());
-    refuse_foreign(path_, start);
-    const std::string problem = bits == 0 ? why_not_16_bit_ids(start) : "";
+    constexpr size_t kSampleBytes = 1 << 14;
+    std::string sample = bytes_at(file_.get(), 0, kSampleBytes);
+    refuse_foreign(path_, sample);
+    if (bytes > 2 * kSampleBytes)
+      sample += bytes_at(file_.get(), bytes / 16 * 8, kSampleBytes);  // the start may be padding
+    const std::string problem = bits == 0 ? why_not_16_bit_ids(sample) : "";
     require(problem.empty(), "cannot read ", path_.string(), " as tokens: ", problem);
     token_bytes_ = bits == 0 ? 2 : bits / 8;
     require(bytes % token_bytes_ == 0, "cannot read ", path_.string(),
@@ -82,6 +85,8 @@ TokenFile::TokenFile(Path path, int vocab, int bits) : path_(std::move(path)), v
             "-bit tokens; it may be truncated");
     size_ = static_cast<int64_t>(bytes) / token_bytes_;
   }
+  require(bits == 0 || bits == 8 * token_bytes_, "the header of ", path_.string(), " says that its ids have ",
+          8 * token_bytes_, " bits, not ", bits, "; --token-bits is for files with no header");
   std::vector<int32_t> start(std::min<int64_t>(size_, 4096));
   read(0, start);  // the wrong tokenizer, or a file that holds no tokens, shows at once
 }

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "flashtape/models/files/files.h"
+#include "flashtape/train/data/data_files.h"
 #include "flashtape/train/run/settings_table.h"
 
 namespace ft::detail {
@@ -35,6 +36,18 @@ void require_same_shape(const Settings& given, const GptConfig& config) {
 
 std::string name_files(const std::vector<Path>& files) {
   return files[0].string() + (files.size() > 1 ? join(" and ", files.size() - 1, " more") : "");
+}
+
+Corpus open_as_first_release(const std::vector<std::string>& paths, TextOptions options) {
+  std::vector<std::string> files;
+  for (const std::string& path : paths) {
+    std::error_code ignored;
+    const bool is_folder = std::filesystem::is_directory(path, ignored);
+    for (const Path& file : is_folder ? list_uncompressed(path, options).data : std::vector<Path>{path})
+      files.push_back(file);
+  }
+  options.json_by_content = false;
+  return Corpus(files, options);
 }
 
 // Reads each text once, since it may come from a pipe.
@@ -111,15 +124,11 @@ Corpus open_corpus(const std::vector<std::string>& paths, const Settings& settin
                    DataRules rules) {
   TextOptions options = settings.text();
   options.on_note = note;
-  if (rules == DataRules::first_release) {
-    options.json_by_content = false;
-    options.token_bits = 16;
-  }
-  Corpus corpus(paths, options);
-  if (rules == DataRules::first_release) corpus.leave_out(is_compressed);
+  Corpus corpus =
+      rules == DataRules::current ? Corpus(paths, options) : open_as_first_release(paths, options);
   if (!corpus.skipped().empty())
     note(join("Skipped ", name_files(corpus.skipped()),
-              ": a folder's binary files, .json files and linked folders are not read"));
+              ": a folder's binary files, .json files, linked folders and packed copies are not read"));
   if (corpus.is_tokens() && settings.text_field) note("--text-field has no effect on token files");
   if (corpus.is_tokens() && settings.encoding) note("--encoding has no effect on token files");
   if (!corpus.is_tokens() && settings.token_bits) note("--token-bits has no effect on text");
@@ -157,6 +166,10 @@ Ingredients prepare(Settings& settings, const LoadOptions& load, std::optional<S
     val_data.emplace(open_corpus(*settings.val_data, settings, note, rules), note);
     data_files.insert(data_files.end(), val_data->files().begin(), val_data->files().end());
     if (rules == DataRules::current) data.leave_out(*val_data);
+  }
+
+  for (const Path& file : std::vector(data_files)) {
+    if (is_token_file(file)) data_files.push_back(tokenizer_path_of(file));
   }
 
   const bool resuming = resumed.has_value();

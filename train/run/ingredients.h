@@ -16,8 +16,7 @@ struct Ingredients {
 };
 
 // A run goes on reading its data by the rules that it started with. Those of the first release skipped a
-// folder's compressed files, left held-out files in the training data, and knew a file's kind by its name
-// alone.
+// folder's compressed files, left held-out files in the training data, and knew JSON Lines by its name alone.
 enum class DataRules : uint8_t { first_release = 1, current = 2 };
 
 // The model is `resumed` if there is one, else that of `init`, else a new one. Resolves the settings.

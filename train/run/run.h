@@ -23,6 +23,9 @@ struct RunHooks {
   std::function<void(const TrainReport&)> on_report{};
   std::function<void(const Evaluation&)> on_evaluation{};
   std::function<bool(int step)> should_stop{};  // asked after each step; then the run saves and returns
+  // The same for a stop that was not planned, as by Ctrl-C. Early in a run that is to overwrite another, such
+  // a stop saves nothing, and the other run stays.
+  std::function<bool()> interrupted{};
 };
 
 struct RunSummary {
@@ -30,6 +33,7 @@ struct RunSummary {
   std::optional<double> best_val_loss{};
   int best_step = 0;
   bool finished = false;
+  bool kept_earlier_run = false;  // it was interrupted before it had replaced that
 };
 
 class Run {
@@ -47,7 +51,7 @@ class Run {
   const SavedModel& saved() const;
   const Dataset& training() const;
   const Dataset& held_out() const;
-  const std::vector<std::filesystem::path>& data_files() const;  // of both
+  const std::vector<std::filesystem::path>& data_files() const;  // of both, with their tokenizers
   int steps_done() const;
 
  private:

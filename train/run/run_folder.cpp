@@ -15,7 +15,8 @@ constexpr const char* kBestKey = "flashtape.best";
 }  // namespace
 
 std::vector<Path> RunFolder::files() const {
-  return {checkpoint_file(), previous_file(), best_file(), config_file(), path_ / kMetricsFile};
+  return {checkpoint_file(),    previous_file(), best_file(),       config_file(),
+          path_ / kMetricsFile, path_ / "best",  path_ / "previous"};
 }
 
 bool RunFolder::has_files_of_a_run() const { return present(path_ / kRunLock) && present(config_file()); }
@@ -42,12 +43,14 @@ std::optional<SafetensorsFile> RunFolder::open_checkpoint(const Note& note) {
     checkpoint_is_ours_ = true;
     return last;
   } catch (const Error& error) {
-    require(present(previous_file()), error.what(),
-            "\nThe run has no earlier checkpoint. Delete this one to start again from the first step, which "
-            "keeps best/");
+    const char* advice = "To start again from the first step, which keeps best/, delete the damaged files.";
+    require(present(previous_file()), error.what(), "\nThe run has no earlier checkpoint. ", advice);
+    SafetensorsFile previous =
+        explaining(join(error.what(), "\n", advice, " The checkpoint before it is unusable too"),
+                   [&] { return SafetensorsFile(previous_file()); });
     note(join("The last checkpoint is unusable: ", error.what(), "\nGoing on from the one before it, ",
               previous_file().string()));
-    return SafetensorsFile(previous_file());
+    return previous;
   }
 }
 
@@ -72,6 +75,14 @@ void RunFolder::write_checkpoint(const Safetensors& contents) {
 }
 
 void RunFolder::remove_previous_checkpoint() const { remove_file(previous_file()); }
+
+void RunFolder::require_replaceable() const {
+  for (const Path& file : {previous_file(), best_file()}) {
+    require(
+        !std::filesystem::is_symlink(file.parent_path()), file.parent_path().string(),
+        " is a link, so the run cannot be replaced in one step; remove the link, or choose another --out");
+  }
+}
 
 std::optional<Best> RunFolder::read_best(const std::optional<Best>& recorded, const Note& note) const {
   if (!present(best_file())) return std::nullopt;

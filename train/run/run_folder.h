@@ -19,7 +19,7 @@ class RunFolder {
   const Path& path() const { return path_; }
   Path checkpoint_file() const { return path_ / kModelFile; }
   Path config_file() const { return path_ / "resolved-config.json"; }
-  std::vector<Path> files() const;  // that a run writes, whether they exist or not
+  std::vector<Path> files() const;  // that a run writes, and their folders, whether they exist or not
 
   bool has_files_of_a_run() const;
   bool has_model() const;  // as a checkpoint, or in best/
@@ -30,9 +30,12 @@ class RunFolder {
 
   // The last checkpoint, or with a note the one before it, if the last is damaged or missing.
   std::optional<SafetensorsFile> open_checkpoint(const Note& note);
-  // Makes the checkpoint that was last opened or written the previous one.
+  // Writes a new checkpoint. The one that it replaces is kept in previous/, unless that one is damaged or
+  // another run's.
   void write_checkpoint(const Safetensors& contents);
   void remove_previous_checkpoint() const;
+  // Throws if the folder's files could not all be replaced in one Transaction.
+  void require_replaceable() const;
 
   // What best/ holds, if anything. It may be newer than the checkpoint, whose own record is `recorded`.
   std::optional<Best> read_best(const std::optional<Best>& recorded, const Note& note) const;

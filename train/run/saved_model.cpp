@@ -152,10 +152,9 @@ void export_model(const Path& folder, const SavedModel& saved) {
   require(
       !holds_own_model(folder), folder.string(),
       " holds a run or one of Flashtape's own models, which an export would destroy; choose another folder");
-  const std::vector<Path> old_files = all_model_files(folder);
-  require(old_files != std::vector{folder / "config.json"}, folder.string(),
+  require(weight_and_config_files(folder) != std::vector{folder / "config.json"}, folder.string(),
           " has a config.json that is no model's, which an export would destroy; choose another folder");
-  for (const Path& old : old_files) remove_file(old);
+  for (const Path& old : all_model_files(folder)) remove_file(old);
   write_weights_and_config(folder, saved.model,
                            saved.tokenizer ? saved.tokenizer->end_of_text() : std::nullopt);
   if (saved.tokenizer) write_tokenizer_files(folder, *saved.tokenizer, saved.model.config().context);

@@ -1,0 +1,138 @@
+#include "flashtape/train/data/data_files.h"
+
+#include <algorithm>
+#include <set>
+
+#include "flashtape/models/files/foreign.h"
+#include "flashtape/models/files/json.h"
+#include "flashtape/models/files/text_reader.h"
+#include "flashtape/train/data/corpus.h"
+
+namespace ft::detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string lowercase(std::string text) {
+  for (char& c : text) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  return text;
+}
+
+bool is_compressed(const Path& path) {
+  static const std::set<std::string> kExtensions{".gz", ".zst", ".zstd", ".xz", ".bz2", ".lz4"};
+  return kExtensions.contains(lowercase(path.extension()));
+}
+
+bool is_table(const Path& path) { return has_extension(path, {".parquet", ".arrow"}); }
+bool is_json(const Path& path) { return has_extension(path, {".json"}); }
+bool is_named_as_text(const Path& path) { return has_extension(path, {".txt", ".jsonl", ".ndjson"}); }
+
+bool describes_its_folder(const Path& path) {
+  const std::string name = lowercase(path.stem());
+  return name == "readme" || name == "license" || name == "licence" || name == "citation";
+}
+
+// A file that says it is text is never skipped: it is read, or its error is shown. A .json file in a folder
+// most often describes the data.
+bool is_clutter(const Path& path, const TextOptions& options) {
+  if (is_compressed(path) || is_json(path) || is_table(path)) return true;
+  if (is_named_as_text(path) || is_token_file(path)) return false;
+  const std::string start = bytes_at(open_for_reading(path).get(), 0, 4096);
+  if (const ForeignFormat* format = foreign_format(start); format != nullptr && format->decodes_as_text)
+    return true;
+  const bool wide =
+      options.encoding.find("16") != std::string::npos || options.encoding.find("32") != std::string::npos;
+  return !wide && TextReader::marked_encoding(start).empty() && start.find('\0') != std::string::npos;
+}
+
+// Whether there is more than the README and the loading script that come with a published dataset.
+bool has_data(const FolderListing& listing) {
+  std::vector<Path> rest = listing.data;
+  std::erase_if(rest, describes_its_folder);
+  return rest.size() > 1 || (rest.size() == 1 && !has_extension(rest[0], {".py"}));
+}
+
+// A compressed file beside its unpacked copy, or beside the tokens that were made from it, would count twice.
+void add_compressed_text(FolderListing& listing) {
+  if (std::ranges::any_of(listing.data, is_token_file)) return;
+  const bool takes_json =
+      !has_data(listing) &&
+      std::ranges::none_of(listing.skipped, is_named_as_text);  // as C4's shards are named
+  std::erase_if(listing.skipped, [&](const Path& file) {
+    const bool is_text = is_named_as_text(file) || (takes_json && is_json(file));
+    if (!is_text || !is_compressed(file) || !present(file) || present(Path(file).replace_extension()))
+      return false;
+    listing.data.push_back(file);
+    return true;
+  });
+  std::ranges::sort(listing.data);
+}
+
+uintmax_t size_of_files(const std::vector<Path>& files) {
+  uintmax_t bytes = 0;
+  std::error_code ignored;
+  for (const Path& file : files)
+    bytes += fs::is_regular_file(file, ignored) ? fs::file_size(file, ignored) : 0;
+  return bytes;
+}
+
+void require_readable_data(const Path& folder, const FolderListing& listing) {
+  std::vector<Path> tables;
+  std::ranges::copy_if(listing.skipped, std::back_inserter(tables), is_table);
+  const auto is_named_as_data = [](const Path& file) {
+    return (is_named_as_text(file) && !describes_its_folder(file)) || is_token_file(file);
+  };
+  const bool is_mostly_tables = std::ranges::none_of(listing.data, is_named_as_data) &&
+                                size_of_files(tables) > size_of_files(listing.data);
+  if (has_data(listing) && !is_mostly_tables) return;
+
+  const std::string problem = "the data in the folder " + folder.string() + " cannot be read";
+  std::error_code ignored;
+  for (const Path& file : tables.empty() ? listing.skipped : tables) {
+    if (!fs::is_regular_file(file, ignored)) continue;
+    require(!is_json(file) && (!is_compressed(file) || has_extension(file, {".tar"})), problem,
+            ": a file such as ", file.native(), " is read only when --data names it");
+    std::string start;
+    InputStream(file).read(start, 512);
+    explaining(problem, [&] { refuse_foreign(file, start); });
+    require(!is_table(file), problem, ": ", file.native(),
+            " is a Parquet or Arrow table. Convert it to JSON Lines");
+  }
+  require(!listing.data.empty(), "the folder ", folder.string(), " has no text, JSON Lines or token files");
+}
+
+}  // namespace
+
+bool has_extension(const Path& path, std::initializer_list<std::string_view> extensions) {
+  const std::string extension = lowercase((is_compressed(path) ? path.stem() : path).extension());
+  return std::ranges::find(extensions, extension) != extensions.end();
+}
+
+FolderListing list_uncompressed(const Path& folder, const TextOptions& options) try {
+  FolderListing listing;
+  for (auto entry = fs::recursive_directory_iterator(folder); entry != fs::end(entry); ++entry) {
+    const Path& path = entry->path();
+    if (path.filename().native().starts_with('.') || present(path / kRunLock)) {
+      entry.disable_recursion_pending();
+    } else if (entry->is_regular_file() && !path.native().ends_with(".tokenizer.json")) {
+      (is_clutter(path, options) ? listing.skipped : listing.data).push_back(path);
+    } else if (entry->is_symlink()) {  // to a folder, or to nothing
+      listing.skipped.push_back(path);
+    }
+  }
+  std::ranges::sort(listing.data);
+  std::ranges::sort(listing.skipped);
+  return listing;
+} catch (const fs::filesystem_error& error) {
+  fail("cannot list ", (error.path1().empty() ? folder : error.path1()).string(), ": ",
+       error.code().message());
+}
+
+FolderListing list_folder(const Path& folder, const TextOptions& options) {
+  FolderListing listing = list_uncompressed(folder, options);
+  add_compressed_text(listing);
+  require_readable_data(folder, listing);
+  return listing;
+}
+
+}  // namespace ft::detail
