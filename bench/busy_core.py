@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Training speed on two cores while another process keeps one of them busy, and while both are idle."""
+"""Training speed on idle cores, and while another process keeps one of them busy."""
 
 import argparse
 import json
@@ -37,28 +37,28 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to `flashtape train`.")
     parser.add_argument("--program", default=str(ROOT / "build" / "flashtape"))
     parser.add_argument("--baseline", help="another build of flashtape, timed in turn with this one")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--cores", type=int, default=2)
     args, flags = parser.parse_known_args()
-    flags = flags or ["--steps", "100"]
+    flags = flags or ["--steps", "50"]
 
-    cores = sorted(os.sched_getaffinity(0))[:2]
+    cores = sorted(os.sched_getaffinity(0))[: args.cores]
     os.sched_setaffinity(0, cores)
     commands = {"--threads 1": [args.program, "--threads", "1"], "default": [args.program]}
     if args.baseline:
         commands["baseline"] = [args.baseline]
-    for load, busy_on in {"idle": [], "busy, pinned": cores[1:], "busy, unpinned": cores}.items():
+    for load, busy_on in {"idle": [], "busy, pinned": cores[-1:], "busy, unpinned": cores}.items():
         rates: dict[str, list[float]] = {name: [] for name in commands}
         with busy_process(busy_on) if busy_on else nullcontext():
-            for _ in range(args.rounds):
-                for name, command in commands.items():
-                    rates[name].append(tokens_per_second(command, flags))
-        for name, values in rates.items():
-            # A machine's speed drifts, so each run is held against the one-thread run of its own round.
-            ratios = [rate / alone for rate, alone in zip(values, rates["--threads 1"], strict=True)]
-            print(
-                f"{load:<15} {name:<12} {statistics.median(values):8.0f} tokens/s,"
-                f" {statistics.median(ratios):.2f} of one thread ({min(ratios):.2f} to {max(ratios):.2f})"
-            )
+            for turn in range(args.rounds):
+                for name in commands if turn % 2 else reversed(commands):
+                    rates[name].append(tokens_per_second(commands[name], flags))
+        print(f"{load}: {statistics.median(rates['default']):.0f} tokens/s by default")
+        for name in sorted(rates.keys() - {"default"}):
+            # A machine's speed drifts, so only runs of the same round are compared.
+            ratios = [ours / other for ours, other in zip(rates["default"], rates[name], strict=True)]
+            low, median, high = statistics.quantiles(ratios)
+            print(f"  {median:.2f} times {name} (quartiles {low:.2f} and {high:.2f})", flush=True)
 
 
 if __name__ == "__main__":
