@@ -40,7 +40,8 @@ flashtape_folder(train/tokenizer tokenizer.h)
 
 # These files are compiled together, which saves most of their time. The CPU's kernels stay apart, because what the
 # compiler inlines depends on the size of the unit.
-flashtape_unit(formats.cxx "(models/files|train/(data|tokenizer))/.*[.]cpp" -O2)
+flashtape_unit(formats.cxx "(models/files/.*|train/data/.*|train/tokenizer/(tokenizer_json|vocab_and_merges))[.]cpp" -O2)
+flashtape_unit(tokenizer.cxx "train/tokenizer/(bpe.*|tokenizer|words)[.]cpp")
 flashtape_unit(runs.cxx "train/(inspect|run)/.*[.]cpp" -O1)
 flashtape_unit(model.cxx "(autograd|models|train/parallel)/[^/]*[.]cpp")
 flashtape_unit(train.cxx "train/[^/]*[.]cpp")
