@@ -23,7 +23,7 @@ class TeamSize {
       dropped_ = until_retry_ > 0 ? dropped_ + shared_cores : 0;
     } else if (shared_cores > 0) {  // the full team had to wait
       dropped_ = shared_cores;
-      until_retry_ = pause_ = std::clamp(4 * pause_, kPeriod, kLongestPause);
+      until_retry_ = pause_ = std::clamp(8 * pause_, kPeriod, kLongestPause);
     } else {
       pause_ = 0;
     }

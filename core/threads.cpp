@@ -32,10 +32,10 @@ void run_team(const Body& body) {
   thread_local double last_update = (newly_waited(), omp_get_wtime());
   const double seconds = omp_get_wtime() - last_update;
   const bool updates = seconds >= TeamSize::kPeriod;
-  double waited = 0;
-#pragma omp parallel num_threads(team.of(thread_count())) reduction(+ : waited)
+  std::atomic<double> waited = 0;
+#pragma omp parallel num_threads(team.of(thread_count()))
   {
-    if (updates) waited = newly_waited();
+    if (updates) waited += newly_waited();
     body(omp_get_thread_num(), omp_get_num_threads());
   }
   if (!updates) return;
