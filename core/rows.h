@@ -5,6 +5,7 @@
 // On the GPU many threads run the formula together (rows.cuh), so only row.leader() stores single values.
 #pragma once
 
+#include <algorithm>
 #include <climits>
 
 #include "flashtape/core/kernel.h"
@@ -18,11 +19,18 @@ struct CpuRow {
 
   bool leader() const { return true; }
 
+  // Adding in blocks keeps the rounding error of a long row small, even if the loop is not vectorised.
   template <class F, class... In>
   Real<T> sum(F f, const In*... in) const {
+    constexpr int kBlock = 512;
     Real<T> total = 0;
-#pragma omp simd reduction(+ : total)
-    for (int j = 0; j < width; ++j) total += f(j, widen(in[j])...);
+    for (int begin = 0, end = 0; begin < width; begin = end) {
+      end = begin + std::min(kBlock, width - begin);
+      Real<T> block = 0;
+#pragma omp simd reduction(+ : block)
+      for (int j = begin; j < end; ++j) block += f(j, widen(in[j])...);
+      total += block;
+    }
     return total;
   }
 
