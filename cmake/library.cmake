@@ -19,9 +19,6 @@ if(FLASHTAPE_WITH_CUDA)
   target_link_libraries(flashtape PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
   target_compile_definitions(flashtape PRIVATE FLASHTAPE_CUDA_LIBRARY_FOLDER="${CUDAToolkit_LIBRARY_DIR}"
     FLASHTAPE_WITH_PTX=${FLASHTAPE_WITH_PTX})
-else()
-  file(CONFIGURE OUTPUT why_no_cuda.inc CONTENT "R\"cmake(@FLASHTAPE_WHY_NO_CUDA@)cmake\"\n" @ONLY)
-  set_source_files_properties(core/gpu_absent.cpp PROPERTIES INCLUDE_DIRECTORIES ${PROJECT_BINARY_DIR})
 endif()
 
 set(FLASHTAPE_WITH_MPI 0)
@@ -45,6 +42,10 @@ foreach(layer core autograd ops models train)
 endforeach()
 target_include_directories(flashtape PUBLIC
   $<BUILD_INTERFACE:${FLASHTAPE_INCLUDE}> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+
+# The reason that core/gpu_absent.cpp gives, as a string literal.
+file(CONFIGURE OUTPUT ${FLASHTAPE_INCLUDE}/flashtape/why_no_cuda.inc @ONLY
+  CONTENT "R\"cmake(@FLASHTAPE_WHY_NO_CUDA@)cmake\"\n")
 
 function(flashtape_folder folder)
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp ${folder}/*.cu)

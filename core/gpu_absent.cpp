@@ -10,7 +10,7 @@ namespace {
 
 const Support& support() {
   static const std::string reason = "this build of Flashtape is for the CPU only, because "
-#include "why_no_cuda.inc"  // from cmake/cuda.cmake
+#include "flashtape/why_no_cuda.inc"  // written by CMake
       ;
   static const Support result = has_device_node() ? refused(reason) : Support{reason};
   return result;
