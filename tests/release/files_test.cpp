@@ -91,7 +91,8 @@ TEST_CASE("release: its resolved configs repeat their runs") {
   const Released files;
   for (const auto& [run, more] : {std::pair("gpt2", "--data harbour.txt"),
                                   {"llama", "--data harbour.bin --tokenizer harbour.tokenizer.json"}}) {
-    INFO(std::string(run));
+    const std::string name = run;
+    INFO(name);
     files.run(detail::join("train --stop-at 30 --out again-", run, " --config ", run,
                            "/resolved-config.json ", more));
     check_rows(files.recorded(detail::join("again-", run, "/metrics.jsonl")),

@@ -126,8 +126,9 @@ class Trials {
   void check_new_run(const Snapshot& found) const {
     CHECK(Settings::from_json(found.at("resolved-config.json")).seed == 7);
     const Snapshot& old_run = scenarios_[1].before;
-    for (const auto& [name, bytes] : found) {
-      CHECK_MESSAGE((!old_run.contains(name) || old_run.at(name) != bytes), name);
+    for (const auto& file : found) {
+      const std::string& name = file.first;
+      CHECK_MESSAGE((!old_run.contains(name) || old_run.at(name) != file.second), name);
       if (!name.ends_with(".safetensors")) continue;
       const SavedModel saved = load_model(place_ / ("out/" + name));
       const Dataset text = Corpus({place_ / "a.txt"}).dataset(saved.tokenizer, saved.model.config().vocab);

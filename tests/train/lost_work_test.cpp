@@ -129,7 +129,7 @@ TEST_CASE("lost work: no output may be an input") {
   }
   std::erase_if(before,
                 [](const auto& file) { return file.first.starts_with('.'); });  // the program's own output
-  for (const auto& [name, bytes] : before) CHECK_MESSAGE(place.bytes(name) == bytes, name);
+  for (const auto& file : before) CHECK_MESSAGE(place.bytes(file.first) == file.second, file.first);
 }
 
 TEST_CASE(
