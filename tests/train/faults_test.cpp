@@ -162,12 +162,14 @@ TEST_CASE("faults: a kill, a full disk, a closed pipe or divergence loses nothin
   CHECK(failures["a kill"] > 0);
 }
 
-TEST_CASE("faults: a kill at every moment in turn loses nothing" *
+TEST_CASE("faults: a kill or a full disk at every moment in turn loses nothing" *
           doctest::skip(std::getenv("FLASHTAPE_TEST_FULL") == nullptr)) {
   Trials trials;
   for (const Scenario& scenario : trials.scenarios()) {
-    for (int moment = 0; moment < scenario.moments; ++moment)
+    for (int moment = 0; moment < scenario.moments; ++moment) {
       CHECK(trials.run(scenario, Fault::kill, moment));
+      trials.run(scenario, Fault::full_disk, moment);  // which does no harm after the last write
+    }
     MESSAGE(scenario.name, ": ", scenario.moments, " moments");
   }
 }

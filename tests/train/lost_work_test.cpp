@@ -170,6 +170,21 @@ TEST_CASE("lost work: an export or a token file that fails leaves nothing") {
   }
 }
 
+TEST_CASE("lost work: a checkpoint that does not fit on the disk leaves the earlier ones, and nothing else") {
+  const Workplace place;
+  REQUIRE(place.train("--data a.txt --out run --steps 8 --checkpoint-every 2 --stop-at 4").code == 0);
+  const auto all_but_logs = [&] {
+    Snapshot files = place.snapshot("run");
+    std::erase_if(files, [](const auto& file) {
+      return file.first.starts_with("events.out") || file.first == "metrics.jsonl";
+    });
+    return files;
+  };
+  const Snapshot before = all_but_logs();
+  CHECK(place.run("train --out run --resume", "ulimit -f 8;").failed(1, "model.safetensors: File too large"));
+  CHECK(all_but_logs() == before);
+}
+
 TEST_CASE("lost work: unfinished changes in a folder cannot reach outside it") {
   const Workplace place;
   place.write("private/key", "mine");

@@ -68,7 +68,12 @@ void RunFolder::write_checkpoint(const Safetensors& contents) {
   std::filesystem::create_hard_link(checkpoint_file(), second_name, error);
   if (error)
     std::filesystem::copy_file(checkpoint_file(), second_name, error);  // some file systems have no links
-  write_safetensors(checkpoint_file(), contents);
+  try {
+    write_safetensors(checkpoint_file(), contents);
+  } catch (...) {
+    std::filesystem::remove(second_name, error);
+    throw;
+  }
   // The new checkpoint is safe by now. If the last could not be kept, previous/ still has the one before it.
   if (!error) std::filesystem::rename(second_name, previous_file(), error);
   remove_file(second_name);
