@@ -53,6 +53,11 @@ std::set<std::string> names_in(const std::string& path) {
   return names;
 }
 
+void check_names(const std::string& path, const std::set<std::string>& released) {
+  const std::set<std::string> found = names_in(path);
+  for (const std::string& name : released) CHECK_MESSAGE(found.contains(name), name);
+}
+
 // The runs, each with where its data is now.
 const std::map<std::string, std::string> kReleasedRuns{{"gpt2", "--data harbour.txt"},
                                                        {"llama", "--data harbour.bin"},
@@ -82,8 +87,7 @@ TEST_CASE("release: its runs sample, evaluate and resume as they did") {
     CHECK(metrics.size() == first_half.size() + rows.size());
     metrics.resize(first_half.size());
     CHECK(metrics == first_half);
-    const std::set<std::string> stored_now = names_in(files / (run + "/model.safetensors"));
-    for (const std::string& field : stored) CHECK_MESSAGE(stored_now.contains(field), field);
+    check_names(files / (run + "/model.safetensors"), stored);
   }
 }
 
@@ -97,6 +101,9 @@ TEST_CASE("release: its resolved configs repeat their runs") {
                            "/resolved-config.json ", more));
     check_rows(files.recorded(detail::join("again-", run, "/metrics.jsonl")),
                files.recorded(detail::join(run, "/metrics.jsonl")));
+    // A resumed run may only be passing on the fields that it read, but a new one has to write each itself.
+    for (const char* file : {"/model.safetensors", "/best/model.safetensors"})
+      check_names(files / ("again-" + name + file), names_in(files / (name + file)));
   }
 }
 
