@@ -40,8 +40,9 @@ file(MAKE_DIRECTORY ${FLASHTAPE_INCLUDE}/flashtape)
 foreach(layer core autograd ops models train)
   file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${layer} ${FLASHTAPE_INCLUDE}/flashtape/${layer} SYMBOLIC)
 endforeach()
-target_include_directories(flashtape PUBLIC
-  $<BUILD_INTERFACE:${FLASHTAPE_INCLUDE}> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+set(FLASHTAPE_FORWARDING ${PROJECT_BINARY_DIR}/forwarding)
+target_include_directories(flashtape PUBLIC $<BUILD_INTERFACE:${FLASHTAPE_INCLUDE}>
+  $<BUILD_INTERFACE:${FLASHTAPE_FORWARDING}> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 
 # The reason that core/gpu_absent.cpp gives, as a string literal.
 file(CONFIGURE OUTPUT ${FLASHTAPE_INCLUDE}/flashtape/why_no_cuda.inc @ONLY
@@ -63,6 +64,14 @@ function(flashtape_folder folder)
   list(TRANSFORM ARGN PREPEND ${folder}/ OUTPUT_VARIABLE headers)
   install(FILES ${headers} DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/flashtape/${folder})
   set(FLASHTAPE_PUBLIC_HEADERS ${FLASHTAPE_PUBLIC_HEADERS} ${headers} PARENT_SCOPE)
+endfunction()
+
+# Writes and installs a header <flashtape/`path`> that only includes `target`.
+function(flashtape_forward_header path target)
+  set(header ${FLASHTAPE_FORWARDING}/flashtape/${path})
+  file(CONFIGURE OUTPUT ${header} CONTENT "#pragma once\n\n#include \"flashtape/${target}\"\n")
+  cmake_path(GET path PARENT_PATH folder)
+  install(FILES ${header} DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/flashtape/${folder})
 endfunction()
 
 # Compiles the library's sources whose paths match `pattern` as one unit. A third argument replaces a release

@@ -8,7 +8,7 @@
 #include "flashtape/autograd/tape.h"
 #include "flashtape/core/kernel.h"
 #include "flashtape/ops/arithmetic/arithmetic.h"
-#include "flashtape/train/parallel/buckets.h"
+#include "flashtape/train/optimizer/buckets.h"
 #include "flashtape/train/replay.h"
 #include "flashtape/train/stopwatch.h"
 

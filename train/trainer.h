@@ -6,9 +6,9 @@
 #include <string_view>
 
 #include "flashtape/models/gpt.h"
+#include "flashtape/ops/parallel/ring.h"
 #include "flashtape/train/data/dataset.h"
-#include "flashtape/train/optimizer.h"
-#include "flashtape/train/parallel/ring.h"
+#include "flashtape/train/optimizer/optimizer.h"
 
 namespace ft {
 namespace detail {

@@ -4,8 +4,8 @@
 
 #include "flashtape/autograd/observer.h"
 #include "flashtape/autograd/tape.h"
-#include "flashtape/ops/attention/backward_memory.h"
 #include "flashtape/ops/attention/problem.h"
+#include "flashtape/ops/attention/tensor_core/backward_memory.h"
 #include "flashtape/ops/reduce/sum.h"
 #include "flashtape/ops/view/view.h"
 

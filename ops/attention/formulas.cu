@@ -1,7 +1,7 @@
 #include "flashtape/core/each.cuh"
-#include "flashtape/ops/attention/dropout_mask.h"
 #include "flashtape/ops/attention/merge.h"
-#include "flashtape/ops/attention/rules.h"
+#include "flashtape/ops/attention/rules/dropout_mask.h"
+#include "flashtape/ops/attention/rules/rules.h"
 
 namespace ft::detail {
 

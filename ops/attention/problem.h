@@ -2,8 +2,8 @@
 #pragma once
 
 #include "flashtape/ops/attention/attention.h"
-#include "flashtape/ops/attention/dropout_mask.h"
-#include "flashtape/ops/attention/rules.h"
+#include "flashtape/ops/attention/rules/dropout_mask.h"
+#include "flashtape/ops/attention/rules/rules.h"
 #include "flashtape/ops/softmax/band.h"
 
 namespace ft::detail {

@@ -2,7 +2,7 @@
 // products, so the cache is read once. Nothing is pipelined: many resident warps keep enough copies in
 // flight.
 #include "flashtape/core/rows.cuh"
-#include "flashtape/ops/attention/tensor_core.cuh"
+#include "flashtape/ops/attention/tensor_core/tensor_core.cuh"
 #include "flashtape/ops/kv_cache/decode.h"
 #include "flashtape/ops/tensor_cores/ampere.cuh"
 

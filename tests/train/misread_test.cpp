@@ -1,7 +1,7 @@
 // Input that must be read as its author meant it, or refused with the cause.
 #include <fcntl.h>
 
-#include "flashtape/models/files/files.h"
+#include "flashtape/core/files/files.h"
 #include "train/small_run.h"
 
 using namespace test;

@@ -1,5 +1,5 @@
-#include "flashtape/models/files/hugging_face_folder.h"
-#include "flashtape/models/files/output.h"
+#include "flashtape/core/files/output.h"
+#include "flashtape/models/formats/hugging_face_folder.h"
 #include "flashtape/train/cli/commands.h"
 #include "flashtape/train/cli/output.h"
 #include "flashtape/train/run/ingredients.h"

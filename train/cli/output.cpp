@@ -7,7 +7,7 @@
 #include <csignal>
 #include <cstring>
 
-#include "flashtape/models/files/utf8.h"
+#include "flashtape/core/files/utf8.h"
 
 namespace ft::cli {
 namespace {

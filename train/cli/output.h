@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "flashtape/models/files/json.h"
+#include "flashtape/core/files/json.h"
 #include "flashtape/train/stopwatch.h"
 #include "flashtape/train/trainer.h"
 

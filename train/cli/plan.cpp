@@ -1,4 +1,4 @@
-#include "flashtape/models/files/output.h"
+#include "flashtape/core/files/output.h"
 #include "flashtape/train/cli/commands.h"
 #include "flashtape/train/cli/output.h"
 

@@ -1,6 +1,6 @@
 #include <fmt/format.h>
 
-#include "flashtape/models/files/output.h"
+#include "flashtape/core/files/output.h"
 #include "flashtape/train/cli/commands.h"
 #include "flashtape/train/cli/output.h"
 #include "flashtape/train/run/ingredients.h"

@@ -1,8 +1,8 @@
 // The commands that use a saved model.
 #include <cmath>
 
-#include "flashtape/models/files/hugging_face_folder.h"
-#include "flashtape/models/files/output.h"
+#include "flashtape/core/files/output.h"
+#include "flashtape/models/formats/hugging_face_folder.h"
 #include "flashtape/train/cli/commands.h"
 #include "flashtape/train/cli/output.h"
 #include "flashtape/train/run/ingredients.h"

@@ -1,6 +1,6 @@
 #include "flashtape/train/data/corpus.h"
 
-#include "flashtape/models/files/output.h"
+#include "flashtape/core/files/output.h"
 #include "flashtape/train/data/data_files.h"
 #include "flashtape/train/data/text_source.h"
 

@@ -2,9 +2,9 @@
 
 #include <vector>
 
+#include "flashtape/models/tokenizer/tokenizer.h"
 #include "flashtape/train/data/dataset.h"
 #include "flashtape/train/data/text_file.h"
-#include "flashtape/train/tokenizer/tokenizer.h"
 
 namespace ft {
 

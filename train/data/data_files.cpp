@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <set>
 
-#include "flashtape/models/files/foreign.h"
-#include "flashtape/models/files/json.h"
-#include "flashtape/models/files/text_reader.h"
+#include "flashtape/core/files/foreign.h"
+#include "flashtape/core/files/json.h"
+#include "flashtape/core/files/text_reader.h"
 #include "flashtape/train/data/corpus.h"
 
 namespace ft::detail {

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "flashtape/models/files/files.h"
+#include "flashtape/core/files/files.h"
 #include "flashtape/train/data/text_file.h"
 
 namespace ft::detail {

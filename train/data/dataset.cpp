@@ -1,8 +1,8 @@
 #include "flashtape/train/data/dataset.h"
 
+#include "flashtape/core/files/files.h"
 #include "flashtape/core/kernel.h"
 #include "flashtape/core/philox.h"
-#include "flashtape/models/files/files.h"
 
 namespace ft {
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "flashtape/models/files/json.h"
-#include "flashtape/models/files/text_reader.h"
+#include "flashtape/core/files/json.h"
+#include "flashtape/core/files/text_reader.h"
 #include "flashtape/train/data/text_file.h"
 
 namespace ft::detail {

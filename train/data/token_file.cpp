@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "flashtape/core/error.h"
-#include "flashtape/models/files/foreign.h"
-#include "flashtape/models/files/output.h"
+#include "flashtape/core/files/foreign.h"
+#include "flashtape/core/files/output.h"
 
 namespace ft {
 namespace {

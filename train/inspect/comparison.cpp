@@ -4,7 +4,7 @@
 #include <iomanip>
 #include <map>
 
-#include "flashtape/models/files/utf8.h"
+#include "flashtape/core/files/utf8.h"
 
 namespace ft {
 namespace {

@@ -3,9 +3,9 @@
 #include <cmath>
 #include <set>
 
+#include "flashtape/core/files/json.h"
+#include "flashtape/core/files/output.h"
 #include "flashtape/core/gpu.h"
-#include "flashtape/models/files/json.h"
-#include "flashtape/models/files/output.h"
 #include "flashtape/ops/activation/activation.h"
 #include "flashtape/ops/arithmetic/arithmetic.h"
 #include "flashtape/ops/reduce/reduce.h"

@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "flashtape/models/files/json.h"
+#include "flashtape/core/files/json.h"
 
 namespace ft {
 namespace detail {

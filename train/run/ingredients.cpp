@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "flashtape/models/files/files.h"
+#include "flashtape/core/files/files.h"
 #include "flashtape/train/data/data_files.h"
 #include "flashtape/train/run/settings_table.h"
 

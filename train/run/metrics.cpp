@@ -4,7 +4,7 @@
 #include <cstring>
 #include <fstream>
 
-#include "flashtape/models/files/output.h"
+#include "flashtape/core/files/output.h"
 
 namespace ft::detail {
 namespace {

@@ -1,8 +1,8 @@
 // A run's metrics: metrics.jsonl, and the same numbers in a TensorBoard event file.
 #pragma once
 
-#include "flashtape/models/files/files.h"
-#include "flashtape/models/files/json.h"
+#include "flashtape/core/files/files.h"
+#include "flashtape/core/files/json.h"
 #include "flashtape/train/trainer.h"
 
 namespace ft::detail {

@@ -1,8 +1,8 @@
 // The parts of model.safetensors that saved models and a run's checkpoints share.
 #pragma once
 
-#include "flashtape/models/files/hugging_face_folder.h"
-#include "flashtape/models/files/safetensors.h"
+#include "flashtape/core/files/safetensors.h"
+#include "flashtape/models/formats/hugging_face_folder.h"
 #include "flashtape/train/run/saved_model.h"
 
 namespace ft::detail {

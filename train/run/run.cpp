@@ -1,7 +1,7 @@
 // Sets a run up: claims its folder, resolves its settings, and restores its checkpoint.
 #include "flashtape/train/run/run.h"
 
-#include "flashtape/models/files/output.h"
+#include "flashtape/core/files/output.h"
 #include "flashtape/train/run/run_state.h"
 #include "flashtape/train/run/settings_table.h"
 

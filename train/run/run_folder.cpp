@@ -4,7 +4,7 @@
 
 #include <cstring>
 
-#include "flashtape/models/files/output.h"
+#include "flashtape/core/files/output.h"
 #include "flashtape/train/run/metrics.h"
 
 namespace ft::detail {

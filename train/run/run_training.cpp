@@ -1,9 +1,9 @@
 // A run's loop: when it evaluates, what it saves, and what it refuses to save.
 #include <cmath>
 
-#include "flashtape/models/files/output.h"
+#include "flashtape/core/files/output.h"
 #include "flashtape/train/inspect/step.h"
-#include "flashtape/train/optimizer_formulas.h"
+#include "flashtape/train/optimizer/formulas.h"
 #include "flashtape/train/run/run_state.h"
 
 namespace ft {

@@ -1,8 +1,8 @@
 #include "flashtape/train/run/saved_model.h"
 
-#include "flashtape/models/files/json.h"
-#include "flashtape/models/files/output.h"
-#include "flashtape/models/files/weights.h"
+#include "flashtape/core/files/json.h"
+#include "flashtape/core/files/output.h"
+#include "flashtape/models/formats/weights.h"
 #include "flashtape/train/run/model_file.h"
 #include "flashtape/train/run/run_folder.h"
 

@@ -4,8 +4,8 @@
 
 #include <filesystem>
 
-#include "flashtape/models/files/hugging_face.h"
-#include "flashtape/train/tokenizer/tokenizer.h"
+#include "flashtape/models/formats/hugging_face.h"
+#include "flashtape/models/tokenizer/tokenizer.h"
 
 namespace ft {
 

@@ -1,5 +1,5 @@
-#include "flashtape/models/files/files.h"
-#include "flashtape/models/files/json.h"
+#include "flashtape/core/files/files.h"
+#include "flashtape/core/files/json.h"
 #include "flashtape/train/run/settings_table.h"
 
 namespace ft {

@@ -5,7 +5,7 @@
 // the workspace.
 #include "flashtape/ops/attention/flash3/staged_bias.cuh"
 #include "flashtape/ops/attention/flash3/tensor_map.cuh"
-#include "flashtape/ops/attention/tensor_core.cuh"
+#include "flashtape/ops/attention/tensor_core/tensor_core.cuh"
 #include "flashtape/ops/tensor_cores/wgmma.cuh"
 
 namespace ft::detail {

@@ -5,7 +5,7 @@
 // own scale.
 #pragma once
 
-#include "flashtape/ops/attention/tensor_core.cuh"
+#include "flashtape/ops/attention/tensor_core/tensor_core.cuh"
 #include "flashtape/ops/tensor_cores/tile.cuh"
 
 namespace ft::detail::gpu::hopper {

@@ -2,7 +2,7 @@
 // accumulator's layout, it would take eight times the requests.
 #pragma once
 
-#include "flashtape/ops/attention/rules.cuh"
+#include "flashtape/ops/attention/rules/rules.cuh"
 
 namespace ft::detail::gpu::hopper {
 

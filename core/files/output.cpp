@@ -1,0 +1,206 @@
+#include "flashtape/core/files/output.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <climits>
+#include <cstring>
+#include <set>
+
+#include "flashtape/core/error.h"
+
+namespace ft::detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+thread_local Transaction* active_transaction = nullptr;
+
+// In a transaction's folder, an empty file NAME.removed stands for the removal of NAME.
+constexpr const char* kRemoval = ".removed";
+
+Path folder_of(const Path& file) { return fs::absolute(file).parent_path(); }
+
+Path hidden_beside(const Path& file, const char* suffix) {
+  return folder_of(file) / join('.', file.filename().native(), suffix);
+}
+
+Path nearest_existing(Path folder) {
+  while (!present(folder) && folder.has_relative_path()) folder = folder.parent_path();
+  return folder;
+}
+
+File open_folder(const Path& folder) { return File(std::fopen(folder.c_str(), "re")); }
+
+// So that new names outlast a power cut. Some file systems cannot do this.
+void sync_folder(const Path& folder) {
+  if (const File opened = open_folder(folder)) fsync(fileno(opened.get()));
+}
+
+}  // namespace
+
+void make_folder(const Path& path) {
+  std::error_code error;
+  fs::create_directories(path, error);
+  require(!error, "cannot make the folder ", path.string(), ": ", error.message());
+}
+
+void require_apart(const std::vector<Path>& outputs, const std::vector<Path>& inputs) {
+  std::set<Path> seen;
+  for (const Path& output : outputs) {
+    std::error_code error;
+    const Path resolved = fs::weakly_canonical(fs::absolute(output), error);
+    require(!error, "cannot write ", output.string(), ": ", error.message());
+    require(seen.insert(resolved).second, "cannot write ", output.string(),
+            " twice: each output needs a file of its own");
+    if (!present(output)) continue;
+    for (const Path& input : inputs) {
+      require(!same_file(output, input), "cannot write ", output.native(),
+              ": the output would replace the input, ", input.native());
+    }
+  }
+}
+
+AtomicFile::AtomicFile(Path path) : path_(std::move(path)) {
+  require(path_.has_filename() && path_.filename().native().size() <= NAME_MAX, "cannot write '",
+          path_.string(), "': that is no name for a file");
+  std::error_code ignored;
+  const Path folder = active_transaction != nullptr ? nearest_existing(folder_of(path_)) : folder_of(path_);
+  require(!present(path_) || (fs::is_regular_file(path_, ignored) && folder != "/dev"), "cannot write ",
+          path_.string(), ": it exists and is not a regular file");
+  const std::string whole_path = fs::absolute(path_);
+  hidden_name_ =
+      folder / join(".flashtape-", std::hex, crc32c(whole_path.data(), whole_path.size()), ".partial");
+  // An unnamed file can get a name only through /proc.
+  const int descriptor =
+      present("/proc/self/fd") ? open(folder.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666) : -1;
+  unnamed_ = descriptor >= 0;
+  std::remove(hidden_name_.c_str());  // left by a process that was killed
+  file_.reset(unnamed_ ? fdopen(descriptor, "wb") : std::fopen(hidden_name_.c_str(), "wbe"));
+  check(file_ != nullptr);
+}
+
+AtomicFile::~AtomicFile() {
+  if (file_) std::remove(hidden_name_.c_str());
+}
+
+void AtomicFile::write(const void* data, size_t bytes) {
+  check(bytes == 0 || std::fwrite(data, 1, bytes, file_.get()) == bytes);
+}
+
+void AtomicFile::rewrite(uint64_t offset, const void* data, size_t bytes) {
+  check(fseeko(file_.get(), static_cast<off_t>(offset), SEEK_SET) == 0);
+  write(data, bytes);
+  check(fseeko(file_.get(), 0, SEEK_END) == 0);
+}
+
+void AtomicFile::commit() {
+  check(std::fflush(file_.get()) == 0 && fsync(fileno(file_.get())) == 0);
+  if (active_transaction != nullptr) return active_transaction->files_.push_back(std::move(*this));
+  give_name(path_);
+  sync_folder(folder_of(path_));
+}
+
+// Only a rename replaces another file in one step.
+void AtomicFile::give_name(const Path& name) {
+  if (unnamed_) {
+    const std::string self = join("/proc/self/fd/", fileno(file_.get()));
+    const auto link_as = [&](const Path& link) {
+      return linkat(AT_FDCWD, self.c_str(), AT_FDCWD, link.c_str(), AT_SYMLINK_FOLLOW) == 0;
+    };
+    if (link_as(name)) return;
+    check(errno == EEXIST && link_as(hidden_name_));
+  }
+  check(std::rename(hidden_name_.c_str(), name.c_str()) == 0);
+}
+
+void AtomicFile::check(bool succeeded) const {
+  if (succeeded) return;
+  const char* cause = std::strerror(errno);
+  fail("cannot write ", path_.string(), ": ", cause);
+}
+
+void write_small_file(const Path& path, std::string_view text) {
+  AtomicFile file(path);
+  file.write(text.data(), text.size());
+  file.commit();
+}
+
+void remove_file(const Path& path) {
+  std::error_code error;
+  if (!fs::exists(fs::symlink_status(path, error))) return;
+  if (active_transaction != nullptr) return active_transaction->removals_.push_back(path);
+  require(fs::remove(path, error) || !error, "cannot remove ", path.string(), ": ", error.message());
+}
+
+Transaction::Transaction(const Path& main_file)
+    : main_file_(fs::absolute(main_file)), nearest_existing_folder_(nearest_existing(folder_of(main_file))) {
+  require(active_transaction == nullptr, "transactions cannot be nested");
+  finish(main_file_);
+  active_transaction = this;
+}
+
+// After a failure, this takes back the folders that commit() made. Only empty ones can be removed.
+Transaction::~Transaction() {
+  active_transaction = nullptr;
+  files_.clear();
+  std::error_code ignored;
+  fs::remove_all(hidden_beside(main_file_, ".staging"), ignored);
+  for (Path made = main_file_.parent_path(); made != nearest_existing_folder_; made = made.parent_path())
+    rmdir(made.c_str());
+}
+
+void Transaction::commit() {
+  active_transaction = nullptr;
+  const Path staging = hidden_beside(main_file_, ".staging");
+  const auto staged = [&](const Path& file) {
+    Path path = staging / fs::absolute(file).lexically_relative(main_file_.parent_path());
+    make_folder(path.parent_path());
+    make_folder(folder_of(file));  // now, while a full disk can still undo everything
+    require(path.parent_path() == staging || !fs::is_symlink(folder_of(file)), "cannot replace ",
+            file.native(), " together with the files around it: its folder is a link");
+    return path;
+  };
+  std::error_code error;
+  fs::remove_all(staging, error);
+  for (AtomicFile& file : files_) file.give_name(staged(file.path_));
+  for (const Path& file : removals_) {
+    const Path path = staged(file);
+    if (present(path)) continue;  // a new file replaces it
+    const File mark(std::fopen((path.native() + kRemoval).c_str(), "we"));
+    require(mark != nullptr, "cannot remove ", file.native(), ": ", std::strerror(errno));
+  }
+  fs::rename(staging, hidden_beside(main_file_, ".commit"), error);
+  require(!error, "cannot write ", main_file_.string(), ": ", error.message());
+  finish(main_file_);
+}
+
+bool Transaction::finish(const Path& main_file) try {
+  const Path folder = folder_of(main_file), changes = hidden_beside(main_file, ".commit");
+  std::error_code ignored;
+  if (!fs::is_directory(fs::symlink_status(changes, ignored))) return false;
+  const File lock = open_folder(changes);  // its own process may be alive, and doing the same
+  if (lock) flock(fileno(lock.get()), LOCK_EX);
+  if (!present(changes)) return false;
+  for (const Path& change : std::vector<Path>(fs::recursive_directory_iterator(changes), {})) {
+    Path target = folder / change.lexically_relative(changes);
+    if (fs::is_directory(fs::symlink_status(change))) {
+      // The folder may have come from a stranger, whose links must not lead these changes elsewhere.
+      require(!fs::is_symlink(target), "cannot finish the changes in ", changes.native(), ": ",
+              target.native(), " is a link");
+    } else if (target.extension() == kRemoval) {
+      fs::remove(target.replace_extension());
+    } else {
+      fs::rename(change, target);
+    }
+  }
+  fs::remove_all(changes);
+  sync_folder(folder);
+  return true;
+} catch (const fs::filesystem_error& error) {
+  fail("cannot finish writing ", main_file.string(), ": ", error.code().message());
+}
+
+}  // namespace ft::detail

@@ -1,0 +1,71 @@
+// Every file that Flashtape makes is written through this header, so that none is ever seen in part.
+#pragma once
+
+#include <vector>
+
+#include "flashtape/core/files/files.h"
+
+namespace ft::detail {
+
+void make_folder(const Path& path);
+
+// Throws if an output is one of the inputs, or if two outputs are one file.
+void require_apart(const std::vector<Path>& outputs, const std::vector<Path>& inputs);
+
+// A file that gets its name on commit(), when it is whole and on the disk. Until then it has no name, so
+// whatever ends the process leaves nothing behind. Making one is also the way to check early that a path can
+// be written.
+class AtomicFile {
+ public:
+  explicit AtomicFile(Path path);
+  AtomicFile(AtomicFile&&) = default;
+  ~AtomicFile();
+
+  void write(const void* data, size_t bytes);
+  // Over what was written before, as a header that is known last.
+  void rewrite(uint64_t offset, const void* data, size_t bytes);
+  void commit();
+
+ private:
+  friend class Transaction;
+
+  void give_name(const Path& name);
+  void check(bool succeeded) const;
+
+  Path path_;
+  Path hidden_name_;  // on the way to its own, or all along on file systems that have no unnamed files, such
+                      // as NFS
+  bool unnamed_ = false;
+  File file_;
+};
+
+void write_small_file(const Path& path, std::string_view text);
+void remove_file(const Path& path);
+
+// Changes several files together: all of them, or none. While a Transaction lives, it holds back this
+// thread's AtomicFile::commit() and remove_file(). Its own commit() gathers those changes in a hidden folder,
+// renames that folder, which is the moment at which they count, and then carries them out.
+class Transaction {
+ public:
+  // All of the files lie in or under the folder of `main_file`. Missing folders are made on commit().
+  explicit Transaction(const Path& main_file);
+  Transaction(const Transaction&) = delete;
+  Transaction& operator=(const Transaction&) = delete;
+  ~Transaction();
+
+  void commit();
+
+  // Carries out a transaction whose process died after it counted, and returns whether there was one. Whoever
+  // reads or writes such files calls this first.
+  static bool finish(const Path& main_file);
+
+ private:
+  friend class AtomicFile;
+  friend void remove_file(const Path&);
+
+  Path main_file_, nearest_existing_folder_;
+  std::vector<AtomicFile> files_;
+  std::vector<Path> removals_;
+};
+
+}  // namespace ft::detail

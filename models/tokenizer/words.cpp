@@ -1,0 +1,62 @@
+#include "flashtape/models/tokenizer/words.h"
+
+#define PCRE2_CODE_UNIT_WIDTH 8
+#include <pcre2.h>
+
+#include <array>
+
+#include "flashtape/core/error.h"
+
+namespace ft::detail {
+namespace {
+
+// The ranges are what Unicode added after version 14, which is all that PCRE2 10.42 knows. Hugging Face's
+// tokenizers has version 16 in GPT-2's pattern, and version 17 for isolating digits.
+constexpr std::string_view kLetter =
+    R"(\p{L}\x{1C89}\x{1C8A}\x{A7CB}-\x{A7CD}\x{A7DA}-\x{A7DC}\x{105C0}-\x{105F3}\x{10D4A}-\x{10D65})"
+    R"(\x{10D6F}-\x{10D85}\x{10EC2}-\x{10EC4}\x{1123F}\x{11240}\x{11380}-\x{11389}\x{1138B}\x{1138E})"
+    R"(\x{11390}-\x{113B5}\x{113B7}\x{113D1}\x{113D3}\x{11BC0}-\x{11BE0}\x{11F02}\x{11F04}-\x{11F10})"
+    R"(\x{11F12}-\x{11F33}\x{1342F}\x{13441}-\x{13446}\x{13460}-\x{143FA}\x{16100}-\x{1611D})"
+    R"(\x{16D40}-\x{16D6C}\x{18CFF}\x{1B132}\x{1B155}\x{1DF25}-\x{1DF2A}\x{1E030}-\x{1E06D})"
+    R"(\x{1E4D0}-\x{1E4EB}\x{1E5D0}-\x{1E5ED}\x{1E5F0}\x{2B739}\x{2EBF0}-\x{2EE5D}\x{31350}-\x{323AF})";
+constexpr std::string_view kNumber =
+    R"(\p{N}\x{10D40}-\x{10D49}\x{116D0}-\x{116E3}\x{11BF0}-\x{11BF9}\x{11F50}-\x{11F59}\x{16130}-\x{16139})"
+    R"(\x{16D70}-\x{16D79}\x{1CCF0}-\x{1CCF9}\x{1D2C0}-\x{1D2D3}\x{1E4F0}-\x{1E4F9}\x{1E5F1}-\x{1E5FA})";
+constexpr std::string_view kNewestNumber = R"(\x{11DE0}-\x{11DE9}\x{16FF4}-\x{16FF6})";
+constexpr std::string_view kSpace = R"(\t-\r \x{85}\p{Z})";  // Unicode's White_Space
+
+pcre2_code* compile(const std::string& pattern) {
+  int error = 0;
+  size_t offset = 0;
+  pcre2_code* code = pcre2_compile(reinterpret_cast<PCRE2_SPTR>(pattern.data()), pattern.size(),
+                                   PCRE2_UTF | PCRE2_ANCHORED, &error, &offset, nullptr);
+  require(code != nullptr, "PCRE2 cannot compile the tokenizer's pattern (error ", error,
+          "); it needs Unicode support");
+  pcre2_jit_compile(code, PCRE2_JIT_COMPLETE);  // where it cannot, matching is only slower
+  return code;
+}
+
+const pcre2_code* code_of(WordFinder::Pattern pattern) {
+  static const std::string digit = join(kNumber, kNewestNumber);
+  static const std::array codes{
+      compile(join("'(?:[stmd]|re|ve|ll)| ?[", kLetter, "]++| ?[", kNumber, "]++| ?[^", kSpace, kLetter,
+                   kNumber, "]++|[", kSpace, "]+(?![^", kSpace, "])|[", kSpace, "]++")),
+      compile(join("[^", digit, "]++|[", digit, "]")), compile(join("[^", digit, "]++|[", digit, "]++"))};
+  return codes[static_cast<size_t>(pattern)];
+}
+
+}  // namespace
+
+WordFinder::WordFinder(Pattern pattern)
+    : pattern_(pattern), match_(pcre2_match_data_create(1, nullptr), pcre2_match_data_free) {
+  if (!match_) throw std::bad_alloc();
+}
+
+size_t WordFinder::end_of_word(std::string_view text, size_t at) {
+  const int status = pcre2_match(code_of(pattern_), reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(),
+                                 at, PCRE2_NO_UTF_CHECK, match_.get(), nullptr);
+  require(status > 0, "PCRE2 failed to cut the text into words (error ", status, ")");
+  return pcre2_get_ovector_pointer(match_.get())[1];
+}
+
+}  // namespace ft::detail

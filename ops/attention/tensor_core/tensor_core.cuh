@@ -1,0 +1,119 @@
+// What the tensor-core backends share around their kernels: the choice of an instantiation, and backward's
+// order of work and workspace.
+#pragma once
+
+#include "flashtape/ops/attention/rules/rules.cuh"
+#include "flashtape/ops/attention/tensor_core/backward_memory.h"
+#include "flashtape/ops/attention/tensor_core/schedule.cuh"
+
+namespace ft::detail::gpu {
+
+// Calls f<T, D>() with the smallest of the head sizes D that holds the call's; the rest is zeros.
+template <int D, int... Larger, class F>
+void dispatch_kernel(const Problem& p, F f) {
+  if constexpr (sizeof...(Larger) > 0) {
+    if (p.dim > D) return dispatch_kernel<Larger...>(p, f);
+  }
+  p.dtype == DType::bf16 ? f.template operator()<BFloat16, D>() : f.template operator()<Float16, D>();
+}
+
+// Calls f<T, D, kGeneral>().
+template <class F>
+void dispatch_flash2(const Problem& p, F f) {
+  if (!needs_general_flash2(p))
+    return dispatch_kernel<32, 64, 128>(p, [&]<class T, int D>() { f.template operator()<T, D, false>(); });
+  dispatch_kernel<64, 128, 256>(p, [&]<class T, int D>() { f.template operator()<T, D, true>(); });
+}
+
+// flash3 has the registers for dropout or for the rules, but not for both: f<T, D, kExtra>().
+enum class Extra { none, dropout, rules };
+
+template <class F>
+void dispatch_flash3(const Problem& p, F f) {
+  dispatch_kernel<64, 128>(p, [&]<class T, int D>() {
+    if (!p.plain_scores()) return f.template operator()<T, D, Extra::rules>();
+    p.dropout.threshold > 0 ? f.template operator()<T, D, Extra::dropout>()
+                            : f.template operator()<T, D, Extra::none>();
+  });
+}
+
+// The tiles of queries that a tile of keys meets, in every head that reads it. They go from last to first,
+// so that under a causal mask the blocks of one head move in step. With kMasked, hidden ones are left out.
+template <int kQueries, bool kMasked>
+class QueryTiles {
+ public:
+  __device__ QueryTiles(const Problem& p, const MaskTiles& mask, const Sequence& s, int kv_head, int key,
+                        int keys)
+      : mask_(mask), cells_(mask.of(s.index, 0, key).cells) {
+    const Range queries = s.scores.transposed().columns_of(key, keys);
+    lowest_ = queries.begin / kQueries * kQueries;
+    query = highest_ = (queries.end - 1) / kQueries * kQueries;
+    head = kv_head * p.group();
+    end_head_ = queries.size() > 0 ? head + p.group() : head;
+    if (hidden()) advance();
+  }
+
+  __device__ bool done() const { return head == end_head_; }
+  __device__ bool mixed() const { return kMasked && line().mixed(query); }
+  __device__ void advance() {
+    do {
+      query -= kQueries;
+      if (query < lowest_) query = highest_, ++head;
+    } while (hidden());
+  }
+
+  int head, query;
+
+ private:
+  __device__ MaskLine line() const { return {cells_ + head * mask_.head, mask_.shift}; }
+  __device__ bool hidden() const { return kMasked && !done() && line().hidden(query); }
+
+  const MaskTiles& mask_;
+  const uint8_t* cells_;
+  int lowest_, highest_, end_head_;
+};
+
+// Backward's blocks each own some keys, so they all add to dQ. They do so in f32, here, and in the order of
+// an accumulator's registers, which makes every addition contiguous: [rows / 16][D / 8][lane][4].
+struct BackwardWorkspace {
+  PaddedRows layout;
+  float* terms;  // a RowTerms for each tile
+  float* dq;
+  int* turns;  // for each 32 rows, a count of the blocks that have added
+  bool in_order;
+  bool zeroed;  // dQ starts as zeros; if not, the first turn at a tile stores instead of adding
+  MaskTiles mask;
+
+  template <int kTile>
+  __device__ const RowTerms<kTile>* terms_at(int64_t row) const {
+    return reinterpret_cast<const RowTerms<kTile>*>(terms + row * RowTerms<kTile>::kCount);
+  }
+
+  template <int D>
+  __device__ float* dq_at(int64_t row, int column) const {
+    return dq + row * D + column * 16;
+  }
+
+  // A block may wait for those with earlier keys: they were started before it, so they are running or done.
+  // Sums in floating point repeat only if their order does.
+  __device__ void await_turn(int64_t row, int turn) const {
+    for (int seen = 0; seen < turn;) {
+      asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(turns + row / 32) : "memory");
+    }
+  }
+  // Once the additions have landed.
+  __device__ void end_turn(int64_t row) const { atomicAdd(turns + row / 32, 1); }
+};
+
+// How many tiles of keys before this one add to the dQ of a tile of queries.
+template <int kQueries, int kKeys>
+__device__ int turn_of(const Sequence& sequence, int query, int key) {
+  return key / kKeys - sequence.scores.columns_of(query, kQueries).begin / kKeys;
+}
+
+// Fills a workspace for a kernel with these tiles, calls `kernel` with it, and then scales
+// and rounds dQ. Turns are counted in tiles of keys, so where they are in order, a mask skips none.
+void with_backward_workspace(const FusedCall& call, const BackwardMemory& memory, int tile, int key_tile,
+                             bool zero_dq, const std::function<void(const BackwardWorkspace&)>& kernel);
+
+}  // namespace ft::detail::gpu

@@ -1,0 +1,15 @@
+// transport.h for builds without MPI.
+#include "flashtape/ops/parallel/transport.h"
+
+namespace ft::detail::mpi {
+
+Place join(int launched) {
+  fail("this was launched as ", launched,
+       " ranks, but this build of Flashtape has no MPI. Install it (on Debian, "
+       "libopenmpi-dev and openmpi-bin), and build again in an empty build folder");
+}
+
+Transfer start(const Collective& /*c*/) { return {}; }
+void abort(int /*code*/) {}
+
+}  // namespace ft::detail::mpi
