@@ -30,6 +30,9 @@ struct Float16 {
 
 template <class T>
 constexpr DType dtype_of() {
+  static_assert(std::is_same_v<T, float> || std::is_same_v<T, BFloat16> || std::is_same_v<T, Float16> ||
+                    std::is_same_v<T, double> || std::is_same_v<T, int32_t> || std::is_same_v<T, bool>,
+                "A tensor's elements are float, double, BFloat16, Float16, int32_t or bool, and not const.");
   if constexpr (std::is_same_v<T, float>) return DType::f32;
   if constexpr (std::is_same_v<T, BFloat16>) return DType::bf16;
   if constexpr (std::is_same_v<T, Float16>) return DType::f16;

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "flashtape/core/cuda_stream.h"
 #include "flashtape/core/gpu.cuh"
 #include "flashtape/core/index_fault.h"
 
@@ -143,13 +144,33 @@ void* driver_function(const char* name) {
   return function;
 }
 
+bool can_address(const void* pointer) {
+  stream();  // chooses the GPU
+  cudaPointerAttributes attributes{};
+  check(cudaPointerGetAttributes(&attributes, pointer), "looking up a pointer");
+  return attributes.devicePointer == pointer;
+}
+
+std::shared_ptr<void> allocate_pinned(size_t bytes) {
+  void* memory = nullptr;
+  check(cudaHostAlloc(&memory, bytes, cudaHostAllocMapped), "allocating pinned memory");
+  return {memory, cudaFreeHost};
+}
+
 IndexFault* index_fault() {
-  static IndexFault* const fault = [] {
-    void* shared = nullptr;
-    check(cudaHostAlloc(&shared, sizeof(IndexFault), cudaHostAllocMapped), "allocating pinned memory");
-    return new (shared) IndexFault{};
-  }();
+  static auto* const memory = new std::shared_ptr(allocate_pinned(sizeof(IndexFault)));  // never freed
+  static auto* const fault = new (memory->get()) IndexFault{};
   return fault;
+}
+
+// A graph would replay an upload from memory that has since been freed, and cannot wait for a download.
+static void require_no_capture() {
+  cudaStreamCaptureStatus status{};
+  check(cudaStreamIsCapturing(stream(), &status), "asking about a graph");
+  require(status == cudaStreamCaptureStatusNone,
+          "a step that is replayed as a CUDA graph cannot copy between the host and the GPU, as item(), "
+          "to_vector() "
+          "and Tensor::from do; put that data in the batch, or turn the graph off (--no-graph)");
 }
 
 void synchronize() {
@@ -158,10 +179,12 @@ void synchronize() {
 }
 
 void upload(void* device, const void* host, size_t bytes) {
+  require_no_capture();
   check(cudaMemcpyAsync(device, host, bytes, cudaMemcpyHostToDevice, stream()), "copying to the GPU");
 }
 
 void download(void* host, const void* device, size_t bytes) {
+  require_no_capture();
   check(cudaMemcpyAsync(host, device, bytes, cudaMemcpyDeviceToHost, stream()), "copying from the GPU");
   synchronize();
 }
@@ -206,3 +229,5 @@ std::function<void()> capture(const std::function<void()>& work) {
 }
 
 }  // namespace ft::detail::gpu
+
+cudaStream_t ft::cuda_stream() { return detail::gpu::stream(); }

@@ -36,10 +36,14 @@ const Properties& properties();
 // The same for host code, which may be in a dry run with no GPU.
 const Properties& target();
 void synchronize();
-// Uploads are queued; downloads wait for the stream.
+// Uploads are queued; downloads wait for the stream. Both throw within capture().
 void upload(void* device, const void* host, size_t bytes);
 void download(void* host, const void* device, size_t bytes);
 void set_bytes(void* device, int value, size_t bytes);
+// Whether kernels can use this pointer.
+bool can_address(const void* pointer);
+// Memory on the host that kernels can write to, so that the host can look at it without waiting for them.
+std::shared_ptr<void> allocate_pinned(size_t bytes);
 std::unique_ptr<Pages> make_pages();
 
 // A point in the stream, and once it has been passed, the milliseconds between two.

@@ -21,6 +21,8 @@ void synchronize() { refuse(); }
 void upload(void*, const void*, size_t) { refuse(); }
 void download(void*, const void*, size_t) { refuse(); }
 void set_bytes(void*, int, size_t) { refuse(); }
+bool can_address(const void*) { refuse(); }
+std::shared_ptr<void> allocate_pinned(size_t) { refuse(); }
 std::unique_ptr<Pages> make_pages() { refuse(); }
 std::shared_ptr<void> mark_time() { refuse(); }
 double milliseconds_between(const std::shared_ptr<void>&, const std::shared_ptr<void>&) { refuse(); }

@@ -38,6 +38,7 @@ using detail::Storage;
 using memory::format_bytes;
 
 thread_local std::array<std::shared_ptr<Ledger>, 2> dry_ledgers;
+thread_local std::vector<std::function<void()>> dry_run_undos;
 
 // The real ones are never destroyed: tensors in static variables may outlive anything else.
 const std::shared_ptr<Ledger>& ledger_of(Device device) {
@@ -140,6 +141,12 @@ Storage::Storage(size_t size, Device where, Role role)
   device == Device::cpu ? void(std::memset(data, 0xFF, bytes)) : gpu::set_bytes(data, 0xFF, bytes);
 }
 
+Storage::Storage(void* borrowed, Device where) : Storage(size_t{0}, where, Role::temporary) {
+  data = borrowed;
+}
+
+bool Storage::outlives_dry_run() const { return dry_run() && ledger_ != ledger_of(device); }
+
 // On the GPU, kernels may still be using the block. That is safe: its next user queues on the same stream.
 Storage::~Storage() {
   if (bytes == 0) return;
@@ -160,6 +167,8 @@ void Storage::change_savers(int change) {
 
 bool detail::dry_run() { return dry_ledgers[0] != nullptr; }
 
+void detail::undo_after_dry_run(std::function<void()> undo) { dry_run_undos.push_back(std::move(undo)); }
+
 uint64_t detail::ledger_mark(Device device) { return Locked(device)->events; }
 
 bool detail::disturbed_since(Device device, uint64_t mark) {
@@ -173,6 +182,7 @@ namespace memory {
 struct DryRun::Outer {
   std::array<std::shared_ptr<Ledger>, 2> ledgers;
   random::State random;
+  size_t undos = dry_run_undos.size();
   std::vector<Tensor> steps{};
 };
 
@@ -184,6 +194,7 @@ DryRun::DryRun() : outer_(std::make_unique<Outer>(Outer{dry_ledgers, random::sta
 }
 
 DryRun::~DryRun() {
+  for (; dry_run_undos.size() > outer_->undos; dry_run_undos.pop_back()) dry_run_undos.back()();
   random::set_state(outer_->random);
   dry_ledgers = outer_->ledgers;
 }

@@ -76,7 +76,8 @@ void set_limit(Device device, size_t bytes);
 
 // While it lives, this thread's new tensors are booked in ledgers of their own, which hold no memory and
 // start with no limit, and kernels do not run. So real code shows what it would need, on either device, with
-// no GPU: one that is absent is taken to be an H100. Values that are read mean nothing.
+// no GPU: one that is absent is taken to be an H100. Values that are read mean nothing. Tensors and
+// parameters from before it stay as they were, and what was made within it must not be used after it.
 class DryRun {
  public:
   DryRun();

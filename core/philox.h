@@ -62,6 +62,17 @@ struct DrawNormal {
   }
 };
 
+struct DrawUniform {
+  random::Stream stream;
+  float low, width, largest;
+  float* out;
+
+  FT_HOST_DEVICE void operator()(int64_t i) const {
+    const float unit = static_cast<float>(Philox(stream)(i).word[0] >> 8) * 0x1p-24F;
+    out[i] = math::min(std::fma(unit, width, low), largest);
+  }
+};
+
 struct DrawInteger {
   random::Stream stream;
   uint64_t bound;

@@ -4,6 +4,7 @@
 namespace ft::detail {
 
 template void Each<DrawNormal>::cuda() const;
+template void Each<DrawUniform>::cuda() const;
 template void Each<DrawInteger>::cuda() const;
 
 }  // namespace ft::detail

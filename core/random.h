@@ -9,7 +9,7 @@
 
 namespace ft::random {
 
-// Each thread has its own.
+// Each thread has its own, which starts from seed 0 whatever other threads have set: see fork().
 struct State {
   uint64_t seed = 0;
   int32_t step = 0;
@@ -20,6 +20,8 @@ struct State {
   // Processes that have different tokens of the same sequences differ in this, and so in the elements that
   // they drop.
   int32_t variant = 0;
+
+  State at_step(int32_t other) const { return {seed, other, op, first_sequence, variant}; }
 };
 
 State state();
@@ -29,16 +31,35 @@ inline void seed(uint64_t seed) { set_state({.seed = seed}); }
 // Optional, between steps: makes a step's numbers independent of all that ran before it.
 inline void start_step(int32_t step) { set_state({.seed = state().seed, .step = step}); }
 
-// One op's numbers. The step stays in the device's memory, so that a replayed CUDA graph draws new ones;
-// it must not change between an op's forward and its backward.
+// A state for another thread to pass to set_state. It depends on this thread's seed, and differs for each
+// `index`.
+State fork(uint64_t index);
+
+// Sets this thread's state while it lives, and then restores the one before.
+class ScopedState {
+ public:
+  explicit ScopedState(const State& within = state()) { set_state(within); }
+  ScopedState(const ScopedState&) = delete;
+  ScopedState& operator=(const ScopedState&) = delete;
+  ~ScopedState() { set_state(before_); }
+
+ private:
+  State before_ = state();
+};
+
+// One op's numbers. The step stays in the device's memory, so that a replayed CUDA graph draws new ones.
 struct Stream {
   uint64_t key = 0;
   const int32_t* step = nullptr;
+  int32_t drawn_in_step = 0;  // to draw the same numbers again later, the state must be at this step
 };
 Stream next_stream(Device device);
 
 Tensor normal(const Shape& shape, double deviation = 1, DType dtype = DType::f32,
               Device device = Device::cpu);
+// On [low, high). Rounding to a 16-bit dtype can give `high` too.
+Tensor uniform(const Shape& shape, double low = 0, double high = 1, DType dtype = DType::f32,
+               Device device = Device::cpu);
 // i32, uniform on [0, bound).
 Tensor integers(const Shape& shape, int32_t bound, Device device = Device::cpu);
 

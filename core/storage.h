@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -17,12 +18,17 @@ const std::string*& current_scope();
 uint64_t ledger_mark(Device device);
 bool disturbed_since(Device device, uint64_t mark);
 
+// Has the innermost dry run call `undo` when it ends. Later calls are undone first.
+void undo_after_dry_run(std::function<void()> undo);
+
 struct Ledger;
 
 // A block of memory and its entry in the ledger. Tensors share it by reference count.
 class Storage {
  public:
   Storage(size_t size, Device where, Role role);
+  // Over the user's own memory, which counts as no bytes in the ledger.
+  Storage(void* borrowed, Device where);
   Storage(const Storage&) = delete;
   Storage& operator=(const Storage&) = delete;
   ~Storage();
@@ -30,6 +36,9 @@ class Storage {
   // A temporary is booked as saved while any tape node keeps it, and once however many do.
   void change_savers(int change);
   Role role() const { return role_ == Role::temporary && savers_ > 0 ? Role::saved : role_; }
+  bool is_borrowed() const { return bytes == 0 && data != nullptr; }
+  // Whether a dry run is going on that began after this was made.
+  bool outlives_dry_run() const;
 
   const size_t bytes;
   const Device device;

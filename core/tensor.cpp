@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "flashtape/core/gpu.h"
 #include "flashtape/core/storage.h"
 
 namespace ft {
@@ -33,6 +34,12 @@ std::optional<Shape> strides_for_view(const Shape& from, const Shape& from_strid
   return strides;
 }
 
+void require_valid(const Shape& shape, DType dtype, Device device) {
+  for (const int64_t size : shape) require(size >= 0, "a tensor cannot have shape ", shape);
+  require(shape.numel() < int64_t{1} << 60, "shape ", shape, " has too many elements");
+  require(dtype != DType::f64 || device == Device::cpu, "f64 tensors exist on the CPU only");
+}
+
 }  // namespace
 
 Shape broadcast_shapes(const char* op, const Shape& a, const Shape& b) {
@@ -45,14 +52,31 @@ Shape broadcast_shapes(const char* op, const Shape& a, const Shape& b) {
 }
 
 Tensor Tensor::empty(const Shape& shape, DType dtype, Device device, Role role) {
-  for (const int64_t size : shape) require(size >= 0, "a tensor cannot have shape ", shape);
-  require(shape.numel() < int64_t{1} << 60, "shape ", shape, " has too many elements");
-  require(dtype != DType::f64 || device == Device::cpu, "f64 tensors exist on the CPU only");
+  require_valid(shape, dtype, device);
   Tensor result;
   result.shape_ = shape;
   result.strides_ = contiguous_strides(shape);
   result.dtype_ = dtype;
   result.storage_ = std::make_shared<detail::Storage>(result.bytes(), device, role);
+  return result;
+}
+
+Tensor Tensor::borrow(void* data, DType dtype, const Shape& shape, Device device, const Shape& strides) {
+  require_valid(shape, dtype, device);
+  Tensor result;
+  result.shape_ = shape;
+  result.strides_ = strides.rank() == 0 ? contiguous_strides(shape) : strides;
+  result.dtype_ = dtype;
+  require(result.strides_.rank() == shape.rank() &&
+              std::ranges::all_of(strides, [](int64_t s) { return s >= 0; }),
+          "borrow: expected a stride of 0 or more for each dimension of ", shape, ", got ", strides);
+  if (shape.numel() > 0) {
+    require(data != nullptr && reinterpret_cast<uintptr_t>(data) % size_of(dtype) == 0,
+            "borrow: the pointer is null, or not aligned for ", dtype);
+    require(device == Device::cpu || detail::dry_run() || detail::gpu::can_address(data),
+            "borrow: the GPU cannot reach this pointer; for the host's memory, pass Device::cpu");
+  }
+  result.storage_ = std::make_shared<detail::Storage>(data, device);
   return result;
 }
 
@@ -75,7 +99,7 @@ const void* Tensor::raw() const {
 }
 
 void* Tensor::mutable_raw() const {
-  ++storage()->version;
+  if (!detail::dry_run()) ++storage()->version;  // in a dry run, no kernel will write
   return const_cast<void*>(raw());
 }
 

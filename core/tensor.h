@@ -3,6 +3,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "flashtape/core/device.h"
@@ -13,7 +15,9 @@
 namespace ft {
 namespace detail {
 class Storage;
-}
+template <class T>
+using StoredAs = std::conditional_t<std::is_integral_v<T> && !std::is_same_v<T, bool>, int32_t, T>;
+}  // namespace detail
 
 // A view of shared memory: copying a Tensor copies the view, and clone() copies the elements.
 // It knows nothing of gradients; Var adds those.
@@ -31,15 +35,34 @@ class Tensor {
   }
   // i32 [count]: 0, 1, 2 and so on.
   static Tensor range(int64_t count, Device device = Device::cpu);
-  // A copy of `values`, in row-major order.
+  // A copy of `values`, in row-major order. Integers of any width become i32, and are refused if one does not
+  // fit.
   template <class T>
   static Tensor from(const std::vector<T>& values, const Shape& shape, Device device = Device::cpu) {
     require(static_cast<int64_t>(values.size()) == shape.numel(), "Tensor::from: shape ", shape, " needs ",
             shape.numel(), " values, got ", values.size());
-    const Tensor result = empty(shape, dtype_of<T>());
-    std::copy(values.begin(), values.end(), result.mutable_data<T>());
+    using Element = detail::StoredAs<T>;
+    if constexpr (!std::is_same_v<T, Element>) {
+      for (const T value : values)
+        require(std::in_range<Element>(+value), "Tensor::from: ", +value, " does not fit i32");
+    }
+    const Tensor result = empty(shape, dtype_of<Element>());
+    std::copy(values.begin(), values.end(), result.mutable_data<Element>());
     return result.to(device);
   }
+  // The same with one dimension.
+  template <class T>
+  static Tensor from(const std::vector<T>& values) {
+    return from(values, {std::ssize(values)});
+  }
+  // A tensor over memory of your own, with no copy. The memory must outlive the tensor, its views and any
+  // tape that saves it, and the ledger does not count it. Strides are in elements, and row-major by default.
+  template <class T>
+  static Tensor borrow(T* data, const Shape& shape, Device device = Device::cpu, const Shape& strides = {}) {
+    return borrow(data, dtype_of<T>(), shape, device, strides);
+  }
+  static Tensor borrow(void* data, DType dtype, const Shape& shape, Device device = Device::cpu,
+                       const Shape& strides = {});
 
   bool defined() const { return storage_ != nullptr; }
   const Shape& shape() const { return shape_; }
@@ -76,9 +99,13 @@ class Tensor {
   double item() const;
   template <class T = float>
   std::vector<T> to_vector() const {
-    const Tensor host = to(Device::cpu).to(dtype_of<T>()).contiguous();
-    return {host.data<T>(), host.data<T>() + numel()};
+    using Element = detail::StoredAs<T>;
+    const Tensor host = to(Device::cpu).to(dtype_of<Element>()).contiguous();
+    return std::vector<T>(host.data<Element>(), host.data<Element>() + numel());
   }
+  // The values in nested brackets, under a line with the dtype, shape and device. Past 1,000 elements, only
+  // the first and last three of each dimension are shown.
+  std::string to_string(int digits = 5) const;
 
   // The first element, in the device's memory. Writers take the mutable pointer, which marks the memory as
   // changed for any tape that saved it.
@@ -99,7 +126,7 @@ class Tensor {
   const std::shared_ptr<detail::Storage>& storage() const;
   Tensor with_storage(std::shared_ptr<detail::Storage> storage) const;
 
-  // Writes "f32 [2, 3] on cpu".
+  // Writes "f32 [2, 3] on cpu", without reading the values. to_string() has those.
   friend std::ostream& operator<<(std::ostream& out, const Tensor& tensor);
 
  private:

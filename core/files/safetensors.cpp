@@ -8,6 +8,7 @@
 #include "flashtape/core/files/foreign.h"
 #include "flashtape/core/files/json.h"
 #include "flashtape/core/files/output.h"
+#include "flashtape/core/storage.h"
 
 namespace ft {
 namespace {
@@ -154,6 +155,7 @@ void SafetensorsFile::read_into(const std::string& name, const Tensor& target) c
   const Entry& e = entry(name);
   require(is_floating(e.dtype) == is_floating(target.dtype()) && e.shape == target.shape(), "'", name,
           "' should be like ", target.dtype(), " ", target.shape(), ", but is ", e.dtype, " ", e.shape);
+  if (target.storage()->outlives_dry_run()) return;  // A dry run changes no real tensor.
   if (target.device() == Device::cpu && target.dtype() == e.dtype && target.is_contiguous())
     return read_bytes(data_start_ + e.begin, target.mutable_raw(), target.bytes());
   // In slices, so that a device that is nearly full needs no second copy.

@@ -1,0 +1,60 @@
+// Opt-in, as <flashtape/eigen.h>: tensors as Eigen matrices and back, with no copy. Your project supplies
+// Eigen 3.4.
+#pragma once
+
+#include <Eigen/Core>
+
+#include "flashtape/core/tensor.h"
+
+namespace ft {
+
+// A view with any strides. With a const T, it is read-only.
+template <class T>
+using EigenView =
+    Eigen::Map<std::conditional_t<std::is_const_v<T>,
+                                  const Eigen::Matrix<std::remove_const_t<T>, Eigen::Dynamic, Eigen::Dynamic,
+                                                      Eigen::RowMajor>,
+                                  Eigen::Matrix<T, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>>,
+               Eigen::Unaligned, Eigen::Stride<Eigen::Dynamic, Eigen::Dynamic>>;
+
+namespace detail {
+
+template <class T>
+EigenView<T> eigen_view(T* data, const Tensor& x) {
+  require(x.device() == Device::cpu && (x.rank() == 1 || x.rank() == 2),
+          "as_eigen: expected a vector or a matrix on the CPU, got ", x);
+  if (x.rank() == 1) return {data, x.dim(0), 1, {x.strides()[0], 1}};
+  return {data, x.dim(0), x.dim(1), {x.strides()[0], x.strides()[1]}};
+}
+
+}  // namespace detail
+
+// A matrix, or a vector as one column, whose elements have type T. The view is valid while the tensor lives.
+template <class T = float>
+EigenView<const T> as_eigen(const Tensor& x) {
+  return detail::eigen_view(x.data<T>(), x);
+}
+
+// The same for writing. Like Tensor::mutable_data, the call marks the tensor as changed for any tape that
+// saved it.
+template <class T = float>
+EigenView<T> as_mutable_eigen(const Tensor& x) {
+  return detail::eigen_view(x.mutable_data<T>(), x);
+}
+
+// A tensor that borrows the memory of an Eigen matrix, array, map or block, in either storage order. A vector
+// type gives one dimension, and any other two.
+template <class Matrix>
+Tensor as_tensor(Matrix&& matrix) {
+  using Type = std::remove_cvref_t<Matrix>;
+  static_assert(std::is_lvalue_reference_v<Matrix> || !std::is_same_v<Type, typename Type::PlainObject>,
+                "The tensor would outlive this temporary matrix. Give the matrix a name.");
+  if constexpr (Type::IsVectorAtCompileTime) {
+    return Tensor::borrow(matrix.data(), {matrix.size()}, Device::cpu, {matrix.innerStride()});
+  } else {
+    return Tensor::borrow(matrix.data(), {matrix.rows(), matrix.cols()}, Device::cpu,
+                          {matrix.rowStride(), matrix.colStride()});
+  }
+}
+
+}  // namespace ft
