@@ -26,14 +26,13 @@ class Observer {
   explicit Observer(std::function<void(const OpEvent&)> on_op);
   Observer(const Observer&) = delete;
   Observer& operator=(const Observer&) = delete;
-  ~Observer();
 
   // For what is no op on a tape, as an optimiser's step.
   static bool any();
   static void notify(OpEvent event);
 
  private:
-  std::function<void(const OpEvent&)> on_op_;
+  std::shared_ptr<std::function<void(const OpEvent&)>> on_op_;
 };
 
 namespace detail {

@@ -1,56 +1,124 @@
+// Where parameters live: on their own, frozen, or in the flat buffers. parameters_copy.cpp has their files.
 #include "flashtape/autograd/parameters.h"
 
+#include <fnmatch.h>
+
 #include "flashtape/core/kernel.h"
+#include "flashtape/core/storage.h"
 
 namespace ft {
 namespace {
-
-// In elements. Matrix products are fastest on operands that start on 256 bytes.
-constexpr int64_t kAlignment = 128;
 
 void write(const Tensor& master, const Tensor& value, const Tensor& source) {
   master.copy_from(source);
   if (value.dtype() != master.dtype()) value.copy_from(master);
 }
 
+std::string some_names(const std::vector<Parameters::Entry>& entries) {
+  std::string names;
+  for (size_t i = 0; i < std::min<size_t>(entries.size(), 16); ++i)
+    names += (i > 0 ? ", " : "") + entries[i].name;
+  return entries.empty() ? "there are none yet"
+                         : "the names are " + names + (entries.size() > 16 ? " and so on" : "");
+}
+
 }  // namespace
+
+Tensor Parameters::Entry::unpadded() const {
+  return padding_rows == 0 ? master : master.slice(0, 0, master.dim(0) - padding_rows);
+}
+
+bool Parameters::Selector::operator()(const Entry& entry) const {
+  const auto matches = [&](const std::string& pattern) {
+    return fnmatch(pattern.c_str(), entry.name.c_str(), 0) == 0;
+  };
+  return predicate_ ? predicate_(entry) : std::ranges::any_of(patterns_, matches);
+}
+
+void Parameters::Selector::require_match(const std::vector<Entry>& entries) const {
+  for (const std::string& pattern : patterns_) {
+    if (std::ranges::none_of(entries, Selector(pattern)))
+      fail("no parameter matches '", pattern, "'; ", some_names(entries));
+  }
+  require(std::ranges::any_of(entries, *this), "the selector chooses no parameter");
+}
 
 Parameters::Parameters(Device device, DType dtype) : device_(device), dtype_(dtype) {
   require(is_floating(dtype), "parameters: expected a floating dtype, got ", dtype);
 }
 
-std::pair<Tensor, Tensor> Parameters::allocate_master_and_value(const Shape& shape) const {
-  const Tensor master = Tensor::empty(shape, accumulator_of(dtype_), device_, Role::parameter);
+// A dry run may move real parameters into buffers that hold nothing, so it must put them back when it ends.
+Parameters::Shared& Parameters::for_writing() const {
+  if (!entries().empty() && entries()[0].master.storage()->outlives_dry_run())
+    detail::undo_after_dry_run([shared = shared_, before = *shared_] { *shared = before; });
+  return *shared_;
+}
+
+std::pair<Tensor, Tensor> Parameters::allocate_master_and_value(const Shape& shape, bool frozen) const {
+  const Tensor master =
+      Tensor::empty(shape, frozen ? dtype_ : accumulator_of(dtype_), device_, Role::parameter);
   return {master, master.dtype() == dtype_ ? master : Tensor::empty(shape, dtype_, device_, Role::parameter)};
 }
 
-Var Parameters::add(const std::string& name, const Tensor& initial, std::optional<Kind> kind) {
+Var Parameters::add(const std::string& name, const Tensor& initial, std::optional<Kind> kind,
+                    int64_t padding_rows) {
   require(kind != Kind::linear || initial.rank() == 2, "parameters: '", name, "' is no matrix");
   require(!shared_->flat.master.defined(), "parameters: '", name, "' was added after the optimiser was made");
-  for (const Entry& entry : entries())
-    require(entry.name != name, "parameters: '", name, "' was added twice");
+  require(!contains(name), "parameters: '", name, "' was added twice");
   const auto [master, value] = allocate_master_and_value(initial.shape());
   write(master, value, initial);
-  shared_->entries.push_back(
-      {name, Var::parameter(value), master, kind.value_or(initial.rank() >= 2 ? Kind::table : Kind::vector)});
-  entries().back().var.leaf_->name = name;
-  return entries().back().var;
+  Var var = Var::parameter(value);
+  var.origin().leaf->name = name;
+  for_writing().entries.push_back(
+      {name, var, master, kind.value_or(initial.rank() >= 2 ? Kind::table : Kind::vector), 0, padding_rows});
+  return var;
+}
+
+bool Parameters::contains(const std::string& name) const {
+  return std::ranges::find(entries(), name, &Entry::name) != entries().end();
+}
+
+const Parameters::Entry& Parameters::entry(const std::string& name) const {
+  const auto found = std::ranges::find(entries(), name, &Entry::name);
+  if (found == entries().end()) fail("there is no parameter '", name, "'; ", some_names(entries()));
+  return *found;
+}
+
+void Parameters::freeze(const Selector& which) const { set_frozen(which, true); }
+void Parameters::unfreeze(const Selector& which) const { set_frozen(which, false); }
+
+// Every parameter leaves the flat buffers, so that the next optimiser lays them out anew. Gradients are
+// dropped.
+void Parameters::set_frozen(const Selector& which, bool frozen) const {
+  which.require_match(entries());
+  const auto changes = [&](const Entry& entry) { return entry.frozen() != frozen && which(entry); };
+  if (std::ranges::none_of(entries(), changes)) return;
+  Shared& shared = for_writing();
+  const bool was_flat = std::exchange(shared.flat, {}).master.defined();
+  for (Entry& entry : shared.entries) {
+    if (!changes(entry) && (entry.frozen() || !was_flat)) continue;
+    const bool will_be_frozen = changes(entry) ? frozen : entry.frozen();
+    const auto [master, value] = allocate_master_and_value(entry.master.shape(), will_be_frozen);
+    write(master, value, entry.master);
+    entry.master = master;
+    detail::for_writing(entry.var.origin().leaf) = {entry.name, value, {}, false, will_be_frozen};
+  }
 }
 
 void Parameters::assign(const std::string& name, const Tensor& values) const {
-  for (const Entry& entry : entries()) {
-    if (entry.name != name) continue;
-    require(values.shape() == entry.var.shape(), "parameter '", name, "' has shape ", entry.var.shape(),
-            ", not ", values.shape());
-    return write(entry.master, entry.var.value(), values);
-  }
-  fail("there is no parameter '", name, "'");
+  const Entry& target = entry(name);
+  require(values.shape() == target.var.shape(), "parameter '", name, "' has shape ", target.var.shape(),
+          ", not ", values.shape());
+  write(target.master, target.var.value(), values);
 }
 
 void Parameters::refresh() const {
-  if (dtype_ == accumulator_of(dtype_)) return;
-  for (const Entry& entry : entries()) entry.var.value().copy_from(entry.master);
+  for (const Entry& entry : entries()) {
+    if (entry.master.dtype() != dtype_) entry.var.value().copy_from(entry.master);
+  }
 }
+
+void Parameters::mark_modified() const { ++flat().value.storage()->version; }
 
 Tensor Parameters::part_of(const Tensor& buffer, const Entry& entry, int64_t first) {
   return buffer.slice(0, entry.offset - first, entry.offset - first + entry.master.numel())
@@ -69,12 +137,14 @@ int64_t Parameters::element_count() const {
 
 const Parameters::Flat& Parameters::flat() const {
   if (shared_->flat.master.defined()) return shared_->flat;
+  Shared& shared = for_writing();
   int64_t total = 0;
   std::vector<int64_t> ends;
   for (const Kind kind : {Kind::linear, Kind::table, Kind::vector}) {
-    for (Entry& entry : shared_->entries) {
-      if (entry.kind == kind)
-        entry.offset = std::exchange(total, total + detail::round_up(entry.master.numel(), kAlignment));
+    for (Entry& entry : shared.entries) {
+      if (entry.kind != kind || entry.frozen()) continue;
+      entry.offset = total;
+      total += detail::round_up(entry.master.numel(), kAlignment);
     }
     ends.push_back(total);
   }
@@ -82,17 +152,19 @@ const Parameters::Flat& Parameters::flat() const {
   const Tensor grad = Tensor::empty({total}, master.dtype(), device_, Role::gradient);
   for (const Tensor& buffer : {master, value, grad}) buffer.fill(0);
 
-  for (Entry& entry : shared_->entries) {
+  for (Entry& entry : shared.entries) {
+    if (entry.frozen()) continue;
     const auto move_into = [&](const Tensor& buffer, Tensor& tensor) {
       const Tensor part = part_of(buffer, entry);
       if (tensor.defined()) part.copy_from(tensor);
       tensor = part;
     };
+    detail::Leaf& leaf = detail::for_writing(entry.var.origin().leaf);
     move_into(master, entry.master);
-    move_into(value, entry.var.leaf_->value);
-    move_into(grad, entry.var.leaf_->grad);
+    move_into(value, leaf.value);
+    move_into(grad, leaf.grad);
   }
-  return shared_->flat = {master, value, grad, ends[0], ends[1]};
+  return shared.flat = {master, value, grad, ends[0], ends[1]};
 }
 
 }  // namespace ft

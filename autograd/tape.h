@@ -21,25 +21,21 @@ struct Saved {
   Tensor tensor;
 };
 
-// Where a kernel puts a gradient: contiguous memory that it overwrites, or adds to if `accumulate`.
-// A parameter's is f32 even where its value is 16-bit.
-struct GradTarget {
-  Tensor tensor;
-  bool accumulate = false;
-
-  void put(const Tensor& contribution) const {
-    accumulate ? tensor.add_from(contribution) : tensor.copy_from(contribution);
-  }
-};
+// For a tensor that only the gradient of `input` needs: the tensor, or none if that input is constant or
+// frozen.
+inline Tensor for_gradient_of(const Var& input, const Tensor& tensor) {
+  return input.requires_grad() ? tensor : Tensor();
+}
 
 class Backward;
 
 namespace detail {
-using Function = std::function<Var(const std::vector<Var>&)>;
-class Kept;
-struct Recipe;
-Var checkpoint_call(const Function& fn, const std::vector<Var>& inputs);
-Var rebuildable_call(const Function& fn, const std::vector<Var>& inputs);
+struct Frame;
+struct Node;
+struct Recording;
+struct Slot;
+std::vector<Var> record_op(const char* op, const std::vector<Var>& inputs, const std::vector<Tensor>& outputs,
+                           std::initializer_list<Saved> saved, std::function<void(Backward&)> derivative);
 }  // namespace detail
 
 // Records this thread's ops while it lives. With no tape, ops save nothing.
@@ -48,16 +44,16 @@ class Tape {
   Tape();
   Tape(const Tape&) = delete;
   Tape& operator=(const Tape&) = delete;
-  ~Tape();
 
   // Adds the gradient of a one-element `loss` to every parameter that it depends on, and frees each node's
-  // saved tensors as soon as the node has run. It can be called once.
+  // saved tensors as soon as the node has run. It can be called once. If it throws, as when memory runs out,
+  // it zeroes the gradients of all parameters on the tape, so that the whole step can be tried again.
   void backward(const Var& loss);
   // The same for an output of any shape, given the gradient with respect to it.
   void backward(const Var& output, const Tensor& output_grad);
 
   // Backward calls `hook` with each parameter as soon as nothing more will be added to its gradient.
-  void on_gradient(std::function<void(const Var& parameter)> hook) { hook_ = std::move(hook); }
+  void on_gradient(std::function<void(const Var& parameter)> hook);
 
   // Whether an op on these inputs would be put on a tape now.
   static bool records(const std::vector<Var>& inputs);
@@ -67,35 +63,20 @@ class Tape {
   std::string graphviz() const;
 
  private:
-  friend class Backward;
-  friend Var detail::checkpoint_call(const detail::Function&, const std::vector<Var>&);
-  friend Var detail::rebuildable_call(const detail::Function&, const std::vector<Var>&);
-  template <class Derivative>
-  friend std::vector<Var> record_many(const char*, const std::vector<Var>&, const std::vector<Tensor>&,
-                                      std::initializer_list<Saved>, Derivative);
-  struct Node;
-  struct Slot;
+  std::shared_ptr<detail::Recording> recording_;
+  std::shared_ptr<detail::Frame> frame_;
+};
 
-  static std::vector<Var> append(const char* op, const std::vector<Var>& inputs,
-                                 const std::vector<Tensor>& outputs, std::initializer_list<Saved> saved,
-                                 std::function<void(Backward&)> derivative);
-  static Tape* active();  // null if none is recording
-  int slot_of(const char* op, const Var& var);
-  Var var_at(int slot, const Tensor& value) const;
-  detail::Kept keep(const Saved& saved) const;
-  void run(Node& node);
-  void replay(Node& node);
-  void report(const Node& node) const;
+// While it lives, this thread's ops are not recorded and their results are constants. A Tape that is made
+// within it records as usual.
+class NoGrad {
+ public:
+  NoGrad();
+  NoGrad(const NoGrad&) = delete;
+  NoGrad& operator=(const NoGrad&) = delete;
 
-  std::vector<Node> nodes_;
-  std::vector<Slot> slots_;
-  uint64_t serial_;
-  bool spent_ = false;
-  std::function<void(const Var&)> hook_;
-  std::unordered_map<const detail::Leaf*, int> uses_;  // by nodes that have not run yet
-  std::vector<Var>* listing_ = nullptr;  // within a checkpoint, ops only add their inputs to this
-  // How to rebuild some storages. An address may have been reused, which the weak pointer tells.
-  std::unordered_map<const void*, std::pair<std::weak_ptr<void>, std::shared_ptr<detail::Recipe>>> recipes_;
+ private:
+  std::shared_ptr<detail::Frame> frame_;
 };
 
 // What an op's derivative sees: its saved tensors, its outputs' gradients, and its inputs' gradients to fill.
@@ -113,13 +94,15 @@ class Backward {
   // For kernels that can write or add in place. The input must need a gradient.
   GradTarget input_grad(int input);
 
- private:
-  friend class Tape;
-  Backward(Tape& tape, Tape::Node& node) : tape_(tape), node_(node) {}
-  Tape::Slot& input_slot(int input) const;
+  const detail::Node& node() const { return node_; }  // not part of the stable interface
 
-  Tape& tape_;
-  Tape::Node& node_;
+ private:
+  friend struct detail::Recording;
+  Backward(detail::Recording& tape, detail::Node& node) : tape_(tape), node_(node) {}
+  detail::Slot& input_slot(int input) const;
+
+  detail::Recording& tape_;
+  detail::Node& node_;
 };
 
 // Turns an op's results into Vars and, if a tape is recording and an input requires a gradient, puts the op
@@ -131,7 +114,7 @@ std::vector<Var> record_many(const char* op, const std::vector<Var>& inputs,
   static_assert(
       std::is_trivially_copy_constructible_v<Derivative> && std::is_trivially_destructible_v<Derivative>,
       "A derivative may capture only plain values. List tensors as saved, so the ledger sees them.");
-  return Tape::append(op, inputs, outputs, saved, derivative);
+  return detail::record_op(op, inputs, outputs, saved, derivative);
 }
 
 template <class Derivative>

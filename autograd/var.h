@@ -7,6 +7,18 @@
 #include "flashtape/core/tensor.h"
 
 namespace ft {
+
+// Where a kernel puts a gradient: contiguous memory that it overwrites, or adds to if `accumulate`.
+// A parameter's is f32 even where its value is 16-bit.
+struct GradTarget {
+  Tensor tensor;
+  bool accumulate = false;
+
+  void put(const Tensor& contribution) const {
+    accumulate ? tensor.add_from(contribution) : tensor.copy_from(contribution);
+  }
+};
+
 namespace detail {
 
 // What the copies of one parameter's Var share.
@@ -15,6 +27,19 @@ struct Leaf {
   Tensor value;
   Tensor grad;            // f32 (f64 for an f64 value); allocated on first use
   bool has_grad = false;  // if not, `grad` is stale and the next contribution overwrites it
+  bool frozen = false;
+};
+
+// Call before changing a leaf. If a dry run is going on that the leaf will outlive, the change ends with it.
+Leaf& for_writing(const std::shared_ptr<Leaf>& leaf);
+// Where the next contribution to a parameter's gradient goes.
+GradTarget grad_target(const std::shared_ptr<Leaf>& leaf);
+
+// Where the gradient of a Var goes: to a parameter, to a slot of a tape, or for a constant, nowhere.
+struct Origin {
+  std::shared_ptr<Leaf> leaf{};
+  uint64_t tape = 0;  // the serial number of the tape that recorded it
+  int slot = -1;
 };
 
 }  // namespace detail
@@ -28,7 +53,9 @@ class Var {
   // Backward adds to a parameter's gradient, until zero_grad or an optimiser's step.
   static Var parameter(Tensor value);
 
-  const Tensor& value() const { return leaf_ ? leaf_->value : value_; }
+  // Making an optimiser, or freezing, moves a model's parameters in memory. The Var follows them, but a
+  // Tensor that was taken from it before keeps the old values.
+  const Tensor& value() const { return origin_.leaf ? origin_.leaf->value : value_; }
   bool defined() const { return value().defined(); }
   const Shape& shape() const { return value().shape(); }
   int rank() const { return value().rank(); }
@@ -36,20 +63,20 @@ class Var {
   DType dtype() const { return value().dtype(); }
   Device device() const { return value().device(); }
   double item() const { return value().item(); }
+  std::string to_string(int digits = 5) const { return value().to_string(digits); }
 
-  bool requires_grad() const { return leaf_ || tape_ != 0; }
+  bool requires_grad() const { return origin_.leaf ? !origin_.leaf->frozen : origin_.tape != 0; }
   // Of a parameter; zeros if nothing has contributed.
   const Tensor& grad() const;
   void zero_grad() const;
 
- private:
-  friend class Tape;
-  friend class Parameters;
+  // For the tape. Not part of the stable interface.
+  const detail::Origin& origin() const { return origin_; }
+  static Var with_origin(Tensor value, detail::Origin origin);
 
+ private:
   Tensor value_;
-  std::shared_ptr<detail::Leaf> leaf_;
-  uint64_t tape_ = 0;  // the serial number of the tape that recorded it
-  int slot_ = -1;      // and where that tape keeps its gradient
+  detail::Origin origin_;
 };
 
 }  // namespace ft

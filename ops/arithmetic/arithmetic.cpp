@@ -43,16 +43,20 @@ Var operator-(const Var& a, const Var& b) {
 
 Var operator*(const Var& a, const Var& b) {
   const Tensor y = combine("multiply", Product(), a, b);
-  return record("multiply", {a, b}, y, {{"a", a.value()}, {"b", b.value()}}, [](Backward& pass) {
-    if (pass.needs_grad(0)) add_broadcast_grad(pass, 0, map(Product(), pass.output_grad(), pass.saved("b")));
-    if (pass.needs_grad(1)) add_broadcast_grad(pass, 1, map(Product(), pass.output_grad(), pass.saved("a")));
-  });
+  return record("multiply", {a, b}, y,
+                {{"a", for_gradient_of(b, a.value())}, {"b", for_gradient_of(a, b.value())}},
+                [](Backward& pass) {
+                  if (pass.needs_grad(0))
+                    add_broadcast_grad(pass, 0, map(Product(), pass.output_grad(), pass.saved("b")));
+                  if (pass.needs_grad(1))
+                    add_broadcast_grad(pass, 1, map(Product(), pass.output_grad(), pass.saved("a")));
+                });
 }
 
 // da = dy / b, and db = -da * y.
 Var operator/(const Var& a, const Var& b) {
   const Tensor y = combine("divide", Quotient(), a, b);
-  return record("divide", {a, b}, y, {{"b", b.value()}, {"y", y}}, [](Backward& pass) {
+  return record("divide", {a, b}, y, {{"b", b.value()}, {"y", for_gradient_of(b, y)}}, [](Backward& pass) {
     const Tensor da = map(Quotient(), pass.output_grad(), pass.saved("b"));
     add_broadcast_grad(pass, 0, da);
     if (pass.needs_grad(1)) add_broadcast_grad(pass, 1, negated(map(Product(), da, pass.saved("y"))));

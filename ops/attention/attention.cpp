@@ -239,8 +239,10 @@ AttentionGradients attention_backward(const Tensor& q, const Tensor& k, const Te
   constexpr const char* kOp = "attention_backward";
   require_fused(kOp, options);
   const Scope scope("attention");
-  Problem p = make_problem(q, k, v, options);
+  Problem p = make_problem(q, k, v, options, options.bias.requires_grad());
   p.dropout.stream = state.dropout;
+  const random::ScopedState same_step(
+      random::state().at_step(p.dropout.threshold > 0 ? state.dropout.drawn_in_step : random::state().step));
   require(p.dropout.threshold == 0 || state.dropout.step != nullptr, kOp, ": forward ran without dropout");
   for (const Tensor& x : {state.o, d_o}) {
     require_alike(kOp, q, x);

@@ -4,6 +4,7 @@
 #include <array>
 #include <climits>
 
+#include "flashtape/autograd/recompute.h"
 #include "flashtape/core/gpu.h"
 
 namespace ft {
@@ -175,7 +176,7 @@ Sequences::Sequences(std::vector<int32_t> offsets, Device device) : offsets_(std
 }
 
 Problem detail::make_problem(const Tensor& q, const Tensor& k, const Tensor& v,
-                             const AttentionOptions& options) {
+                             const AttentionOptions& options, std::optional<bool> bias_needs_grad) {
   check_options(options);
   check_tensors(q, k, v, options.query_sequences.has_value());
   const auto size = [](const Tensor& x, int dim) { return static_cast<int>(x.dim(dim)); };
@@ -198,7 +199,7 @@ Problem detail::make_problem(const Tensor& q, const Tensor& k, const Tensor& v,
             .window = {side(options.window.left), side(options.window.right)},
             .dropout = {{}, static_cast<uint32_t>(std::min(255L, std::lround(options.dropout * 256)))},
             .rules = {},
-            .bias_needs_grad = options.bias.requires_grad(),
+            .bias_needs_grad = bias_needs_grad.value_or(will_need_gradient(options.bias)),
             .part_shift = 0,
             .part_diagonal = 0};
   if (options.query_sequences && options.key_sequences) {

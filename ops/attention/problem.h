@@ -92,7 +92,9 @@ struct Problem {
 Broadcast broadcast(const Tensor& x, const Shape& shape);
 
 // Checks a call and chooses its backend. The dropout stream is left for the caller to set.
-Problem make_problem(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options);
+// By default, the bias needs a gradient if a tape will ask for one.
+Problem make_problem(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options,
+                     std::optional<bool> bias_needs_grad = {});
 
 // A fused kernel's arguments. Forward writes o, m and l; backward reads them and d_o, and writes dq, dk and
 // dv.

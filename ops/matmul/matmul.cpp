@@ -48,7 +48,6 @@ Tensor empty_product(const Tensor& a, const Tensor& b) {
 
 // Adds scale * a b to an input's gradient.
 void add_product(Backward& pass, int input, const Tensor& a, const Tensor& b, double scale) {
-  if (!pass.needs_grad(input)) return;
   if (pass.input_shape(input) == pass.output_grad().shape().with(-2, a.dim(-2)).with(-1, b.dim(-1))) {
     return gemm(a, b, pass.input_grad(input), {scale});
   }
@@ -158,15 +157,20 @@ Var matmul(const Var& a, const Var& b, double scale) {
           "matmul: expected [..., M, K] and [..., K, N], got ", a.shape(), " and ", b.shape());
   const Tensor y = empty_product(a.value(), b.value());
   gemm(a.value(), b.value(), {y}, {scale});
-  return record("matmul", {a, b}, y, {{"a", a.value()}, {"b", b.value()}}, [scale](Backward& pass) {
-    add_product(pass, 0, pass.output_grad(), transposed(pass.saved("b")), scale);
-    add_product(pass, 1, transposed(pass.saved("a")), pass.output_grad(), scale);
-  });
+  return record("matmul", {a, b}, y,
+                {{"a", for_gradient_of(b, a.value())}, {"b", for_gradient_of(a, b.value())}},
+                [scale](Backward& pass) {
+                  if (pass.needs_grad(0))
+                    add_product(pass, 0, pass.output_grad(), transposed(pass.saved("b")), scale);
+                  if (pass.needs_grad(1))
+                    add_product(pass, 1, transposed(pass.saved("a")), pass.output_grad(), scale);
+                });
 }
 
 Var linear(const Var& x, const Var& weight, const Var& bias, const Var& residual) {
   const Tensor y = project("linear", x, weight, bias, residual);
-  return record("linear", {x, weight, bias, residual}, y, {{"x", x.value()}, {"weight", weight.value()}},
+  return record("linear", {x, weight, bias, residual}, y,
+                {{"x", for_gradient_of(weight, x.value())}, {"weight", for_gradient_of(x, weight.value())}},
                 [](Backward& pass) {
                   add_broadcast_grad(pass, 2, pass.output_grad());
                   linear_backward(pass, pass.output_grad());
@@ -179,16 +183,24 @@ Var gelu_mlp(const Var& x, const Var& up, const Var& up_bias, const Var& down, c
   Tensor h;
   const Tensor z = project("gelu_mlp", x, up, up_bias, {}, &h);
   const Tensor y = project("gelu_mlp", h, down, down_bias, residual);
-  const auto derivative = [](Backward& pass) {
-    const Tensor dy = as_rows(pass.output_grad()), zs = as_rows(pass.saved("z")), dz = Tensor::like(zs);
+  const bool needs_dz = x.requires_grad() || up.requires_grad() || up_bias.requires_grad();
+  const auto derivative = [needs_dz](Backward& pass) {
+    const Tensor dy = as_rows(pass.output_grad());
     add_broadcast_grad(pass, 4, dy);
     if (pass.needs_grad(3)) gemm(transposed(dy), as_rows(pass.saved("h")), pass.input_grad(3));
-    add_broadcast_grad(pass, 2, gelu_backward(dy, pass.saved("down"), zs, dz));
-    linear_backward(pass, dz);
+    if (needs_dz) {
+      const Tensor zs = as_rows(pass.saved("z")), dz = Tensor::like(zs);
+      add_broadcast_grad(pass, 2, gelu_backward(dy, pass.saved("down"), zs, dz));
+      linear_backward(pass, dz);
+    }
     pass.add_grad(5, pass.output_grad());
   };
   return record("gelu_mlp", {x, up, up_bias, down, down_bias, residual}, y,
-                {{"x", x.value()}, {"weight", up.value()}, {"z", z}, {"h", h}, {"down", down.value()}},
+                {{"x", for_gradient_of(up, x.value())},
+                 {"weight", up.value()},
+                 {"z", needs_dz ? z : Tensor()},
+                 {"h", for_gradient_of(down, h)},
+                 {"down", down.value()}},
                 derivative);
 }
 

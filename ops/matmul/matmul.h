@@ -1,4 +1,5 @@
-// Matrix products. They accumulate in f32 (f64 for f64), never use TF32, and save both operands.
+// Matrix products. They accumulate in f32 (f64 for f64), never use TF32, and save an operand only
+// if the other needs a gradient.
 #pragma once
 
 #include "flashtape/autograd/var.h"

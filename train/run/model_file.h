@@ -7,8 +7,6 @@
 
 namespace ft::detail {
 
-constexpr std::string_view kOptimizerPrefix = "optimizer/";  // of the tensors that only a checkpoint has
-
 Safetensors contents_of(const SavedModel& saved);
 // Its errors do not name the file.
 SavedModel restore(const SafetensorsFile& file, const LoadOptions& options);
