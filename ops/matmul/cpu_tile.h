@@ -17,6 +17,14 @@ constexpr int kVectorBytes = 32;
 constexpr int kVectorBytes = 16;
 #endif
 
+// The tile is tuned for fused multiply-adds in AVX-512, AVX2 and NEON. Elsewhere, matrix products are
+// Eigen's.
+#if (defined(__AVX2__) && defined(__FMA__)) || defined(__aarch64__)
+constexpr bool kTileIsTuned = true;
+#else
+constexpr bool kTileIsTuned = false;
+#endif
+
 // x 2 vectors of accumulators: half of 32 registers, or three quarters of 16.
 #if defined(__AVX512F__) || defined(__aarch64__)
 constexpr int kBlockRows = 8;

@@ -42,6 +42,8 @@ struct Gemm {
   void cuda() const;
 };
 
+void multiply_with_eigen(const Gemm& g);
+
 // Whether the GPU should apply GELU inside the product. cuBLASLt's kernels for that are the faster way on
 // some cards and the slower on others, and some shapes have none. `time_both` gives the milliseconds inside
 // and apart, and is empty where timing is not possible.

@@ -1,5 +1,5 @@
-// Each thread computes its own tiles of c, so results repeat exactly. It packs a block of b into panels that
-// stay in the second-level cache, and runs a few rows of a at a time past all of them.
+// The tuned f32 product. Each thread computes its own tiles of c, so results repeat exactly. It packs a block
+// of b into panels that stay in the second-level cache, and runs a few rows of a at a time past all of them.
 #include <unistd.h>
 
 #include "flashtape/ops/activation/formulas.h"
@@ -160,13 +160,16 @@ void multiply_all(const Gemm& g) {
   });
 }
 
+bool tile_takes(const Gemm& g) { return kTileIsTuned && g.in == DType::f32; }
+
 }  // namespace
 
 Tensor Gemm::cpu_workspace() const {
+  if (!tile_takes(*this)) return {};
   const Cuts cuts(*this);
   return Tensor::empty({cuts.threads, cuts.workspace}, in);
 }
 
-void Gemm::cpu() const { in == DType::f64 ? multiply_all<double>(*this) : multiply_all<float>(*this); }
+void Gemm::cpu() const { tile_takes(*this) ? multiply_all<float>(*this) : multiply_with_eigen(*this); }
 
 }  // namespace ft::detail
