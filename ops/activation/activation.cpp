@@ -6,13 +6,18 @@
 namespace ft {
 namespace {
 
+// Mapped over x, the formula is the forward pass, and over x and dy, the backward pass.
+template <class Formula>
+Var elementwise(const char* op, const Var& x, Formula formula) {
+  require_floating(op, x.value());
+  return record(op, {x}, detail::map(formula, x.value()), {{"x", x.value()}}, [formula](Backward& pass) {
+    pass.add_grad(0, detail::map(formula, pass.saved("x"), pass.output_grad()));
+  });
+}
+
 template <template <class> class Function>
 Var activate(const char* op, const Var& x) {
-  using Formula = detail::Activation<Function>;
-  require_floating(op, x.value());
-  return record(op, {x}, detail::map(Formula(), x.value()), {{"x", x.value()}}, [](Backward& pass) {
-    pass.add_grad(0, detail::map(Formula(), pass.saved("x"), pass.output_grad()));
-  });
+  return elementwise(op, x, detail::Activation<Function>());
 }
 
 Tensor gate_of(const Tensor& x) { return x.slice(-1, 0, x.dim(-1) / 2); }
@@ -23,12 +28,23 @@ Tensor up_of(const Tensor& x) { return x.slice(-1, x.dim(-1) / 2, x.dim(-1)); }
 Var exp(const Var& x) { return activate<detail::Exp>("exp", x); }
 Var log(const Var& x) { return activate<detail::Log>("log", x); }
 Var sqrt(const Var& x) { return activate<detail::Sqrt>("sqrt", x); }
+Var abs(const Var& x) { return activate<detail::Abs>("abs", x); }
+Var sin(const Var& x) { return activate<detail::Sin>("sin", x); }
+Var cos(const Var& x) { return activate<detail::Cos>("cos", x); }
+Var pow(const Var& x, double exponent) { return elementwise("pow", x, detail::Power{exponent}); }
 Var tanh(const Var& x) { return activate<detail::Tanh>("tanh", x); }
 Var sigmoid(const Var& x) { return activate<detail::Sigmoid>("sigmoid", x); }
+Var log_sigmoid(const Var& x) { return activate<detail::LogSigmoid>("log_sigmoid", x); }
+Var relu_squared(const Var& x) { return activate<detail::ReluSquared>("relu_squared", x); }
 Var relu(const Var& x) { return activate<detail::Relu>("relu", x); }
 Var silu(const Var& x) { return activate<detail::Silu>("silu", x); }
 Var gelu(const Var& x) { return activate<detail::Gelu>("gelu", x); }
 Var gelu_erf(const Var& x) { return activate<detail::GeluErf>("gelu_erf", x); }
+
+Var clamp(const Var& x, double low, double high) {
+  require(low <= high, "clamp: expected low <= high, got ", low, " and ", high);
+  return elementwise("clamp", x, detail::Clamp{low, high});
+}
 
 Var swiglu(const Var& x) {
   require_floating("swiglu", x.value());

@@ -1,4 +1,4 @@
-// Activations. Each saves its input.
+// Activations, and other functions of one element. Each saves its input.
 #pragma once
 
 #include "flashtape/autograd/var.h"
@@ -8,9 +8,19 @@ namespace ft {
 Var exp(const Var& x);
 Var log(const Var& x);
 Var sqrt(const Var& x);
+Var abs(const Var& x);
+Var sin(const Var& x);
+Var cos(const Var& x);
+Var pow(const Var& x, double exponent);
+// Limits x to [low, high], either of which may be infinite. The gradient passes where x is in that range.
+Var clamp(const Var& x, double low, double high);
 Var tanh(const Var& x);
 Var sigmoid(const Var& x);
+// log(sigmoid(x)), which stays finite for large negative x.
+Var log_sigmoid(const Var& x);
 Var relu(const Var& x);
+// max(x, 0)^2.
+Var relu_squared(const Var& x);
 Var silu(const Var& x);
 // The tanh form, as in GPT-2.
 Var gelu(const Var& x);

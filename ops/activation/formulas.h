@@ -25,6 +25,24 @@ struct Sqrt {
 };
 
 template <class R>
+struct Abs {
+  FT_HOST_DEVICE static R value(R x) { return std::abs(x); }
+  FT_HOST_DEVICE static R slope(R x) { return x > 0 ? 1 : x < 0 ? -1 : 0; }
+};
+
+template <class R>
+struct Sin {
+  FT_HOST_DEVICE static R value(R x) { return std::sin(x); }
+  FT_HOST_DEVICE static R slope(R x) { return std::cos(x); }
+};
+
+template <class R>
+struct Cos {
+  FT_HOST_DEVICE static R value(R x) { return std::cos(x); }
+  FT_HOST_DEVICE static R slope(R x) { return -std::sin(x); }
+};
+
+template <class R>
 struct Tanh {
   FT_HOST_DEVICE static R value(R x) { return math::tanh(x); }
   FT_HOST_DEVICE static R slope(R x) { return 1 - value(x) * value(x); }
@@ -37,9 +55,21 @@ struct Sigmoid {
 };
 
 template <class R>
+struct LogSigmoid {
+  FT_HOST_DEVICE static R value(R x) { return math::min(x, R{0}) - std::log1p(math::exp(-std::abs(x))); }
+  FT_HOST_DEVICE static R slope(R x) { return math::sigmoid(-x); }
+};
+
+template <class R>
 struct Relu {
   FT_HOST_DEVICE static R value(R x) { return x < 0 ? 0 : x; }
   FT_HOST_DEVICE static R slope(R x) { return x > 0 ? 1 : 0; }
+};
+
+template <class R>
+struct ReluSquared {
+  FT_HOST_DEVICE static R value(R x) { return x < 0 ? 0 : x * x; }
+  FT_HOST_DEVICE static R slope(R x) { return x < 0 ? 0 : 2 * x; }
 };
 
 template <class R>
@@ -108,6 +138,32 @@ struct Activation {
   template <class R>
   FT_HOST_DEVICE R operator()(R x, R dy) const {
     return dy * Function<R>::slope(x);
+  }
+};
+
+struct Power {
+  double exponent;
+
+  template <class R>
+  FT_HOST_DEVICE R operator()(R x) const {
+    return std::pow(x, R(exponent));
+  }
+  template <class R>
+  FT_HOST_DEVICE R operator()(R x, R dy) const {
+    return exponent == 0 ? 0 : dy * R(exponent) * std::pow(x, R(exponent - 1));
+  }
+};
+
+struct Clamp {
+  double low, high;
+
+  template <class R>
+  FT_HOST_DEVICE R operator()(R x) const {
+    return x < R(low) ? R(low) : x > R(high) ? R(high) : x;
+  }
+  template <class R>
+  FT_HOST_DEVICE R operator()(R x, R dy) const {
+    return R(low) <= x && x <= R(high) ? dy : 0;
   }
 };
 

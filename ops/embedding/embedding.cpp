@@ -25,35 +25,44 @@ void ScatterRows::cpu() const {
   });
 }
 
+Tensor detail::gather_rows(const char* what, const Tensor& table, const Tensor& ids, int64_t count) {
+  const Tensor rows = dense(table);
+  Shape shape = ids.shape();
+  shape.push_back(table.dim(1));
+  Tensor y = Tensor::empty(shape, table.dtype(), table.device());
+  dispatch_floating(y.dtype(), [&]<class T>() {
+    for_each_row(y, GatherRows<T>{IndexCheck(what, count, y.device()), rows.data<T>(), ids.data<int32_t>(),
+                                  y.mutable_data<T>()});
+  });
+  IndexCheck::finish();
+  return y;
+}
+
+void detail::scatter_rows(const Tensor& rows, const Tensor& ids, const GradTarget& target) {
+  const Shape& size = target.tensor.shape();
+  const Device device = rows.device();
+  const bool direct = target.tensor.dtype() == accumulator_of(rows.dtype());
+  const Tensor sums = direct ? target.tensor : Tensor::empty(size, DType::f32, device);
+  if (!direct || !target.accumulate) sums.fill(0);
+  const Tensor spans = device == Device::cuda ? Tensor::zeros({size[0], 2}, DType::i32, device) : Tensor();
+  run(device, ScatterRows{ids, dense(rows).reshape({ids.numel(), size[1]}), sums, spans});
+  if (!direct) target.put(sums);
+}
+
+Var detail::take_rows(const char* op, const char* what, const Var& table, const Tensor& ids, int64_t count) {
+  const Tensor indices = ids.to(table.device()).contiguous();
+  return record(
+      op, {table}, gather_rows(what, table.value(), indices, count), {{"ids", indices}},
+      [](Backward& pass) { scatter_rows(pass.output_grad(), pass.saved("ids"), pass.input_grad(0)); });
+}
+
 Var embedding(const Var& table, const Tensor& ids, std::optional<int64_t> count) {
   require_floating("embedding", table.value());
   require(table.rank() == 2 && ids.dtype() == DType::i32 && ids.numel() < INT_MAX / 2,
           "embedding: expected a table [V, C] and under 2^30 i32 ids, got ", table.value(), " and ", ids);
   const int64_t used = count.value_or(table.dim(0));
   require(0 <= used && used <= table.dim(0), "embedding: ", used, " rows do not fit a table ", table.shape());
-  const Device device = table.device();
-  const Tensor rows = dense(table.value());
-  const Tensor indices = ids.to(device).contiguous();
-  Shape shape = ids.shape();
-  shape.push_back(table.dim(1));
-  const Tensor y = Tensor::empty(shape, table.dtype(), device);
-  dispatch_floating(y.dtype(), [&]<class T>() {
-    for_each_row(y, GatherRows<T>{IndexCheck("embedding: id", used, device), rows.data<T>(),
-                                  indices.data<int32_t>(), y.mutable_data<T>()});
-  });
-  IndexCheck::finish();
-
-  return record("embedding", {table}, y, {{"ids", indices}}, [device](Backward& pass) {
-    const Shape& size = pass.input_shape(0);
-    const Tensor dy = dense(pass.output_grad()).reshape({pass.saved("ids").numel(), size[1]});
-    const GradTarget target = pass.input_grad(0);
-    const bool direct = target.tensor.dtype() == accumulator_of(dy.dtype());
-    const Tensor dtable = direct ? target.tensor : Tensor::empty(size, DType::f32, device);
-    if (!direct || !target.accumulate) dtable.fill(0);
-    const Tensor spans = device == Device::cuda ? Tensor::zeros({size[0], 2}, DType::i32, device) : Tensor();
-    run(device, ScatterRows{pass.saved("ids"), dy, dtable, spans});
-    if (!direct) target.put(dtable);
-  });
+  return take_rows("embedding", "embedding: id", table, ids, used);
 }
 
 }  // namespace ft

@@ -18,8 +18,8 @@ __global__ void find_spans(const int32_t* ids, int count, int rows, int2* spans)
 
 // A block has 32 V columns of one row. Its warps take turns at 32 ids.
 template <class T, int V>
-__global__ void scatter_rows(const int32_t* ids, int count, const int2* spans, const T* dy, int width,
-                             int column_blocks, float* dtable) {
+__global__ void scatter_kernel(const int32_t* ids, int count, const int2* spans, const T* dy, int width,
+                               int column_blocks, float* dtable) {
   const int id = blockIdx.x / column_blocks;
   const int end = spans[id].y;
   if (end == 0) return;
@@ -55,8 +55,8 @@ void ScatterRows::cuda() const {
   gpu::launch(find_spans, gpu::threads_for(count), ids.data<int32_t>(), count, rows, span);
   gpu::dispatch_packed(dy.dtype(), width % 8 == 0, [&]<class T, int V>() {
     const int column_blocks = ceil_div(width, 32 * V);
-    gpu::launch(scatter_rows<T, V>, {int64_t{rows} * column_blocks, kWarps * 32}, ids.data<int32_t>(), count,
-                span, dy.data<T>(), width, column_blocks, dtable.mutable_data<float>());
+    gpu::launch(scatter_kernel<T, V>, {int64_t{rows} * column_blocks, kWarps * 32}, ids.data<int32_t>(),
+                count, span, dy.data<T>(), width, column_blocks, dtable.mutable_data<float>());
   });
 }
 

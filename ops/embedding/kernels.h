@@ -1,9 +1,18 @@
 #pragma once
 
+#include "flashtape/autograd/var.h"
 #include "flashtape/core/index_fault.h"
 #include "flashtape/core/rows.h"
 
 namespace ft::detail {
+
+// In these three, a table is [V, C], and `what` names an id that is not under `count` in the error. The first
+// two take contiguous ids on the table's device.
+Tensor gather_rows(const char* what, const Tensor& table, const Tensor& ids, int64_t count);
+// Puts each of `rows` [..., C] into the row of the target that its id names. The ids must have been checked.
+void scatter_rows(const Tensor& rows, const Tensor& ids, const GradTarget& target);
+// gather_rows as an op on the tape.
+Var take_rows(const char* op, const char* what, const Var& table, const Tensor& ids, int64_t count);
 
 template <class T>
 struct GatherRows {

@@ -47,7 +47,7 @@ struct CrossEntropyForward {
   }
 };
 
-// dlogits = (softmax - one hot) * dloss / count.
+// dlogits = (softmax - one hot) * the gradient of the row's loss.
 template <class T>
 struct CrossEntropyBackward {
   using Element = T;
@@ -55,14 +55,15 @@ struct CrossEntropyBackward {
   int classes;
   const T* logits;
   const int32_t* targets;
-  const R *log_sums, *count, *dloss;
+  const R *log_sums, *dlosses;
+  int64_t dloss_stride;  // 0 if all rows share one
   T* dlogits;
 
   template <class Row>
   FT_HOST_DEVICE void operator()(const Row& row) const {
     const int64_t at = row.index * row.width;
     logit_gradients(row, logits + at, dlogits + at, targets[row.index], classes, log_sums[row.index],
-                    *dloss / *count);
+                    dlosses[row.index * dloss_stride]);
   }
 };
 

@@ -43,6 +43,8 @@ class RowLosses {
     IndexCheck::finish();
   }
 
+  Tensor each() const { return terms_.select(1, 0).clone().reshape(ids.shape()); }
+
   // The mean, and what it was divided by, which is at least 1.
   std::pair<Tensor, Tensor> mean() const {
     const Tensor totals = sum_to(terms_, {2});
@@ -56,6 +58,19 @@ class RowLosses {
  private:
   Tensor terms_;
 };
+
+// `dlosses` has the gradient of each row's loss, or one for them all.
+void add_logit_gradients(Backward& pass, int classes, const Tensor& dlosses) {
+  const Tensor dx = Tensor::like(pass.saved("logits"));
+  dispatch_floating(dx.dtype(), [&]<class T>() {
+    using R = Real<T>;
+    for_each_row(
+        dx, CrossEntropyBackward<T>{classes, pass.saved("logits").data<T>(),
+                                    pass.saved("targets").data<int32_t>(), pass.saved("log_sums").data<R>(),
+                                    dlosses.data<R>(), dlosses.numel() > 1 ? 1 : 0, dx.mutable_data<T>()});
+  });
+  pass.add_grad(0, dx);
+}
 
 // Few enough rows to bound the memory, and enough that adding to the weight's gradient is a small part of the
 // work. The chunks are even, and whole tiles of the products.
@@ -73,19 +88,24 @@ Var cross_entropy(const Var& logits, const Tensor& targets, std::optional<int64_
   losses.add(x, 0, false);
   const auto [loss, count] = losses.mean();
   const auto derivative = [scored = losses.classes](Backward& pass) {
-    const Tensor dx = Tensor::like(pass.saved("logits"));
-    dispatch_floating(dx.dtype(), [&]<class T>() {
-      using R = Real<T>;
-      for_each_row(dx, CrossEntropyBackward<T>{
-                           scored, pass.saved("logits").data<T>(), pass.saved("targets").data<int32_t>(),
-                           pass.saved("log_sums").data<R>(), pass.saved("count").data<R>(),
-                           pass.output_grad().data<R>(), dx.mutable_data<T>()});
-    });
-    pass.add_grad(0, dx);
+    add_logit_gradients(pass, scored, map(Quotient(), pass.output_grad(), pass.saved("count")));
   };
   return record("cross_entropy", {logits}, loss,
                 {{"logits", x}, {"targets", losses.ids}, {"log_sums", losses.log_sums}, {"count", count}},
                 derivative);
+}
+
+Var cross_entropy_per_token(const Var& logits, const Tensor& targets, std::optional<int64_t> classes) {
+  constexpr const char* kOp = "cross_entropy_per_token";
+  require_floating(kOp, logits.value());
+  const RowLosses losses(kOp, logits.shape(), logits.value(), targets, classes);
+  const Tensor x = dense(logits.value());
+  losses.add(x, 0, false);
+  return record(kOp, {logits}, losses.each(),
+                {{"logits", x}, {"targets", losses.ids}, {"log_sums", losses.log_sums}},
+                [scored = losses.classes](Backward& pass) {
+                  add_logit_gradients(pass, scored, pass.output_grad().contiguous());
+                });
 }
 
 Var linear_cross_entropy(const Var& x, const Var& weight, const Tensor& targets,

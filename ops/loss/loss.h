@@ -1,4 +1,4 @@
-// Losses are scalars in f32 (f64 for f64 inputs).
+// Losses are in f32 (f64 for f64 inputs).
 #pragma once
 
 #include <optional>
@@ -11,6 +11,9 @@ namespace ft {
 // left out of the mean, which is 0 if all are. With `classes`, the columns from there on are padding: they
 // are not scored and get no gradient.
 Var cross_entropy(const Var& logits, const Tensor& targets, std::optional<int64_t> classes = {});
+
+// The same terms before their mean, shaped like the targets. A negative target gives 0.
+Var cross_entropy_per_token(const Var& logits, const Tensor& targets, std::optional<int64_t> classes = {});
 
 // cross_entropy(linear(x, weight), ...), a chunk of rows at a time, so that the logits never exist whole. On
 // a tape, each chunk's gradients are taken while its logits are at hand, and saved instead of x.

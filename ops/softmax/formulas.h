@@ -57,4 +57,53 @@ struct SoftmaxBackward {
   }
 };
 
+template <class T>
+struct LogSoftmaxForward {
+  using Element = T;
+  using R = Real<T>;
+  const T* x;
+  T* y;
+
+  template <class Row>
+  FT_HOST_DEVICE void operator()(const Row& row) const {
+    const int64_t at = row.index * row.width;
+    const RowStatistics<R> stats = row_statistics(row, x + at, {0, row.width});
+    const R log_l = std::log(stats.l);
+    row.map(
+        y + at, [=](int, R value) { return value - stats.m - log_l; }, x + at);
+  }
+};
+
+// dx = dy - exp(y) sum(dy).
+template <class T>
+struct LogSoftmaxBackward {
+  using Element = T;
+  using R = Real<T>;
+  const T *y, *dy;
+  T* dx;
+
+  template <class Row>
+  FT_HOST_DEVICE void operator()(const Row& row) const {
+    const int64_t at = row.index * row.width;
+    const R total = row.sum([](int, R d) { return d; }, dy + at);
+    row.map(
+        dx + at, [=](int, R log_p, R d) { return d - math::exp(log_p) * total; }, y + at, dy + at);
+  }
+};
+
+template <class T>
+struct LogSumExp {
+  using Element = T;
+  using R = Real<T>;
+  const T* x;
+  T* y;  // one for each row
+
+  template <class Row>
+  FT_HOST_DEVICE void operator()(const Row& row) const {
+    const RowStatistics<R> stats = row_statistics(row, x + row.index * row.width, {0, row.width});
+    if (row.leader())
+      y[row.index] = narrow<T>(stats.m == kInfinity<R> ? stats.m : stats.m + std::log(stats.l));
+  }
+};
+
 }  // namespace ft::detail

@@ -5,5 +5,8 @@ namespace ft::detail {
 
 FT_INSTANTIATE_FOR_GPU(Rows, SoftmaxForward);
 FT_INSTANTIATE_FOR_GPU(Rows, SoftmaxBackward);
+FT_INSTANTIATE_FOR_GPU(Rows, LogSoftmaxForward);
+FT_INSTANTIATE_FOR_GPU(Rows, LogSoftmaxBackward);
+FT_INSTANTIATE_FOR_GPU(Rows, LogSumExp);
 
 }  // namespace ft::detail

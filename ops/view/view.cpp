@@ -1,5 +1,7 @@
 #include "flashtape/ops/view/view.h"
 
+#include <numeric>
+
 #include "flashtape/autograd/tape.h"
 #include "flashtape/ops/reduce/sum.h"
 
@@ -42,6 +44,44 @@ Var broadcast_to(const Var& x, const Shape& shape) {
                 [](Backward& pass) { detail::add_broadcast_grad(pass, 0, pass.output_grad()); });
 }
 
+Var squeeze(const Var& x, int dim) {
+  require(x.dim(dim) == 1, "squeeze: dimension ", dim, " of ", x.shape(), " does not have size 1");
+  return reshape(x, x.shape().without(dim));
+}
+
+Var unsqueeze(const Var& x, int dim) {
+  require(-x.rank() - 1 <= dim && dim <= x.rank(), "unsqueeze: dimension ", dim,
+          " is out of range for shape ", x.shape());
+  Shape shape = x.shape();
+  shape.push_back(1);
+  for (int d = x.rank(); d > shape.axis(dim); --d) std::swap(shape[d], shape[d - 1]);
+  return reshape(x, shape);
+}
+
+std::vector<Var> split(const Var& x, const std::vector<int64_t>& sizes, int dim) {
+  const int64_t total = std::accumulate(sizes.begin(), sizes.end(), int64_t{0});
+  require(total == x.dim(dim), "split: the sizes add up to ", total, ", but dimension ", dim, " of ",
+          x.shape(), " has ", x.dim(dim));
+  std::vector<Var> parts;
+  for (int64_t begin = 0; const int64_t size : sizes) {
+    parts.push_back(slice(x, dim, begin, begin + size));
+    begin += size;
+  }
+  return parts;
+}
+
+// Without this, a list of one size would be taken for a number.
+std::vector<Var> split(const Var& x, std::initializer_list<int64_t> sizes, int dim) {
+  return split(x, std::vector(sizes), dim);
+}
+
+std::vector<Var> split(const Var& x, int64_t size, int dim) {
+  require(size >= 1, "split: the size must be positive, got ", size);
+  std::vector<int64_t> sizes(x.dim(dim) / size, size);
+  if (x.dim(dim) % size != 0 || sizes.empty()) sizes.push_back(x.dim(dim) % size);
+  return split(x, sizes, dim);
+}
+
 Var contiguous(const Var& x) {
   return x.value().is_contiguous() ? x : record("contiguous", {x}, x.value().clone(), {}, pass_through);
 }
@@ -72,6 +112,17 @@ Var concat(const std::vector<Var>& parts, int dim) {
       pass.add_grad(i, pass.output_grad().slice(dim, std::exchange(begin, end), end));
     }
   });
+}
+
+Var stack(const std::vector<Var>& parts, int dim) {
+  require(!parts.empty(), "stack: there is nothing to join");
+  std::vector<Var> layers;
+  for (const Var& part : parts) {
+    require(part.shape() == parts[0].shape(), "stack: shapes ", parts[0].shape(), " and ", part.shape(),
+            " differ");
+    layers.push_back(unsqueeze(part, dim));
+  }
+  return concat(layers, dim);
 }
 
 }  // namespace ft

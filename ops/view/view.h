@@ -14,9 +14,19 @@ Var transpose(const Var& x, int a, int b);
 // The range [begin, end) of one dimension.
 Var slice(const Var& x, int dim, int64_t begin, int64_t end);
 Var broadcast_to(const Var& x, const Shape& shape);
+// Removes a dimension, whose size must be 1.
+Var squeeze(const Var& x, int dim);
+// Adds a dimension of size 1, which is dimension `dim` of the result.
+Var unsqueeze(const Var& x, int dim);
+// Consecutive slices of `size` each, of which the last may be shorter; or of the given sizes, which cover x.
+std::vector<Var> split(const Var& x, int64_t size, int dim);
+std::vector<Var> split(const Var& x, std::initializer_list<int64_t> sizes, int dim);
+std::vector<Var> split(const Var& x, const std::vector<int64_t>& sizes, int dim);
 
 Var contiguous(const Var& x);
 Var cast(const Var& x, DType dtype);
 Var concat(const std::vector<Var>& parts, int dim);
+// Joins parts of one shape along a new dimension.
+Var stack(const std::vector<Var>& parts, int dim);
 
 }  // namespace ft

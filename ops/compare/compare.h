@@ -1,0 +1,31 @@
+// Comparisons, which give bool tensors and no gradient, and `where`, which chooses by one. They take every
+// dtype, and their shapes broadcast as in NumPy.
+#pragma once
+
+#include "flashtape/autograd/var.h"
+
+namespace ft {
+
+// A tensor or a number. Two tensors must share a dtype and a device, and a number takes those of the other
+// operand.
+struct Operand {
+  Operand(Var value) : var(std::move(value)), is_number(false) {}
+  Operand(Tensor value) : Operand(Var(std::move(value))) {}
+  Operand(double value) : number(value) {}
+
+  Var var;
+  double number = 0;
+  bool is_number = true;
+};
+
+Tensor operator<(const Operand& a, const Operand& b);
+Tensor operator<=(const Operand& a, const Operand& b);
+inline Tensor operator>(const Operand& a, const Operand& b) { return b < a; }
+inline Tensor operator>=(const Operand& a, const Operand& b) { return b <= a; }
+Tensor equal(const Operand& a, const Operand& b);
+Tensor not_equal(const Operand& a, const Operand& b);
+
+// `a` where the bool `condition` is true, and `b` elsewhere. Two numbers give f32. Saves the condition.
+Var where(const Tensor& condition, const Operand& a, const Operand& b);
+
+}  // namespace ft
