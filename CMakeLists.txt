@@ -42,7 +42,7 @@ flashtape_folder(models/tokenizer tokenizer.h)
 flashtape_folder(train trainer.h)
 flashtape_folder(train/data corpus.h dataset.h text_file.h token_file.h)
 flashtape_folder(train/inspect comparison.h measure.h op_log.h report.h step.h)
-flashtape_folder(train/optimizer optimizer.h)
+flashtape_folder(train/optimizer optimizer.h schedule.h)
 flashtape_folder(train/run run.h saved_model.h settings.h)
 
 # <flashtape/flashtape.h> leaves these two out, so that only programs that include them need CUDA's or Eigen's headers.

@@ -8,7 +8,6 @@
 #include "flashtape/autograd/tape.h"
 #include "flashtape/core/kernel.h"
 #include "flashtape/ops/arithmetic/arithmetic.h"
-#include "flashtape/train/optimizer/buckets.h"
 #include "flashtape/train/replay.h"
 #include "flashtape/train/stopwatch.h"
 
@@ -54,19 +53,15 @@ double counted_targets(const Batch& batch) {
 Tensor weighted_step(const Gpt& model, Optimizer& optimizer, std::span<const Batch> batches,
                      const std::vector<double>& shares, const Reading& reading) {
   const Group& group = optimizer.options().group;
-  std::optional<detail::GradientBuckets> buckets;
-  if (group.size() > 1) buckets.emplace(optimizer);
   Tensor total;
   for (size_t i = 0; i < batches.size(); ++i) {
     Tape tape;
-    if (buckets && i + 1 == batches.size())
-      tape.on_gradient([&](const Var& parameter) { buckets->complete(parameter); });
+    if (i + 1 == batches.size()) optimizer.sum_gradients_during(tape);
     Var loss = model.loss(batches[i].inputs, batches[i].targets, reading);
     if (shares[i] != 1) loss = loss * shares[i];
     tape.backward(loss);
     total = i > 0 ? (Var(total) + loss.value()).value() : loss.value();
   }
-  if (buckets) buckets->finish();
   group.all_reduce(total).wait();
   optimizer.step();
   return total;

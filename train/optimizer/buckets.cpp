@@ -12,6 +12,7 @@ GradientBuckets::GradientBuckets(const Optimizer& optimizer)
                           shards.size() > 2 ? static_cast<int>(shard) : -1, 0});
   }
   for (const Parameters::Entry& entry : parameters_.entries()) {
+    if (entry.frozen()) continue;
     auto bucket = std::ranges::upper_bound(buckets_, entry.offset, {}, &Bucket::end);
     for (; bucket != buckets_.end() && bucket->begin < entry.offset + entry.master.numel(); ++bucket) {
       ++bucket->waiting;
@@ -36,7 +37,6 @@ void GradientBuckets::complete(const Var& parameter) {
 }
 
 void GradientBuckets::finish() {
-  for (const Parameters::Entry& entry : parameters_.entries()) entry.var.grad();
   for (Bucket& bucket : buckets_) {
     if (!bucket.started) start(bucket);
   }

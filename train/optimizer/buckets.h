@@ -14,7 +14,7 @@ class GradientBuckets {
 
   // For Tape::on_gradient.
   void complete(const Var& parameter);
-  // Starts what is left, and waits for all.
+  // Starts what is left, and waits for all. Gradients that nothing contributed to must have been zeroed.
   void finish();
 
  private:

@@ -1,7 +1,8 @@
+// The optimiser's kernels. T is the type of the values that ops read, and R that of master copies and state.
 #pragma once
 
 #include "flashtape/ops/reduce/sum.h"
-#include "flashtape/train/optimizer/optimizer.h"
+#include "flashtape/train/optimizer/rules.h"
 
 namespace ft::detail {
 
@@ -14,60 +15,111 @@ struct SquareTerm {
   FT_HOST_DEVICE Real<T> operator()(int64_t /*row*/, Real<T> x, Real<T> /*same*/) const { return x * x; }
 };
 
-// What all the elements of one step share.
+// Of one of the flat buffers: [1, 1, 1].
+Tensor squared_norm(const Tensor& flat);
+
 template <class R>
 struct StepFactors {
-  R norm;      // of the gradients
-  R clipping;  // what they are multiplied by
+  static constexpr int kCount = 3, kNorm = 0, kLearningRate = 2;  // as elements of a tensor
+  R norm;                                                         // of the gradients
+  R clipping;                                                     // what they are multiplied by
   R learning_rate;
-  R step_size;            // the learning rate, with the mean's bias correction
-  R variance_correction;  // 1 / (1 - beta2^t)
-  R decay;                // what is left of a matrix weight
+
+  FT_HOST_DEVICE bool skips() const { return !(norm < kInfinity<R>); }
 };
 
 // One item.
 template <class R>
 struct StartStep {
-  double clip, beta1, beta2, weight_decay;
-  const R *squared_norm, *learning_rate;
-  int32_t* steps;
+  double clip;
+  const R* squared_norm;
+  int32_t *steps, *skipped_steps;
   StepFactors<R>* factors;
 
   FT_HOST_DEVICE void operator()(int64_t /*only*/) const {
-    const R norm = std::sqrt(*squared_norm);
-    const double t = norm < kInfinity<R> ? ++*steps : 1;
-    *factors = {norm,
-                clip > 0 ? math::min(R{1}, R(clip) / (norm + R(1e-6))) : 1,
-                *learning_rate,
-                R(*learning_rate / (1 - std::pow(beta1, t))),
-                R(1 / (1 - std::pow(beta2, t))),
-                R(1 - *learning_rate * weight_decay)};
+    factors->norm = std::sqrt(*squared_norm);
+    factors->clipping = clip > 0 ? math::min(R{1}, R(clip) / (factors->norm + R(1e-6))) : 1;
+    ++*(factors->skips() ? skipped_steps : steps);
   }
 };
 
-// T is the type of the values that ops read.
+// What all the elements of one span share in a step.
+template <class R>
+struct SpanFactors {
+  StepFactors<R> step;
+  R rate;                 // with AdamW's bias correction of the mean
+  R variance_correction;  // AdamW's 1 / (1 - beta2^t)
+  R decay;                // what is left of a weight
+};
+
+// One item. Rules with no bias correction leave the betas at 0.
+template <class R>
+struct StartSpan {
+  double rate_scale, weight_decay, beta1, beta2;
+  const StepFactors<R>* step;
+  const int32_t* steps;
+  SpanFactors<R>* factors;
+
+  FT_HOST_DEVICE void operator()(int64_t /*only*/) const {
+    const double rate = step->learning_rate * rate_scale, t = math::max(*steps, 1);
+    *factors = {*step, R(rate / (1 - std::pow(beta1, t))), R(1 / (1 - std::pow(beta2, t))),
+                R(1 - rate * weight_decay)};
+  }
+};
+
+// A span as its rule's kernel sees it.
+template <class T>
+struct SpanView {
+  using R = Real<T>;
+  const SpanFactors<R>* factors;
+  const R* grad;
+  R* master;
+  T* value;
+
+  FT_HOST_DEVICE void set_weight(int64_t i, R weight) const {
+    master[i] = weight;
+    if constexpr (!std::is_same_v<T, R>) value[i] = narrow<T>(weight);
+  }
+};
+
+// Calls use<T>(view) after it has queued the kernel that works out the span's factors.
+template <class Use>
+void with_span_view(const Span& span, const StepScalars& step, double beta1, double beta2, const Use& use) {
+  dispatch_floating(span.value.dtype(), [&]<class T>() {
+    using R = Real<T>;
+    const Tensor memory =
+        Tensor::empty({sizeof(SpanFactors<R>) / sizeof(R)}, dtype_of<R>(), span.value.device());
+    auto* factors = static_cast<SpanFactors<R>*>(memory.mutable_raw());
+    const StartSpan<R> start{span.rate_scale,
+                             span.weight_decay,
+                             beta1,
+                             beta2,
+                             static_cast<const StepFactors<R>*>(step.factors.raw()),
+                             step.steps.data<int32_t>(),
+                             factors};
+    run_as<T>(memory.device(), Each<StartSpan<R>>{1, start});
+    use(SpanView<T>{factors, span.grad.data<R>(), span.master.mutable_data<R>(),
+                    span.value.mutable_data<T>()});
+  });
+}
+
 template <class T>
 struct AdamWUpdate {
   using R = Real<T>;
+  SpanView<T> span;
   R beta1, beta2, epsilon;
-  int64_t matrix_elements;
-  const StepFactors<R>* factors;
-  const R* grad;
-  R *master, *mean, *variance;
-  T* value;
+  R *mean, *variance;
 
   FT_HOST_DEVICE void operator()(int64_t i) const {
-    const StepFactors<R> f = *factors;
-    const R g = grad[i] * f.clipping;
+    const SpanFactors<R> f = *span.factors;
+    const R g = span.grad[i] * f.step.clipping;
     const R m = beta1 * mean[i] + (1 - beta1) * g;
     const R v = beta2 * variance[i] + (1 - beta2) * g * g;
-    const R w = master[i] * (i < matrix_elements ? f.decay : 1) -
-                f.step_size * m / (std::sqrt(v * f.variance_correction) + epsilon);
-    if (!(f.norm < kInfinity<R>)) return;
+    const R w = span.master[i] * f.decay - f.rate * m / (std::sqrt(v * f.variance_correction) + epsilon);
+    if (f.step.skips()) return;
     mean[i] = m;
     variance[i] = v;
-    master[i] = w;
-    if constexpr (!std::is_same_v<T, R>) value[i] = narrow<T>(w);
+    span.set_weight(i, w);
   }
 };
 
@@ -75,36 +127,49 @@ struct AdamWUpdate {
 template <class T>
 struct MuonMomentum {
   using R = Real<T>;
+  SpanView<T> span;
   R momentum;
-  const StepFactors<R>* factors;
-  const R* grad;
   R* mean;
   T* direction;
 
   FT_HOST_DEVICE void operator()(int64_t i) const {
-    const R g = grad[i] * factors->clipping, m = momentum * mean[i] + (1 - momentum) * g;
+    const R g = span.grad[i] * span.factors->step.clipping, m = momentum * mean[i] + (1 - momentum) * g;
     direction[i] = narrow<T>(momentum * m + (1 - momentum) * g);
-    if (factors->norm < kInfinity<R>) mean[i] = m;
+    if (!span.factors->step.skips()) mean[i] = m;
   }
 };
 
 template <class T>
 struct MuonUpdate {
   using R = Real<T>;
+  SpanView<T> span;
   R scale;
-  const StepFactors<R>* factors;
   const T* direction;
-  R* master;
-  T* value;
 
   FT_HOST_DEVICE void operator()(int64_t i) const {
-    if (!(factors->norm < kInfinity<R>)) return;
-    master[i] = master[i] * factors->decay - factors->learning_rate * scale * widen(direction[i]);
-    if constexpr (!std::is_same_v<T, R>) value[i] = narrow<T>(master[i]);
+    const SpanFactors<R> f = *span.factors;
+    if (!f.step.skips()) span.set_weight(i, span.master[i] * f.decay - f.rate * scale * widen(direction[i]));
   }
 };
 
-// Of one of the flat buffers: [1, 1, 1].
-Tensor squared_norm(const Tensor& flat);
+template <class T>
+struct SgdUpdate {
+  using R = Real<T>;
+  SpanView<T> span;
+  R momentum;
+  bool nesterov;
+  R* velocity;  // null with no momentum
+
+  FT_HOST_DEVICE void operator()(int64_t i) const {
+    const SpanFactors<R> f = *span.factors;
+    if (f.step.skips()) return;
+    R direction = span.grad[i] * f.step.clipping;
+    if (velocity != nullptr) {
+      velocity[i] = momentum * velocity[i] + direction;
+      direction = nesterov ? direction + momentum * velocity[i] : velocity[i];
+    }
+    span.set_weight(i, span.master[i] * f.decay - f.rate * direction);
+  }
+};
 
 }  // namespace ft::detail

@@ -1,223 +1,299 @@
+// Cuts the flat buffers into spans that are updated alike, and gives each to its rule.
 #include "flashtape/train/optimizer/optimizer.h"
 
+#include <atomic>
+#include <iostream>
+
 #include "flashtape/autograd/observer.h"
-#include "flashtape/ops/activation/activation.h"
-#include "flashtape/ops/arithmetic/arithmetic.h"
-#include "flashtape/ops/matmul/gemm.h"
-#include "flashtape/ops/reduce/reduce.h"
-#include "flashtape/ops/view/view.h"
+#include "flashtape/core/gpu.h"
+#include "flashtape/train/optimizer/buckets.h"
 #include "flashtape/train/optimizer/formulas.h"
+#include "flashtape/train/optimizer/shards.h"
 
 namespace ft {
 
 using namespace detail;
 
+namespace detail {
+
+// How one parameter is updated.
+struct Assignment {
+  Parameters::Entry entry;
+  const ParameterGroup* group;  // or null
+  UpdateRule rule;
+  double weight_decay;
+
+  bool needs_whole_matrix() const { return std::holds_alternative<MuonRule>(rule); }
+  bool shares_span_with(const Assignment& other) const {
+    return group == other.group && rule.index() == other.rule.index() && weight_decay == other.weight_decay &&
+           !needs_whole_matrix();
+  }
+  std::vector<std::string> state_names() const {
+    return std::visit([](const auto& settings) { return detail::state_names(settings); }, rule);
+  }
+};
+
+}  // namespace detail
+
 namespace {
 
-// The matrix with the same singular vectors, and singular values near 1. From a norm of at most 1, each of
-// five Newton-Schulz steps maps a singular value s to a s + b s^3 + c s^5, with Jordan's coefficients.
-Tensor orthogonalised(const Tensor& matrix) {
-  constexpr double kA = 3.4445, kB = -4.7750, kC = 2.0315;
-  const bool tall = matrix.dim(0) > matrix.dim(1);
-  const Var wide = cast(matrix, accumulator_of(matrix.dtype()));
-  Tensor x = (wide / (sqrt(sum(wide * wide)) + 1e-20)).value().to(matrix.dtype());
-  const int64_t size = std::min(x.dim(0), x.dim(1));
-  for (int step = 0; step < 5; ++step) {
-    const Tensor gram = Tensor::empty({size, size}, x.dtype(), x.device());
-    gemm(tall ? x.transpose(0, 1) : x, tall ? x : x.transpose(0, 1), {gram});
-    const Tensor polynomial = (Var(gram) * kB).value(), next = (Var(x) * kA).value();
-    gemm(gram, gram, {polynomial, true}, {.scale = kC});
-    gemm(tall ? x : polynomial, tall ? polynomial : x, {next, true});
-    x = next;
+void check_options(const OptimizerOptions& options, const Parameters& parameters) {
+  check(AdamWRule{options.beta1, options.beta2, options.epsilon});
+  check(MuonRule{options.muon_momentum, options.muon_scale});
+  require(options.weight_decay >= 0, "optimizer: the weight decay cannot be negative, got ",
+          options.weight_decay);
+  require(options.clip >= 0, "optimizer: the clipping norm cannot be negative, got ", options.clip);
+  for (const ParameterGroup& group : options.parameter_groups) {
+    group.parameters.require_match(parameters.entries());
+    if (group.rule) std::visit([](const auto& settings) { check(settings); }, *group.rule);
+    require(group.rate_scale >= 0 && std::isfinite(group.rate_scale) && group.weight_decay.value_or(0) >= 0,
+            "optimizer: a group's rate scale and weight decay must be 0 or more");
   }
-  return x;
+  require(
+      parameters.entries().empty() || !std::ranges::all_of(parameters.entries(), &Parameters::Entry::frozen),
+      "optimizer: every parameter is frozen, so there is nothing to train");
 }
 
-// Evenly, but that Muon needs its matrices whole.
-std::vector<int64_t> cut_shards(const Parameters& parameters, int shards, int64_t muon_end) {
-  std::vector<int64_t> starts;
-  for (int shard = 0; shard <= shards; ++shard) {
-    int64_t start = parameters.flat().master.numel() / 128 * shard / shards * 128;
-    for (const Parameters::Entry& entry : parameters.entries()) {
-      const int64_t into = start - entry.offset, size = round_up(entry.master.numel(), 128);
-      if (entry.offset < muon_end && 0 < into && into < size)
-        start = entry.offset + (2 * into < size ? 0 : size);
-    }
-    starts.push_back(start);
+Assignment assign(const Parameters::Entry& entry, const OptimizerOptions& options) {
+  Assignment result{entry, nullptr, AdamWRule{options.beta1, options.beta2, options.epsilon},
+                    entry.kind == Parameters::Kind::vector ? 0 : options.weight_decay};
+  if (options.muon && entry.kind == Parameters::Kind::linear)
+    result.rule = MuonRule{options.muon_momentum, options.muon_scale};
+  for (const ParameterGroup& group : options.parameter_groups) {
+    if (!group.parameters(entry)) continue;
+    result = {entry, &group, group.rule.value_or(result.rule),
+              group.weight_decay.value_or(result.weight_decay)};
+    break;
   }
-  return starts;
+  require(!result.needs_whole_matrix() || entry.master.rank() == 2,
+          "optimizer: Muon takes only matrices, and '", entry.name, "' is ", entry.master.shape());
+  return result;
+}
+
+// For the parameters that train, in the order of the flat buffers.
+std::vector<Assignment> assign_all(const Parameters& parameters, const OptimizerOptions& options) {
+  std::vector<Assignment> all;
+  for (const Parameters::Entry& entry : parameters.entries()) {
+    if (!entry.frozen()) all.push_back(assign(entry, options));
+  }
+  std::ranges::stable_sort(all, {}, [](const Assignment& a) { return a.entry.offset; });
+  return all;
+}
+
+std::vector<FlatRange> whole_matrices(const std::vector<Assignment>& assignments) {
+  std::vector<FlatRange> ranges;
+  for (const Assignment& assignment : assignments) {
+    if (assignment.needs_whole_matrix()) ranges.push_back(FlatRange::padded(assignment.entry));
+  }
+  return ranges;
+}
+
+Tensor zeroed_state(const Shape& shape, DType dtype, Device device) {
+  Tensor result = Tensor::empty(shape, dtype, device, Role::optimizer);
+  result.fill(0);
+  return result;
+}
+
+// A count that a kernel raises, and that the host can read without waiting for the device.
+std::shared_ptr<int32_t> make_counter(Device device) {
+  if (device == Device::cpu || dry_run()) return std::make_shared<int32_t>(0);
+  const std::shared_ptr<void> memory = gpu::allocate_pinned(sizeof(int32_t));
+  return {memory, new (memory.get()) int32_t{0}};
 }
 
 }  // namespace
 
-Optimizer::Optimizer(const Parameters& parameters, const OptimizerOptions& options)
-    : parameters_(parameters),
-      options_(options),
-      muon_end_(options.muon ? parameters.flat().linear_elements : 0) {
-  starts_ = cut_shards(parameters, options.shard ? options.group.size() : 1, muon_end_);
-  begin_ = starts_[options.shard ? options.group.rank() : 0];
-  end_ = starts_[options.shard ? options.group.rank() + 1 : 1];
-  adamw_begin_ = std::clamp(muon_end_, begin_, end_);
-  require(0 <= options.muon_momentum && options.muon_momentum < 1 && options.muon_scale >= 0,
-          "optimizer: Muon needs a momentum in [0, 1) and a scale of 0 or more");
-  require(0 <= options.beta1 && options.beta1 < 1 && 0 <= options.beta2 && options.beta2 < 1,
-          "optimizer: the betas must be in [0, 1), got ", options.beta1, " and ", options.beta2);
-  require(options.epsilon > 0, "optimizer: epsilon must be positive, got ", options.epsilon);
-  require(options.weight_decay >= 0, "optimizer: the weight decay cannot be negative, got ",
-          options.weight_decay);
-  require(options.clip >= 0, "optimizer: the clipping norm cannot be negative, got ", options.clip);
-  const Tensor& master = parameters_.flat().master;
-  const auto zeros = [&](const Shape& shape, DType dtype) {
-    Tensor result = Tensor::empty(shape, dtype, master.device(), Role::optimizer);
-    result.fill(0);
-    return result;
+struct Optimizer::State {
+  // This rank's part of a run of parameters that are updated alike.
+  struct OwnSpan {
+    FlatRange range;
+    UpdateRule rule;
+    Span tensors;
   };
-  mean_ = zeros({end_ - begin_}, master.dtype());
-  variance_ = zeros({end_ - adamw_begin_}, master.dtype());
-  learning_rate_ = zeros({}, master.dtype());
-  steps_ = zeros({}, DType::i32);
-  factors_ = zeros({sizeof(StepFactors<float>) / sizeof(float)}, master.dtype());
+
+  State(const Parameters& all, OptimizerOptions given);
+  void add_span(const Assignment& first, FlatRange range);
+  Tensor own_state(const Parameters::Entry& entry, size_t index) const;
+  void start_step();
+  void report_skips();
+
+  Parameters parameters;
+  OptimizerOptions options;
+  Parameters::Flat flat;
+  std::vector<Assignment> assignments;
+  Shards shards;
+  std::vector<OwnSpan> spans;
+  StepScalars scalars;
+  std::shared_ptr<int32_t> skipped_steps;
+  int reported_skips = 0;
+  std::optional<GradientBuckets> buckets;  // while the ranks are summing their gradients
+};
+
+Optimizer::State::State(const Parameters& all, OptimizerOptions given)
+    : parameters(all),
+      options(std::move(given)),
+      flat(parameters.flat()),
+      assignments(assign_all(parameters, options)),
+      shards(options.shard ? options.group : Group(), flat.master.numel(), whole_matrices(assignments)),
+      skipped_steps(make_counter(parameters.device())) {
+  for (auto first = assignments.begin(); first != assignments.end();) {
+    const auto end = std::find_if(first + 1, assignments.end(),
+                                  [&](const Assignment& next) { return !first->shares_span_with(next); });
+    add_span(*first,
+             FlatRange{first->entry.offset, FlatRange::of((end - 1)->entry).end}.within(shards.own()));
+    first = end;
+  }
+  scalars = {zeroed_state({StepFactors<float>::kCount}, flat.master.dtype(), parameters.device()),
+             zeroed_state({}, DType::i32, parameters.device())};
+}
+
+void Optimizer::State::add_span(const Assignment& first, FlatRange range) {
+  if (range.size() == 0) return;
+  const Shape shape = first.needs_whole_matrix() ? first.entry.master.shape() : Shape{range.size()};
+  Span span{range.in(flat.master).reshape(shape),
+            range.in(flat.value).reshape(shape),
+            range.in(flat.grad).reshape(shape),
+            {},
+            first.group != nullptr ? first.group->rate_scale : 1,
+            first.weight_decay};
+  while (span.state.size() < first.state_names().size())
+    span.state.push_back(zeroed_state({range.size()}, flat.master.dtype(), parameters.device()));
+  spans.push_back({range, first.rule, span});
+}
+
+// The piece that this rank holds of one of a parameter's states. It may be empty.
+Tensor Optimizer::State::own_state(const Parameters::Entry& entry, size_t index) const {
+  for (const OwnSpan& span : spans) {
+    const FlatRange piece = FlatRange::of(entry).within(span.range);
+    if (piece.size() > 0) return piece.in(span.tensors.state[index], span.range.begin);
+  }
+  return Tensor::empty({0}, flat.master.dtype());
+}
+
+// Finds the norm of all gradients, and from it their clipping, or that the step is skipped.
+void Optimizer::State::start_step() {
+  const Tensor squares = squared_norm(shards.own().in(flat.grad));
+  shards.group().all_reduce(squares).wait();
+  dispatch_floating(squares.dtype(), [&]<class T>() {
+    using R = Real<T>;
+    const StartStep<R> start{options.clip, squares.data<R>(), scalars.steps.mutable_data<int32_t>(),
+                             skipped_steps.get(),
+                             static_cast<StepFactors<R>*>(scalars.factors.mutable_raw())};
+    run_as<R>(parameters.device(), Each<StartStep<R>>{1, start});
+  });
+}
+
+void Optimizer::State::report_skips() {
+  const int skipped = std::atomic_ref(*skipped_steps).load(), before = std::exchange(reported_skips, skipped);
+  if (skipped == before) return;
+  if (options.on_skip) return options.on_skip(skipped);
+  if (before > 0 && std::to_string(skipped).size() == std::to_string(before).size()) return;
+  std::cerr << "flashtape: the optimiser has skipped " << skipped << (skipped == 1 ? " step" : " steps")
+            << ", because the gradients were not finite. ft::NanCheck names the op that makes a NaN.\n";
+}
+
+Optimizer::Optimizer(const Parameters& parameters, const OptimizerOptions& options) {
+  check_options(options, parameters);
+  state_ = std::make_shared<State>(parameters, options);
   set_learning_rate(options.learning_rate);
 }
 
 void Optimizer::set_learning_rate(double rate) {
   require(rate >= 0 && std::isfinite(rate), "optimizer: the learning rate must be 0 or more, got ", rate);
-  learning_rate_.fill(rate);
+  state_->scalars.factors.select(0, StepFactors<float>::kLearningRate).fill(rate);
 }
 
-double Optimizer::gradient_norm() const { return factors_.select(0, 0).item(); }
-int Optimizer::steps() const { return static_cast<int>(steps_.item()); }
+void Optimizer::sum_gradients_during(Tape& tape) {
+  if (options().group.size() == 1) return;
+  state_->buckets.emplace(*this);
+  tape.on_gradient([state = state_](const Var& parameter) {
+    if (state->buckets) state->buckets->complete(parameter);
+  });
+}
 
-// A buffer that starts at `first` in the flat ones, from the part of it that each rank has.
-Tensor Optimizer::gathered(const Tensor& own, int64_t first) const {
-  const Group& group = options_.group;
-  if (starts_.size() == 2) return own;
-  Tensor whole = group.rank() == 0 ? Tensor::empty({starts_.back() - first}, own.dtype()) : Tensor();
-  for (int rank = 0; rank < group.size(); ++rank) {
-    const int64_t begin = std::max(first, starts_[rank]), end = std::max(first, starts_[rank + 1]);
-    const Tensor part =
-        rank == group.rank() ? own.to(Device::cpu) : Tensor::empty({end - begin}, own.dtype());
-    group.broadcast(part, rank).wait();
-    if (whole.defined()) whole.slice(0, begin - first, end - first).copy_from(part);
+void Optimizer::step() {
+  State& s = *state_;
+  require(s.parameters.flat().master.storage() == s.flat.master.storage(),
+          "optimizer: parameters were frozen or unfrozen after it was made; make a new optimiser");
+  for (const Assignment& assignment : s.assignments) assignment.entry.var.grad();  // zeroes any that is stale
+  if (s.options.group.size() > 1) {
+    (s.buckets ? *s.buckets : s.buckets.emplace(*this)).finish();
+    s.buckets.reset();
   }
-  return whole;
+  s.start_step();
+  for (const State::OwnSpan& span : s.spans)
+    std::visit([&](const auto& rule) { update(rule, span.tensors, s.scalars); }, span.rule);
+  s.shards.share_weights(s.flat);
+  s.parameters.zero_grad();
+  s.report_skips();
+
+  if (!Observer::any()) return;
+  std::vector<Tensor> written{s.flat.master};
+  for (const State::OwnSpan& span : s.spans)
+    written.insert(written.end(), span.tensors.state.begin(), span.tensors.state.end());
+  OpEvent event{.op = "optimizer",
+                .backward = false,
+                .on_tape = true,
+                .read = written,
+                .written = written,
+                .in_place = true};
+  event.read.push_back(s.flat.grad);
+  Observer::notify(std::move(event));
+}
+
+double Optimizer::gradient_norm() const {
+  return state_->scalars.factors.select(0, StepFactors<float>::kNorm).item();
+}
+int Optimizer::steps() const { return static_cast<int>(state_->scalars.steps.item()); }
+const Parameters& Optimizer::parameters() const { return state_->parameters; }
+const OptimizerOptions& Optimizer::options() const { return state_->options; }
+const std::vector<int64_t>& Optimizer::shard_starts() const { return state_->shards.starts(); }
+
+int Optimizer::skipped_steps() const {
+  synchronize(parameters().device());
+  return *state_->skipped_steps;
 }
 
 std::map<std::string, Tensor> Optimizer::state() const {
-  const Tensor mean = gathered(mean_, 0), variance = gathered(variance_, muon_end_);
-  if (!mean.defined()) return {};
-  std::map<std::string, Tensor> named{{"steps", steps_}};
-  for (const Parameters::Entry& entry : parameters_.entries()) {
-    named["mean/" + entry.name] = Parameters::part_of(mean, entry);
-    if (entry.offset >= muon_end_)
-      named["variance/" + entry.name] = Parameters::part_of(variance, entry, muon_end_);
+  const State& s = *state_;
+  const bool receives = s.shards.group().rank() == 0;
+  std::map<std::string, Tensor> named;
+  if (receives) named["steps"] = s.scalars.steps;
+  for (const Assignment& assignment : s.assignments) {
+    const Parameters::Entry& entry = assignment.entry;
+    for (size_t index = 0; const std::string& name : assignment.state_names()) {
+      const Tensor whole = s.shards.gather(FlatRange::of(entry), s.own_state(entry, index++));
+      if (receives) named[name + "/" + entry.name] = whole.reshape(entry.master.shape());
+    }
   }
   return named;
 }
 
 void Optimizer::load_state(const std::function<void(const std::string&, const Tensor&)>& read) {
-  read("steps", steps_);
-  for (const Parameters::Entry& entry : parameters_.entries()) {
-    const auto load = [&](const char* prefix, const Tensor& buffer, int64_t first) {
-      const int64_t begin = std::max(first, entry.offset),
-                    end = std::min(end_, entry.offset + entry.master.numel());
-      if (begin >= end) return;
-      if (end - begin == entry.master.numel())
-        return read(prefix + entry.name, Parameters::part_of(buffer, entry, first));
-      const Tensor whole = Tensor::empty(entry.master.shape(), buffer.dtype());  // a shard ends within it
-      read(prefix + entry.name, whole);
-      buffer.slice(0, begin - first, end - first)
-          .copy_from(whole.reshape({-1}).slice(0, begin - entry.offset, end - entry.offset));
-    };
-    load("mean/", mean_, begin_);
-    load("variance/", variance_, adamw_begin_);
+  const State& s = *state_;
+  read("steps", s.scalars.steps);
+  for (const Assignment& assignment : s.assignments) {
+    const Parameters::Entry& entry = assignment.entry;
+    const FlatRange own = FlatRange::of(entry).within(s.shards.own());
+    if (own.size() == 0) continue;
+    for (size_t index = 0; const std::string& name : assignment.state_names()) {
+      const Tensor piece = s.own_state(entry, index++);
+      const bool is_whole = own.size() == entry.master.numel();  // If not, a shard ends within the parameter.
+      const Tensor whole = is_whole ? piece : Tensor::empty({entry.master.numel()}, piece.dtype());
+      read(name + "/" + entry.name, whole.reshape(entry.master.shape()));
+      if (!is_whole) piece.copy_from(own.in(whole, entry.offset));
+    }
   }
 }
 
-// Summed as rows of 128, which the flat buffers are whole multiples of, so that the GPU reads them wide.
+// Summed as rows, which the flat buffers are whole multiples of, so that the GPU reads them wide.
 Tensor detail::squared_norm(const Tensor& flat) {
   Tensor squares;
   dispatch_floating(flat.dtype(), [&]<class T>() {
-    squares =
-        sum_terms(flat.device(), 1, flat.numel() / 128, 128, SquareTerm<Real<T>>{{flat.data<Real<T>>()}});
+    squares = sum_terms(flat.device(), 1, flat.numel() / Parameters::kAlignment, Parameters::kAlignment,
+                        SquareTerm<Real<T>>{{flat.data<Real<T>>()}});
   });
   return sum_to(squares, {1, 1, 1});
-}
-
-template <class T>
-void Optimizer::adamw_step() {
-  using R = Real<T>;
-  const Parameters::Flat& flat = parameters_.flat();
-  const AdamWUpdate<T> update{.beta1 = R(options_.beta1),
-                              .beta2 = R(options_.beta2),
-                              .epsilon = R(options_.epsilon),
-                              .matrix_elements = flat.matrix_elements - adamw_begin_,
-                              .factors = static_cast<const StepFactors<R>*>(factors_.raw()),
-                              .grad = flat.grad.data<R>() + adamw_begin_,
-                              .master = flat.master.mutable_data<R>() + adamw_begin_,
-                              .mean = mean_.mutable_data<R>() + (adamw_begin_ - begin_),
-                              .variance = variance_.mutable_data<R>(),
-                              .value = flat.value.mutable_data<T>() + adamw_begin_};
-  run_as<T>(parameters_.device(), Each<AdamWUpdate<T>>{variance_.numel(), update});
-}
-
-// An orthogonal matrix's elements have a root mean square of 1 / sqrt(its longer side).
-template <class T>
-void Optimizer::muon_step(const Parameters::Entry& entry) {
-  using R = Real<T>;
-  const auto* factors = static_cast<const StepFactors<R>*>(factors_.raw());
-  Tensor direction = Tensor::like(entry.var.value());
-  const MuonMomentum<T> momentum{R(options_.muon_momentum), factors, entry.var.grad().data<R>(),
-                                 mean_.mutable_data<R>() + (entry.offset - begin_),
-                                 direction.mutable_data<T>()};
-  run_as<T>(direction.device(), Each<MuonMomentum<T>>{direction.numel(), momentum});
-  direction = orthogonalised(direction);
-  const MuonUpdate<T> update{R(options_.muon_scale * std::sqrt(std::max(direction.dim(0), direction.dim(1)))),
-                             factors, direction.data<T>(), entry.master.mutable_data<R>(),
-                             entry.var.value().mutable_data<T>()};
-  run_as<T>(direction.device(), Each<MuonUpdate<T>>{direction.numel(), update});
-}
-
-void Optimizer::share_weights() const {
-  const Parameters::Flat& flat = parameters_.flat();
-  std::vector<Transfer> transfers(options_.group.size());
-  for (int rank = 0; rank < options_.group.size(); ++rank)
-    transfers[rank] = options_.group.broadcast(flat.master.slice(0, starts_[rank], starts_[rank + 1]), rank);
-  for (Transfer& transfer : transfers) transfer.wait();
-  if (flat.value.dtype() != flat.master.dtype()) flat.value.copy_from(flat.master);
-}
-
-void Optimizer::step() {
-  for (const Parameters::Entry& entry : parameters_.entries()) entry.var.grad();  // zeroes any that is stale
-  const Parameters::Flat& flat = parameters_.flat();
-  const Tensor squares = squared_norm(flat.grad.slice(0, begin_, end_));
-  if (options_.shard) options_.group.all_reduce(squares).wait();
-  dispatch_floating(parameters_.dtype(), [&]<class T>() {
-    using R = Real<T>;
-    const StartStep<R> start{options_.clip,
-                             options_.beta1,
-                             options_.beta2,
-                             options_.weight_decay,
-                             squares.data<R>(),
-                             learning_rate_.data<R>(),
-                             steps_.mutable_data<int32_t>(),
-                             static_cast<StepFactors<R>*>(factors_.mutable_raw())};
-    run_as<T>(parameters_.device(), Each<StartStep<R>>{1, start});
-    adamw_step<T>();
-    for (const Parameters::Entry& entry : parameters_.entries()) {
-      if (begin_ <= entry.offset && entry.offset < adamw_begin_) muon_step<T>(entry);
-    }
-  });
-  if (starts_.size() > 2) share_weights();
-  parameters_.zero_grad();
-  if (Observer::any())
-    Observer::notify({"optimizer",
-                      false,
-                      true,
-                      {flat.grad, flat.master, mean_, variance_},
-                      {flat.master, mean_, variance_},
-                      {},
-                      true});
 }
 
 }  // namespace ft

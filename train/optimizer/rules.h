@@ -1,0 +1,37 @@
+// What an update rule provides. adamw.cpp, muon.cpp and sgd.cpp each have one.
+#pragma once
+
+#include "flashtape/train/optimizer/optimizer.h"
+
+namespace ft::detail {
+
+// Neighbouring elements of the flat buffers that are updated alike. For Muon they are one matrix, in its
+// shape.
+struct Span {
+  Tensor master, value, grad;
+  std::vector<Tensor> state;  // each like the master copy, in the order of state_names
+  double rate_scale, weight_decay;
+};
+
+// The numbers of a step that all spans share. They stay on the device, so a replayed CUDA graph sees them
+// change.
+struct StepScalars {
+  Tensor factors;  // a StepFactors
+  Tensor steps;    // i32, counting this one
+};
+
+// Throws if the rule's settings make no sense.
+void check(const AdamWRule& rule);
+void check(const MuonRule& rule);
+void check(const SgdRule& rule);
+
+// What the rule keeps for each element between steps. Checkpoints store these names.
+std::vector<std::string> state_names(const AdamWRule& rule);
+std::vector<std::string> state_names(const MuonRule& rule);
+std::vector<std::string> state_names(const SgdRule& rule);
+
+void update(const AdamWRule& rule, const Span& span, const StepScalars& step);
+void update(const MuonRule& rule, const Span& span, const StepScalars& step);
+void update(const SgdRule& rule, const Span& span, const StepScalars& step);
+
+}  // namespace ft::detail
