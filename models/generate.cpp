@@ -47,52 +47,59 @@ void check(const std::vector<Ids>& prompts, const SamplingOptions& options) {
   require(options.vocab.value_or(1) >= 1, "generate: the vocabulary must be positive");
 }
 
+// With room for these tokens after each prompt; or none, if the model takes no cache.
+std::optional<KvCache> make_cache(const LanguageModel& model, const std::vector<Ids>& prompts, int tokens) {
+  if (!model.cache_layout()) return std::nullopt;
+  KvCacheOptions layout = model.cache_options(static_cast<int>(prompts.size()));
+  layout.page_size = kPageSize;
+  for (const Ids& prompt : prompts) {
+    const int64_t most = std::min<int64_t>(std::ssize(prompt) + tokens, layout.capacity);
+    layout.pages += static_cast<int>(most / kPageSize + 1);
+  }
+  return KvCache(layout);
+}
+
 // The logits after each of the `active` texts. Those that the cache has but for their last token go together.
-std::vector<Tensor> next_logits(const Gpt& model, KvCache& cache, const std::vector<Ids>& texts,
-                                const std::vector<int>& active) {
+std::vector<Tensor> next_logits(const LanguageModel& model, std::optional<KvCache>& cache,
+                                const std::vector<Ids>& texts, const std::vector<int>& active) {
   std::vector<Tensor> logits(texts.size());
   std::vector<int> stepping, started;
   Ids last_tokens;
   for (const int s : active) {
     const Ids& text = texts[s];
-    const int64_t seen = std::min<int64_t>(std::ssize(text), model.config().context);
+    const int64_t seen = std::min<int64_t>(std::ssize(text), model.context());
     const auto window = [&] { return Tensor::from<int32_t>({text.end() - seen, text.end()}, {1, seen}); };
     const auto twin =
         std::find_if(started.begin(), started.end(), [&](int other) { return texts[other] == text; });
-    if (seen < std::ssize(text)) {
+    if (!cache || seen < std::ssize(text)) {
       logits[s] = model.logits(window(), true).value();
-    } else if (cache.length(s) > 0) {
+    } else if (cache->length(s) > 0) {
       stepping.push_back(s);
       last_tokens.push_back(text.back());
     } else if (twin != started.end()) {
-      cache.fork(*twin, s);
+      cache->fork(*twin, s);
       logits[s] = logits[*twin];
     } else {
-      logits[s] = model.next_logits(window(), cache, {s});
+      logits[s] = model.next_logits(window(), *cache, {s});
       started.push_back(s);
     }
   }
-  if (stepping.empty()) return logits;
+  if (!cache || stepping.empty()) return logits;
   const Tensor inputs = Tensor::from(last_tokens, {std::ssize(stepping), 1});
-  const Tensor rows = model.next_logits(inputs, cache, stepping).to(Device::cpu);
+  const Tensor rows = model.next_logits(inputs, *cache, stepping).to(Device::cpu);
   for (int row = 0; const int s : stepping) logits[s] = rows.select(0, row++);
   return logits;
 }
 
 }  // namespace
 
-std::vector<Ids> generate_batch(const Gpt& model, const std::vector<Ids>& prompts,
+std::vector<Ids> generate_batch(const LanguageModel& model, const std::vector<Ids>& prompts,
                                 const SamplingOptions& options) {
   check(prompts, options);
   if (prompts.empty()) return {};
-  const int vocab = std::min(model.config().vocab, options.vocab.value_or(model.config().vocab));
-  KvCacheOptions layout = model.cache_options(static_cast<int>(prompts.size()));
-  layout.page_size = kPageSize;
-  for (const Ids& prompt : prompts) {
-    const int64_t most = std::min<int64_t>(std::ssize(prompt) + options.tokens, layout.capacity);
-    layout.pages += static_cast<int>(most / kPageSize + 1);
-  }
-  KvCache cache(layout);
+  const int vocab = std::min(model.vocab(), options.vocab.value_or(model.vocab()));
+  const NoGrad no_grad;
+  std::optional<KvCache> cache = make_cache(model, prompts, options.tokens);
 
   std::vector<Ids> texts = prompts, results(prompts.size());
   std::vector<int> active(prompts.size());
@@ -113,7 +120,7 @@ std::vector<Ids> generate_batch(const Gpt& model, const std::vector<Ids>& prompt
   return results;
 }
 
-Ids generate(const Gpt& model, const Ids& prompt, const SamplingOptions& options) {
+Ids generate(const LanguageModel& model, const Ids& prompt, const SamplingOptions& options) {
   return generate_batch(model, {prompt}, options).front();
 }
 

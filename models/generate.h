@@ -21,11 +21,11 @@ struct SamplingOptions {
 
 // The tokens that follow `prompt`. A KV cache makes each cost one token's work until the context is full;
 // from then on the window slides, and the model reads its last `context` tokens anew each time.
-std::vector<int32_t> generate(const Gpt& model, const std::vector<int32_t>& prompt,
+std::vector<int32_t> generate(const LanguageModel& model, const std::vector<int32_t>& prompt,
                               const SamplingOptions& options = {});
 
 // The same for several prompts of any lengths at once. Equal prompts are read once, and share their pages.
-std::vector<std::vector<int32_t>> generate_batch(const Gpt& model,
+std::vector<std::vector<int32_t>> generate_batch(const LanguageModel& model,
                                                  const std::vector<std::vector<int32_t>>& prompts,
                                                  const SamplingOptions& options = {});
 

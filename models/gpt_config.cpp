@@ -2,24 +2,63 @@
 
 #include <cmath>
 
+#include "flashtape/models/gpt_config_table.h"
+
 namespace ft {
+namespace {
+
+struct FormDefaults {
+  NormKind norm;
+  PositionKind positions;
+  ActivationKind activation;
+};
+
+FormDefaults defaults_of(const GptConfig& c) {
+  if (c.form == Form::llama) return {NormKind::rms, PositionKind::rotary, ActivationKind::swiglu};
+  return {NormKind::layer, PositionKind::learned,
+          c.erf_gelu ? ActivationKind::gelu_erf : ActivationKind::gelu};
+}
+
+void check_size(const char* name, int size, int most) {
+  require(1 <= size && size <= most, "GPT: ", name, " must be from 1 to ", most, ", got ", size);
+}
+
+void check_fields(const GptConfig& c) {
+  detail::for_each_config_field([&]<class T>(const detail::ConfigField& field, T GptConfig::*value) {
+    if constexpr (std::is_same_v<T, int>) {
+      if (c.*value != 0 || !field.may_be_zero) check_size(field.name, c.*value, field.most);
+    }
+  });
+  require(c.head_size != 0 || c.width % c.heads == 0, "GPT: ", c.heads, " heads do not divide the width, ",
+          c.width);
+  require(0 <= c.dropout && c.dropout < 1, "GPT: dropout must be in [0, 1), got ", c.dropout);
+  require(0 <= c.norm_epsilon && c.norm_epsilon < 1, "GPT: the norm's epsilon must be in [0, 1), got ",
+          c.norm_epsilon);
+  require(c.rope_theta > 0 && std::isfinite(c.rope_theta), "GPT: rope_theta must be positive, got ",
+          c.rope_theta);
+  require(std::ssize(c.windows) <= c.layers, "GPT: there are ", c.windows.size(), " windows, but only ",
+          c.layers, " layers");
+  for (const int window : c.windows) require(window >= 0, "GPT: a window cannot be negative, got ", window);
+}
+
+// So that each model has one resolved config, which can be stored in the oldest format that holds it.
+void unset_what_repeats_the_form(GptConfig& c) {
+  if (c.form == Form::gpt2 && c.activation) c.erf_gelu = c.activation == ActivationKind::gelu_erf;
+  const FormDefaults defaults = defaults_of(c);
+  if (c.norm == defaults.norm) c.norm.reset();
+  if (c.positions == defaults.positions) c.positions.reset();
+  if (c.activation == defaults.activation) c.activation.reset();
+  if (c.qkv_bias == c.bias) c.qkv_bias.reset();
+  if (std::ranges::count(c.windows, 0) == std::ssize(c.windows)) c.windows.clear();
+}
+
+}  // namespace
 
 std::string_view name_of(Form form) { return form == Form::gpt2 ? "gpt2" : "llama"; }
 
 Form parse_form(std::string_view name) {
   require(name == "gpt2" || name == "llama", "unknown form '", name, "': expected gpt2 or llama");
   return name == "gpt2" ? Form::gpt2 : Form::llama;
-}
-
-std::string_view name_of(Recompute recompute) {
-  return recompute == Recompute::none ? "none" : recompute == Recompute::qkv ? "qkv" : "block";
-}
-
-Recompute parse_recompute(std::string_view name) {
-  for (const Recompute mode : {Recompute::none, Recompute::qkv, Recompute::block}) {
-    if (name == name_of(mode)) return mode;
-  }
-  fail("unknown recompute mode '", name, "': expected none, qkv or block");
 }
 
 GptConfig GptConfig::preset(std::string_view name) {
@@ -29,35 +68,41 @@ GptConfig GptConfig::preset(std::string_view name) {
   return {.layers = 12, .heads = 12, .width = 768, .context = 1024, .vocab = 50257, .bias = true};
 }
 
-GptConfig GptConfig::resolved() const {
-  const auto check = [](const char* name, int size, int most) {
-    require(1 <= size && size <= most, "GPT: ", name, " must be from 1 to ", most, ", got ", size);
-  };
-  check("layers", layers, 1024);
-  check("heads", heads, 1024);
-  check("width", width, 1 << 16);
-  check("context", context, 1 << 24);
-  check("vocab", vocab, 1 << 24);
-  require(head_size != 0 || width % heads == 0, "GPT: ", heads, " heads do not divide the width, ", width);
-  require(0 <= dropout && dropout < 1, "GPT: dropout must be in [0, 1), got ", dropout);
-  require(0 <= norm_epsilon && norm_epsilon < 1, "GPT: the norm's epsilon must be in [0, 1), got ",
-          norm_epsilon);
-  require(rope_theta > 0 && std::isfinite(rope_theta), "GPT: rope_theta must be positive, got ", rope_theta);
+NormKind GptConfig::norm_kind() const { return norm.value_or(defaults_of(*this).norm); }
+PositionKind GptConfig::position_kind() const { return positions.value_or(defaults_of(*this).positions); }
+ActivationKind GptConfig::activation_kind() const {
+  return activation.value_or(defaults_of(*this).activation);
+}
 
+Window GptConfig::window_of(int layer) const {
+  return {.left = windows.empty() ? -1 : windows[layer % windows.size()] - 1};
+}
+
+GptConfig GptConfig::resolved() const {
+  check_fields(*this);
   GptConfig c = *this;
-  if (hidden == 0) c.hidden = form == Form::gpt2 ? 4 * width : (width + 23) / 24 * 64;
+  if (hidden == 0)
+    c.hidden = activation_kind() == ActivationKind::swiglu ? (width + 23) / 24 * 64 : 4 * width;
   if (kv_heads == 0) c.kv_heads = heads;
   if (head_size == 0) c.head_size = width / heads;
-  check("the MLP's hidden size", c.hidden, 1 << 20);
-  check("the head size (width / heads)", c.head_size, 256);
-  check("the key and value heads", c.kv_heads, heads);
+  check_size("the head size (width / heads)", c.head_size, 256);
+  check_size("the key and value heads", c.kv_heads, heads);
   require(heads % c.kv_heads == 0, "GPT: ", c.kv_heads, " key and value heads do not divide the ", heads,
           " heads");
-  require(form == Form::llama || (c.kv_heads == heads && c.head_size * heads == width),
-          "GPT: grouped heads, and a head size other than width / heads, need the Llama form");
-  require(form == Form::gpt2 || c.head_size % 2 == 0, "GPT: rotary positions need an even head size, not ",
-          c.head_size);
+  require(position_kind() != PositionKind::rotary || c.head_size % 2 == 0,
+          "GPT: rotary positions need an even head size, not ", c.head_size);
+  unset_what_repeats_the_form(c);
   return c;
+}
+
+std::string detail::field_beyond_form(const GptConfig& config) {
+  std::string name;
+  for_each_config_field([&](const ConfigField& field, auto value) {
+    if (name.empty() && field.version > 1 && config.*value != GptConfig().*value) name = field.name;
+  });
+  if (!name.empty() || config.form == Form::llama) return name;
+  if (config.kv_heads != config.heads) return "kv_heads";
+  return config.head_size * config.heads != config.width ? "head_size" : "";
 }
 
 }  // namespace ft

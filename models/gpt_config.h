@@ -1,28 +1,22 @@
 #pragma once
 
 #include <string_view>
+#include <vector>
 
-#include "flashtape/ops/attention/attention.h"
+#include "flashtape/models/block.h"
 
 namespace ft {
 
+// A family: a row of values for the config's norm, positions and activation.
 enum class Form : uint8_t {
-  gpt2,   // learned positions, layer norm and GELU
-  llama,  // rotary positions, RMS norm and SwiGLU
+  gpt2,   // layer norm, learned positions and GELU
+  llama,  // RMS norm, rotary positions and SwiGLU
 };
 
 std::string_view name_of(Form form);
 Form parse_form(std::string_view name);
 
-// What backward computes again instead of finding it saved. The gradients are the same.
-enum class Recompute : uint8_t {
-  none,
-  qkv,    // q, k and v, and the norm before them: attention keeps only its input, o, m and l
-  block,  // whole blocks, which keep only their input
-};
-
-std::string_view name_of(Recompute recompute);
-Recompute parse_recompute(std::string_view name);
+enum class NormKind : uint8_t { layer, rms };
 
 struct GptConfig {
   int layers = 4;
@@ -36,19 +30,34 @@ struct GptConfig {
   Recompute recompute = Recompute::none;
 
   Form form = Form::gpt2;
-  int hidden = 0;    // the MLP's size; 0 is 4 x width, or about 8/3 x width in the Llama form
+  int hidden = 0;    // the MLP's size; 0 is 4 x width, or about 8/3 x width with SwiGLU
   bool tied = true;  // the head is the token embedding
   double norm_epsilon = 1e-5;
-  bool erf_gelu = false;  // in GPT-2's form: the exact GELU instead of the tanh one
-  // In the Llama form.
-  int kv_heads = 0;   // 0 is as many as heads
-  int head_size = 0;  // 0 is width / heads
+  bool erf_gelu = false;  // makes the activation of GPT-2's form the exact GELU instead of the tanh one
+  int kv_heads = 0;       // 0 is as many as heads
+  int head_size = 0;      // 0 is width / heads
   double rope_theta = 10000;
+
+  // Each of these can be set whatever the others are. The first three are the form's if they are unset.
+  std::optional<NormKind> norm{};
+  std::optional<PositionKind> positions{};
+  std::optional<ActivationKind> activation{};
+  std::optional<bool> qkv_bias{};  // as `bias` if it is unset
+  bool qk_norm = false;            // an RMS norm on each head of q and of k
+  // How many tokens a query sees, counting its own; 0 is all. The layers take these in turn, and then start
+  // again.
+  std::vector<int> windows{};
 
   // "tiny", "small" or "gpt2".
   static GptConfig preset(std::string_view name);
-  // With each 0 replaced by what it stands for. Throws if no model has these sizes.
+  // With each size of 0 replaced by what it stands for, and each field that only repeats the form unset.
+  // Throws if no model has these values.
   GptConfig resolved() const;
+
+  NormKind norm_kind() const;
+  PositionKind position_kind() const;
+  ActivationKind activation_kind() const;
+  Window window_of(int layer) const;
 
   bool operator==(const GptConfig&) const = default;
 };

@@ -1,8 +1,14 @@
 #include "flashtape/models/layers.h"
 
+#include "flashtape/core/kernel.h"
 #include "flashtape/core/random.h"
+#include "flashtape/ops/arithmetic/arithmetic.h"
+#include "flashtape/ops/embedding/embedding.h"
+#include "flashtape/ops/loss/loss.h"
 #include "flashtape/ops/matmul/matmul.h"
 #include "flashtape/ops/norm/norm.h"
+#include "flashtape/ops/rotary/rotary.h"
+#include "flashtape/ops/view/view.h"
 
 namespace ft {
 
@@ -13,7 +19,11 @@ Linear::Linear(Parameters& parameters, const std::string& name, int64_t in, int6
                             Parameters::Kind::linear)),
       bias(with_bias ? parameters.add(name + ".bias", Tensor::zeros({out})) : Var()) {}
 
-Var Linear::operator()(const Var& x, const Var& residual) const { return linear(x, weight, bias, residual); }
+Var Linear::operator()(const Var& x, const Var& residual) const {
+  return is_plain() ? product(x, residual) : replacement(*this, x, residual);
+}
+
+Var Linear::product(const Var& x, const Var& residual) const { return linear(x, weight, bias, residual); }
 
 Norm::Norm(Parameters& parameters, const std::string& name, int64_t width, const NormOptions& options)
     : options(options),
@@ -22,6 +32,42 @@ Norm::Norm(Parameters& parameters, const std::string& name, int64_t width, const
 
 Var Norm::operator()(const Var& x) const {
   return options.rms ? rms_norm(x, weight, options.epsilon) : layer_norm(x, weight, bias, options.epsilon);
+}
+
+Embedding::Embedding(Parameters& parameters, const std::string& name, int64_t count, int64_t width,
+                     double deviation)
+    : count(count) {
+  const int64_t rows = detail::round_up(count, count > 1024 ? 128 : 8);
+  const Tensor table = random::normal({rows, width}, deviation, DType::f32, parameters.device());
+  table.slice(0, count, rows).fill(0);
+  weight = parameters.add(name + ".weight", table, Parameters::Kind::table, rows - count);
+}
+
+Var Embedding::operator()(const Tensor& ids) const { return embedding(weight, ids, count); }
+
+Var Embedding::logits(const Var& x) const { return slice(linear(x, weight), -1, 0, count); }
+
+Var Embedding::loss(const Var& x, const Tensor& targets) const {
+  const Scope scope("head");
+  return linear_cross_entropy(x, weight, targets, count);
+}
+
+Positions::Positions(Parameters& parameters, const std::string& name, const PositionOptions& options)
+    : options(options) {
+  if (options.kind != PositionKind::learned) return;
+  require(options.context >= 1 && options.width >= 1, name, ": learned positions need a context and a width");
+  weight = parameters.add(
+      name + ".weight",
+      random::normal({options.context, options.width}, options.deviation, DType::f32, parameters.device()));
+}
+
+Var Positions::operator()(const Var& x, Pass& pass) const {
+  if (options.kind == PositionKind::none) return x;
+  const Tensor positions =
+      pass.positions.defined() ? pass.positions.to(x.device()) : Tensor::range(x.dim(1), x.device());
+  if (options.kind == PositionKind::learned) return x + embedding(weight, positions);
+  pass.rotations = rotary_table(positions, options.head_size, options.theta, x.dtype());
+  return x;
 }
 
 }  // namespace ft

@@ -1,20 +1,29 @@
-// Layers are plain structs: a constructor that adds their parameters under a name, and a call.
+// Layers are plain values: a constructor that adds their parameters under a name, and a call. Copies share
+// the parameters. Weights start normal with the given deviation, and biases at zero. block.h has a
+// transformer's layers.
 #pragma once
 
 #include <string>
 
 #include "flashtape/autograd/parameters.h"
+#include "flashtape/models/pass.h"
 
 namespace ft {
 
 struct Linear {
-  // The weight starts normal with the given deviation, and the bias at zero.
   Linear(Parameters& parameters, const std::string& name, int64_t in, int64_t out, bool with_bias = true,
          double deviation = 0.02);
+  // x weight^T + bias + residual, or what `replacement` makes of them.
   Var operator()(const Var& x, const Var& residual = {}) const;
+  // The same whatever the replacement, which may call this.
+  Var product(const Var& x, const Var& residual = {}) const;
+  // Only then may a layer use the weights in a fused op, instead of calling this one.
+  bool is_plain() const { return !replacement; }
 
   Var weight;  // [out, in]
   Var bias;    // [out], or undefined
+  // For an adapter, say. It must add the residual, if that is defined.
+  std::function<Var(const Linear& layer, const Var& x, const Var& residual)> replacement{};
 };
 
 struct NormOptions {
@@ -30,6 +39,46 @@ struct Norm {
   NormOptions options;
   Var weight;
   Var bias;
+};
+
+// A vector for each of `count` tokens. It also serves as a language model's head, tied or on its own.
+struct Embedding {
+  Embedding(Parameters& parameters, const std::string& name, int64_t count, int64_t width,
+            double deviation = 0.02);
+  // i32 ids [...] to [..., width].
+  Var operator()(const Tensor& ids) const;
+  // x [..., width] to each token's score, [..., count].
+  Var logits(const Var& x) const;
+  // cross_entropy(logits(x), targets), without ever holding all of the logits.
+  Var loss(const Var& x, const Tensor& targets) const;
+
+  int64_t count;
+  Var weight;  // [count, width], and then rows of zeros up to a size that multiplies fast
+};
+
+enum class PositionKind : uint8_t {
+  learned,  // a vector for each position, added to the embeddings
+  rotary,   // RoPE: attention turns q and k by angles that grow with the position
+  none,
+};
+
+struct PositionOptions {
+  PositionKind kind = PositionKind::learned;
+  int64_t context = 0, width = 0;  // of learned positions
+  int64_t head_size = 0;           // these two, of rotary ones
+  double theta = 10000;
+  double deviation = 0.02;
+};
+
+// Tells a model where each token is.
+struct Positions {
+  Positions(Parameters& parameters, const std::string& name, const PositionOptions& options);
+  // Takes the embeddings [B, T, C], at the pass's positions. Learned positions are added to them, and rotary
+  // ones are left in the pass for its Attention layers.
+  Var operator()(const Var& x, Pass& pass) const;
+
+  PositionOptions options;
+  Var weight;  // [context, width], if they are learned
 };
 
 }  // namespace ft

@@ -12,8 +12,13 @@ namespace ft::detail {
 // anything has moved in there to stay, the work is recorded anew.
 class Replay {
  public:
-  void operator()(const std::function<void()>& work) {
-    if (!std::exchange(warm_, true)) return work();
+  // Returns whether it ran as a graph.
+  bool run(const std::function<void()>& work) {
+    if (!warm_) {
+      work();
+      warm_ = true;
+      return false;
+    }
     if (!graph_ || disturbed_since(Device::cuda, mark_) || deterministic_ != deterministic()) {
       graph_ = nullptr;
       mark_ = ledger_mark(Device::cuda);
@@ -21,6 +26,7 @@ class Replay {
       graph_ = gpu::capture(work);
     }
     graph_();
+    return true;
   }
 
  private:

@@ -100,7 +100,7 @@ int64_t natural(const Json& value, int64_t most) {
   if (const double x = value.is_number_float() ? value.get<double>() : -1;
       0 <= x && x < 1e15 && x == std::floor(x))
     return natural(static_cast<uint64_t>(x), most);  // as 1e4
-  if (!value.is_number_unsigned() || value.get<uint64_t>() > static_cast<uint64_t>(most))
+  if (!value.is_number_integer() || value < 0 || value.get<uint64_t>() > static_cast<uint64_t>(most))
     fail("expected a whole number from 0 to ", most, ", got ", excerpt(value));
   return value.get<int64_t>();
 }

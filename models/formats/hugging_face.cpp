@@ -10,6 +10,7 @@
 #include "flashtape/models/formats/hugging_face_config.h"
 #include "flashtape/models/formats/hugging_face_folder.h"
 #include "flashtape/models/formats/weights.h"
+#include "flashtape/models/gpt_config_table.h"
 
 namespace ft {
 namespace {
@@ -22,8 +23,7 @@ constexpr const char* kHead = "lm_head.weight";
 class Views {
  public:
   explicit Views(const Gpt& model) : config_(model.config()) {
-    for (const Parameters::Entry& entry : model.parameters().entries())
-      ours_[entry.name] = without_padding(config_, entry.name, entry.master);
+    for (const Parameters::Entry& entry : model.parameters().entries()) ours_[entry.name] = entry.unpadded();
     config_.form == Form::gpt2 ? list_gpt2() : list_llama();
     if (!config_.tied) theirs[kHead] = ours_.at("head.weight");
   }
@@ -152,6 +152,10 @@ Gpt read_hugging_face(const Path& folder, const LoadOptions& options) {
 
 void detail::write_weights_and_config(const Path& folder, const Gpt& model,
                                       std::optional<int32_t> end_of_text) {
+  model.require_as_configured("export");
+  const std::string field = field_beyond_form(model.config());
+  require(field.empty(), "cannot export this model: its ", field, " is not that of transformers' ",
+          name_of(model.config().form), " models");
   Safetensors file;
   const Views views(model);
   for (const auto& [name, view] : views.theirs)

@@ -162,7 +162,7 @@ TEST_CASE("top-k and top-p draw among the likeliest tokens, in proportion") {
 
 TEST_CASE("impossible models are refused") {
   CHECK_ERROR(Gpt({.heads = 3}), "3 heads do not divide the width, 128");
-  CHECK_ERROR(Gpt({.kv_heads = 2}), "need the Llama form");
+  CHECK_ERROR(Gpt({.windows = {4, -1}}), "a window cannot be negative");
   CHECK_ERROR(Gpt({.form = Form::llama, .kv_heads = 3}), "do not divide the 4 heads");
   CHECK_ERROR(Gpt(kSmall).logits(Tensor::full({1, 1}, 11, DType::i32)), "id 11 is outside [0, 11)");
   CHECK_ERROR(Gpt({.layers = 0}), "layers must be from 1");

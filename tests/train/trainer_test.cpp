@@ -257,8 +257,8 @@ DEVICE_TEST("a saved model comes back with its master weights and tokenizer") {
     write_safetensors(folder / "run/model.safetensors", file);
     return load_model(folder / "run");
   };
-  CHECK_ERROR(load_changed([](auto& file) { file.metadata["flashtape.version"] = "2"; }),
-              "its format is version 2");
+  CHECK_ERROR(load_changed([](auto& file) { file.metadata["flashtape.version"] = "3"; }),
+              "its format is version 3");
   CHECK_ERROR(load_changed([](auto& file) { file.tensors.erase("block0.qkv.bias"); }),
               "no 'block0.qkv.bias'");
   CHECK_ERROR(load_changed([](auto& file) { file.metadata.clear(); }), "not saved by Flashtape");

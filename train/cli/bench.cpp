@@ -194,7 +194,8 @@ int bench_decode(const Context& context) {
 
 int bench_step(const Context& context) {
   const Arguments& args = context.args;
-  const std::string preset = context.settings.preset.value_or("gpt2");
+  const std::string preset =
+      args.task != nullptr ? args.task->name : context.settings.preset.value_or("gpt2");
   StepSetup setup = context.step_setup(preset);
   setup.warmup_seconds = 1;
   setup.repeats = args.repeats;
@@ -211,25 +212,26 @@ int bench_step(const Context& context) {
     fail(error.what(), "\n", flags_that_fit(setup, memory::limit(setup.device)));
   }
   const int batch = setup.training.batch;
-  const double tokens_per_s = 1e3 * batch * setup.training.accumulate * setup.model.context / step.step_ms;
-  const std::string backend(name_of(setup.model.attention));
+  const double tokens_per_s = 1e3 * batch * setup.training.accumulate * setup.context() / step.step_ms;
+  const std::string backend(name_of(setup.attention()));
   if (args.json) {
     print_json({{"preset", preset},
                 {"batch", batch},
-                {"context", setup.model.context},
+                {"context", setup.context()},
                 {"backend", backend},
-                {"recompute", std::string(name_of(setup.model.recompute))},
+                {"recompute", std::string(name_of(setup.recompute()))},
                 {"step_ms", step.step_ms},
                 {"tokens_per_s", tokens_per_s},
                 {"first_step_s", step.first_step_s},
                 {"peak_mib", static_cast<double>(step.peak_bytes) / 0x1p20},
                 {"reserved_mib", static_cast<double>(step.reserved_bytes) / 0x1p20},
-                {"threads", thread_count()}});
+                {"threads", thread_count()},
+                {"graph", step.replayed}});
   } else {
     print_line(fmt::format(
         "{}, batch {}, context {}, {} attention, {} on {}:\n{:.2f} ms a step, {:.0f} tokens/s, peak {}",
-        preset, batch, setup.model.context, backend, name_of(setup.dtype), describe(setup.device),
-        step.step_ms, tokens_per_s, memory::format_bytes(step.peak_bytes)));
+        preset, batch, setup.context(), backend, name_of(setup.dtype), describe(setup.device), step.step_ms,
+        tokens_per_s, memory::format_bytes(step.peak_bytes)));
   }
   return 0;
 }

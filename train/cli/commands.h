@@ -1,4 +1,4 @@
-// The program's commands. main.cpp fills Arguments from the command line; each command is a thin call into
+// The program's commands. program.cpp fills Arguments from the command line; each command is a thin call into
 // the library.
 #pragma once
 
@@ -11,6 +11,7 @@
 namespace ft::cli {
 
 struct Arguments {
+  const Task* task = nullptr;  // of a program with its own model
   Settings settings;
   bool json = false;
 
@@ -69,6 +70,7 @@ struct Context : Settings::Compute {
 void note_no_effect(bool is_so, const char* flag, const char* where);
 
 // Each returns the program's exit code.
+int run_program(int argc, char** argv, const Task* task);
 int demo(const Context& context);
 int train(const Context& context);
 int sample(const Context& context);

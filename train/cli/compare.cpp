@@ -50,7 +50,13 @@ int compare(const Context& context) {
                         corpus ? corpus->files() : std::vector<detail::Path>());
   Comparison comparison{.setup = context.step_setup("tiny")};
   StepSetup& setup = comparison.setup;
-  setup.training.batch = context.settings.batch.value_or(1);
+  if (setup.task) {
+    const int own = setup.context();
+    comparison.contexts =
+        setup.context_can_change() ? std::vector{own, 2 * own, 4 * own, 8 * own} : std::vector{own};
+  } else {
+    setup.training.batch = context.settings.batch.value_or(1);
+  }
   setup.repeats = context.device == Device::cuda ? 3 : 1;
   if (!args.lengths.empty()) comparison.contexts = args.lengths;
   comparison.attentions = context.backends(comparison.attentions);

@@ -2,7 +2,7 @@
 #include "flashtape/models/formats/hugging_face_folder.h"
 #include "flashtape/train/cli/commands.h"
 #include "flashtape/train/cli/output.h"
-#include "flashtape/train/run/ingredients.h"
+#include "flashtape/train/run/prepare.h"
 
 namespace ft::cli {
 
@@ -22,6 +22,11 @@ std::vector<Recompute> Context::recomputes(const std::vector<Recompute>& by_defa
 }
 
 StepSetup Context::step_setup(std::string_view default_preset) const {
+  if (args.task != nullptr) {
+    StepSetup setup = StepSetup::of(*args.task, device, dtype);
+    setup.training = settings.over_recipe(setup.training);
+    return setup;
+  }
   return {settings.model(default_preset), settings.recipe(default_preset), device, dtype};
 }
 

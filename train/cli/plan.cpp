@@ -16,15 +16,12 @@ size_t default_budget(Device device) {
 
 int show_tape(const Context& context, const StepSetup& setup) {
   context.check_outputs({context.args.dot});
-  const memory::DryRun dry_run;
-  const Gpt model(setup.model, setup.device, setup.dtype);
-  const Tensor ids = Tensor::zeros({setup.training.batch, setup.model.context}, DType::i32, setup.device);
-  const Tape tape;
-  model.loss(ids, ids);
-  if (context.args.tape) print_text(detail::join(tape));
-  if (context.args.dot.empty()) return 0;
-  detail::write_small_file(context.args.dot, tape.graphviz());
-  print_note("Wrote " + context.args.dot + ", which `dot -Tsvg` draws");
+  with_planned_tape(setup, [&](const Tape& tape) {
+    if (context.args.tape) print_text(detail::join(tape));
+    if (context.args.dot.empty()) return;
+    detail::write_small_file(context.args.dot, tape.graphviz());
+    print_note("Wrote " + context.args.dot + ", which `dot -Tsvg` draws");
+  });
   return 0;
 }
 
@@ -36,17 +33,19 @@ int plan(const Context& context) {
   const std::vector<Backend> backends = context.backends({Backend::fused, Backend::unfused});
   const std::vector<Recompute> recomputes =
       context.recomputes({Recompute::none, Recompute::qkv, Recompute::block});
-  setup.model.attention = backends[0];
-  setup.model.recompute = recomputes[0];
+  setup.set_attention(backends[0]);
+  setup.set_recompute(recomputes[0]);
   if (args.tape || !args.dot.empty()) return show_tape(context, setup);
 
   const std::string given = args.budget.empty() ? context.settings.memory_limit.value_or("") : args.budget;
   const size_t budget = given.empty() ? default_budget(setup.device) : memory::parse_bytes(given);
+  const std::string model = setup.task ? setup.task->name
+                                       : fmt::format("{} layers, {} heads and width {}", setup.model.layers,
+                                                     setup.model.heads, setup.model.width);
   print_note(
-      fmt::format("A training step of {} layers, {} heads and width {}, at batch {} and context {}, in {}\n"
+      fmt::format("A training step of {}, at batch {} and context {}, in {}\n"
                   "Device: {}; budget {}\n",
-                  setup.model.layers, setup.model.heads, setup.model.width, setup.training.batch,
-                  setup.model.context, name_of(setup.dtype),
+                  model, setup.training.batch, setup.context(), name_of(setup.dtype),
                   setup.device == Device::cpu ? "the CPU (--device cuda plans for a GPU)"
                   : cuda_available()          ? describe(setup.device)
                                               : "an H100",
@@ -56,8 +55,8 @@ int plan(const Context& context) {
                            "longest context"));
   for (const Backend backend : backends) {
     for (const Recompute recompute : recomputes) {
-      setup.model.attention = backend;
-      setup.model.recompute = recompute;
+      setup.set_attention(backend);
+      setup.set_recompute(recompute);
       const std::optional<StepMeasurement> step = plan_step(setup);
       const bool fits = plan_step(setup, budget).has_value();
       const int batch = max_batch(setup, budget), length = max_context(setup, budget);

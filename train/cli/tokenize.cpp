@@ -3,7 +3,7 @@
 #include "flashtape/core/files/output.h"
 #include "flashtape/train/cli/commands.h"
 #include "flashtape/train/cli/output.h"
-#include "flashtape/train/run/ingredients.h"
+#include "flashtape/train/run/prepare.h"
 
 namespace ft::cli {
 namespace {

@@ -32,26 +32,44 @@ void note_unused_settings(const Context& context, const Run& run, int ranks) {
   const auto chosen = [&](auto field, auto by_default) {
     return flags.*field || (given.*field).value_or(by_default) != by_default;
   };
-  const Gpt& model = run.saved().model;
-  note_no_effect(chosen(&Settings::rope_theta, GptConfig().rope_theta) && model.config().form == Form::gpt2,
-                 "--rope-theta", "in GPT-2's form, which learns its positions; --form llama has RoPE");
+  if (context.args.task == nullptr) {
+    const bool has_rope = run.saved().model.config().position_kind() == PositionKind::rotary;
+    note_no_effect(chosen(&Settings::rope_theta, GptConfig().rope_theta) && !has_rope, "--rope-theta",
+                   "without RoPE, which --form llama and --positions rotary have");
+  }
   note_no_effect(
       chosen(&Settings::muon_scale, OptimizerOptions().muon_scale) && run.settings().optimizer != "muon",
       "--muon-scale", "without --optimizer muon");
   note_no_effect(given.shard == true && ranks == 1, "--shard", "on one rank");
-  note_no_effect(flags.graph && model.device() == Device::cpu, "--graph or --no-graph", "on the CPU");
+  note_no_effect(flags.graph && run.model().device() == Device::cpu, "--graph or --no-graph", "on the CPU");
+}
+
+std::string describe_devices(const Run& run, int ranks) {
+  return describe(run.model().device()) + (ranks > 1 ? fmt::format(", on each of {} ranks", ranks) : "");
+}
+
+void introduce(const Task& task, const Run& run, int ranks) {
+  const Settings& s = run.settings();
+  int64_t frozen = 0;
+  for (const Parameters::Entry& entry : run.model().parameters().entries())
+    frozen += entry.frozen() ? entry.master.numel() : 0;
+  print_note(fmt::format(
+      "Model: {}: {:.2f}M parameters in {}{}\nSteps: {} to {}, each {} rows\nDevice: {}", task.name,
+      static_cast<double>(run.model().parameters().element_count()) / 1e6, name_of(run.model().dtype()),
+      frozen > 0 ? fmt::format(", of which {:.2f}M are frozen", static_cast<double>(frozen) / 1e6) : "",
+      run.steps_done(), s.steps.value_or(0), s.batch.value_or(0) * s.accumulate.value_or(0),
+      describe_devices(run, ranks)));
 }
 
 void introduce(const Run& run, int ranks) {
   const Gpt& model = run.saved().model;
   const Settings& s = run.settings();
-  print_note(
-      fmt::format("Model: {}, {} attention\nData: {} tokens to train on, {} held out, vocabulary {}\n"
-                  "Steps: {} to {}, each {} x {} tokens\nDevice: {}{}",
-                  describe(model), name_of(model.config().attention), run.training().size(),
-                  run.held_out().size(), model.config().vocab, run.steps_done(), s.steps.value_or(0),
-                  s.batch.value_or(0) * s.accumulate.value_or(0), s.context.value_or(0),
-                  describe(model.device()), ranks > 1 ? fmt::format(", on each of {} ranks", ranks) : ""));
+  print_note(fmt::format(
+      "Model: {}, {} attention\nData: {} tokens to train on, {} held out, vocabulary {}\n"
+      "Steps: {} to {}, each {} x {} tokens\nDevice: {}",
+      describe(model), name_of(model.config().attention), run.training().size(), run.held_out().size(),
+      model.config().vocab, run.steps_done(), s.steps.value_or(0),
+      s.batch.value_or(0) * s.accumulate.value_or(0), s.context.value_or(0), describe_devices(run, ranks)));
 }
 
 void print_summary(const RunSummary& summary, double seconds, const std::string& out, bool json) {
@@ -112,16 +130,15 @@ int train(const Context& context) {
           },
       .interrupted = [] { return stop_signal != 0 || output_error() != 0; }};
   outlive_output();
-  Run run(context.settings,
-          args.resume      ? Start::resume
-          : args.overwrite ? Start::overwrite
-                           : Start::fresh,
-          hooks, group);
+  const Start start = args.resume ? Start::resume : args.overwrite ? Start::overwrite : Start::fresh;
+  Run run = args.task != nullptr ? Run(*args.task, context.settings, start, hooks, group)
+                                 : Run(context.settings, start, hooks, group);
+  run.settings().apply();  // A resumed run has stored settings, and what we print should follow them.
   steps = run.settings().steps.value_or(0);
   if (leads) {
     check_trace(context, run);
     note_unused_settings(context, run, group.size());
-    introduce(run, group.size());
+    args.task != nullptr ? introduce(*args.task, run, group.size()) : introduce(run, group.size());
   }
   if (leads && run.steps_done() == steps) print_note("The run has finished; a larger --steps trains on");
 
@@ -131,7 +148,7 @@ int train(const Context& context) {
   std::optional<NanCheck> nan_check;
   if (args.find_nan) nan_check.emplace();
   last_traced = run.steps_done() + 3;
-  if (leads && !args.trace.empty()) log.emplace(run.saved().model.device());
+  if (leads && !args.trace.empty()) log.emplace(run.model().device());
   const RunSummary summary = run.train();
   end_trace();
   const std::string out = context.settings.out.value_or("");

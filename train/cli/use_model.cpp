@@ -5,7 +5,7 @@
 #include "flashtape/models/formats/hugging_face_folder.h"
 #include "flashtape/train/cli/commands.h"
 #include "flashtape/train/cli/output.h"
-#include "flashtape/train/run/ingredients.h"
+#include "flashtape/train/run/prepare.h"
 
 namespace ft::cli {
 namespace {

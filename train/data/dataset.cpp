@@ -65,10 +65,8 @@ Batch Dataset::random_batch(int batch, int context, uint64_t seed, int64_t step)
   require(size() > context, "a context of ", context, " needs at least ", context + 1,
           " tokens, but there are ", size());
   const detail::Philox philox(detail::Philox(~seed).bits64(step));  // ~seed: apart from the model's numbers
-  std::vector<int64_t> starts(batch);
-  for (int b = 0; b < batch && !detail::dry_run(); ++b)
-    starts[b] = static_cast<int64_t>(philox.bits64(b) % (size() - context));
-  return gather(starts, context);
+  return gather(batch, context,
+                [&](int64_t b) { return static_cast<int64_t>(philox.bits64(b) % (size() - context)); });
 }
 
 int64_t Dataset::window_count(int context) const {
@@ -79,18 +77,17 @@ int64_t Dataset::window_count(int context) const {
 Batch Dataset::windows(int context, int64_t first, int64_t count, int64_t every) const {
   require(first >= 0 && count >= 1 && every >= 1 && first + (count - 1) * every < window_count(context),
           "windows: there are only ", window_count(context));
-  std::vector<int64_t> starts(count);
-  for (int64_t i = 0; i < count; ++i) starts[i] = (first + i * every) * context;
-  return gather(starts, static_cast<int>(std::min<int64_t>(context, size() - 1)));
+  return gather(count, static_cast<int>(std::min<int64_t>(context, size() - 1)),
+                [&](int64_t b) { return (first + b * every) * context; });
 }
 
-Batch Dataset::gather(const std::vector<int64_t>& starts, int context) const {
-  const Shape shape{std::ssize(starts), context};
+Batch Dataset::gather(int64_t count, int context, const std::function<int64_t(int64_t)>& start_of) const {
+  const Shape shape{count, context};
   Batch batch{Tensor::zeros(shape, DType::i32), Tensor::full(shape, -1, DType::i32)};
   for (int64_t b = 0; b < shape[0] && !detail::dry_run(); ++b) {
-    const int64_t length = std::min<int64_t>(context, size() - 1 - starts[b]);
-    (*read_)(begin_ + starts[b], std::span(batch.inputs.mutable_data<int32_t>() + b * context, length));
-    (*read_)(begin_ + starts[b] + 1, std::span(batch.targets.mutable_data<int32_t>() + b * context, length));
+    const int64_t start = start_of(b), length = std::min<int64_t>(context, size() - 1 - start);
+    (*read_)(begin_ + start, std::span(batch.inputs.mutable_data<int32_t>() + b * context, length));
+    (*read_)(begin_ + start + 1, std::span(batch.targets.mutable_data<int32_t>() + b * context, length));
   }
   return batch;
 }

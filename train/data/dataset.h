@@ -43,7 +43,7 @@ class Dataset {
   using Read = std::function<void(int64_t first, std::span<int32_t> out)>;
 
   Dataset() = default;
-  Batch gather(const std::vector<int64_t>& starts, int context) const;
+  Batch gather(int64_t count, int context, const std::function<int64_t(int64_t window)>& start_of) const;
 
   std::shared_ptr<const Read> read_;
   int64_t begin_ = 0, end_ = 0;

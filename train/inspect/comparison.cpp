@@ -45,6 +45,10 @@ void Comparison::run(const std::function<void(const ComparisonRow&)>& on_start,
     if (setup.data && setup.data->size() <= context)
       fail("too little text: a context of ", context, " needs more than the data's ", setup.data->size(),
            " tokens");
+  const auto is_its_own = [&](int context) { return context == setup.context(); };
+  require(setup.context_can_change() || std::ranges::all_of(contexts, is_its_own),
+          "the task's batches do not change with the context, so it can be compared only at its own, ",
+          setup.context());
   device = describe(setup.device);
   limit_bytes = memory::limit(setup.device);
   rows.clear();
@@ -55,9 +59,9 @@ void Comparison::run(const std::function<void(const ComparisonRow&)>& on_start,
     for (const Recompute recompute : recomputes) {
       for (const Backend attention : attentions) {
         ComparisonRow& row = rows.emplace_back(ComparisonRow{context, attention, recompute, {}});
-        one.model.context = one.training.context = context;
-        one.model.attention = attention;
-        one.model.recompute = recompute;
+        one.set_context(context);
+        one.set_attention(attention);
+        one.set_recompute(recompute);
         if (on_start) on_start(row);
         measure(row, one, first_gradients);
         if (on_row) on_row(row);
@@ -67,12 +71,14 @@ void Comparison::run(const std::function<void(const ComparisonRow&)>& on_start,
 }
 
 std::string Comparison::describe_model() const {
+  if (setup.task) return join(setup.task->name, ", batch ", setup.training.batch, ", ", name_of(setup.dtype));
   const auto count = [](int n, const char* noun) { return join(n, ' ', noun, n == 1 ? "" : "s"); };
   return join(count(setup.model.layers, "layer"), ", ", count(setup.model.heads, "head"), ", width ",
               setup.model.width, ", batch ", setup.training.batch, ", ", name_of(setup.dtype));
 }
 
 std::string Comparison::describe_data() const {
+  if (data_names.empty() && setup.task) return "the task's batches";
   if (data_names.empty()) return setup.data ? "given tokens" : "random tokens";
   std::string line;
   for (std::string_view name : data_names) {

@@ -7,9 +7,35 @@ namespace {
 // size.
 constexpr int kMostTokens = 1 << 28;
 
-int context_of(const StepSetup& setup) {
-  return setup.training.context > 0 ? setup.training.context : setup.model.context;
-}
+// What one row of a task's batches looks like. It comes from a real draw, since in a dry run a source's own
+// code would compute with values that mean nothing.
+struct RowLayout {
+  struct Item {
+    std::string name;
+    Shape shape;
+    DType dtype;
+
+    bool operator==(const Item&) const = default;
+  };
+
+  RowLayout(const BatchSource& source, int context) {
+    if (source.text()) {  // A plan may be for a context that is longer than the text.
+      items = {{"inputs", {1, context}, DType::i32}, {"targets", {1, context}, DType::i32}};
+      return;
+    }
+    for (const auto& [name, tensor] : source.draw({1, context}))
+      items.push_back({name, tensor.shape(), tensor.dtype()});
+  }
+
+  NamedTensors operator()(const BatchRequest& request) const {
+    NamedTensors batch;
+    for (const Item& item : items)
+      batch.set(item.name, Tensor::empty(item.shape.with(0, request.rows), item.dtype));
+    return batch;
+  }
+
+  std::vector<Item> items;
+};
 
 // The largest n in [0, most] for which fits(n) was seen to hold, taking it that larger needs more.
 template <class Fits>
@@ -25,10 +51,10 @@ int largest(int most, const Fits& fits) {
 
 // The least recomputation, from the setup's on, with which this attention fits.
 std::optional<Recompute> least_recompute(StepSetup setup, Backend attention, size_t budget) {
-  setup.model.attention = attention;
+  setup.set_attention(attention);
   for (const Recompute mode : {Recompute::none, Recompute::qkv, Recompute::block}) {
-    if (mode < setup.model.recompute) continue;
-    setup.model.recompute = mode;
+    if (mode < setup.recompute()) continue;
+    setup.set_recompute(mode);
     if (plan_step(setup, budget)) return mode;
   }
   return std::nullopt;
@@ -48,11 +74,13 @@ int smaller_batch(StepSetup setup, int windows, size_t budget) {
 
 std::optional<StepMeasurement> plan_step(StepSetup setup, size_t budget) {
   const double tokens =
-      static_cast<double>(setup.training.batch) * setup.training.accumulate * context_of(setup);
+      static_cast<double>(setup.training.batch) * setup.training.accumulate * setup.context();
   if (tokens > kMostTokens) return std::nullopt;
   setup.repeats = 0;
   setup.keep_gradients = false;
   setup.data.reset();
+  if (setup.task)
+    setup.task->training = BatchSource::generated(RowLayout(setup.task->training, setup.context()));
   const memory::DryRun dry_run;
   memory::set_limit(setup.device, budget);
   try {
@@ -63,35 +91,56 @@ std::optional<StepMeasurement> plan_step(StepSetup setup, size_t budget) {
 }
 
 int max_batch(StepSetup setup, size_t budget) {
-  return largest(kMostTokens / context_of(setup) / setup.training.accumulate, [&](int batch) {
+  return largest(kMostTokens / setup.context() / setup.training.accumulate, [&](int batch) {
     setup.training.batch = batch;
     return plan_step(setup, budget).has_value();
   });
 }
 
+bool StepSetup::context_can_change() const {
+  return !task ||
+         RowLayout(task->training, context()).items != RowLayout(task->training, 2 * context()).items;
+}
+
+void with_planned_tape(const StepSetup& setup, const std::function<void(const Tape&)>& use) {
+  const RowLayout layout(setup.task ? setup.task->training : BatchSource(Dataset(std::vector<int32_t>())),
+                         setup.context());
+  const memory::DryRun dry_run;
+  const std::shared_ptr<Model> model = setup.make_model();
+  const NamedTensors batch = layout({setup.training.batch, setup.context()}).to(setup.device);
+  const Tape tape;
+  model->loss(batch, {.training = true, .attention = setup.attention(), .recompute = setup.recompute()});
+  use(tape);
+}
+
 int max_context(StepSetup setup, size_t budget) {
+  if (!setup.context_can_change()) return plan_step(setup, budget) ? setup.context() : 0;
   const auto fits = [&](int context) {
-    setup.model.context = setup.training.context = context;
+    setup.set_context(context);
     return plan_step(setup, budget).has_value();
   };
   const int most = std::min(1 << 24, kMostTokens / setup.training.batch / setup.training.accumulate);
+  if (setup.task) {  // Its model may take only some contexts, so we try the multiples of the one that it has.
+    const int unit = setup.context();
+    return unit * largest(most / unit, [&](int multiple) { return fits(unit * multiple); });
+  }
   return fits(64) ? 64 * largest(most / 64, [&](int steps) { return fits(64 * steps); }) : largest(63, fits);
 }
 
 std::string flags_that_fit(const StepSetup& setup, size_t budget) {
   std::string lines;
   const auto offer = [&](const auto&... flags) { lines += detail::join("\n  ", flags...); };
-  const Recompute given = setup.model.recompute;
-  if (setup.model.attention == Backend::unfused) {
+  const Recompute given = setup.recompute();
+  if (setup.attention() == Backend::unfused) {
     if (const auto mode = least_recompute(setup, Backend::fused, budget))
       offer("--attention fused", mode == given ? "" : detail::join(" --recompute ", name_of(*mode)));
   }
-  if (const auto mode = least_recompute(setup, setup.model.attention, budget); mode && mode != given)
+  if (const auto mode = least_recompute(setup, setup.attention(), budget); mode && mode != given)
     offer("--recompute ", name_of(*mode));
   const int windows = setup.training.batch * setup.training.accumulate;
   if (const int batch = smaller_batch(setup, windows, budget); batch > 0)
     offer("--batch ", batch, " --accumulate ", windows / batch);
-  if (const int context = max_context(setup, budget); context >= 16 && context < setup.model.context)
+  if (const int context = max_context(setup, budget); context >= 16 && context < setup.context())
     offer("--context ", context);
   return lines.empty() ? "No one flag makes it fit: use a smaller model, or see what `flashtape plan` finds"
                        : "Any one of these would fit:" + lines;

@@ -13,32 +13,27 @@ namespace {
 
 using namespace detail;
 
-struct Rig {
-  explicit Rig(const StepSetup& setup) : model(make_model(setup)), trainer(make_trainer(setup, model)) {}
+Dataset random_tokens(const StepSetup& setup) {
+  std::vector<int32_t> tokens(setup.model.context + (dry_run() ? 1 : 1 << 20));
+  const Philox philox(setup.training.seed);
+  for (size_t i = 0; i < tokens.size() && !dry_run(); ++i)
+    tokens[i] = static_cast<int32_t>(philox.bits64(i) % setup.model.vocab);
+  return Dataset(std::move(tokens));
+}
 
-  static Gpt make_model(const StepSetup& setup) {
-    memory::release_cache(setup.device);
-    random::seed(setup.training.seed);
-    return Gpt(setup.model, setup.device, setup.dtype);
-  }
-
-  static Trainer make_trainer(const StepSetup& setup, const Gpt& model) {
-    TrainOptions options = setup.training;
-    options.steps = INT32_MAX;
-    options.optimizer.group = {};
-    options.ring = 1;
-    if (setup.data) return {model, *setup.data, *setup.data, options};
-    std::vector<int32_t> tokens(setup.model.context + (dry_run() ? 1 : 1 << 20));
-    const Philox philox(options.seed);
-    for (size_t i = 0; i < tokens.size() && !dry_run(); ++i)
-      tokens[i] = static_cast<int32_t>(philox.bits64(i) % setup.model.vocab);
-    const Dataset data(std::move(tokens));
-    return {model, data, data, options};
-  }
-
-  Gpt model;
-  Trainer trainer;
-};
+// A new model in a trainer that never finishes, on one process.
+Trainer make_trainer(const StepSetup& setup) {
+  memory::release_cache(setup.device);
+  TrainOptions options = setup.training;
+  options.steps = INT32_MAX;
+  options.eval_every = 0;
+  options.optimizer.group = {};
+  options.ring = 1;
+  const std::shared_ptr<Model> model = setup.make_model();
+  if (setup.task) return {model, setup.task->training, setup.task->held_out, options};
+  const Dataset data = setup.data ? *setup.data : random_tokens(setup);
+  return {model, data, data, options};
+}
 
 // Notes what the tape holds when backward starts, and each saved storage as backward meets it.
 class SavedWatch {
@@ -75,31 +70,49 @@ class SavedWatch {
 
 }  // namespace
 
+StepSetup StepSetup::of(const Task& task, Device device, DType dtype) {
+  return {.model = {}, .training = task.recipe, .device = device, .dtype = dtype, .task = task};
+}
+
+int StepSetup::context() const {
+  if (training.context > 0) return training.context;
+  require(!task,
+          "to measure or plan a task, its recipe needs a context: the number of tokens that attention sees");
+  return model.context;
+}
+
+std::shared_ptr<Model> StepSetup::make_model() const {
+  if (task) return task->make_model({device, dtype, context()}, training.seed);
+  random::seed(training.seed);
+  return std::make_shared<Gpt>(model, device, dtype);
+}
+
 StepMeasurement measure_step(const StepSetup& setup) {
   require(setup.repeats >= 0, "the number of repeats cannot be negative");
   const Device device = setup.device;
-  Rig rig(setup);
+  Trainer trainer = make_trainer(setup);
   StepMeasurement result;
   {
     const Stopwatch first;
     OpLog log(device);
     const Observer watch(SavedWatch(device, result));
-    rig.trainer.step();
+    trainer.step();
     result.ops = log.finish();
     result.first_step_s = first.seconds();
   }
   std::ranges::stable_sort(result.saved, std::greater(), &SavedTensor::bytes);
-  if (!dry_run()) result.loss = rig.trainer.report().train_loss;
-  if (setup.keep_gradients) result.gradients = rig.model.parameters().flat().grad.to_vector();
+  if (!dry_run()) result.loss = trainer.report().train_loss;
+  if (setup.keep_gradients) result.gradients = trainer.optimizer().parameters().flat().grad.to_vector();
 
   result.step_ms = 1e3 * result.first_step_s;
   if (setup.repeats > 0) {
     const bool gpu = device == Device::cuda;
     for (int step = 0; gpu && setup.training.graph && step < 2; ++step)
-      rig.trainer.step();  // until it is a graph
-    result.step_ms = median_ms([&] { rig.trainer.step(); }, device, setup.warmup_seconds, setup.repeats,
+      trainer.step();  // until it is a graph
+    result.step_ms = median_ms([&] { trainer.step(); }, device, setup.warmup_seconds, setup.repeats,
                                gpu && setup.warmup_seconds > 0 ? 4 : 1);
   }
+  result.replayed = trainer.replayed();
   const memory::Usage usage = memory::usage(device);
   for (const Role role : {Role::parameter, Role::gradient, Role::optimizer})
     result.model_bytes += usage.live_by_role[role];
@@ -111,10 +124,10 @@ StepMeasurement measure_step(const StepSetup& setup) {
 
 // The host runs ahead by some replayed steps, so that the GPU's times have no waits in them.
 std::vector<OpRecord> log_step(const StepSetup& setup) {
-  Rig rig(setup);
-  for (int step = 0; step < (setup.device == Device::cuda ? 8 : 2); ++step) rig.trainer.step();
+  Trainer trainer = make_trainer(setup);
+  for (int step = 0; step < (setup.device == Device::cuda ? 8 : 2); ++step) trainer.step();
   OpLog log(setup.device);
-  rig.trainer.step();
+  trainer.step();
   return log.finish();
 }
 

@@ -1,11 +1,11 @@
-// The memory and time of a training step: measured by running a Trainer on random tokens, or planned by a dry
-// run of the same code.
+// The memory and time of a training step: measured by running a Trainer on random tokens or on a task's
+// batches, or planned by a dry run of the same code.
 #pragma once
 
 #include <optional>
 
 #include "flashtape/train/inspect/op_log.h"
-#include "flashtape/train/trainer.h"
+#include "flashtape/train/task.h"
 
 namespace ft {
 
@@ -18,6 +18,22 @@ struct StepSetup {
   double warmup_seconds = 0;      // after the first step, before timing
   int repeats = 1;                // with 0, the first step is the only one
   bool keep_gradients = false;
+  std::optional<Task> task{};  // instead of the GPT and its tokens
+
+  // With the task's recipe, which must have a context.
+  static StepSetup of(const Task& task, Device device = Device::cpu, DType dtype = DType::f32);
+
+  // What the step uses: the training options' values, or else those of the GPT's config. The setters change
+  // both.
+  int context() const;
+  Backend attention() const { return training.attention.value_or(model.attention); }
+  Recompute recompute() const { return training.recompute.value_or(model.recompute); }
+  void set_context(int context) { model.context = training.context = context; }
+  void set_attention(Backend backend) { training.attention = model.attention = backend; }
+  void set_recompute(Recompute mode) { training.recompute = model.recompute = mode; }
+  // False for a task whose batches have the same shapes at any context.
+  bool context_can_change() const;
+  std::shared_ptr<Model> make_model() const;
 };
 
 struct SavedTensor {
@@ -39,7 +55,8 @@ struct StepMeasurement {
   size_t model_bytes = 0;  // parameters, their gradients and the optimiser's state
   size_t peak_bytes = 0, reserved_bytes = 0;
 
-  double step_ms = 0;  // the median
+  double step_ms = 0;     // the median
+  bool replayed = false;  // whether those steps ran as a CUDA graph
 };
 
 // Throws OutOfMemory if the step does not fit.
@@ -48,11 +65,15 @@ StepMeasurement measure_step(const StepSetup& setup);
 // The bytes of measure_step, with nothing allocated or computed. None if the step would not fit the budget,
 // or has over 2^28 tokens.
 std::optional<StepMeasurement> plan_step(StepSetup setup, size_t budget = SIZE_MAX);
-// The largest that fits the budget with all else as it is, or 0. Contexts go in steps of 64 from there on.
+// The largest that fits the budget with all else as it is, or 0. A GPT's contexts go in steps of 64 from
+// there on, and a task's in multiples of its own, if that can change.
 int max_batch(StepSetup setup, size_t budget);
 int max_context(StepSetup setup, size_t budget);
 // Flags with which a step that is too large would fit, a line for each.
 std::string flags_that_fit(const StepSetup& setup, size_t budget);
+
+// The tape of a forward pass, from a dry run.
+void with_planned_tape(const StepSetup& setup, const std::function<void(const Tape&)>& use);
 
 struct OpTime {
   std::string op;

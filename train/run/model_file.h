@@ -8,7 +8,9 @@
 namespace ft::detail {
 
 Safetensors contents_of(const SavedModel& saved);
-// Its errors do not name the file.
+Safetensors contents_of(const Model& model);  // for a model that only its program can make
+// These two are the reverse. Their errors do not name the file.
 SavedModel restore(const SafetensorsFile& file, const LoadOptions& options);
+void restore_into(const Model& model, const SafetensorsFile& file);
 
 }  // namespace ft::detail

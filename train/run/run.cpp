@@ -58,58 +58,69 @@ void Run::State::claim(Start start) {
           " already holds a model; pass --resume or --overwrite, or choose another --out");
 }
 
-Run::Run(const Settings& given, Start start, RunHooks hooks, const Group& group) {
-  if (given.out.value_or("").empty()) fail("a run needs a folder: name one with --out");
-  state_ = std::make_unique<State>(given.out.value_or(""), group);
-  State& s = *state_;
-  s.hooks = s.leads() ? std::move(hooks)
-                      : RunHooks{.should_stop = hooks.should_stop, .interrupted = hooks.interrupted};
-  s.settings = with_absolute_paths(given);
-  s.settings.out.reset();
-  const Note note = [&s](const std::string& text) { s.note(text); };
-  const std::string failure = "cannot resume from " + s.folder.checkpoint_file().string();
+Run::State::State(std::optional<Task> own_task, const Settings& given, Start start, RunHooks given_hooks,
+                  const Group& ranks)
+    : task(std::move(own_task)),
+      group(ranks),
+      folder(given.out.value_or("")),
+      settings(with_absolute_paths(given)) {
+  require(!folder.path().empty(), "a run needs a folder: name one with --out");
+  hooks = leads() ? std::move(given_hooks)
+                  : RunHooks{.should_stop = given_hooks.should_stop, .interrupted = given_hooks.interrupted};
+  settings.out.reset();
+  const std::optional<SafetensorsFile> checkpoint = start == Start::resume ? open_for_resume() : std::nullopt;
+  if (present(folder.path())) claim(start);  // early, since reading the data may take long
 
-  std::optional<SafetensorsFile> checkpoint;
-  if (start == Start::resume) {
-    require(s.folder.has_model() || present(s.folder.config_file()), "there is no run to resume in ",
-            s.folder.path().string());
-    s.claim(start);
-    group.sum(0);  // the other ranks wait until the folder is in order
-    checkpoint = s.folder.open_checkpoint(note);
-    s.settings = resumed_settings(s.settings,
-                                  explaining(failure, [&] { return s.stored_settings(checkpoint); }), note);
-    if (!checkpoint) note("The run has no checkpoint, so it starts again from its first step");
-  }
-  if (present(s.folder.path())) s.claim(start);  // early, since reading the data may take long
+  const ScopedSettings applied(settings);
+  note(describe_device_choice(settings));
+  settings.dtype = name_of(settings.compute().dtype);
+  settings.checkpoint_every = settings.checkpoint_every.value_or(kCheckpointEvery);
+  require_apart(folder.files(), parts.emplace(prepare(checkpoint)).data_files);
+  start_trainer(checkpoint);
 
-  const Settings::Compute compute = s.settings.apply();
-  note(describe_device_choice(s.settings));
-  s.settings.dtype = name_of(compute.dtype);
-  s.settings.checkpoint_every = s.settings.checkpoint_every.value_or(kCheckpointEvery);
-  const LoadOptions load{compute.device, compute.dtype, parse_backend(s.settings.attention.value_or("fused")),
-                         s.settings.dropout.value_or(0),
-                         parse_recompute(s.settings.recompute.value_or("none"))};
-  std::optional<SavedModel> resumed;
-  if (checkpoint) resumed = explaining(failure, [&] { return restore(*checkpoint, load); });
-  if (!checkpoint) s.progress["data_rules"] = DataRules::current;
-  const DataRules rules = s.progress.contains("data_rules") ? DataRules::current : DataRules::first_release;
-  Ingredients& parts = s.parts.emplace(prepare(s.settings, load, std::move(resumed), rules, note));
-  require_apart(s.folder.files(), parts.data_files);
-  parts.options.optimizer.group = group;
-  const int step = explaining(failure, [&] { return get_or(s.progress, "step", 0); });
-  require(step <= parts.options.steps, "the run is already at step ", step, ", past --steps ",
-          parts.options.steps);
-  s.trainer.emplace(parts.saved.model, parts.training, parts.held_out, parts.options).skip_to(step);
-  if (checkpoint) explaining(failure, [&] { s.restore_state(*checkpoint); });
-  s.progress["data"] = s.fingerprint();
-  s.claim(start);
-  if (start == Start::resume && s.leads()) s.find_best();
-  if (s.leads()) s.metrics.emplace(s.folder.path(), step);
+  claim(start);
+  if (start == Start::resume && leads()) find_best();
+  if (leads()) metrics.emplace(folder.path(), trainer->steps_done());
   // This also makes every rank finish reading the folder before rank 0 writes to it.
-  s.earlier_run_remains = s.on_any_rank(start == Start::overwrite && s.leads() && s.folder.has_model());
-  if (s.earlier_run_remains) s.folder.require_replaceable();
-  if (s.earlier_run_remains)
-    note("The run in " + s.folder.path().string() + " stays until this one has an evaluated checkpoint");
+  earlier_run_remains = on_any_rank(start == Start::overwrite && leads() && folder.has_model());
+  if (!earlier_run_remains) return;
+  folder.require_replaceable();
+  note("The run in " + folder.path().string() + " stays until this one has an evaluated checkpoint");
+}
+
+// Takes the run's stored settings, and returns its checkpoint if it has one.
+std::optional<SafetensorsFile> Run::State::open_for_resume() {
+  require(folder.has_model() || present(folder.config_file()), "there is no run to resume in ",
+          folder.path().string());
+  claim(Start::resume);
+  group.sum(0);  // the other ranks wait until the folder is in order
+  std::optional<SafetensorsFile> checkpoint = folder.open_checkpoint(notes());
+  settings = resumed_settings(
+      settings, explaining(cannot_resume(), [&] { return stored_settings(checkpoint); }), notes());
+  if (!checkpoint) note("The run has no checkpoint, so it starts again from its first step");
+  return checkpoint;
+}
+
+Prepared Run::State::prepare(const std::optional<SafetensorsFile>& checkpoint) {
+  if (task) return prepare_task(*task, settings, checkpoint, notes());
+  const Settings::Compute compute = settings.compute();
+  const LoadOptions load{compute.device, compute.dtype, parse_backend(settings.attention.value_or("fused")),
+                         settings.dropout.value_or(0), parse_recompute(settings.recompute.value_or("none"))};
+  std::optional<SavedModel> resumed;
+  if (checkpoint) resumed = explaining(cannot_resume(), [&] { return restore(*checkpoint, load); });
+  if (!checkpoint) progress["data_rules"] = DataRules::current;
+  const DataRules rules = progress.contains("data_rules") ? DataRules::current : DataRules::first_release;
+  return prepare_text(settings, load, std::move(resumed), rules, notes());
+}
+
+void Run::State::start_trainer(const std::optional<SafetensorsFile>& checkpoint) {
+  parts->options.optimizer.group = group;
+  const int step = explaining(cannot_resume(), [&] { return get_or(progress, "step", 0); });
+  require(step <= parts->options.steps, "the run is already at step ", step, ", past --steps ",
+          parts->options.steps);
+  trainer.emplace(parts->model, parts->training, parts->held_out, parts->options).skip_to(step);
+  if (checkpoint) explaining(cannot_resume(), [&] { restore_state(*checkpoint); });
+  progress["data"] = parts->fingerprint;
 }
 
 Settings Run::State::stored_settings(const std::optional<SafetensorsFile>& checkpoint) {
@@ -122,7 +133,7 @@ Settings Run::State::stored_settings(const std::optional<SafetensorsFile>& check
 }
 
 void Run::State::restore_state(const SafetensorsFile& checkpoint) {
-  require(member(progress, "data") == fingerprint(),
+  require(member(progress, "data") == parts->fingerprint,
           "the data is not what the run was trained on; to train its model on other data, start a run with "
           "--init");
   trainer->optimizer().load_state([&](const std::string& name, const Tensor& into) {
@@ -137,17 +148,28 @@ void Run::State::restore_state(const SafetensorsFile& checkpoint) {
 void Run::State::find_best() {
   const auto recorded =
       summary.best_val_loss ? std::optional(Best{summary.best_step, *summary.best_val_loss}) : std::nullopt;
-  const std::optional<Best> best =
-      folder.read_best(recorded, [this](const std::string& text) { note(text); });
+  const std::optional<Best> best = folder.read_best(recorded, notes());
   summary.best_step = best ? best->step : 0;
   summary.best_val_loss = best ? std::optional(best->val_loss) : std::nullopt;
 }
 
+const Prepared::Text& Run::State::text() const {
+  if (!parts || !parts->text) fail("the run of a Task has no GPT and no text; use model()");
+  return *parts->text;
+}
+
+Run::Run(const Settings& given, Start start, RunHooks hooks, const Group& group)
+    : state_(std::make_unique<State>(std::nullopt, given, start, std::move(hooks), group)) {}
+
+Run::Run(const Task& task, const Settings& given, Start start, RunHooks hooks, const Group& group)
+    : state_(std::make_unique<State>(task, given, start, std::move(hooks), group)) {}
+
 Run::~Run() = default;
 const Settings& Run::settings() const { return state_->settings; }
-const SavedModel& Run::saved() const { return state_->parts->saved; }
-const Dataset& Run::training() const { return state_->parts->training; }
-const Dataset& Run::held_out() const { return state_->parts->held_out; }
+const Model& Run::model() const { return *state_->parts->model; }
+const SavedModel& Run::saved() const { return state_->text().saved; }
+const Dataset& Run::training() const { return state_->text().training; }
+const Dataset& Run::held_out() const { return state_->text().held_out; }
 const std::vector<Path>& Run::data_files() const { return state_->parts->data_files; }
 int Run::steps_done() const { return state_->trainer->steps_done(); }
 

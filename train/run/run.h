@@ -9,6 +9,7 @@
 
 #include "flashtape/train/run/saved_model.h"
 #include "flashtape/train/run/settings.h"
+#include "flashtape/train/task.h"
 
 namespace ft {
 
@@ -36,18 +37,26 @@ struct RunSummary {
   bool kept_earlier_run = false;  // it was interrupted before it had replaced that
 };
 
+// The seed, threads, memory limit and determinism of its settings hold only while its constructor and train()
+// run.
 class Run {
  public:
   // Locks the folder `given.out`, and makes ready the data, the tokenizer and the model.
   // With a group, every rank makes a Run; only rank 0 writes, and calls the hooks that report.
   explicit Run(const Settings& given, Start start = Start::fresh, RunHooks hooks = {},
                const Group& group = {});
+  // The same for a model and data of your own. The settings change the task's recipe, and `init` names
+  // weights to load.
+  Run(const Task& task, const Settings& given, Start start = Start::fresh, RunHooks hooks = {},
+      const Group& group = {});
   ~Run();
 
   // If the run diverges or the disk is full, it throws and the last checkpoint stays.
   RunSummary train();
 
   const Settings& settings() const;  // resolved
+  const Model& model() const;
+  // These three throw for the run of a Task.
   const SavedModel& saved() const;
   const Dataset& training() const;
   const Dataset& held_out() const;

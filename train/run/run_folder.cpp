@@ -113,8 +113,7 @@ std::optional<Best> RunFolder::read_best(const std::optional<Best>& recorded, co
   return recorded;
 }
 
-void RunFolder::write_best(const SavedModel& saved, const Best& best) const {
-  Safetensors contents = contents_of(saved);
+void RunFolder::write_best(Safetensors contents, const Best& best) const {
   contents.metadata[kBestKey] = to_text(Json{{"step", best.step}, {"val_loss", best.val_loss}});
   make_folder(best_file().parent_path());
   write_safetensors(best_file(), contents);

@@ -1,8 +1,8 @@
 // The files of a run, and the order of writing them that never loses one. run.h lists them.
 #pragma once
 
-#include "flashtape/train/run/ingredients.h"
 #include "flashtape/train/run/model_file.h"
+#include "flashtape/train/run/prepare.h"
 
 namespace ft::detail {
 
@@ -39,7 +39,7 @@ class RunFolder {
 
   // What best/ holds, if anything. It may be newer than the checkpoint, whose own record is `recorded`.
   std::optional<Best> read_best(const std::optional<Best>& recorded, const Note& note) const;
-  void write_best(const SavedModel& saved, const Best& best) const;
+  void write_best(Safetensors contents, const Best& best) const;
 
   void write_config(const Settings& settings) const;
 

@@ -3,6 +3,7 @@
 
 #include "flashtape/train/run/metrics.h"
 #include "flashtape/train/run/run_folder.h"
+#include "flashtape/train/run/scoped_settings.h"
 
 namespace ft {
 namespace detail {
@@ -14,8 +15,13 @@ constexpr int kCheckpointEvery = 250;  // by default
 }  // namespace detail
 
 struct Run::State {
-  State(const detail::Path& out, const Group& ranks) : group(ranks), folder(out) {}
+  State(std::optional<Task> own_task, const Settings& given, Start start, RunHooks given_hooks,
+        const Group& ranks);
 
+  std::string cannot_resume() const { return "cannot resume from " + folder.checkpoint_file().string(); }
+  detail::Note notes() const {
+    return [this](const std::string& text) { note(text); };
+  }
   bool leads() const { return group.rank() == 0; }
   void note(const std::string& text) const {
     if (hooks.on_note && !text.empty()) hooks.on_note(text);
@@ -23,9 +29,12 @@ struct Run::State {
   bool planned_to_stop() const { return hooks.should_stop && hooks.should_stop(trainer->steps_done()); }
   bool asked_to_stop() const { return planned_to_stop() || (hooks.interrupted && hooks.interrupted()); }
   bool on_any_rank(bool condition) const { return group.sum(condition ? 1 : 0) > 0; }
-  detail::Json fingerprint() const { return {parts->training.fingerprint(), parts->held_out.fingerprint()}; }
+  const detail::Prepared::Text& text() const;
 
   void claim(Start start);
+  std::optional<SafetensorsFile> open_for_resume();
+  detail::Prepared prepare(const std::optional<SafetensorsFile>& checkpoint);
+  void start_trainer(const std::optional<SafetensorsFile>& checkpoint);
   Settings stored_settings(const std::optional<SafetensorsFile>& checkpoint);
   void restore_state(const SafetensorsFile& checkpoint);
   void find_best();
@@ -34,17 +43,18 @@ struct Run::State {
   bool keeps_earlier_run(bool checkpoint_is_due) const;
   TrainReport report(bool stop_is_planned);
   void finish_evaluation();
-  double loss_on(const Dataset& data, int batches) const;
+  double loss_on(const BatchSource& data, int batches) const;
   std::string sign_of_divergence(const TrainReport& report) const;
   void record(TrainReport& report, bool checkpoint_is_due, bool is_last);
   Safetensors checkpoint_of(const TrainReport& report);
 
+  std::optional<Task> task;
   Group group;
   detail::RunFolder folder;
   Settings settings;
   RunHooks hooks;
   detail::Json progress = detail::Json::object();  // as the checkpoint has it
-  std::optional<detail::Ingredients> parts;
+  std::optional<detail::Prepared> parts;
   std::optional<Trainer> trainer;
   std::optional<detail::Metrics> metrics;  // on rank 0
   RunSummary summary;

@@ -14,9 +14,13 @@ bool Run::State::step() {
   try {
     return trainer->step();
   } catch (const OutOfMemory& error) {
-    const Gpt& model = parts->saved.model;
-    const StepSetup setup{model.config(), parts->options, model.device(), model.parameters().dtype()};
-    if (group.size() > 1) throw;
+    const Model& model = *parts->model;
+    if (group.size() > 1 || (task && parts->options.context == 0)) throw;
+    const StepSetup setup{.model = task ? GptConfig() : text().saved.model.config(),
+                          .training = parts->options,
+                          .device = model.device(),
+                          .dtype = model.dtype(),
+                          .task = task};
     throw OutOfMemory(join(error.what(), "\n", flags_that_fit(setup, memory::limit(model.device()))));
   }
 }
@@ -59,16 +63,12 @@ void Run::State::finish_evaluation() {
   if (hooks.on_report && !trainer->finished()) hooks.on_report(last);
 }
 
-double Run::State::loss_on(const Dataset& data, int batches) const {
-  const TrainOptions& options = parts->options;
+double Run::State::loss_on(const BatchSource& data, int batches) const {
   const auto on_progress = [&](const Evaluation& so_far) {
     if (hooks.on_evaluation && batches > 1) hooks.on_evaluation(so_far);
     return true;
   };
-  return evaluate(parts->saved.model, data,
-                  {options.batch, options.context, int64_t{batches} * options.batch, on_progress,
-                   options.document_start, group})
-      .loss;
+  return trainer->evaluate_on(data, batches, on_progress).loss;
 }
 
 // Every model is checked before it is saved: by the step's held-out loss, or if it has none, on one held-out
@@ -76,18 +76,21 @@ double Run::State::loss_on(const Dataset& data, int batches) const {
 // is worth saving.
 std::string Run::State::sign_of_divergence(const TrainReport& report) const {
   constexpr double kLargestWeightSize = 1000;  // as a root mean square; that of a trained model is under 1
-  const Gpt& model = parts->saved.model;
-  const Tensor& weights = model.parameters().flat().master;
+  const auto* language_model = dynamic_cast<const LanguageModel*>(parts->model.get());
+  const Tensor& weights = parts->model->parameters().flat().master;
   const double weight_size = std::sqrt(squared_norm(weights).item() / static_cast<double>(weights.numel()));
   require(std::isfinite(weight_size), "training diverged by step ", report.step,
           ": the size of the weights is not finite; try a lower learning rate");
   // Such weights overflow the norms, which then give zeros. The loss is that of guessing, and would pass.
-  if (weight_size > kLargestWeightSize) return join("the weights have a root mean square of ", weight_size);
+  if (language_model != nullptr && weight_size > kLargestWeightSize)
+    return join("the weights have a root mean square of ", weight_size);
 
   // To replace another run, which may be the very one that it started from, a model must be about as good as
   // at its start.
-  const double start = first_loss.value_or(0), guessing = std::log(model.config().vocab);
-  const double highest_loss = earlier_run_remains ? start + 1 : 2 * std::max(start, guessing);
+  const double start = first_loss.value_or(0),
+               guessing = language_model != nullptr ? std::log(language_model->vocab()) : 1;
+  const double usual = std::max(std::abs(start), guessing);  // A loss of your own may be negative.
+  const double highest_loss = earlier_run_remains ? start + 1 : 2 * usual;
   const double held_out = report.val_loss ? *report.val_loss : loss_on(parts->held_out, 1);
   if (held_out <= highest_loss || loss_on(parts->training, 1) <= highest_loss) return "";
   return join("the held-out loss is ", held_out, ", and the run began at ", start);
@@ -120,7 +123,7 @@ void Run::State::record(TrainReport& report, bool checkpoint_is_due, bool is_las
 
   std::optional<Transaction> whole_folder;
   if (takes_over) whole_folder.emplace(folder.checkpoint_file());
-  if (is_best) folder.write_best(parts->saved, {report.step, report.val_loss.value_or(0)});
+  if (is_best) folder.write_best(parts->model_contents(), {report.step, report.val_loss.value_or(0)});
   if (checkpoint) folder.write_checkpoint(*checkpoint);
   if (checkpoint && !std::exchange(config_is_written, true)) folder.write_config(settings);
   if (whole_folder) {
@@ -136,7 +139,7 @@ Safetensors Run::State::checkpoint_of(const TrainReport& report) {
   if (summary.best_val_loss) progress["best_val_loss"] = *summary.best_val_loss;
   progress.erase("evaluation_is_due");
   if (trainer->evaluates() && !report.val_loss) progress["evaluation_is_due"] = true;
-  Safetensors file = contents_of(parts->saved);
+  Safetensors file = parts->model_contents();
   file.metadata.insert({{kSettingsKey, settings.to_json()}, {kProgressKey, to_text(progress)}});
   for (const auto& [name, tensor] : trainer->optimizer().state())
     file.tensors[join(kOptimizerPrefix, name)] = tensor;
@@ -145,6 +148,7 @@ Safetensors Run::State::checkpoint_of(const TrainReport& report) {
 
 RunSummary Run::train() {
   State& s = *state_;
+  const ScopedSettings applied(s.settings);
   const Trainer& trainer = *s.trainer;
   const int every = s.settings.checkpoint_every.value_or(0);
   const bool is_new = trainer.steps_done() == 0;

@@ -2,6 +2,7 @@
 
 #include "flashtape/core/files/json.h"
 #include "flashtape/core/files/output.h"
+#include "flashtape/models/formats/config_json.h"
 #include "flashtape/models/formats/weights.h"
 #include "flashtape/train/run/model_file.h"
 #include "flashtape/train/run/run_folder.h"
@@ -11,35 +12,20 @@ namespace {
 
 using namespace detail;
 
-constexpr const char* kVersion = "1";
+// A GPT in GPT-2's or Llama's form is still stored as version 1, so that the first release reads it.
+constexpr const char* kFirstVersion = "1";
+constexpr const char* kVersion = "2";
 constexpr const char* kVersionKey = "flashtape.version";
 constexpr const char* kConfigKey = "flashtape.config";
+constexpr const char* kDescriptionKey = "flashtape.description";  // instead of a config, for a Task's model
 constexpr const char* kTokenizerKey = "flashtape.tokenizer";
 
-// Calls f(name, field) for each that is stored, but for the form.
-template <class Config, class F>
-void for_each_field(Config& c, const F& f) {
-  f("layers", c.layers), f("heads", c.heads), f("width", c.width), f("context", c.context),
-      f("vocab", c.vocab);
-  f("bias", c.bias), f("hidden", c.hidden), f("tied", c.tied), f("norm_epsilon", c.norm_epsilon);
-  f("erf_gelu", c.erf_gelu), f("kv_heads", c.kv_heads), f("head_size", c.head_size),
-      f("rope_theta", c.rope_theta);
-}
-
-std::string serialize(const GptConfig& config) {
-  Json json{{"form", name_of(config.form)}};
-  for_each_field(config, [&](const char* name, const auto& field) { json[name] = field; });
-  return to_text(json);
-}
-
-GptConfig deserialize(std::string_view text, const LoadOptions& options) {
-  const Json json = parse_json(text);
-  GptConfig config{.dropout = options.dropout,
-                   .attention = options.attention,
-                   .recompute = options.recompute,
-                   .form = parse_form(get<std::string>(json, "form"))};
-  for_each_field(config, [&]<class T>(const char* name, T& field) { field = get<T>(json, name); });
-  return config;
+void require_readable(const SafetensorsFile& file) {
+  const auto& metadata = file.metadata();
+  require(metadata.contains(kVersionKey), "it was not saved by Flashtape");
+  const std::string& version = metadata.at(kVersionKey);
+  require(version == kFirstVersion || version == kVersion, "its format is version ", version,
+          ", and this Flashtape reads versions up to ", kVersion);
 }
 
 void require_fit(const SavedModel& saved) {
@@ -80,33 +66,49 @@ void write_tokenizer_files(const Path& folder, const Tokenizer& tokenizer, int c
 Safetensors detail::contents_of(const SavedModel& saved) {
   require_fit(saved);
   const GptConfig& config = saved.model.config();
-  Safetensors file{{}, {{kVersionKey, kVersion}, {kConfigKey, serialize(config)}}, true};
+  saved.model.require_as_configured("save");
+  Safetensors file = saved.model.parameters().to_safetensors();
+  file.metadata = {{kVersionKey, field_beyond_form(config).empty() ? kFirstVersion : kVersion},
+                   {kConfigKey, config_to_text(config)}};
   if (saved.tokenizer) file.metadata[kTokenizerKey] = saved.tokenizer->json();
-  for (const Parameters::Entry& entry : saved.model.parameters().entries())
-    file.tensors[entry.name] = without_padding(config, entry.name, entry.master);
   return file;
+}
+
+Safetensors detail::contents_of(const Model& model) {
+  Safetensors file = model.parameters().to_safetensors();
+  file.metadata = {{kVersionKey, kVersion}, {kDescriptionKey, model.description()}};
+  return file;
+}
+
+void detail::restore_into(const Model& model, const SafetensorsFile& file) {
+  require_readable(file);
+  require(file.metadata().contains(kDescriptionKey),
+          "it is a run of `flashtape train`, and not of this program");
+  const std::string& stored = file.metadata().at(kDescriptionKey);
+  require(stored == model.description(), "its model is \"", stored, "\", but this program makes \"",
+          model.description(), "\"");
+  model.parameters().load(file);
 }
 
 SavedModel detail::restore(const SafetensorsFile& file, const LoadOptions& options) {
   const auto& metadata = file.metadata();
-  require(metadata.contains(kVersionKey) && metadata.contains(kConfigKey), "it was not saved by Flashtape");
-  require(metadata.at(kVersionKey) == kVersion, "its format is version ", metadata.at(kVersionKey),
-          ", and this Flashtape reads version ", kVersion);
-  const GptConfig config = deserialize(metadata.at(kConfigKey), options);
+  require_readable(file);
+  require(!metadata.contains(kDescriptionKey),
+          "its model is defined by the program that trained it; make the model there, and call "
+          "parameters().load");
+  require(metadata.contains(kConfigKey), "it was not saved by Flashtape");
+  GptConfig config = config_from_text(metadata.at(kConfigKey));
+  config.dropout = options.dropout;
+  config.attention = options.attention;
+  config.recompute = options.recompute;
   int64_t elements = 0;
-  size_t tensors = 0;
   for (const auto& [name, entry] : file.entries()) {
-    if (!name.starts_with(kOptimizerPrefix)) elements += entry.shape.numel(), ++tensors;
+    if (!name.starts_with(kOptimizerPrefix)) elements += entry.shape.numel();
   }
   require_enough_weights(config, elements);
 
   SavedModel saved{Gpt::blank(config, options.device, options.dtype)};
-  const Parameters& parameters = saved.model.parameters();
-  for (const Parameters::Entry& entry : parameters.entries())
-    file.read_into(entry.name, without_padding(config, entry.name, entry.master));
-  require(tensors == parameters.entries().size(), "it has ", tensors, " tensors, but its config describes ",
-          parameters.entries().size());
-  parameters.refresh();
+  saved.model.parameters().load(file);
   if (metadata.contains(kTokenizerKey)) saved.tokenizer = Tokenizer::from_json(metadata.at(kTokenizerKey));
   require_fit(saved);
   return saved;

@@ -1,5 +1,6 @@
 #include "flashtape/core/files/files.h"
 #include "flashtape/core/files/json.h"
+#include "flashtape/models/formats/config_json.h"
 #include "flashtape/train/run/settings_table.h"
 
 namespace ft {
@@ -15,18 +16,20 @@ T read_value(const Json& value) {
   if constexpr (std::is_same_v<T, std::vector<std::string>>) {
     if (value.is_string()) return {value.get<std::string>()};
   }
+  if constexpr (std::is_same_v<T, std::vector<int>>) {
+    std::vector<int> numbers;  // One number stands for a list of one, since iterating over it gives itself.
+    for (const Json& item : value) numbers.push_back(read_value<int>(item));
+    return numbers;
+  }
   return value.get<T>();
 }
 
-// Calls f(setting, value) for each setting that is a member of the model's config, or of the recipe.
-template <class Given, class Config, class F>
-void pair_with_model(Given& s, Config& c, const F& f) {
-  f(s.layers, c.layers), f(s.heads, c.heads), f(s.kv_heads, c.kv_heads), f(s.width, c.width),
-      f(s.hidden, c.hidden);
-  f(s.context, c.context), f(s.vocab, c.vocab), f(s.bias, c.bias), f(s.tied, c.tied);
-  f(s.rope_theta, c.rope_theta), f(s.dropout, c.dropout);
+// The settings that are named as fields of the GPT's config.
+bool is_of_the_config(const Setting& setting) {
+  return setting.kind == Setting::shape || setting.name == std::string_view("context");
 }
 
+// Calls f(setting, value) for each setting that is a member of the recipe.
 template <class Given, class Options, class F>
 void pair_with_recipe(Given& s, Options& o, const F& f) {
   f(s.steps, o.steps), f(s.batch, o.batch), f(s.accumulate, o.accumulate), f(s.context, o.context);
@@ -38,6 +41,7 @@ void pair_with_recipe(Given& s, Options& o, const F& f) {
 }
 
 constexpr auto kOverride = [](const auto& setting, auto& value) { value = setting.value_or(value); };
+constexpr auto kKeep = [](auto& setting, const auto& value) { setting = setting.value_or(value); };
 
 }  // namespace
 
@@ -80,37 +84,54 @@ Settings Settings::over(const Settings& base) const {
   return result;
 }
 
-Settings::Compute Settings::apply() const {
+Settings::Compute Settings::compute() const {
   const std::string name = device.value_or("auto");
   const Device where =
       name == "auto" && dtype == "f64" ? Device::cpu : parse_device(name);  // only it has f64
+  return {where, parse_dtype(dtype.value_or(where == Device::cuda ? "bf16" : "f32"))};
+}
+
+Settings::Compute Settings::apply() const {
+  const Compute result = compute();
   if (threads) set_thread_count(*threads);
-  if (memory_limit) memory::set_limit(where, memory::parse_bytes(*memory_limit));
+  if (memory_limit) memory::set_limit(result.device, memory::parse_bytes(*memory_limit));
   if (deterministic) set_deterministic(*deterministic);
   random::seed(seed.value_or(0));
-  return {where, parse_dtype(dtype.value_or(where == Device::cuda ? "bf16" : "f32"))};
+  return result;
 }
 
 GptConfig Settings::model(std::string_view default_preset) const {
   GptConfig config = GptConfig::preset(preset.value_or(std::string(default_preset)));
-  config.form = parse_form(form.value_or("gpt2"));
-  config.bias = config.bias && config.form == Form::gpt2;
+  config.bias = config.bias && form.value_or("gpt2") == "gpt2";
+  Json fields = Json::object();
+  for_each_setting([&](const Setting& setting, auto field) {
+    if (is_of_the_config(setting)) fields[setting.name] = or_null(this->*field);
+  });
+  update_config(config, fields);
+  config.dropout = dropout.value_or(config.dropout);
   config.attention = parse_backend(attention.value_or("fused"));
   config.recompute = parse_recompute(recompute.value_or("none"));
-  pair_with_model(*this, config, kOverride);
   return config.resolved();
 }
 
 TrainOptions Settings::recipe(std::string_view default_preset) const {
   static const TrainOptions kFineTuning{
       .steps = 500, .batch = 4, .optimizer = {.learning_rate = 1e-4, .beta2 = 0.95}, .warmup_steps = 20};
-  TrainOptions options =
-      init && !preset ? kFineTuning : TrainOptions::preset(preset.value_or(std::string(default_preset)));
-  pair_with_recipe(*this, options, kOverride);
-  options.optimizer.muon = optimizer == "muon";
-  options.optimizer.shard = shard.value_or(false);
-  options.ring = ring.value_or(1);
+  TrainOptions options = over_recipe(
+      init && !preset ? kFineTuning : TrainOptions::preset(preset.value_or(std::string(default_preset))));
+  options.attention.reset();  // A GPT has these two in its config.
+  options.recompute.reset();
   return options;
+}
+
+TrainOptions Settings::over_recipe(TrainOptions base) const {
+  pair_with_recipe(*this, base, kOverride);
+  kOverride(shard, base.optimizer.shard);
+  kOverride(ring, base.ring);
+  if (optimizer) base.optimizer.muon = optimizer == "muon";
+  if (attention) base.attention = parse_backend(*attention);
+  if (recompute) base.recompute = parse_recompute(*recompute);
+  return base;
 }
 
 TextOptions Settings::text() const {
@@ -120,14 +141,23 @@ TextOptions Settings::text() const {
           .token_bits = token_bits.value_or(0)};
 }
 
+void Settings::record(const TrainOptions& options) {
+  pair_with_recipe(*this, options, kKeep);
+  kKeep(optimizer, options.optimizer.muon ? "muon" : "adamw");
+  if (context == 0) context.reset();
+}
+
 void Settings::record(const GptConfig& config, const TrainOptions& options) {
-  const auto keep = [](auto& setting, const auto& value) { setting = setting.value_or(value); };
-  pair_with_recipe(*this, options, keep);
-  pair_with_model(*this, config, keep);
-  keep(optimizer, options.optimizer.muon ? "muon" : "adamw");
-  keep(recompute, std::string(name_of(config.recompute)));
-  keep(form, std::string(name_of(config.form)));
-  keep(attention, std::string(name_of(config.attention)));
+  record(options);
+  // This leaves out the fields that only repeat the form, so that the settings can be used with another form.
+  const Json fields = parse_json(config_to_text(config));
+  for_each_setting([&]<class T>(const Setting& setting, Maybe<T> Settings::*field) {
+    if (is_of_the_config(setting) && fields.contains(setting.name))
+      kKeep(this->*field, fields[setting.name].get<T>());
+  });
+  kKeep(dropout, config.dropout);
+  kKeep(recompute, std::string(name_of(config.recompute)));
+  kKeep(attention, std::string(name_of(config.attention)));
 }
 
 }  // namespace ft

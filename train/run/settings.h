@@ -36,6 +36,9 @@ struct Settings {
   Maybe<bool> deterministic{}, graph{}, shard{};
 
   Maybe<int> token_bits{};
+  Maybe<std::string> norm{}, positions{}, activation{};
+  Maybe<bool> qkv_bias{}, qk_norm{};
+  Maybe<std::vector<int>> windows{};
 
   // One JSON object. A key that is unknown, or a value that does not fit its key, is refused.
   static Settings from_json(std::string_view text);
@@ -48,14 +51,18 @@ struct Settings {
     Device device;
     DType dtype;  // by default, bf16 on the GPU and f32 on the CPU
   };
-  // Sets the process's threads, memory limit, determinism and seed.
+  Compute compute() const;
+  // Returns that, and sets the process's threads, memory limit, determinism and seed.
   Compute apply() const;
 
   GptConfig model(std::string_view default_preset = "tiny") const;
   // With `init` and no preset, it is a recipe for fine-tuning.
   TrainOptions recipe(std::string_view default_preset = "tiny") const;
+  // The same from a recipe of your own, with the attention and the recomputation too.
+  TrainOptions over_recipe(TrainOptions base) const;
   TextOptions text() const;
-  // Sets what is unset from what it came to.
+  // These set what is unset from what it came to.
+  void record(const TrainOptions& options);
   void record(const GptConfig& config, const TrainOptions& options);
 };
 

@@ -1,6 +1,7 @@
 // The one list of settings, from which come the flags, the keys of config files, and their checks.
 #pragma once
 
+#include "flashtape/models/gpt_config_table.h"
 #include "flashtape/train/run/settings.h"
 
 namespace ft::detail {
@@ -21,6 +22,23 @@ struct Setting {
   std::string_view choices{};          // if not any value will do
   void (*parse)(const std::string&) = nullptr;
 
+  // The setting for a field of the GPT's config. The config itself checks how large a size may be.
+  static Setting of_config(std::string_view field_name, Kind kind = shape) {
+    Setting setting{nullptr, kind, nullptr};
+    for_each_config_field([&](const ConfigField& field, auto) {
+      if (field.name == field_name)
+        setting = {field.name, kind, field.help, field.most > 0 ? 1.0 : 0.0, INT32_MAX, field.choices};
+    });
+    return setting;
+  }
+
+  // A Task brings its own model and data, so the settings that describe those do nothing for it.
+  bool applies_to_a_task() const {
+    const std::string_view key = name;
+    return key == "init" ||
+           (kind != data && kind != shape && key != "preset" && key != "dropout" && key != "pack");
+  }
+
   // Throws what is wrong with a value, without naming the setting.
   template <class T>
   void check(const T& value) const {
@@ -33,8 +51,8 @@ struct Setting {
       require(!value.empty(), "it is empty");
       check_choice(value);
       if (parse != nullptr) parse(value);
-    } else if constexpr (std::is_same_v<T, std::vector<std::string>>) {
-      for (const std::string& item : value) check(item);
+    } else if constexpr (requires { value.begin(); }) {
+      for (const auto& item : value) check(item);
     }
   }
 
@@ -69,17 +87,23 @@ void for_each_setting(const F& f) {
     &S::tokenizer);
 
   f(one_of("preset", recipe, "Sizes and a recipe, which other flags change", "tiny|small|gpt2"), &S::preset);
-  f(one_of("form", shape, "llama has RoPE, RMSNorm and SwiGLU; default: gpt2", "gpt2|llama"), &S::form);
-  f({"layers", shape, "Blocks", 1}, &S::layers);
-  f({"heads", shape, "Query heads", 1}, &S::heads);
-  f({"kv_heads", shape, "Key and value heads, in the Llama form; default: as many", 1}, &S::kv_heads);
-  f({"width", shape, "Of the residual stream", 1}, &S::width);
-  f({"hidden", shape, "Of the MLP; default: 4 x width, or 8/3 x in the Llama form", 1}, &S::hidden);
-  f({"vocab", shape, "Tokens: for bpe (default: 4096), or where there is no tokenizer", 1}, &S::vocab);
-  f({"bias", shape, "Biases in linear layers and layer norms"}, &S::bias);
-  f({"tied", shape, "The head is the token embedding; default: on"}, &S::tied);
-  f({"rope_theta", shape, "Default: 10000", 1e-3, 1e18}, &S::rope_theta);
-  f({"context", recipe, "Tokens in a window", 1}, &S::context);
+  f(Setting::of_config("form"), &S::form);
+  f(Setting::of_config("layers"), &S::layers);
+  f(Setting::of_config("heads"), &S::heads);
+  f(Setting::of_config("kv_heads"), &S::kv_heads);
+  f(Setting::of_config("width"), &S::width);
+  f(Setting::of_config("hidden"), &S::hidden);
+  f(Setting::of_config("vocab"), &S::vocab);
+  f(Setting::of_config("bias"), &S::bias);
+  f(Setting::of_config("tied"), &S::tied);
+  f(Setting::of_config("norm"), &S::norm);
+  f(Setting::of_config("positions"), &S::positions);
+  f(Setting::of_config("activation"), &S::activation);
+  f(Setting::of_config("qkv_bias"), &S::qkv_bias);
+  f(Setting::of_config("qk_norm"), &S::qk_norm);
+  f(Setting::of_config("windows"), &S::windows);
+  f({"rope_theta", shape, Setting::of_config("rope_theta").help, 1e-3, 1e18}, &S::rope_theta);
+  f(Setting::of_config("context", recipe), &S::context);
   f({"dropout", recipe, "A probability", 0, 0.999}, &S::dropout);
   f(parsed("attention", recipe, "fused, unfused, tiled, flash2, flash3 or flash3-fp8",
            [](const std::string& name) { parse_backend(name); }),

@@ -1,8 +1,9 @@
-#include "flashtape/train/run/ingredients.h"
+#include "flashtape/train/run/prepare.h"
 
 #include <set>
 
 #include "flashtape/core/files/files.h"
+#include "flashtape/models/formats/config_json.h"
 #include "flashtape/train/data/data_files.h"
 #include "flashtape/train/run/settings_table.h"
 
@@ -22,15 +23,21 @@ std::pair<Dataset, Dataset> hold_out(const Dataset& all, int context) {
   return {all.part(0, middle), all.part(middle, all.size())};
 }
 
-void require_same_shape(const Settings& given, const GptConfig& config) {
-  Settings actual;
-  actual.record(config, {});
+void require_same_shape(const Settings& given, GptConfig config) {
+  config.norm = config.norm_kind();
+  config.positions = config.position_kind();
+  config.activation = config.activation_kind();
+  config.qkv_bias = config.qkv_bias.value_or(config.bias);
+  if (config.windows.empty()) config.windows = {0};
+  const Json actual = config_to_json(config);
   for_each_setting([&](const Setting& setting, auto field) {
-    if constexpr (!std::is_same_v<decltype(field), decltype(&Settings::data)>) {
-      if (setting.kind != Setting::shape || !(given.*field) || !(actual.*field)) return;
-      require(given.*field == actual.*field, "the model to start from has ", setting.name, " ",
-              std::boolalpha, *(actual.*field), ", which cannot change to ", *(given.*field));
-    }
+    if (setting.kind != Setting::shape || !(given.*field) || !actual.contains(setting.name)) return;
+    const auto shown = [](const Json& value) {
+      return value.is_string() ? value.get<std::string>() : to_text(value);
+    };
+    const Json asked = *(given.*field);
+    require(asked == actual[setting.name], "the model to start from has ", setting.name, " ",
+            shown(actual[setting.name]), ", which cannot change to ", shown(asked));
   });
 }
 
@@ -157,8 +164,8 @@ std::string describe_dropped(int64_t bytes) {
                     : join("Dropped ", bytes, " bytes of the text, for which the tokenizer has no token");
 }
 
-Ingredients prepare(Settings& settings, const LoadOptions& load, std::optional<SavedModel> resumed,
-                    DataRules rules, const Note& note) {
+Prepared prepare_text(Settings& settings, const LoadOptions& load, std::optional<SavedModel> resumed,
+                      DataRules rules, const Note& note) {
   Source data(open_corpus(settings.data.value_or(std::vector<std::string>()), settings, note, rules), note);
   std::vector<Path> data_files = data.files();
   std::optional<Source> val_data;
@@ -227,11 +234,11 @@ Ingredients prepare(Settings& settings, const LoadOptions& load, std::optional<S
   settings.hidden = given.hidden;
   settings.kv_heads = given.kv_heads;
   if (tokenizer) settings.vocab = given.vocab;
-  return {{start ? start->model : Gpt(config, load.device, load.dtype), tokenizer},
-          training,
-          held_out,
-          options,
-          data_files};
+  const Prepared::Text text{
+      {start ? start->model : Gpt(config, load.device, load.dtype), tokenizer}, training, held_out};
+  const Json fingerprint{training.fingerprint(), held_out.fingerprint()};
+  return {
+      std::make_shared<Gpt>(text.saved.model), training, held_out, options, fingerprint, text, data_files};
 }
 
 }  // namespace ft::detail

@@ -1,27 +1,42 @@
 // From settings to what a Trainer takes.
 #pragma once
 
+#include "flashtape/core/files/json.h"
 #include "flashtape/train/data/corpus.h"
+#include "flashtape/train/run/model_file.h"
 #include "flashtape/train/run/run.h"
 
 namespace ft::detail {
 
 using Note = std::function<void(const std::string&)>;
 
-struct Ingredients {
-  SavedModel saved;
-  Dataset training, held_out;
+struct Prepared {
+  // What a run of a GPT on text has besides.
+  struct Text {
+    SavedModel saved;
+    Dataset training, held_out;
+  };
+
+  Safetensors model_contents() const { return text ? contents_of(text->saved) : contents_of(*model); }
+
+  std::shared_ptr<const Model> model;
+  BatchSource training, held_out;
   TrainOptions options;
-  std::vector<std::filesystem::path> data_files;
+  Json fingerprint;  // of the data
+  std::optional<Text> text{};
+  std::vector<std::filesystem::path> data_files{};
 };
 
 // A run goes on reading its data by the rules that it started with. Those of the first release skipped a
 // folder's compressed files, left held-out files in the training data, and knew JSON Lines by its name alone.
 enum class DataRules : uint8_t { first_release = 1, current = 2 };
 
-// The model is `resumed` if there is one, else that of `init`, else a new one. Resolves the settings.
-Ingredients prepare(Settings& settings, const LoadOptions& load, std::optional<SavedModel> resumed,
-                    DataRules rules, const Note& note);
+// Both resolve the settings. The model is `resumed`, or the checkpoint's, if there is one; else that of
+// `init`; else new.
+Prepared prepare_text(Settings& settings, const LoadOptions& load, std::optional<SavedModel> resumed,
+                      DataRules rules, const Note& note);
+Prepared prepare_task(const Task& task, Settings& settings, const std::optional<SafetensorsFile>& checkpoint,
+                      const Note& note);
 
 // "char", "byte" or "bpe", made from `text` where it needs one; or the path of a tokenizer.json. To `pack`,
 // the first two get an end-of-text token.

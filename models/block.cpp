@@ -1,0 +1,120 @@
+#include "flashtape/models/block.h"
+
+#include "flashtape/ops/activation/activation.h"
+#include "flashtape/ops/dropout/dropout.h"
+#include "flashtape/ops/matmul/matmul.h"
+#include "flashtape/ops/rotary/rotary.h"
+#include "flashtape/ops/view/view.h"
+
+namespace ft {
+namespace {
+
+// stream + dropout(branch). `branch(residual)` adds the residual in its last product, which serves if there
+// is no dropout.
+template <class Branch>
+Var add_with_dropout(const Var& stream, double probability, const Branch& branch) {
+  return probability == 0 ? branch(stream) : dropout(branch(Var()), probability, stream);
+}
+
+AttentionLayerOptions with_sizes(const std::string& name, AttentionLayerOptions options) {
+  require(options.width >= 1 && options.heads >= 1, name, ": attention needs a width and a number of heads");
+  require(options.head_size != 0 || options.width % options.heads == 0, name, ": ", options.heads,
+          " heads do not divide the width, ", options.width);
+  if (options.kv_heads == 0) options.kv_heads = options.heads;
+  if (options.head_size == 0) options.head_size = options.width / options.heads;
+  return options;
+}
+
+MlpOptions with_sizes(const std::string& name, MlpOptions options) {
+  require(options.width >= 1, name, ": an MLP needs a width");
+  if (options.hidden == 0) options.hidden = 4 * options.width;
+  return options;
+}
+
+Var apply_activation(ActivationKind kind, const Var& x) {
+  switch (kind) {
+    case ActivationKind::gelu: return gelu(x);
+    case ActivationKind::gelu_erf: return gelu_erf(x);
+    case ActivationKind::relu_squared: return relu_squared(x);
+    default: return swiglu(x);
+  }
+}
+
+}  // namespace
+
+Var Block::operator()(Var x, const Pass& pass) const {
+  x = attention.add_to(x, pass.toward_qkv(attention_norm, x), pass);
+  return mlp.add_to(x, mlp_norm(x), pass);
+}
+
+Var Attention::add_to(const Var& stream, const Var& x, const Pass& pass) const {
+  require(x.rank() == 3, "Attention: expected x [B, T, C], got ", x.value());
+  const auto project = [self = *this, rotations = pass.rotations](const Var& in) {
+    return self.heads(in, rotations);
+  };
+  const AttentionOptions rules{.causal = options.causal,
+                               .window = options.window,
+                               .dropout = pass.dropout(options.dropout),
+                               .backend = pass.attention.value_or(Backend::fused)};
+  const Var o = pass.attend(layer, pass.toward_qkv(project, x), options.kv_heads, rules);
+  const Var joined = reshape(o, x.shape().with(2, options.heads * options.head_size));
+  return add_with_dropout(stream, rules.dropout, [&](const Var& residual) { return out(joined, residual); });
+}
+
+Var Attention::heads(const Var& x, const Tensor& rotations) const {
+  Var all = reshape(qkv(x), {x.dim(0), x.dim(1), options.heads + 2 * options.kv_heads, options.head_size});
+  if (q_norm && k_norm) {
+    const std::vector<Var> parts = split(all, {options.heads, options.kv_heads, options.kv_heads}, 2);
+    all = concat({(*q_norm)(parts[0]), (*k_norm)(parts[1]), parts[2]}, 2);
+  }
+  return rotations.defined() ? rotate(all, rotations, options.heads + options.kv_heads) : all;
+}
+
+Var Mlp::add_to(const Var& stream, const Var& x, const Pass& pass) const {
+  const Scope scope("mlp");
+  return add_with_dropout(stream, pass.dropout(options.dropout), [&](const Var& residual) {
+    if (options.activation == ActivationKind::gelu && up.is_plain() && down.is_plain())
+      return gelu_mlp(x, up.weight, up.bias, down.weight, down.bias, residual);
+    return down(apply_activation(options.activation, up(x)), residual);
+  });
+}
+
+Attention::Attention(Parameters& parameters, const std::string& name, int layer,
+                     const AttentionLayerOptions& given)
+    : layer(layer),
+      options(with_sizes(name, given)),
+      qkv(parameters, name + ".qkv", options.width,
+          (options.heads + 2 * options.kv_heads) * options.head_size, options.qkv_bias, options.deviation),
+      out(parameters, name + ".attention_out", options.heads * options.head_size, options.width,
+          options.out_bias, options.out_deviation) {
+  if (!given.qk_norm) return;
+  q_norm.emplace(parameters, name + ".q_norm", options.head_size, *given.qk_norm);
+  k_norm.emplace(parameters, name + ".k_norm", options.head_size, *given.qk_norm);
+}
+
+KvCacheOptions Attention::cache_layout(int layers, int capacity) const {
+  return {.layers = layers,
+          .kv_heads = static_cast<int>(options.kv_heads),
+          .dim = static_cast<int>(options.head_size),
+          .capacity = capacity,
+          .dtype = qkv.weight.dtype(),
+          .device = qkv.weight.device()};
+}
+
+// For SwiGLU, the first layer gives the gates and then what they multiply.
+Mlp::Mlp(Parameters& parameters, const std::string& name, const MlpOptions& given)
+    : options(with_sizes(name, given)),
+      up(parameters, name + ".mlp_up", options.width,
+         (options.activation == ActivationKind::swiglu ? 2 : 1) * options.hidden, options.bias,
+         options.deviation),
+      down(parameters, name + ".mlp_down", options.hidden, options.width, options.bias,
+           options.out_deviation) {}
+
+Block::Block(Parameters& parameters, int layer, const BlockOptions& options)
+    : name("block" + std::to_string(layer)),
+      attention_norm(parameters, name + ".attention_norm", options.attention.width, options.norm),
+      attention(parameters, name, layer, options.attention),
+      mlp_norm(parameters, name + ".mlp_norm", options.mlp.width, options.norm),
+      mlp(parameters, name, options.mlp) {}
+
+}  // namespace ft

@@ -1,0 +1,79 @@
+#include "flashtape/models/model.h"
+
+#include "flashtape/ops/loss/loss.h"
+#include "flashtape/ops/view/view.h"
+
+namespace ft {
+namespace {
+
+Var last_token(const Var& x) { return slice(x, 1, x.dim(1) - 1, x.dim(1)); }
+
+}  // namespace
+
+const Tensor& NamedTensors::operator[](const std::string& name) const {
+  if (const auto found = tensors_.find(name); found != end()) return found->second;
+  std::string names;
+  for (const auto& named : tensors_) names += detail::join(names.empty() ? "" : ", ", "'", named.first, "'");
+  fail("the batch has no '", name, "'; it has ", names.empty() ? "nothing" : names);
+}
+
+int64_t NamedTensors::rows() const {
+  require(!tensors_.empty(), "the batch has no tensor");
+  const auto& first = *begin();
+  for (const auto& [name, tensor] : tensors_) {
+    require(tensor.defined() && tensor.rank() >= 1,
+            "each tensor of a batch needs a first dimension for its rows, but '", name, "' is ", tensor);
+    require(tensor.dim(0) == first.second.dim(0), "the tensors of a batch need as many rows, but '",
+            first.first, "' is ", first.second.shape(), " and '", name, "' is ", tensor.shape());
+  }
+  return first.second.dim(0);
+}
+
+NamedTensors NamedTensors::map(const std::function<Tensor(const Tensor&)>& change) const {
+  NamedTensors result;
+  for (const auto& [name, tensor] : tensors_) result.set(name, change(tensor));
+  return result;
+}
+
+NamedTensors NamedTensors::slice(int64_t begin, int64_t end) const {
+  return map([&](const Tensor& x) { return x.slice(0, begin, end); });
+}
+
+NamedTensors NamedTensors::to(Device device) const {
+  return map([&](const Tensor& x) { return x.to(device); });
+}
+
+Var LanguageModel::loss(const NamedTensors& batch, const Pass& pass) const {
+  const Var x = hidden(batch["inputs"], pass);
+  const Scope head("head"), logits("logits");
+  return cross_entropy(logits_of(x), batch["targets"]);
+}
+
+double LanguageModel::count(const NamedTensors& batch) const {
+  return static_cast<double>(
+      std::ranges::count_if(batch["targets"].to_vector<int32_t>(), [](int32_t id) { return id >= 0; }));
+}
+
+Var LanguageModel::logits(const Tensor& inputs, bool last_only) const {
+  const Var x = hidden(inputs, {});
+  return logits_of(last_only ? last_token(x) : x);
+}
+
+KvCacheOptions LanguageModel::cache_options(int sequences) const {
+  std::optional<KvCacheOptions> options = cache_layout();
+  if (!options) fail("this model has no KV cache; give it a cache_layout()");
+  options->sequences = sequences;
+  return *options;
+}
+
+Tensor LanguageModel::next_logits(const Tensor& inputs, KvCache& cache,
+                                  const std::vector<int>& sequences) const {
+  require(
+      inputs.rank() == 2 && inputs.dim(0) == std::ssize(sequences) && cache.options().capacity <= context_,
+      "next_logits: expected ids [", sequences.size(), ", T] and a cache of at most ", context_,
+      " tokens, got ", inputs, " and ", cache.options().capacity);
+  cache.extend(sequences, static_cast<int>(inputs.dim(1)));
+  return logits_of(last_token(hidden(inputs, Pass().with_cache(cache)))).value().select(1, 0);
+}
+
+}  // namespace ft

@@ -1,0 +1,53 @@
+#include "flashtape/train/evaluate.h"
+
+#include "flashtape/core/kernel.h"
+
+namespace ft {
+
+int detail::context_for(const Model& model, int context) {
+  require(context >= 0, "the context cannot be negative, got ", context);
+  const auto* language_model = dynamic_cast<const LanguageModel*>(&model);
+  if (language_model == nullptr) return context;
+  require(context <= language_model->context(), "the context can be at most the model's, ",
+          language_model->context(), ", got ", context);
+  return context > 0 ? context : language_model->context();
+}
+
+Evaluation evaluate(const Model& model, const BatchSource& data, const EvaluateOptions& options) {
+  if (const std::optional<Dataset>& text = data.text())
+    require(text->size() >= 2, "evaluate: the text needs at least 2 tokens, but has ", text->size());
+  require(options.batch >= 1 && options.most_windows.value_or(1) >= 1,
+          "evaluate: the counts must be positive");
+  const int context = detail::context_for(model, options.context);
+  const int64_t all = data.size(context);
+  const int64_t every = detail::ceil_div(all, std::min(all, options.most_windows.value_or(all)));
+  const int64_t wanted = detail::ceil_div(all, every);
+  const Group& group = options.group;
+  const int64_t batch_size = detail::ceil_div(options.batch, group.size());
+
+  const NoGrad no_grad;
+  Evaluation own;
+  double own_count = 0;
+  int64_t own_rows = 0;
+  for (int64_t first = group.rank() * batch_size; first < wanted; first += group.size() * batch_size) {
+    const int64_t rows = std::min(batch_size, wanted - first);
+    const NamedTensors batch = data.read(context, first * every, rows, every);
+    Pass pass{.attention = options.attention};
+    if (options.document_start)
+      pass = pass.with_documents(batch["inputs"], *options.document_start, model.device());
+    if (const double count = model.count(batch); count > 0) {
+      own_count += count;
+      own.loss += (model.loss(batch.to(model.device()), pass).item() - own.loss) * count / own_count;
+    }
+    own_rows += rows;
+    own.tokens = static_cast<int64_t>(own_count);
+    own.done = static_cast<double>(first + rows) / static_cast<double>(wanted);
+    if (options.on_progress && !options.on_progress(own)) break;
+  }
+  const double count = group.sum(own_count),
+               done = group.sum(static_cast<double>(own_rows)) / static_cast<double>(wanted);
+  require(count > 0 || done < 1, "evaluate: the data has nothing to score");
+  return {group.sum(count > 0 ? own.loss * (own_count / count) : 0), static_cast<int64_t>(count), done};
+}
+
+}  // namespace ft

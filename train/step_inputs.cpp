@@ -1,0 +1,72 @@
+#include "flashtape/train/step_inputs.h"
+
+namespace ft::detail {
+namespace {
+
+bool have_one_layout(const NamedTensors& a, const NamedTensors& b) {
+  return std::ranges::equal(a, b, [](const auto& x, const auto& y) {
+    return x.first == y.first && x.second.shape() == y.second.shape() && x.second.dtype() == y.second.dtype();
+  });
+}
+
+}  // namespace
+
+StepInputs::StepInputs(const Model& model, const TrainOptions& options)
+    : options_(options),
+      pass_{.training = true, .attention = options.attention, .recompute = options.recompute},
+      batches_(options.accumulate),
+      shares_(shares_on_device(model, std::vector<double>(options.accumulate))) {
+  const Group& group = options.optimizer.group;
+  if (options.ring != 1) {
+    const Ring& ring = ring_.emplace(group, options.ring, options.context);
+    require(!options.document_start, "a ring cannot take packed documents");
+    pass_ =
+        pass_.with_attention([ring](const Var& q, const Var& k, const Var& v, const AttentionOptions& given) {
+          return ring_attention(q, k, v, ring, given);
+        });
+    pass_.positions = ring.share_of(Tensor::range(options.context, model.device()).reshape({1, -1}));
+  }
+  const int64_t rings = group.size() / options.ring, own_ring = group.rank() / options.ring;
+  require(options.batch >= rings, "a batch of ", options.batch, " cannot be shared by ", rings,
+          ring_ ? " rings" : " ranks");
+  first_row_ = options.batch * own_ring / rings;
+  end_row_ = options.batch * (own_ring + 1) / rings;
+}
+
+random::State StepInputs::random_state(int step) const {
+  return {options_.seed, step, 0, static_cast<int32_t>(first_row_), ring_ ? ring_->member() : 0};
+}
+
+NamedTensors StepInputs::own_part(const NamedTensors& all, int batch) const {
+  const int64_t start = int64_t{batch} * options_.batch;
+  NamedTensors rows = all.slice(start + first_row_, start + end_row_);
+  if (!ring_) return rows;
+  return rows.map([&ring = *ring_](const Tensor& x) { return x.rank() >= 2 ? ring.share_of(x) : x; });
+}
+
+bool StepInputs::load(const Model& model, const NamedTensors& all) {
+  const auto count_of = [&](const NamedTensors& batch) { return dry_run() ? 1 : model.count(batch); };
+  const double count = count_of(all);
+  const bool is_divided = options_.accumulate > 1 || options_.optimizer.group.size() > 1;
+  bool has_moved = false;
+  std::vector<double> shares;
+  for (int i = 0; i < options_.accumulate; ++i) {
+    const NamedTensors own = own_part(all, i);
+    MicroBatch& batch = batches_[i];
+    if (!have_one_layout(own, batch.tensors)) {
+      batch.tensors =
+          own.map([&](const Tensor& x) { return Tensor::empty(x.shape(), x.dtype(), model.device()); });
+      has_moved = true;
+    }
+    for (const auto& [name, tensor] : batch.tensors) tensor.copy_from(own[name]);
+    batch.pass = options_.document_start
+                     ? pass_.with_documents(own["inputs"], *options_.document_start, model.device())
+                     : pass_;
+    shares.push_back(count > 0 ? (is_divided ? count_of(own) : count) / count : 0);
+  }
+  if (shares != host_shares_) shares_.copy_from(shares_on_device(model, shares));
+  host_shares_ = shares;
+  return has_moved;
+}
+
+}  // namespace ft::detail

@@ -1,0 +1,35 @@
+// One step, for a loop of your own. Each returns the loss without waiting for the GPU. If one throws, as when
+// memory runs out, the gradients are zeroed, so the step can be tried again.
+#pragma once
+
+#include <span>
+
+#include "flashtape/models/gpt.h"
+#include "flashtape/train/data/dataset.h"
+#include "flashtape/train/optimizer/optimizer.h"
+
+namespace ft {
+
+// Forward, backward and one update. With a group in the optimiser, each rank gives its own batch, and the
+// loss is the mean over them all.
+Tensor train_step(const Model& model, Optimizer& optimizer, const NamedTensors& batch);
+Tensor train_step(const LanguageModel& model, Optimizer& optimizer, const Batch& batch);
+// The same with one batch in memory at a time. The loss is the mean over all their counted targets.
+Tensor train_step(const LanguageModel& model, Optimizer& optimizer, std::span<const Batch> batches,
+                  const Reading& reading = {});
+
+namespace detail {
+
+// One of the batches that a step accumulates.
+struct MicroBatch {
+  NamedTensors tensors;
+  Pass pass;
+};
+
+// `shares` is on the device, and holds each batch's share of the terms of the step's loss.
+Tensor accumulate_and_update(const Model& model, Optimizer& optimizer, const std::vector<MicroBatch>& batches,
+                             const Tensor& shares);
+Tensor shares_on_device(const Model& model, const std::vector<double>& shares);
+
+}  // namespace detail
+}  // namespace ft
