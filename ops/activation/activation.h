@@ -12,7 +12,8 @@ Var abs(const Var& x);
 Var sin(const Var& x);
 Var cos(const Var& x);
 Var pow(const Var& x, double exponent);
-// Limits x to [low, high], either of which may be infinite. The gradient passes where x is in that range.
+// Limits x to [low, high], either of which may be infinite. The gradient passes where x is strictly between
+// them.
 Var clamp(const Var& x, double low, double high);
 Var tanh(const Var& x);
 Var sigmoid(const Var& x);

@@ -163,7 +163,7 @@ struct Clamp {
   }
   template <class R>
   FT_HOST_DEVICE R operator()(R x, R dy) const {
-    return R(low) <= x && x <= R(high) ? dy : 0;
+    return R(low) < x && x < R(high) ? dy : 0;
   }
 };
 
