@@ -1,59 +1,45 @@
 // Lesson 4: two orders of the same arithmetic, with every load from slow memory and every store counted.
-#include <numeric>
+#include <flashtape/eigen.h>
 
 #include "lesson.h"
 
 constexpr int T = 1024, D = 64;
-using Tile = std::vector<float>;  // in SRAM: the only place where we compute
+using Tile = Eigen::MatrixXf;  // in SRAM: the only place where we compute
 
 int64_t loads = 0, stores = 0;
 
 // A matrix of T rows in HBM. Its elements can be reached only by copying whole rows, which is counted.
 class Hbm {
  public:
-  Hbm(int width, float value) : width_(width), data_(T * width, value) {}
-  explicit Hbm(const ft::Tensor& tensor) : width_(D), data_(tensor.to_vector()) {}
+  Hbm(int width, float value) : data_(ft::Tensor::full({T, width}, value)) {}
+  explicit Hbm(const ft::Tensor& tensor) : data_(tensor.reshape({T, D})) {}
 
   Tile load(int row, int rows) const {
-    loads += rows * width_;
-    return {data_.begin() + row * width_, data_.begin() + (row + rows) * width_};
+    loads += rows * data_.dim(1);
+    return ft::as_eigen(data_).middleRows(row, rows);
   }
   void store(int row, const Tile& tile) {
-    stores += std::ssize(tile);
-    std::copy(tile.begin(), tile.end(), data_.begin() + row * width_);
+    stores += tile.size();
+    ft::as_mutable_eigen(data_).middleRows(row, tile.rows()) = tile;
   }
 
  private:
-  int width_;
-  std::vector<float> data_;
+  ft::Tensor data_;
 };
 
-// Lesson 3's step, for n queries and n keys. u is [n, D], and m and l are [n].
-void update(int n, const Tile& q, const Tile& k, const Tile& v, Tile& u, Tile& m, Tile& l) {
-  Tile s(n);
-  for (int i = 0; i < n; ++i) {
-    for (int j = 0; j < n; ++j)
-      s[j] = std::inner_product(&q[i * D], &q[i * D] + D, &k[j * D], 0.F) / std::sqrt(D);
-    const float m_new = std::max(m[i], std::ranges::max(s)), shrink = std::exp(m[i] - m_new);
-    m[i] = m_new;
-    l[i] *= shrink;
-    for (int d = 0; d < D; ++d) u[i * D + d] *= shrink;
-    for (int j = 0; j < n; ++j) {
-      const float p = std::exp(s[j] - m_new);
-      l[i] += p;
-      for (int d = 0; d < D; ++d) u[i * D + d] += p * v[j * D + d];
-    }
-  }
-}
+// Each row of x, times or over that row's number in a column.
+Tile times_rows(const Tile& x, const Tile& column) { return x.array().colwise() * column.col(0).array(); }
+Tile over_rows(const Tile& x, const Tile& column) { return x.array().colwise() / column.col(0).array(); }
 
-Tile times_rows(Tile o, const Tile& l) {
-  for (size_t at = 0; at < o.size(); ++at) o[at] *= l[at / D];
-  return o;
-}
-
-Tile over_rows(Tile u, const Tile& l) {
-  for (size_t at = 0; at < u.size(); ++at) u[at] /= l[at / D];
-  return u;
+// Lesson 3's step, for n queries and n keys. u is [n, D], and m and l are [n, 1].
+void update(const Tile& q, const Tile& k, const Tile& v, Tile& u, Tile& m, Tile& l) {
+  const Tile s = q * k.transpose() / std::sqrt(float{D});
+  const Tile m_new = m.cwiseMax(s.rowwise().maxCoeff());
+  const Tile p = (s.colwise() - m_new.col(0)).array().exp();
+  const Tile shrink = (m - m_new).array().exp();
+  m = m_new;
+  l = times_rows(l, shrink) + p.rowwise().sum();
+  u = times_rows(u, shrink) + p * v;
 }
 
 struct Head {
@@ -66,7 +52,7 @@ void keys_outside(Head& hbm, int n) {  // FlashAttention-1
     const Tile k = hbm.k.load(key, n), v = hbm.v.load(key, n);
     for (int query = 0; query < T; query += n) {
       Tile m = hbm.m.load(query, n), l = hbm.l.load(query, n), u = times_rows(hbm.o.load(query, n), l);
-      update(n, hbm.q.load(query, n), k, v, u, m, l);
+      update(hbm.q.load(query, n), k, v, u, m, l);
       hbm.o.store(query, over_rows(u, l));
       hbm.m.store(query, m);
       hbm.l.store(query, l);
@@ -77,8 +63,8 @@ void keys_outside(Head& hbm, int n) {  // FlashAttention-1
 void queries_outside(Head& hbm, int n) {  // FlashAttention-2
   for (int query = 0; query < T; query += n) {
     const Tile q = hbm.q.load(query, n);
-    Tile m(n, -INFINITY), l(n, 0), u(n * D, 0);
-    for (int key = 0; key < T; key += n) update(n, q, hbm.k.load(key, n), hbm.v.load(key, n), u, m, l);
+    Tile m = Tile::Constant(n, 1, -INFINITY), l = Tile::Zero(n, 1), u = Tile::Zero(n, D);
+    for (int key = 0; key < T; key += n) update(q, hbm.k.load(key, n), hbm.v.load(key, n), u, m, l);
     hbm.o.store(query, over_rows(u, l));
     hbm.m.store(query, m);
     hbm.l.store(query, l);
@@ -100,7 +86,8 @@ void lesson() {
     std::printf("%-16s %4d %9ld %9ld %9s\n", name, n, loads, stores,
                 ft::memory::format_bytes((loads + stores) * sizeof(float)).c_str());
     as_derived = as_derived && loads == derived_loads && stores == derived_stores;
-    right = right && distance(exact, ft::Tensor::from(hbm.o.load(0, T), q.shape())) < 1e-5;
+    Tile o = hbm.o.load(0, T);
+    right = right && distance(exact, ft::as_tensor(o)) < 1e-5;
   };
   std::printf("%-16s %4s %9s %9s %9s\n", "outer loop", "n", "loads", "stores", "traffic");
   for (const int n : {32, 64, 128}) {

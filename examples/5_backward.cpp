@@ -1,50 +1,48 @@
 // Lesson 5: attention's gradients from q, k, v, o, m and l, with no Tq x Tk matrix anywhere.
-#include <numeric>
+#include <flashtape/eigen.h>
 
 #include "lesson.h"
 
 constexpr int Tq = 48, Tk = 80, D = 16;
 const double scale = 1 / std::sqrt(D);
 
-using Values = std::vector<double>;  // row after row
+using Matrix = Eigen::MatrixXd;  // with a row for each token
 
-Values values_of(const ft::Tensor& tensor) { return tensor.to_vector<double>(); }
-
-// Row i of a with row j of b.
-double dot(const Values& a, int i, const Values& b, int j) {
-  return std::inner_product(&a[i * D], &a[i * D] + D, &b[j * D], 0.0);
+Matrix matrix_of(const ft::Tensor& tensor, int columns = D) {
+  return ft::as_eigen<double>(tensor.reshape({-1, columns}));
 }
 
-struct Saved {
-  Values q, k, v, o, m, l;
+// Row i of a with row j of b.
+double dot(const Matrix& a, int i, const Matrix& b, int j) { return a.row(i).dot(b.row(j)); }
 
-  double probability(int i, int j) const { return std::exp(scale * dot(q, i, k, j) - m[i]) / l[i]; }
+struct Saved {
+  Matrix q, k, v, o, m, l;
+
+  double probability(int i, int j) const { return std::exp(scale * dot(q, i, k, j) - m(i)) / l(i); }
 };
 
 struct Gradients {
-  Values dq = Values(Tq * D), dk = Values(Tk * D), dv = Values(Tk * D);
+  Matrix dq = Matrix::Zero(Tq, D), dk = Matrix::Zero(Tk, D), dv = Matrix::Zero(Tk, D);
 };
 
-Gradients backward(const Saved& saved, const Values& d_o) {
+Gradients backward(const Saved& saved, const Matrix& d_o) {
   Gradients grads;
   for (int i = 0; i < Tq; ++i) {
     const double delta = dot(d_o, i, saved.o, i);  // (5)
     for (int j = 0; j < Tk; ++j) {
-      const double p = saved.probability(i, j);   // (7)
-      const double dp = dot(d_o, i, saved.v, j);  // (2)
-      const double ds = p * (dp - delta);         // (4)
-      for (int d = 0; d < D; ++d) {
-        grads.dv[j * D + d] += p * d_o[i * D + d];               // (1)
-        grads.dq[i * D + d] += scale * ds * saved.k[j * D + d];  // (6)
-        grads.dk[j * D + d] += scale * ds * saved.q[i * D + d];  // (6)
-      }
+      const double p = saved.probability(i, j);        // (7)
+      const double dp = dot(d_o, i, saved.v, j);       // (2)
+      const double ds = p * (dp - delta);              // (4)
+      grads.dv.row(j) += p * d_o.row(i);               // (1)
+      grads.dq.row(i) += scale * ds * saved.k.row(j);  // (6)
+      grads.dk.row(j) += scale * ds * saved.q.row(i);  // (6)
     }
   }
   return grads;
 }
 
 // Steps (5) and (7), the long way.
-void check_identities(const Saved& saved, const Values& d_o) {
+void check_identities(const Saved& saved, const Matrix& d_o) {
   bool sums_to_one = true, same_delta = true;
   for (int i = 0; i < Tq; ++i) {
     double total = 0, delta = 0;
@@ -59,14 +57,18 @@ void check_identities(const Saved& saved, const Values& d_o) {
   check(same_delta, "the sum of P dP along a row is dO . O");
 }
 
+double difference(const Matrix& ours, const ft::Tensor& theirs) {
+  return (ours - matrix_of(theirs)).cwiseAbs().maxCoeff<Eigen::PropagateNaN>();
+}
+
 void lesson() {
   const auto draw = [](int tokens) { return ft::random::normal({1, tokens, 1, D}, 1, ft::DType::f64); };
   const ft::Tensor q = draw(Tq), k = draw(Tk), v = draw(Tk), d_o = draw(Tq);
   const ft::AttentionState state = ft::attention_forward(q, k, v);
-  const Saved saved{values_of(q),       values_of(k),       values_of(v),
-                    values_of(state.o), values_of(state.m), values_of(state.l)};
-  check_identities(saved, values_of(d_o));
-  const Gradients ours = backward(saved, values_of(d_o));
+  const Saved saved{matrix_of(q),       matrix_of(k),          matrix_of(v),
+                    matrix_of(state.o), matrix_of(state.m, 1), matrix_of(state.l, 1)};
+  check_identities(saved, matrix_of(d_o));
+  const Gradients ours = backward(saved, matrix_of(d_o));
 
   // The unfused op knows none of our formulas: its tape chains those of matmul and softmax.
   std::printf("%-24s %8s %8s %8s\n", "largest difference from", "dq", "dk", "dv");
@@ -75,8 +77,8 @@ void lesson() {
     const ft::Var qv = ft::Var::parameter(q), kv = ft::Var::parameter(k), vv = ft::Var::parameter(v);
     ft::Tape tape;
     tape.backward(ft::attention(qv, kv, vv, {.backend = ft::parse_backend(backend)}), d_o);
-    const double dq = distance(ours.dq, qv.grad()), dk = distance(ours.dk, kv.grad()),
-                 dv = distance(ours.dv, vv.grad());
+    const double dq = difference(ours.dq, qv.grad()), dk = difference(ours.dk, kv.grad()),
+                 dv = difference(ours.dv, vv.grad());
     std::printf("%-24s %8.0e %8.0e %8.0e\n", backend, dq, dk, dv);
     agree = agree && dq + dk + dv < 1e-12;
   }

@@ -1,4 +1,6 @@
 // Lesson 6: a plain FlashAttention-1 kernel, checked and then timed beside the library's kernels.
+#include <flashtape/cuda.h>
+
 #include <chrono>
 #include <functional>
 #include <string>
@@ -71,12 +73,11 @@ ft::Tensor flash1(const ft::Tensor& q, const ft::Tensor& k, const ft::Tensor& v)
   const ft::Tensor o = ft::Tensor::zeros(q.shape(), ft::DType::f32, kGpu);
   const ft::Tensor m = ft::Tensor::full({B, H, T}, -INFINITY, ft::DType::f32, kGpu);
   const ft::Tensor l = ft::Tensor::zeros({B, H, T}, ft::DType::f32, kGpu);
-  ft::synchronize(kGpu);  // Flashtape has a stream of its own, so wait on both sides of the launch
-  flash1_kernel<<<B * H, dim3(kKeys, kQueries)>>>(q.data<float>(), k.data<float>(), v.data<float>(),
-                                                  o.mutable_data<float>(), m.mutable_data<float>(),
-                                                  l.mutable_data<float>());
-  cudaError_t status = cudaGetLastError();
-  if (status == cudaSuccess) status = cudaDeviceSynchronize();
+  // On Flashtape's stream, the kernel runs after the ops that fill its inputs, and before any that read o.
+  flash1_kernel<<<B * H, dim3(kKeys, kQueries), 0, ft::cuda_stream()>>>(
+      q.data<float>(), k.data<float>(), v.data<float>(), o.mutable_data<float>(), m.mutable_data<float>(),
+      l.mutable_data<float>());
+  const cudaError_t status = cudaGetLastError();
   ft::require(status == cudaSuccess, "flash1: ", cudaGetErrorString(status));
   return o;
 }

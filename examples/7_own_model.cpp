@@ -83,12 +83,8 @@ ft::Tensor generate(const Reverser& model, const ft::Tensor& source) {
   ft::Tensor answer = ft::Tensor::full({source.dim(0), 1 + kLength}, kStart, ft::DType::i32);
   const ft::Var memory = model.encode(source);
   for (int t = 1; t <= kLength; ++t) {
-    const std::vector<float> logits =
-        model.decode(answer.slice(1, 0, t), memory).value().select(1, t - 1).to_vector();
-    for (int b = 0; b < source.dim(0); ++b) {
-      const float* row = &logits[b * kDigits];
-      answer.select(0, b).select(0, t).fill(std::max_element(row, row + kDigits) - row);
-    }
+    const ft::Var logits = model.decode(answer.slice(1, 0, t), memory);
+    answer.select(1, t).copy_from(ft::argmax(logits, -1).select(1, t - 1));
   }
   return answer;
 }
@@ -127,12 +123,9 @@ void lesson() {
 
   const std::string path =
       std::filesystem::temp_directory_path() / ("reverser-" + std::to_string(getpid()) + ".safetensors");
-  ft::Safetensors file;
-  for (const auto& entry : model.all.entries()) file.tensors[entry.name] = entry.master;
-  ft::write_safetensors(path, file);
-
-  Reverser loaded;
-  for (const auto& [name, tensor] : ft::read_safetensors(path).tensors) loaded.all.assign(name, tensor);
+  model.all.save(path);
+  const Reverser loaded;
+  loaded.all.load(path);
   std::remove(path.c_str());
   check(generate(loaded, source).to_vector<int32_t>() == got.to_vector<int32_t>(),
         "a saved and loaded model gives the same answers");
