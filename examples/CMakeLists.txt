@@ -8,6 +8,7 @@ endif()
 
 if(FLASHTAPE_REPOSITORY)
   include(FetchContent)
+  set(FLASHTAPE_PROGRAM ON CACHE BOOL "")  # for flashtape::program
   FetchContent_Declare(flashtape GIT_REPOSITORY ${FLASHTAPE_REPOSITORY} GIT_TAG HEAD)
   FetchContent_MakeAvailable(flashtape)
 else()
@@ -16,6 +17,13 @@ endif()
 
 add_executable(train_gpt train_gpt.cpp)
 target_link_libraries(train_gpt PRIVATE flashtape::flashtape)
+
+# Models of your own, which get the commands of the flashtape program.
+foreach(example vision_transformer mixture_of_experts dpo)
+  add_executable(${example} ${example}.cpp)
+  target_link_libraries(${example} PRIVATE flashtape::program)
+  target_compile_options(${example} PRIVATE -Wall -Wextra)
+endforeach()
 
 # The programs of docs/lessons. Each checks what its lesson claims, and ctest runs them all.
 enable_testing()
@@ -28,9 +36,20 @@ function(add_lesson source)
   set_tests_properties(${name} PROPERTIES TIMEOUT 30 SKIP_RETURN_CODE 77)
 endfunction()
 
-foreach(lesson 1_tape 2_quadratic 3_online_softmax 4_tiling 5_backward 7_own_model)
+foreach(lesson 1_tape 2_quadratic 3_online_softmax 7_own_model)
   add_lesson(${lesson}.cpp)
 endforeach()
+
+# These two write their tiles with Eigen.
+find_package(Eigen3 3.4 QUIET)
+if(Eigen3_FOUND)
+  foreach(lesson 4_tiling 5_backward)
+    add_lesson(${lesson}.cpp)
+    target_link_libraries(${lesson} PRIVATE Eigen3::Eigen)
+  endforeach()
+else()
+  message(WARNING "Eigen 3.4 was not found, so lessons 4 and 5 are left out")
+endif()
 
 # Lesson 6 has a kernel of its own. An installed Flashtape that was built with CUDA has found the toolkit.
 if(CUDAToolkit_FOUND AND CUDAToolkit_NVCC_EXECUTABLE)

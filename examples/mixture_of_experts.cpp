@@ -1,0 +1,102 @@
+// A GPT whose MLP is a top-2 mixture of experts. It learns the multiplication table.
+//   mixture_of_experts train --out runs/moe      (also compare, plan and bench step; see --help)
+#include <flashtape/flashtape.h>
+#include <flashtape/program.h>
+
+constexpr int kWidth = 64, kHeads = 4, kLayers = 2, kExperts = 4, kChosen = 2;
+
+struct Experts {
+  Experts(ft::Parameters& all, const std::string& name)
+      : router(all, name + ".router", kWidth, kExperts, false) {
+    for (int e = 0; e < kExperts; ++e)
+      experts.emplace_back(all, name + ".expert" + std::to_string(e), ft::MlpOptions{kWidth, 2 * kWidth});
+  }
+
+  // Each token's result is the weighted sum of its two best experts'. An expert takes a fixed number of
+  // tokens, half as many again as its fair share, so the shapes are the same in every step, as a CUDA graph
+  // and a plan need.
+  ft::Var add_to(const ft::Var& stream, const ft::Var& x, const ft::Pass& pass) const {
+    const ft::Var tokens = ft::reshape(x, {-1, kWidth}), scores = router(tokens);
+    const ft::Tensor best = ft::topk(scores, kChosen, -1).indices;  // [N, 2]
+    const ft::Var weights = ft::softmax(ft::gather(scores, -1, best), -1);
+    const int64_t capacity = std::min(tokens.dim(0), 16 + 3 * kChosen * tokens.dim(0) / (2 * kExperts));
+    ft::Var y = ft::reshape(stream, tokens.shape());
+    for (int e = 0; e < kExperts; ++e) {
+      const ft::Var gate =
+          ft::sum(ft::where(ft::equal(best, e), weights, 0), -1);  // 0 if the token chose others
+      // Ties go to the lowest index, so these are the first tokens that chose it, and then some whose gate is
+      // 0.
+      const ft::Tensor rows = ft::topk(ft::where(gate > 0, 1, 0), capacity, 0).indices;
+      const ft::Var result = experts[e](ft::index_select(tokens, 0, rows), pass);
+      y = ft::index_add(y, 0, rows, result * ft::unsqueeze(ft::index_select(gate, 0, rows), 1));
+    }
+    return ft::reshape(y, x.shape());
+  }
+
+  ft::Linear router;
+  std::vector<ft::Mlp> experts;
+};
+
+struct ExpertBlock {
+  ExpertBlock(ft::Parameters& all, const std::string& name, int layer)
+      : attention_norm(all, name + ".attention_norm", kWidth),
+        attention(all, name, layer, {.width = kWidth, .heads = kHeads}),
+        experts_norm(all, name + ".experts_norm", kWidth),
+        experts(all, name) {}
+
+  ft::Var operator()(ft::Var x, const ft::Pass& pass) const {
+    x = attention.add_to(x, pass.toward_qkv(attention_norm, x), pass);
+    return experts.add_to(x, experts_norm(x), pass);
+  }
+
+  ft::Norm attention_norm;
+  ft::Attention attention;
+  ft::Norm experts_norm;
+  Experts experts;
+};
+
+struct ExpertGpt : ft::LanguageModel {
+  ExpertGpt(int vocab, const ft::ModelSetup& setup)
+      : LanguageModel(vocab, setup.context, setup.device, setup.dtype) {
+    for (int layer = 0; layer < kLayers; ++layer)
+      blocks.emplace_back(parameters(), "block" + std::to_string(layer), layer);
+  }
+
+  ft::Var hidden(const ft::Tensor& ids, const ft::Pass& given) const override {
+    ft::Pass pass = given;
+    const ft::Var x = positions(tokens(ids), pass);
+    return norm(ft::run_blocks(blocks, x, pass));
+  }
+  ft::Var logits_of(const ft::Var& hidden) const override { return tokens.logits(hidden); }
+  std::optional<ft::KvCacheOptions> cache_layout() const override {
+    return blocks[0].attention.cache_layout(kLayers, context());
+  }
+
+  ft::Embedding tokens{parameters(), "tokens", vocab(), kWidth};
+  ft::Positions positions{
+      parameters(), "positions", {.kind = ft::PositionKind::rotary, .head_size = kWidth / kHeads}};
+  ft::Norm norm{parameters(), "norm", kWidth};
+  std::vector<ExpertBlock> blocks;
+};
+
+int main(int argc, char** argv) {
+  std::string text;
+  for (const int n : ft::random::integers({20000}, 100).to_vector<int>())
+    text +=
+        std::to_string(n / 10) + "*" + std::to_string(n % 10) + "=" + std::to_string(n / 10 * (n % 10)) + " ";
+  const ft::Tokenizer tokenizer = ft::Tokenizer::characters(text);
+  const auto [training, held_out] = ft::Dataset(tokenizer.encode(text)).split(0.05);
+  const ft::Task task{
+      .name = "a GPT with a top-2 mixture of experts",
+      .model =
+          [&](const ft::ModelSetup& setup) { return std::make_shared<ExpertGpt>(tokenizer.size(), setup); },
+      .training = training,
+      .held_out = held_out,
+      .recipe = {.steps = 600,
+                 .batch = 16,
+                 .context = 64,
+                 .optimizer = {.learning_rate = 5e-3},
+                 .warmup_steps = 20,
+                 .eval_every = 100}};
+  return ft::program_main(argc, argv, task);
+}
