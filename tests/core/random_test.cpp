@@ -1,3 +1,5 @@
+#include <thread>
+
 #include "flashtape/core/philox.h"
 #include "support.h"
 
@@ -27,4 +29,32 @@ DEVICE_TEST("normal numbers have the right moments") {
   CHECK(std::abs(mean(x).item()) < 0.03);
   CHECK(mean(x * x).item() == doctest::Approx(4).epsilon(0.02));
   CHECK(mean(x * x * x * x).item() == doctest::Approx(48).epsilon(0.05));
+}
+
+DEVICE_TEST("uniform numbers fill their range evenly, and are the same on both devices") {
+  random::seed(5);
+  const std::vector<float> drawn = random::uniform({100'000}, -1, 3, DType::f32, device).to_vector();
+  std::array<int, 4> counts{};
+  for (const float x : drawn) ++counts.at(static_cast<size_t>(std::floor(x + 1.0)));
+  for (const int count : counts) CHECK(std::abs(count - 25'000) < 600);
+  random::seed(5);
+  CHECK(random::uniform({100'000}, -1, 3).to_vector() == drawn);
+  CHECK(std::ranges::max(
+            random::uniform({1000}, 1, std::nextafter(1.F, 2.F), DType::f32, device).to_vector()) == 1);
+  CHECK_ERROR(random::uniform({1}, 2, 2), "low < high");
+}
+
+TEST_CASE("fork gives each thread numbers of its own, which follow the seed") {
+  const auto drawn_by_thread = [](uint64_t seed, uint64_t index) {
+    random::seed(seed);
+    double value = 0;
+    std::thread([&value, state = random::fork(index)] {
+      random::set_state(state);
+      value = random::normal({}).item();
+    }).join();
+    return value;
+  };
+  CHECK(drawn_by_thread(42, 0) == drawn_by_thread(42, 0));
+  CHECK(drawn_by_thread(42, 0) != drawn_by_thread(42, 1));
+  CHECK(drawn_by_thread(42, 0) != drawn_by_thread(43, 0));
 }

@@ -50,6 +50,51 @@ const std::vector<Case>& small_cases() {
       {"silu", {{7}}, [](In x) { return silu(x[0]); }},
       {"gelu", {{3, 8}}, [](In x) { return gelu(transpose(x[0], 0, 1)); }},
       {"gelu_erf", {{7}}, [](In x) { return gelu_erf(x[0]); }},
+      {"abs", {{7}}, [](In x) { return abs(x[0]); }},
+      {"sin", {{7}}, [](In x) { return sin(x[0]); }},
+      {"cos", {{7}}, [](In x) { return cos(x[0]); }},
+      {"pow", {{7}}, [](In x) { return pow(x[0], 3); }},
+      {"pow, fraction", {{7}}, [](In x) { return pow(positive(x[0]), -0.5); }},
+      {"clamp", {{16}}, [](In x) { return clamp(x[0], -0.53, 0.71); }},
+      {"log_sigmoid", {{7}}, [](In x) { return log_sigmoid(x[0] * 4); }},
+      {"relu_squared", {{7}}, [](In x) { return relu_squared(x[0]); }},
+      {"softmax, dimension", {{2, 5, 3}}, [](In x) { return softmax(x[0], 1); }},
+      {"log_softmax", {{2, 8}}, [](In x) { return log_softmax(x[0], -1); }},
+      {"log_softmax, dimension", {{5, 2, 3}}, [](In x) { return log_softmax(x[0], 0); }},
+      {"logsumexp", {{2, 5, 3}}, [](In x) { return logsumexp(x[0], 1); }},
+      {"logsumexp, kept", {{3, 8}}, [](In x) { return logsumexp(x[0], -1, true); }},
+      {"cross_entropy_per_token",
+       {{2, 3, 8}},
+       [](In x) {
+         return cross_entropy_per_token(x[0], ids({2, 3}, 6), 6);
+       }},
+      {"gather",
+       {{3, 4, 5}},
+       [](In x) {
+         return gather(x[0], 1, ids({2, 6, 5}, 4));
+       }},
+      {"index_select", {{2, 4, 3}}, [](In x) { return index_select(x[0], 1, ids({6}, 4)); }},
+      {"index_add", {{2, 3, 4}, {2, 3, 6}}, [](In x) { return index_add(x[0], -1, ids({6}, 4), x[1]); }},
+      {"max", {{3, 5, 2}}, [](In x) { return max(x[0], 1); }},
+      {"topk", {{3, 8}}, [](In x) { return topk(x[0], 3, -1).values; }},
+      {"argmax", {{4, 3}}, [](In x) { return gather(x[0], 0, argmax(x[0], 0, true)); }},
+      {"where", {{2, 3}, {3}}, [](In x) { return where(x[0] < x[1], x[0] * 2, x[1]); }},
+      {"where, numbers",
+       {{9}},
+       [](In x) {
+         return where(x[0] >= 0.25, x[0], -1) * where(not_equal(ids({9}, 3), 0).to(x[0].device()), x[0], 2);
+       }},
+      {"stack",
+       {{2, 3}, {2, 3}},
+       [](In x) {
+         return stack({x[0], x[1], x[0]}, 1);
+       }},
+      {"split",
+       {{2, 5}},
+       [](In x) {
+         return split(x[0], 2, 1)[1] * split(x[0], {4, 1}, -1)[1];
+       }},
+      {"squeeze", {{2, 1, 3}}, [](In x) { return unsqueeze(squeeze(x[0], 1), -1); }},
       {"swiglu", {{2, 3, 16}}, [](In x) { return swiglu(x[0]); }},
       {"rotate",
        {{2, 3, 3, 6}},
@@ -168,6 +213,16 @@ const std::vector<Case>& large_cases() {
       {"rms_norm, wide", {{9000, 1024}, {1024}}, [](In x) { return rms_norm(x[0], x[1]); }},
       {"swiglu", {{9, 5000}}, [](In x) { return swiglu(x[0]); }},
       {"matmul", {{3, 40, 5, 16}, {3, 5, 16, 33}}, [](In x) { return matmul(transpose(x[0], 1, 2), x[1]); }},
+      {"log_softmax", {{3, 2500}}, [](In x) { return log_softmax(x[0], 1); }},
+      {"logsumexp", {{20000, 3}}, [](In x) { return logsumexp(x[0], 0); }},
+      {"topk", {{5, 20000}}, [](In x) { return topk(x[0], 40, 1).values; }},
+      {"gather",
+       {{300, 70}},
+       [](In x) {
+         return gather(x[0], 0, ids({500, 70}, 300));
+       }},
+      {"index_add", {{50, 264}, {900, 264}}, [](In x) { return index_add(x[0], 0, ids({900}, 40), x[1]); }},
+      {"where", {{300, 130}, {130}}, [](In x) { return where(x[0] > x[1], x[0], x[1]); }},
       {"softmax", {{3, 2500}}, [](In x) { return softmax(x[0] * 4); }},
       {"layer_norm", {{601, 264}, {264}, {264}}, [](In x) { return layer_norm(x[0], x[1], x[2]) + x[0]; }},
       {"rms_norm", {{3, 2051}, {2051}}, [](In x) { return rms_norm(x[0], x[1]); }},
@@ -322,6 +377,9 @@ DEVICE_TEST("ops give values worked by hand") {
   check_values(sqrt(log(exp(w))), {1, 0, 1.414214});
   check_values(softmax(x, {.upper = 0}), {1, 0, 0, 0.268941, 0.731059, 0});
   check_values(softmax(x * 1e30, {.lower = 2}), {0, 0, 1, 0, 0, 0});
+  check_values(softmax(x, -1), softmax(x).value().to_vector<double>());
+  check_values(softmax(x, {1}),
+               {0, 0.268941, 0.731059, 0, 0, 1});  // Braces make a Band, as they always have.
   check_values(layer_norm(w, w + 1, w, 0), {1, -1.224745, 5.674235});
   check_values(rms_norm(w, w, 0), {0.774597, 0, 3.098387});
   check_values(embedding(x, Tensor::from<int32_t>({1, 1, 0}, {3})), {-1, 0, 4, -1, 0, 4, 1, 2, 3});
@@ -346,6 +404,12 @@ DEVICE_TEST("an index out of range is an error that names it") {
               "embedding: id 4 is outside [0, 4)");
   CHECK_ERROR(cross_entropy(table, Tensor::from<int32_t>({0, 1, 9, 2}, {4})).item(),
               "target 9 is outside [0, 3)");
+  const Tensor index = Tensor::from<int32_t>({0, -1}, {2});
+  CHECK_ERROR(gather(table, 0, index.reshape({2, 1})).value().to_vector(),
+              "gather: index -1 is outside [0, 4)");
+  CHECK_ERROR(index_select(table, 1, index).value().to_vector(), "index_select: index -1 is outside [0, 3)");
+  CHECK_ERROR(index_add(table, 0, index, slice(table, 0, 0, 2)).value().to_vector(),
+              "index_add: index -1 is outside [0, 4)");
   CHECK(sum(table).item() == 0);
 }
 
@@ -360,6 +424,18 @@ TEST_CASE("ops name what they expected and what they got") {
   CHECK_ERROR(dropout(x, 1), "must be in [0, 1)");
   CHECK_ERROR(concat({x, Tensor::zeros({3, 2})}, 0), "differ outside dimension 0");
   CHECK_ERROR(cross_entropy(x, x.value()), "i32 targets");
+  CHECK_ERROR(gather(x, 0, ids({1, 4}, 2)), "is larger than x, [2, 3], in dimension 1");
+  CHECK_ERROR(index_select(x, 0, x.value()), "i32 indices of rank 1");
+  CHECK_ERROR(index_add(x, 0, ids({3}, 2), x), "the source is [2, 3], but must be [3, 3]");
+  CHECK_ERROR(topk(x, 4, 1), "cannot take 4 from dimension 1 of [2, 3]");
+  CHECK_ERROR(argmax(Tensor::zeros({2, 0}), 1), "cannot take 1");
+  CHECK_ERROR(ids({2}, 2) < 0.5, "0.5 is no value of dtype i32");
+  CHECK_ERROR(x < ids({3}, 2), "expected one dtype and device");
+  CHECK_ERROR(where(x.value(), x, x), "expected a bool condition");
+  CHECK_ERROR(squeeze(x, 0), "does not have size 1");
+  CHECK_ERROR(split(x, {1, 1}, 1), "the sizes add up to 2");
+  CHECK_ERROR(stack({x, Tensor::zeros({3, 2})}, 0), "stack: shapes");
+  CHECK_ERROR(clamp(x, 1, 0), "low <= high");
 }
 
 DEVICE_TEST("the head and the loss in chunks give what they give whole, without the whole logits") {

@@ -129,11 +129,33 @@ void check_bytes(const Group& group, Device device) {
   }
 }
 
+// A loop of one's own, in which rank r's gradients are all r + 1.
+void check_own_loop(const Group& group, Device device) {
+  for (const bool shard : {false, true}) {
+    Parameters all(device);
+    const Var frozen = all.add("frozen", Tensor::zeros({200})), w = all.add("w", Tensor::zeros({1000}));
+    all.freeze("frozen");
+    Optimizer optimizer(all, {.learning_rate = 1,
+                              .clip = 0,
+                              .group = group,
+                              .shard = shard,
+                              .parameter_groups = {{"*", SgdRule{0.5}}}});
+    Tape tape;
+    tape.backward(sum(w) * (group.rank() + 1) + sum(frozen));
+    optimizer.step();
+    const auto total = static_cast<float>(group.size() * (group.size() + 1)) / 2;
+    CHECK(w.value().to_vector() == std::vector<float>(1000, -total));
+    const std::map<std::string, Tensor> state = optimizer.state();
+    if (group.rank() == 0) CHECK(state.at("velocity/w").to_vector() == std::vector<float>(1000, total));
+  }
+}
+
 void on_each_rank(Device device) {
   const Group group = Group::world();
   REQUIRE(group.size() > 1);
   check_ring_accuracy(group, device);
   check_bytes(group, device);
+  check_own_loop(group, device);
 }
 
 }  // namespace

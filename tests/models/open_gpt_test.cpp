@@ -1,0 +1,206 @@
+// What a program can do with a GPT's layers, its passes and its config.
+#include <cstring>
+
+#include "support.h"
+
+using namespace test;
+
+namespace {
+
+GptConfig plain_config() { return {.layers = 2, .heads = 4, .width = 48, .context = 12, .vocab = 11}; }
+
+// With token 0 at the start of three documents.
+Tensor with_documents() { return Tensor::from<int32_t>({3, 4, 0, 5, 6, 7, 8, 0, 1, 2, 0, 9}, {1, 12}); }
+
+GptConfig mixed_config() {
+  GptConfig config = plain_config();
+  config.kv_heads = 2;
+  config.head_size = 8;
+  config.positions = PositionKind::rotary;
+  config.activation = ActivationKind::relu_squared;
+  config.qkv_bias = true;
+  config.qk_norm = true;
+  config.windows = {3, 0};
+  return config;
+}
+
+}  // namespace
+
+DEVICE_TEST("library: documents count together with a given attention, and with given positions") {
+  random::seed(2);
+  const Gpt model(plain_config(), device);
+  const Tensor ids = with_documents();
+  const auto loss = [&](const Reading& reading) { return model.evaluation_loss(ids, ids, reading).item(); };
+  const double built_in = loss({.document_start = 0});
+  CHECK(std::abs(built_in - loss({})) > 1e-3);
+  CHECK(loss({.document_start = 0, .attention = attention}) == doctest::Approx(built_in).epsilon(1e-6));
+
+  const Tensor within_documents = Tensor::from<int32_t>({0, 1, 0, 1, 2, 3, 4, 0, 1, 2, 0, 1}, {12});
+  CHECK(loss({.document_start = 0, .positions = within_documents}) ==
+        doctest::Approx(built_in).epsilon(1e-6));
+  CHECK(std::abs(loss({.document_start = 0, .positions = Tensor::range(12)}) - built_in) > 1e-3);
+}
+
+TEST_CASE("library: a recomputed block outlives the copy of the model that made the loss") {
+  const Tensor ids = with_documents();
+  const auto gradient = [&](Recompute mode) {
+    random::seed(2);
+    GptConfig config = plain_config();
+    config.recompute = mode;
+    auto model = std::make_unique<Gpt>(config);
+    const Var weight = model->parameters()["block0.qkv.weight"];
+    Tape tape;
+    const Var loss = model->loss(ids, ids);
+    model.reset();
+    tape.backward(loss);
+    return weight.grad().to_vector();
+  };
+  CHECK(gradient(Recompute::block) == gradient(Recompute::none));
+  CHECK(gradient(Recompute::qkv) == gradient(Recompute::none));
+}
+
+TEST_CASE("a replacement on any Linear counts, in the fused MLP too, and trains alone on a frozen model") {
+  random::seed(2);
+  const Tensor ids = with_documents();
+  for (int which = 0; which < 4; ++which) {
+    Gpt model(plain_config());
+    model.parameters().freeze();
+    const double before = model.loss(ids, ids).item();
+    Block& block = model.blocks[1];
+    Linear& layer =
+        *std::array{&block.attention.qkv, &block.attention.out, &block.mlp.up, &block.mlp.down}[which];
+    const Linear down(model.parameters(), "down", layer.weight.dim(1), 2, false, 0.3);
+    const Linear up(model.parameters(), "up", 2, layer.weight.dim(0), false, 0);
+    layer.replacement = [=](const Linear& base, const Var& x, const Var& residual) {
+      return up(down(x), base.product(x, residual));
+    };
+    CHECK(model.loss(ids, ids).item() == doctest::Approx(before));
+
+    AdamW optimizer(model.parameters(), {.learning_rate = 0.02});
+    for (int step = 0; step < 10; ++step) train_step(model, optimizer, {ids, ids});
+    CHECK(model.loss(ids, ids).item() < before - 0.02);
+    CHECK(optimizer.state().size() == 5);
+    CHECK_ERROR(model.clone(), "cannot clone a GPT whose layers were changed");
+    CHECK_ERROR(save_model(TempFolder() / "saved", {model}), "cannot save");
+  }
+}
+
+TEST_CASE("each block's hidden states can be read") {
+  const Gpt model(plain_config());
+  std::vector<Var> states;
+  const Var last = model.hidden(with_documents(), {.on_hidden = [&](int layer, const Var& x) {
+                                  CHECK(layer == std::ssize(states));
+                                  states.push_back(x);
+                                }});
+  REQUIRE(states.size() == 2);
+  CHECK(largest_difference(model.blocks[1](states[0], {}).value(), states[1].value()) == 0);
+  CHECK(largest_difference(model.logits_of(model.final_norm(states[1])).value(),
+                           model.logits(with_documents()).value()) == 0);
+  CHECK(last.shape() == Shape{1, 12, 48});
+}
+
+TEST_CASE("a config's fields are independent, and a form is only a row of them") {
+  GptConfig spelled_out = plain_config(), llama = plain_config();
+  llama.form = Form::llama;
+  spelled_out.norm = NormKind::rms;
+  spelled_out.positions = PositionKind::rotary;
+  spelled_out.activation = ActivationKind::swiglu;
+  const auto logits = [](const GptConfig& config) {
+    return random::seed(1), Gpt(config).logits(with_documents()).value();
+  };
+  CHECK(largest_difference(logits(spelled_out), logits(llama)) == 0);
+  spelled_out.form = Form::llama;
+  CHECK(spelled_out.resolved() == llama.resolved());
+}
+
+TEST_CASE("a window hides earlier tokens, and QK-norm makes the size of q and k count for nothing") {
+  GptConfig config = mixed_config();
+  config.windows = {3};
+  config.norm_epsilon = 0;
+  const Gpt model(config);
+  const auto last_logits_with = [&](int changed_position) {
+    const Tensor ids = with_documents();
+    ids.select(1, changed_position).fill(10);
+    return model.logits(ids, true).value();
+  };
+  const Tensor logits = model.logits(with_documents(), true).value();
+  CHECK(largest_difference(last_logits_with(6), logits) ==
+        0);  // Each of two layers looks two tokens back from 11.
+  CHECK(largest_difference(last_logits_with(7), logits) > 0);
+
+  const Tensor q_and_k = model.parameters()["block0.qkv.weight"].value().slice(0, 0, (4 + 2) * 8);
+  q_and_k.copy_from((Var(q_and_k) * 8).value());
+  CHECK(largest_difference(model.logits(with_documents(), true).value(), logits) < 1e-6);
+}
+
+DEVICE_TEST("a GPT beyond the two forms has right gradients, follows its cache, and is stored as version 2") {
+  random::seed(3);
+  const Gpt exact(mixed_config(), Device::cpu, DType::f64);
+  const auto block = [&](const std::vector<Var>& x) {
+    Pass pass;
+    return exact.blocks[0](exact.positions(x[0], pass), pass);
+  };
+  CHECK_NOTHROW(check_gradients(block, {random::normal({1, 5, 48})}));
+
+  const Gpt model(mixed_config(), device);
+  const Tensor ids = with_documents(), logits = model.logits(ids).value();
+  KvCache cache(model.cache_options());
+  model.next_logits(ids.slice(1, 0, 5), cache);
+  for (int t = 5; t < 12; ++t)
+    CHECK(largest_difference(model.next_logits(ids.slice(1, t, t + 1), cache), logits.select(1, t)) < 1e-5);
+
+  const TempFolder folder;
+  const auto version_of = [&](const Gpt& saved) {
+    save_model(folder / "saved", {saved});
+    return SafetensorsFile(folder / "saved/model.safetensors").metadata().at("flashtape.version");
+  };
+  CHECK(version_of(Gpt(plain_config())) == "1");
+  CHECK(version_of(model) == "2");
+  const Gpt loaded = load_model(folder / "saved", {device}).model;
+  CHECK((loaded.config() == model.config() && largest_difference(loaded.logits(ids).value(), logits) == 0));
+  CHECK_ERROR(export_model(folder / "hf", {model}), "its positions is not that of transformers' gpt2 models");
+}
+
+// The gpt2 preset at its full size, on a short text.
+DEVICE_TEST("gpt2 with all but its last block frozen keeps nothing for the rest, whose bits stay") {
+  GptConfig config = GptConfig::preset("gpt2");
+  config.context = 16;
+  const DType dtype = device == Device::cuda ? DType::bf16 : DType::f32;
+  const Gpt model(config, device, dtype);
+  model.parameters().freeze();
+  model.parameters().unfreeze("block11.*");
+  const Parameters before = model.parameters().clone();
+  size_t training = 0;
+  for (const Parameters::Entry& entry : model.parameters().entries())
+    training += entry.frozen() ? 0 : entry.master.numel();
+
+  const Dataset text(random::integers({100}, config.vocab).to_vector<int32_t>());
+  Trainer trainer(model, text, text, {.batch = 1, .warmup_steps = 0});
+  std::vector<memory::Holding> at_the_turn;
+  {
+    const Observer observer([&](const OpEvent& event) {
+      if (event.backward && at_the_turn.empty()) at_the_turn = memory::holdings(device);
+    });
+    trainer.step();
+  }
+  for (int step = 0; step < 2; ++step) trainer.step();
+
+  const memory::BytesByRole live = memory::usage(device).live_by_role;
+  MESSAGE(training, " of ", model.parameters().element_count(), " parameters train: gradients ",
+          live[Role::gradient], " bytes, optimiser ", live[Role::optimizer]);
+  CHECK(live[Role::gradient] == 4 * training);
+  CHECK(live[Role::optimizer] == 8 * training + 16);  // and four numbers for the step
+  size_t saved_below = 0;
+  for (const memory::Holding& holding : at_the_turn) {
+    if (holding.role != Role::saved) continue;
+    MESSAGE("saved in '", holding.scope, "': ", holding.bytes);
+    if (holding.scope.starts_with("block") && !holding.scope.starts_with("block11"))
+      saved_below += holding.bytes;
+  }
+  CHECK(saved_below ==
+        size_of(dtype) * 16 * 768);  // the last block's own input, which the block before it wrote
+  for (const Parameters::Entry& entry : model.parameters().entries()) {
+    const Tensor now = entry.master.to(Device::cpu), then = before.entry(entry.name).master.to(Device::cpu);
+    CHECK_MESSAGE((std::memcmp(now.raw(), then.raw(), now.bytes()) == 0) == entry.frozen(), entry.name);
+  }
+}

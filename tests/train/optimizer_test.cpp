@@ -1,0 +1,101 @@
+#include <iostream>
+
+#include "support.h"
+
+using namespace test;
+
+namespace {
+
+// One step in which every element's gradient is 1.
+void step_with_unit_gradients(Optimizer& optimizer) {
+  for (const Parameters::Entry& entry : optimizer.parameters().entries()) {
+    Tape tape;
+    tape.backward(sum(entry.var));
+  }
+  optimizer.step();
+}
+
+}  // namespace
+
+DEVICE_TEST("SGD follows its definition, with and without momentum") {
+  const auto after_three_steps = [&](SgdRule rule) {
+    Parameters all(device);
+    const Var w = all.add("w", Tensor::zeros({3}));
+    Optimizer optimizer(all, {.learning_rate = 1, .clip = 0, .parameter_groups = {{"*", rule}}});
+    for (int step = 0; step < 3; ++step) step_with_unit_gradients(optimizer);
+    CHECK(optimizer.state().contains("velocity/w") == (rule.momentum > 0));
+    return w.value().to_vector()[2];
+  };
+  CHECK(after_three_steps({}) == -3);
+  CHECK(after_three_steps({.momentum = 0.5}) == -(1 + 1.5 + 1.75));
+  CHECK(after_three_steps({.momentum = 0.5, .nesterov = true}) == -(1.5 + 1.75 + 1.875));
+}
+
+DEVICE_TEST("each group has its own rule, rate and decay, under one clipping norm") {
+  Parameters all(device);
+  for (const char* name : {"a", "b", "c", "d"}) all.add(name, Tensor::full({1, 1}, 1));
+  const OptimizerOptions options{
+      .learning_rate = 0.1,
+      .weight_decay = 0.5,
+      .parameter_groups = {{.parameters = "a", .rule = SgdRule(), .weight_decay = 0},
+                           {.parameters = {"a", "c"}, .rule = SgdRule(), .rate_scale = 2},
+                           {.parameters = "d", .rate_scale = 3, .weight_decay = 0}}};
+  Optimizer optimizer(all, options);
+  step_with_unit_gradients(optimizer);  // The norm is 2, so clipping halves them.
+  CHECK(largest_difference({all["a"].item(), all["b"].item(), all["c"].item(), all["d"].item()},
+                           {1 - 0.05, 0.95 - 0.1, 0.9 - 0.1, 1 - 0.3}) < 1e-6);
+
+  const Parameters copy = all.clone();
+  Optimizer resumed(copy, options);
+  resumed.load_state([state = optimizer.state()](const std::string& name, const Tensor& into) {
+    into.copy_from(state.at(name));
+  });
+  step_with_unit_gradients(optimizer);
+  step_with_unit_gradients(resumed);
+  CHECK(copy.flat().master.to_vector() == all.flat().master.to_vector());
+}
+
+TEST_CASE("groups that cannot work are refused") {
+  Parameters all;
+  all.add("bias", Tensor::zeros({3}));
+  CHECK_ERROR(Optimizer(all, {.parameter_groups = {{"weight"}}}), "no parameter matches 'weight'");
+  CHECK_ERROR(Optimizer(all, {.parameter_groups = {{"*", MuonRule()}}}),
+              "Muon takes only matrices, and 'bias' is [3]");
+  CHECK_ERROR(Optimizer(all, {.parameter_groups = {{"*", SgdRule{1.5}}}}), "momentum must be in [0, 1)");
+}
+
+DEVICE_TEST("library: steps that are skipped for gradients that are not finite are reported") {
+  Parameters all(device);
+  const Var x = all.add("x", floats({0, 200}, {2}));
+  Optimizer optimizer(all);
+  std::ostringstream errors;
+  std::streambuf* const usual = std::cerr.rdbuf(errors.rdbuf());
+  for (int step = 0; step < 5; ++step) {
+    Tape tape;
+    tape.backward(sum(log(softmax(x))));
+    optimizer.step();
+    synchronize(device);
+  }
+  std::cerr.rdbuf(usual);
+  CHECK((optimizer.skipped_steps() == 5 && optimizer.steps() == 0));
+  CHECK(errors.str().find("the gradients were not finite") != std::string::npos);
+  CHECK(std::ranges::count(errors.str(), '\n') == 1);
+
+  Tape tape;
+  tape.backward(sum(log_softmax(x, 0)));
+  optimizer.step();
+  CHECK(optimizer.steps() == 1);
+}
+
+TEST_CASE("schedules warm up, and then have their shapes") {
+  const auto rates = [](const Schedule& shape) {
+    const TrainOptions options{
+        .steps = 110, .optimizer = {.learning_rate = 10}, .warmup_steps = 10, .schedule = shape};
+    return std::vector{options.learning_rate(5), options.learning_rate(35), options.learning_rate(100),
+                       options.learning_rate(110)};
+  };
+  CHECK(largest_difference(rates(schedule::constant), {5, 10, 10, 10}) < 1e-9);
+  CHECK(largest_difference(rates(schedule::linear), {5, 7.75, 1.9, 1}) < 1e-9);
+  CHECK(largest_difference(rates(schedule::wsd(0.2)), {5, 10, 5.5, 1}) < 1e-9);
+  CHECK(rates([](int step, const ScheduleOptions&) { return step; })[1] == 35);
+}
