@@ -92,7 +92,8 @@ Var attention(const Var& q, const Var& k, const Var& v, const AttentionOptions& 
 // makes them. A fused backend reads it, and writes its gradient, in place.
 Var packed_attention(const Var& qkv, int64_t kv_heads, const AttentionOptions& options = {});
 
-// The backend that a call would use. Throws, with the reason, if a named one cannot take it.
+// The backend that a call on a tape would use. Throws, with the reason, if a named one cannot take it. With
+// no tape, a bias needs no gradient, so to ask about such a call, pass the bias's value().
 Backend choose_backend(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options);
 
 // From the ledger: what live tapes keep for attention beyond q, k, v and o.

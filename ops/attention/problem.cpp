@@ -223,7 +223,7 @@ Problem detail::make_problem(const Tensor& q, const Tensor& k, const Tensor& v,
 }
 
 Backend choose_backend(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options) {
-  return detail::make_problem(q, k, v, options).backend;
+  return detail::make_problem(q, k, v, options, options.bias.requires_grad()).backend;
 }
 
 }  // namespace ft

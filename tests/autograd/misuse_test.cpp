@@ -1,6 +1,7 @@
 // Programs that once got a wrong gradient with no word. Each now gets the right one, or an error.
 #include <thread>
 
+#include "flashtape/ops/attention/problem.h"
 #include "support.h"
 
 using namespace test;
@@ -119,13 +120,18 @@ TEST_CASE("library: attention's backend follows whether a bias's gradient will b
   const memory::DryRun dry_run;
   const Tensor q = Tensor::empty({1, 64, 2, 64}, DType::bf16, Device::cuda);
   const Var bias = Var::parameter(Tensor::empty({64, 64}, DType::bf16, Device::cuda));
-  CHECK(choose_backend(q, q, q, {.bias = bias}) == Backend::flash3);
+  const auto backend_of_a_call = [&](const AttentionOptions& options) {
+    return detail::make_problem(q, q, q, options).backend;
+  };
+  CHECK(backend_of_a_call({.bias = bias}) == Backend::flash3);
+  CHECK(choose_backend(q, q, q, {.bias = bias}) ==
+        Backend::flash2);  // Programs ask this before they make their tape.
   CHECK_NOTHROW(attention(q, q, q, {.bias = bias, .backend = Backend::flash3}));
 
   std::vector<Backend> chosen;
   const auto attend = [&](const Var& x) {
     const AttentionOptions options{.bias = bias * 2};
-    chosen.push_back(choose_backend(q, q, q, options));
+    chosen.push_back(backend_of_a_call(options));
     return attention(x, x, x, options);
   };
   Tape tape;
