@@ -24,6 +24,14 @@ def first_largest(x, dim, k):
     return values, indices
 
 
+def clamped(x, low, high):
+    """PyTorch 2.16 passes no gradient at a bound, as we do, but 2.11 passes it."""
+    bound = torch.zeros((), requires_grad=True)
+    bound.clamp(0, 1).backward()
+    y = x.clamp(low, high)
+    return y if bound.grad == 0 else torch.where((x == low) | (x == high), y.detach(), y)
+
+
 def per_token(x, index):
     return F.cross_entropy(x.flatten(0, -2), index.flatten(), ignore_index=-1, reduction="none").view(
         index.shape
@@ -36,7 +44,7 @@ REFERENCE = {
     "sin": lambda x, y, i, a, b: x.sin(),
     "cos": lambda x, y, i, a, b: x.cos(),
     "pow": lambda x, y, i, a, b: x.pow(a),
-    "clamp": lambda x, y, i, a, b: x.clamp(a, b),
+    "clamp": lambda x, y, i, a, b: clamped(x, a, b),
     "log_sigmoid": lambda x, y, i, a, b: F.logsigmoid(x),
     "relu_squared": lambda x, y, i, a, b: x.relu().square(),
     "softmax": lambda x, y, i, a, b: x.softmax(a),
@@ -60,8 +68,8 @@ REFERENCE = {
 }
 
 
-def case(op, x, a=0, b=0, y=None, index=None, gradient=True):
-    return {"op": op, "x": x, "y": y, "index": index, "a": a, "b": b, "gradient": gradient}
+def case(op, x, a=0, b=0, y=None, index=None, gradient=True, dy=None):
+    return {"op": op, "x": x, "y": y, "index": index, "a": a, "b": b, "gradient": gradient, "dy": dy}
 
 
 def resized(shape, dim, size):
@@ -112,7 +120,9 @@ def extreme_cases():
     yield from (case(op, x, -1, 1, gradient=False) for op in ("abs", "clamp", "relu_squared", "log_sigmoid"))
     yield case("logsumexp", x[1:], 1, gradient=False)
     far = torch.tensor([[-1e4, 0, 1e4], [-200, -INF, -201]])
-    yield from (case(op, far, 1) for op in ("softmax", "log_softmax", "logsumexp"))
+    # A random dy could nearly cancel in so small a gradient, which the tolerance is a multiple of.
+    yield from (case(op, far, 1, dy=torch.arange(6.0).view(2, 3) % 3) for op in ("softmax", "log_softmax"))
+    yield case("logsumexp", far, 1)
     yield case("log_sigmoid", far[:1])
     yield case("gt", torch.tensor([2**24 + 1, 2**24], dtype=torch.int32), 2**24)
 
@@ -137,7 +147,7 @@ def check(cases, device, folder):
         )
         out = expected[f"{name}/out"] = REFERENCE[c["op"]](x, y, c["index"], c["a"], c["b"])
         if out.is_floating_point() and c["gradient"]:
-            dy = tensors[f"{name}/dy"] = torch.randn(out.shape)
+            dy = tensors[f"{name}/dy"] = torch.randn(out.shape) if c["dy"] is None else c["dy"]
             out.backward(dy.double())
             expected |= {f"{name}/{key}": t.grad for key, t in (("x", x), ("y", y)) if t is not None}
     found = run_driver(device, folder, tensors, metadata)
