@@ -7,8 +7,11 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
-QUOTING_PAGES = [ROOT / "docs/api.md", *sorted(ROOT.glob("docs/lessons/[0-9]*.md"))]
-SOURCE_FOLDERS = ["examples", "core", "autograd", "ops", "models", "train"]
+QUOTING_PAGES = [
+    *(ROOT / "docs" / name for name in ("api.md", "architecture.md", "models.md")),
+    *sorted(ROOT.glob("docs/lessons/[0-9]*.md")),
+]
+SOURCE_FOLDERS = ["examples", "core", "autograd", "ops", "models", "train", "tests"]
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
