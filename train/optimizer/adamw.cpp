@@ -20,7 +20,7 @@ void update(const AdamWRule& rule, const Span& span, const StepScalars& step) {
                                  R(rule.epsilon),
                                  span.state[0].mutable_data<R>(),
                                  span.state[1].mutable_data<R>()};
-    run_as<T>(span.grad.device(), Each<AdamWUpdate<T>>{span.grad.numel(), formula});
+    for_each_weight(span, formula);
   });
 }
 

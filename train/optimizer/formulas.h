@@ -103,6 +103,17 @@ void with_span_view(const Span& span, const StepScalars& step, double beta1, dou
   });
 }
 
+// A rule's formula is called with an element's index and its span's factors, unless the step is skipped.
+template <class Formula>
+struct UnlessSkipped {
+  Formula formula;
+
+  FT_HOST_DEVICE void operator()(int64_t i) const {
+    const auto factors = *formula.span.factors;
+    if (!factors.step.skips()) formula(i, factors);
+  }
+};
+
 template <class T>
 struct AdamWUpdate {
   using R = Real<T>;
@@ -110,13 +121,11 @@ struct AdamWUpdate {
   R beta1, beta2, epsilon;
   R *mean, *variance;
 
-  FT_HOST_DEVICE void operator()(int64_t i) const {
-    const SpanFactors<R> f = *span.factors;
+  FT_HOST_DEVICE void operator()(int64_t i, const SpanFactors<R>& f) const {
     const R g = span.grad[i] * f.step.clipping;
     const R m = beta1 * mean[i] + (1 - beta1) * g;
     const R v = beta2 * variance[i] + (1 - beta2) * g * g;
     const R w = span.master[i] * f.decay - f.rate * m / (std::sqrt(v * f.variance_correction) + epsilon);
-    if (f.step.skips()) return;
     mean[i] = m;
     variance[i] = v;
     span.set_weight(i, w);
@@ -132,10 +141,10 @@ struct MuonMomentum {
   R* mean;
   T* direction;
 
-  FT_HOST_DEVICE void operator()(int64_t i) const {
-    const R g = span.grad[i] * span.factors->step.clipping, m = momentum * mean[i] + (1 - momentum) * g;
+  FT_HOST_DEVICE void operator()(int64_t i, const SpanFactors<R>& f) const {
+    const R g = span.grad[i] * f.step.clipping, m = momentum * mean[i] + (1 - momentum) * g;
     direction[i] = narrow<T>(momentum * m + (1 - momentum) * g);
-    if (!span.factors->step.skips()) mean[i] = m;
+    mean[i] = m;
   }
 };
 
@@ -146,9 +155,8 @@ struct MuonUpdate {
   R scale;
   const T* direction;
 
-  FT_HOST_DEVICE void operator()(int64_t i) const {
-    const SpanFactors<R> f = *span.factors;
-    if (!f.step.skips()) span.set_weight(i, span.master[i] * f.decay - f.rate * scale * widen(direction[i]));
+  FT_HOST_DEVICE void operator()(int64_t i, const SpanFactors<R>& f) const {
+    span.set_weight(i, span.master[i] * f.decay - f.rate * scale * widen(direction[i]));
   }
 };
 
@@ -160,9 +168,7 @@ struct SgdUpdate {
   bool nesterov;
   R* velocity;  // null with no momentum
 
-  FT_HOST_DEVICE void operator()(int64_t i) const {
-    const SpanFactors<R> f = *span.factors;
-    if (f.step.skips()) return;
+  FT_HOST_DEVICE void operator()(int64_t i, const SpanFactors<R>& f) const {
     R direction = span.grad[i] * f.step.clipping;
     if (velocity != nullptr) {
       velocity[i] = momentum * velocity[i] + direction;
@@ -171,5 +177,18 @@ struct SgdUpdate {
     span.set_weight(i, span.master[i] * f.decay - f.rate * direction);
   }
 };
+
+// Runs a rule's formula on each element of its span. The CPU reads the factors once, so that its loop
+// vectorises.
+template <template <class> class Formula, class T>
+void for_each_weight(const Span& span, const Formula<T>& formula) {
+  if (span.grad.device() == Device::cuda) {
+    if constexpr (!std::is_same_v<T, double>)
+      run(Device::cuda, Each<UnlessSkipped<Formula<T>>>{span.grad.numel(), {formula}});
+  } else if (!dry_run() && !formula.span.factors->step.skips()) {
+    const auto on_element = [formula, factors = *formula.span.factors](int64_t i) { formula(i, factors); };
+    Each<decltype(on_element)>{span.grad.numel(), on_element}.cpu();
+  }
+}
 
 }  // namespace ft::detail

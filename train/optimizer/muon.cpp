@@ -42,12 +42,11 @@ void update(const MuonRule& rule, const Span& span, const StepScalars& step) {
     Tensor direction = Tensor::like(span.value);
     const MuonMomentum<T> momentum{view, R(rule.momentum), span.state[0].mutable_data<R>(),
                                    direction.mutable_data<T>()};
-    run_as<T>(direction.device(), Each<MuonMomentum<T>>{direction.numel(), momentum});
+    for_each_weight(span, momentum);
     direction = orthogonalised(direction);
     // An orthogonal matrix's elements have a root mean square of 1 / sqrt(its longer side).
     const double scale = rule.scale * std::sqrt(std::max(direction.dim(0), direction.dim(1)));
-    run_as<T>(direction.device(),
-              Each<MuonUpdate<T>>{direction.numel(), {view, R(scale), direction.data<T>()}});
+    for_each_weight(span, MuonUpdate<T>{view, R(scale), direction.data<T>()});
   });
 }
 

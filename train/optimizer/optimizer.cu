@@ -7,9 +7,15 @@ namespace ft::detail {
 template void PartialSums<SquareTerm<float>>::cuda() const;
 template void Each<StartStep<float>>::cuda() const;
 template void Each<StartSpan<float>>::cuda() const;
-FT_INSTANTIATE_FOR_GPU(Each, SgdUpdate);
-FT_INSTANTIATE_FOR_GPU(Each, MuonMomentum);
-FT_INSTANTIATE_FOR_GPU(Each, MuonUpdate);
-FT_INSTANTIATE_FOR_GPU(Each, AdamWUpdate);
+
+#define FT_RULE_FORMULA(Formula)                                      \
+  template void Each<UnlessSkipped<Formula<float>>>::cuda() const;    \
+  template void Each<UnlessSkipped<Formula<BFloat16>>>::cuda() const; \
+  template void Each<UnlessSkipped<Formula<Float16>>>::cuda() const
+
+FT_RULE_FORMULA(AdamWUpdate);
+FT_RULE_FORMULA(MuonMomentum);
+FT_RULE_FORMULA(MuonUpdate);
+FT_RULE_FORMULA(SgdUpdate);
 
 }  // namespace ft::detail

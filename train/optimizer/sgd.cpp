@@ -17,7 +17,7 @@ void update(const SgdRule& rule, const Span& span, const StepScalars& step) {
     using R = Real<T>;
     const SgdUpdate<T> formula{view, R(rule.momentum), rule.nesterov,
                                span.state.empty() ? nullptr : span.state[0].mutable_data<R>()};
-    run_as<T>(span.grad.device(), Each<SgdUpdate<T>>{span.grad.numel(), formula});
+    for_each_weight(span, formula);
   });
 }
 
