@@ -143,8 +143,8 @@ Tensor fused_backward(Problem p, const Qkv& in, AttentionState state, const Tens
   return p.bias_needs_grad ? sum_to(dbias, bias) : dbias;
 }
 
-Problem start(const Qkv& in, const AttentionOptions& options) {
-  Problem p = make_problem(in.q, in.k, in.v, options);
+Problem start(const Qkv& in, const AttentionOptions& options, std::optional<bool> bias_needs_grad = {}) {
+  Problem p = make_problem(in.q, in.k, in.v, options, bias_needs_grad);
   if (p.dropout.threshold > 0) p.dropout.stream = random::next_stream(p.device);
   return p;
 }
@@ -230,7 +230,9 @@ AttentionState attention_forward(const Tensor& q, const Tensor& k, const Tensor&
                                  const AttentionOptions& options) {
   require_fused("attention_forward", options);
   const Scope scope("attention");
-  return fused_forward(start({q, k, v}, options), {q, k, v});
+  // With or without a tape, attention_backward will give such a bias its gradient, and both halves use one
+  // backend.
+  return fused_forward(start({q, k, v}, options, options.bias.requires_grad()), {q, k, v});
 }
 
 AttentionGradients attention_backward(const Tensor& q, const Tensor& k, const Tensor& v,

@@ -71,7 +71,6 @@ int attend(const Context& context) {
   const AttentionOptions options = options_of(context, given, q.value());
   const Backend backend = choose_backend(q.value(), k.value(), v.value(), options);
 
-  Tape tape;  // With it, a bias needs a gradient, and both calls below choose the same backend.
   Safetensors out;
   if (backend != Backend::unfused) {  // the tape keeps m and l to itself
     const AttentionState state = attention_forward(q.value(), k.value(), v.value(), options);
@@ -79,6 +78,7 @@ int attend(const Context& context) {
     random::seed(context.seed);
   }
   memory::reset_peak(device);
+  Tape tape;
   const Var o = attention(q, k, v, options);
   const size_t saved_bytes = attention_saved_bytes(device);
   out.tensors["o"] = o.value();
