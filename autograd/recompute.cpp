@@ -170,6 +170,7 @@ Var checkpoint_call(const Function& fn, const std::vector<Var>& inputs) {
   std::vector<Var> used = inputs;
   used.insert(used.end(), run.used().begin(), run.used().end());
   std::vector<Saved> saved;
+  saved.reserve(inputs.size());
   for (const Var& input : inputs) saved.push_back({"input", input.value()});
   const auto derivative = [function, weak_tape = std::weak_ptr(tape)](Backward& pass) {
     replay(weak_tape.lock(), pass.node(), function);

@@ -21,7 +21,7 @@ struct AttentionLayerOptions {
 // Self-attention. Its parameters are NAME.qkv, NAME.attention_out, NAME.q_norm and NAME.k_norm.
 struct Attention {
   // `layer` tells a model's Attention layers apart, as in a KV cache. They count from 0.
-  Attention(Parameters& parameters, const std::string& name, int layer, const AttentionLayerOptions& options);
+  Attention(Parameters& parameters, const std::string& name, int layer, const AttentionLayerOptions& given);
   Var operator()(const Var& x, const Pass& pass) const { return add_to({}, x, pass); }
   Var add_to(const Var& stream, const Var& x, const Pass& pass) const;
   // The heads of q, then k, then v: [B, T, Hq + 2 Hkv, D]. `rotations` is RoPE's table, or undefined.
@@ -48,7 +48,7 @@ struct MlpOptions {
 
 // Its parameters are NAME.mlp_up and NAME.mlp_down. It takes x [..., C].
 struct Mlp {
-  Mlp(Parameters& parameters, const std::string& name, const MlpOptions& options);
+  Mlp(Parameters& parameters, const std::string& name, const MlpOptions& given);
   Var operator()(const Var& x, const Pass& pass) const { return add_to({}, x, pass); }
   Var add_to(const Var& stream, const Var& x, const Pass& pass) const;
 

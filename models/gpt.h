@@ -30,7 +30,7 @@ class Gpt : public LanguageModel {
   // The same model with parameters of its own, frozen where these are.
   Gpt clone() const;
 
-  Var hidden(const Tensor& ids, const Pass& pass) const override;
+  Var hidden(const Tensor& ids, const Pass& given) const override;
   Var logits_of(const Var& hidden) const override;
   Var loss(const NamedTensors& batch, const Pass& pass) const override;
   std::optional<KvCacheOptions> cache_layout() const override;
@@ -47,7 +47,7 @@ class Gpt : public LanguageModel {
   void require_as_configured(const char* action) const;
 
  private:
-  Gpt(const GptConfig& resolved, Device device, DType dtype, double deviation);
+  Gpt(const GptConfig& c, Device device, DType dtype, double deviation);  // from a resolved config
 
   GptConfig config_;
 

@@ -62,7 +62,7 @@ struct LargestOfRow {
       ++found;
     };
     for (int last = -1; found < k; add(last)) {
-      last = first(row, values, [=](int j, R value) { return value != value && j > last; });
+      last = first(row, values, [=](int j, R value) { return std::isnan(value) && j > last; });
       if (last == row.width) break;
     }
     // What is left is below the last value that was found, or equal to it and further on.

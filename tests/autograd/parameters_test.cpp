@@ -75,6 +75,7 @@ TEST_CASE("ops save nothing for the sake of a frozen weight") {
   for (size_t trains = 0; trains < inputs.size(); ++trains) {
     const auto layers = [&](const std::vector<Var>& given) {
       std::vector<Var> x;
+      x.reserve(inputs.size());
       for (const Tensor& input : inputs) x.push_back(x.size() == trains ? given[0] : input.to(DType::f64));
       return gelu_mlp(x[0], x[1], x[2], x[3], {}) + linear(x[0], x[1], x[2]) + matmul(x[0], x[3]) +
              x[0] * x[2] / exp(x[2]);
@@ -121,7 +122,7 @@ TEST_CASE(
     "does not") {
   const Parameters all = two_layers();
   const Var var = all["first.bias"];
-  const Tensor taken = var.value();
+  const Tensor taken = var.value().slice(0, 0, 4);
   const AdamW optimizer(all);
   all.assign("first.bias", Tensor::zeros({4}));
   CHECK((var.value().to_vector() == std::vector<float>(4) && taken.to_vector() != std::vector<float>(4)));

@@ -60,7 +60,7 @@ BatchSource BatchSource::of_examples(const NamedTensors& examples) {
   BatchSource source;
   const NamedTensors all = examples.to(Device::cpu);
   source.rows_ = all.rows();
-  source.all_rows_ = [all](int /*context*/) { return all; };
+  source.all_rows_ = [all](int /*context*/) -> const NamedTensors& { return all; };
   source.draw_ = [all, order = EpochOrder(all.rows())](const BatchRequest& request) mutable {
     return take(all, request.rows,
                 [&](int64_t i) { return order.at(request.seed, (request.step - 1) * request.rows + i); });
@@ -84,7 +84,7 @@ BatchSource BatchSource::generated(Draw draw, int64_t evaluation_rows) {
   source.rows_ = evaluation_rows;
   // Training starts at step 1, so step 0 is free. Its rows are drawn once for each context.
   source.all_rows_ = [draw = source.draw_, evaluation_rows,
-                      drawn = std::map<int, NamedTensors>()](int context) mutable {
+                      drawn = std::map<int, NamedTensors>()](int context) mutable -> const NamedTensors& {
     if (!drawn.contains(context))
       drawn[context] = draw({.rows = evaluation_rows, .context = context, .step = 0});
     return drawn[context];

@@ -46,7 +46,7 @@ class BatchSource {
   std::optional<Dataset> text_;
   // For other sources than a text: the rows to evaluate on.
   int64_t rows_ = 0;
-  std::function<NamedTensors(int context)> all_rows_;
+  std::function<const NamedTensors&(int context)> all_rows_;
   bool is_generated_ = false;
 };
 
