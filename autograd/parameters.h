@@ -86,8 +86,8 @@ class Parameters {
   // The next three are strict: the source must have the same names and shapes, and no others. If it does not,
   // they name the differences and change nothing.
   void copy_from(const Parameters& source) const;
-  // From a safetensors file. It may be a run's checkpoint, whose optimiser state is not read.
-  void load(const std::filesystem::path& file) const;
+  // From a safetensors file, or from a run's folder, whose optimiser state is not read.
+  void load(const std::filesystem::path& path) const;
   void load(const SafetensorsFile& file) const;
   // Writes the master copies. An earlier file stays until the new one is whole.
   void save(const std::filesystem::path& file) const;

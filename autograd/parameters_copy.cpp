@@ -67,7 +67,8 @@ void Parameters::load(const SafetensorsFile& file) const {
   refresh();
 }
 
-void Parameters::load(const std::filesystem::path& file) const {
+void Parameters::load(const std::filesystem::path& path) const {
+  const std::filesystem::path file = std::filesystem::is_directory(path) ? path / "model.safetensors" : path;
   const SafetensorsFile opened(file);
   try {
     load(opened);

@@ -46,7 +46,7 @@ Evaluation evaluate(const Model& model, const BatchSource& data, const EvaluateO
   }
   const double count = group.sum(own_count),
                done = group.sum(static_cast<double>(own_rows)) / static_cast<double>(wanted);
-  require(count > 0 || done < 1, "evaluate: the data has nothing to score");
+  require(count > 0 || done < 1 || wanted < all, "evaluate: the data has nothing to score");
   return {group.sum(count > 0 ? own.loss * (own_count / count) : 0), static_cast<int64_t>(count), done};
 }
 

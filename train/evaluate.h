@@ -21,7 +21,8 @@ struct EvaluateOptions {
   std::optional<Backend> attention{};
 };
 
-// The mean loss, without dropout, over a text's consecutive windows or over examples.
+// The mean loss, without dropout, over a text's consecutive windows or over examples. If a part of the data
+// has nothing to score, the result has no tokens; if all of it has nothing, that is an error.
 Evaluation evaluate(const Model& model, const BatchSource& data, const EvaluateOptions& options = {});
 
 namespace detail {

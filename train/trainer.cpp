@@ -138,7 +138,7 @@ TrainReport Trainer::report(const std::function<bool(const Evaluation&)>& on_eva
         held_out_, finished() ? std::nullopt : std::optional(detail::kInterimBatches), on_evaluation);
     require(std::isfinite(result.loss), "training diverged by step ", step_,
             ": the held-out loss is not finite; try a lower learning rate");
-    if (result.done == 1) report.val_loss = result.loss;
+    if (result.done == 1 && result.tokens > 0) report.val_loss = result.loss;
   }
   report.peak_bytes = memory::usage(model_->device()).peak;
   return report;

@@ -190,6 +190,45 @@ DEVICE_TEST("a task's run resumes bit for bit, even with a negative loss, and on
   CHECK(notes.find("layers has no effect") != std::string::npos);
 }
 
+TEST_CASE(
+    "a task's run checks its held-out data first, saves though a batch has nothing to score, and notes a "
+    "changed recipe") {
+  struct Sparse : Regression {
+    using Regression::Regression;
+    double count(const NamedTensors& batch) const override { return sum(batch["scored"]).item(); }
+  };
+  NamedTensors points = draw_points(64);
+  points.set("scored",
+             where(Tensor::range(64) > 60, 1, 0).value());  // The rows of a short evaluation miss these.
+  Task task = regression_task();
+  task.model = [](const ModelSetup& setup) { return std::make_shared<Sparse>(setup.device, setup.dtype); };
+  task.training = BatchSource::of_examples(points);
+  const TempFolder folder;
+  const Settings settings{.out = folder / "run", .device = "cpu"};
+  CHECK_ERROR(Run(task, settings), "cannot be evaluated on the held-out data: the batch has no 'scored'");
+
+  task.held_out = task.training;
+  std::string notes;
+  const auto train_until = [&](int last, Start start) {
+    const RunHooks hooks{.on_note = [&](const std::string& note) { notes += note; },
+                         .should_stop = [last](int step) { return step == last; }};
+    return Run(task, settings, start, hooks).train();
+  };
+  train_until(5, Start::fresh);
+  CHECK(holds_model(folder / "run"));
+  const auto notes_a_change = [&] {
+    return std::exchange(notes, "").find("schedule, parameter groups") != std::string::npos;
+  };
+  train_until(10, Start::resume);
+  CHECK_FALSE(notes_a_change());
+  task.recipe.schedule = schedule::linear;
+  train_until(15, Start::resume);
+  CHECK(notes_a_change());
+  task.recipe.optimizer.parameter_groups[0].rate_scale = 2;
+  CHECK(train_until(60, Start::resume).finished);
+  CHECK(notes_a_change());
+}
+
 TEST_CASE("library: a run leaves the process's seed, memory limit, threads and determinism as they were") {
   const TempFolder folder;
   const Settings settings{.data = {{folder.write("a.txt", wordy_text(500))}},

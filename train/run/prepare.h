@@ -25,6 +25,8 @@ struct Prepared {
   Json fingerprint;  // of the data
   std::optional<Text> text{};
   std::vector<std::filesystem::path> data_files{};
+  // For a task: of what its recipe has that no setting stores.
+  uint32_t recipe_fingerprint = 0;
 };
 
 // A run goes on reading its data by the rules that it started with. Those of the first release skipped a

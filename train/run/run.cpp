@@ -119,8 +119,17 @@ void Run::State::start_trainer(const std::optional<SafetensorsFile>& checkpoint)
   require(step <= parts->options.steps, "the run is already at step ", step, ", past --steps ",
           parts->options.steps);
   trainer.emplace(parts->model, parts->training, parts->held_out, parts->options).skip_to(step);
+  if (task && checkpoint && member(progress, "recipe") != parts->recipe_fingerprint)
+    note(
+        "This program's schedule, parameter groups or frozen parameters are not those that the run had so "
+        "far");
   if (checkpoint) explaining(cannot_resume(), [&] { restore_state(*checkpoint); });
   progress["data"] = parts->fingerprint;
+  if (!task) return;
+  progress["recipe"] = parts->recipe_fingerprint;
+  // A mistake in the held-out batches would otherwise show only before the first checkpoint, and prevent it.
+  explaining("the model cannot be evaluated on the held-out data",
+             [&] { return loss_on(parts->held_out, 1); });
 }
 
 Settings Run::State::stored_settings(const std::optional<SafetensorsFile>& checkpoint) {

@@ -86,11 +86,13 @@ std::string Run::State::sign_of_divergence(const TrainReport& report) const {
     return join("the weights have a root mean square of ", weight_size);
 
   // To replace another run, which may be the very one that it started from, a model must be about as good as
-  // at its start.
-  const double start = first_loss.value_or(0),
-               guessing = language_model != nullptr ? std::log(language_model->vocab()) : 1;
-  const double usual = std::max(std::abs(start), guessing);  // A loss of your own may be negative.
-  const double highest_loss = earlier_run_remains ? start + 1 : 2 * usual;
+  // at its start. Otherwise the measure is the loss of guessing, which is known only for a language model.
+  const double start = first_loss.value_or(0);
+  double highest_loss = start + 1;
+  if (!earlier_run_remains) {
+    if (language_model == nullptr) return "";
+    highest_loss = 2 * std::max(start, std::log(language_model->vocab()));
+  }
   const double held_out = report.val_loss ? *report.val_loss : loss_on(parts->held_out, 1);
   if (held_out <= highest_loss || loss_on(parts->training, 1) <= highest_loss) return "";
   return join("the held-out loss is ", held_out, ", and the run began at ", start);
@@ -98,7 +100,8 @@ std::string Run::State::sign_of_divergence(const TrainReport& report) const {
 
 // Logs a report, and saves what is due. After the last report there must be a checkpoint.
 void Run::State::record(TrainReport& report, bool checkpoint_is_due, bool is_last) {
-  if (!first_loss) first_loss = report.train_loss;
+  if (first_loss.value_or(0) == 0)
+    first_loss = report.train_loss;  // A step with nothing to score has a loss of 0.
   const bool model_is_due = checkpoint_is_due || report.val_loss;
   const std::string divergence = model_is_due ? sign_of_divergence(report) : "";
   const bool takes_over = earlier_run_remains && model_is_due && divergence.empty();
