@@ -63,6 +63,8 @@ Positions::Positions(Parameters& parameters, const std::string& name, const Posi
 
 Var Positions::operator()(const Var& x, Pass& pass) const {
   if (options.kind == PositionKind::none) return x;
+  require(!weight.defined() || x.dim(1) <= options.context, "Positions: there are ", x.dim(1),
+          " tokens, but the context is ", options.context);
   const Tensor positions =
       pass.positions.defined() ? pass.positions.to(x.device()) : Tensor::range(x.dim(1), x.device());
   if (options.kind == PositionKind::learned) return x + embedding(weight, positions);

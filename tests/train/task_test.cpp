@@ -271,7 +271,24 @@ TEST_CASE("a task whose rows have one length is planned and compared at that len
   setup.set_context(4);
   CHECK(plan_step(setup).value_or(StepMeasurement()).saved_bytes == measure_step(setup).saved_bytes);
   CHECK((max_context(setup, 16 << 20) == 4 && max_batch(setup, 16 << 20) > 1000));
-  CHECK_ERROR((Comparison{.setup = setup}.run()), "can be compared only at its own, 4");
+  CHECK_ERROR((Comparison{.setup = setup}.run()), "cannot take a context of 256 instead of its own, 4");
+}
+
+TEST_CASE("a task's longest context is one that its model and its source take") {
+  const Dataset text(std::vector<int32_t>(100));
+  const BatchSource source = BatchSource::generated([text](const BatchRequest& request) {
+    const Batch batch =
+        text.random_batch(static_cast<int>(request.rows), request.context, request.seed, request.step);
+    return NamedTensors{{"inputs", batch.inputs}, {"targets", batch.targets}};
+  });
+  const auto longest = [&](int model_context) {
+    const auto make = [=](const ModelSetup&) {
+      return std::make_shared<Gpt>(GptConfig{.layers = 1, .width = 16, .context = model_context});
+    };
+    return max_context(StepSetup::of({"gpt", make, source, source, {.context = 16}}), 1 << 30);
+  };
+  CHECK(longest(40) == 32);
+  CHECK(longest(1000) == 96);
 }
 
 TEST_CASE("program: the config's independent fields are flags, which a run keeps") {

@@ -52,8 +52,8 @@ int compare(const Context& context) {
   StepSetup& setup = comparison.setup;
   if (setup.task) {
     const int own = setup.context();
-    comparison.contexts =
-        setup.context_can_change() ? std::vector{own, 2 * own, 4 * own, 8 * own} : std::vector{own};
+    comparison.contexts = {own, 2 * own, 4 * own, 8 * own};
+    std::erase_if(comparison.contexts, [&](int other) { return !setup.can_take_context(other); });
   } else {
     setup.training.batch = context.settings.batch.value_or(1);
   }

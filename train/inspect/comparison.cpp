@@ -45,10 +45,11 @@ void Comparison::run(const std::function<void(const ComparisonRow&)>& on_start,
     if (setup.data && setup.data->size() <= context)
       fail("too little text: a context of ", context, " needs more than the data's ", setup.data->size(),
            " tokens");
-  const auto is_its_own = [&](int context) { return context == setup.context(); };
-  require(setup.context_can_change() || std::ranges::all_of(contexts, is_its_own),
-          "the task's batches do not change with the context, so it can be compared only at its own, ",
-          setup.context());
+  for (const int context : contexts) {
+    require(setup.can_take_context(context), "the task cannot take a context of ", context,
+            " instead of its own, ", setup.context(),
+            ": its source or its model refuses that, or its batches do not change with it");
+  }
   device = describe(setup.device);
   limit_bytes = memory::limit(setup.device);
   rows.clear();

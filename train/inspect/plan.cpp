@@ -97,9 +97,17 @@ int max_batch(StepSetup setup, size_t budget) {
   });
 }
 
-bool StepSetup::context_can_change() const {
-  return !task ||
-         RowLayout(task->training, context()).items != RowLayout(task->training, 2 * context()).items;
+bool StepSetup::can_take_context(int other) const {
+  if (!task || other == context()) return true;
+  StepSetup changed = *this;
+  changed.set_context(other);
+  try {
+    if (RowLayout(task->training, other).items == RowLayout(task->training, context()).items) return false;
+    with_planned_tape(changed, [](const Tape&) {});
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
 }
 
 void with_planned_tape(const StepSetup& setup, const std::function<void(const Tape&)>& use) {
@@ -114,7 +122,7 @@ void with_planned_tape(const StepSetup& setup, const std::function<void(const Ta
 }
 
 int max_context(StepSetup setup, size_t budget) {
-  if (!setup.context_can_change()) return plan_step(setup, budget) ? setup.context() : 0;
+  const StepSetup given = setup;
   const auto fits = [&](int context) {
     setup.set_context(context);
     return plan_step(setup, budget).has_value();
@@ -122,7 +130,9 @@ int max_context(StepSetup setup, size_t budget) {
   const int most = std::min(1 << 24, kMostTokens / setup.training.batch / setup.training.accumulate);
   if (setup.task) {  // Its model may take only some contexts, so we try the multiples of the one that it has.
     const int unit = setup.context();
-    return unit * largest(most / unit, [&](int multiple) { return fits(unit * multiple); });
+    return unit * largest(most / unit, [&](int multiple) {
+             return given.can_take_context(unit * multiple) && fits(unit * multiple);
+           });
   }
   return fits(64) ? 64 * largest(most / 64, [&](int steps) { return fits(64 * steps); }) : largest(63, fits);
 }

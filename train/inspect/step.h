@@ -31,8 +31,9 @@ struct StepSetup {
   void set_context(int context) { model.context = training.context = context; }
   void set_attention(Backend backend) { training.attention = model.attention = backend; }
   void set_recompute(Recompute mode) { training.recompute = model.recompute = mode; }
-  // False for a task whose batches have the same shapes at any context.
-  bool context_can_change() const;
+  // False if a task's source or model refuses that context, or if its batches would have the shapes that they
+  // have now.
+  bool can_take_context(int other) const;
   std::shared_ptr<Model> make_model() const;
 };
 
@@ -66,7 +67,7 @@ StepMeasurement measure_step(const StepSetup& setup);
 // or has over 2^28 tokens.
 std::optional<StepMeasurement> plan_step(StepSetup setup, size_t budget = SIZE_MAX);
 // The largest that fits the budget with all else as it is, or 0. A GPT's contexts go in steps of 64 from
-// there on, and a task's in multiples of its own, if that can change.
+// there on, and a task's in multiples of its own that it can take.
 int max_batch(StepSetup setup, size_t budget);
 int max_context(StepSetup setup, size_t budget);
 // Flags with which a step that is too large would fit, a line for each.
