@@ -20,10 +20,11 @@ Linear::Linear(Parameters& parameters, const std::string& name, int64_t in, int6
       bias(with_bias ? parameters.add(name + ".bias", Tensor::zeros({out})) : Var()) {}
 
 Var Linear::operator()(const Var& x, const Var& residual) const {
-  return is_plain() ? product(x, residual) : replacement(*this, x, residual);
+  if (is_plain()) return linear(x, weight, bias, residual);
+  Linear base = *this;
+  base.replacement = nullptr;
+  return replacement(base, x, residual);
 }
-
-Var Linear::product(const Var& x, const Var& residual) const { return linear(x, weight, bias, residual); }
 
 Norm::Norm(Parameters& parameters, const std::string& name, int64_t width, const NormOptions& options)
     : options(options),

@@ -15,15 +15,14 @@ struct Linear {
          double deviation = 0.02);
   // x weight^T + bias + residual, or what `replacement` makes of them.
   Var operator()(const Var& x, const Var& residual = {}) const;
-  // The same whatever the replacement, which may call this.
-  Var product(const Var& x, const Var& residual = {}) const;
   // Only then may a layer use the weights in a fused op, instead of calling this one.
   bool is_plain() const { return !replacement; }
 
   Var weight;  // [out, in]
   Var bias;    // [out], or undefined
-  // For an adapter, say. It must add the residual, if that is defined.
-  std::function<Var(const Linear& layer, const Var& x, const Var& residual)> replacement{};
+  // For an adapter, say. `base` is this layer with no replacement. The result must include the residual, if
+  // that is defined.
+  std::function<Var(const Linear& base, const Var& x, const Var& residual)> replacement{};
 };
 
 struct NormOptions {

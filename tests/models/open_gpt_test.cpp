@@ -24,6 +24,24 @@ GptConfig mixed_config() {
   return config;
 }
 
+// `up` starts at zero, so the model starts as it was.
+void add_lora(Parameters& parameters, Linear& layer, const std::string& name, int rank) {
+  const Linear down(parameters, name + ".down", layer.weight.dim(1), rank, /*with_bias=*/false,
+                    /*deviation=*/0.3);
+  const Linear up(parameters, name + ".up", rank, layer.weight.dim(0), /*with_bias=*/false, /*deviation=*/0);
+  layer.replacement = [down, up](const Linear& base, const Var& x, const Var& residual) {
+    return up(down(x), base(x, residual));
+  };
+}
+
+// `is_real` is bool [B, T], and false at padding.
+Pass without_padding(const Pass& pass, const Tensor& is_real) {
+  return pass.with_attention([is_real](const Var& q, const Var& k, const Var& v, AttentionOptions options) {
+    options.mask = is_real.reshape({is_real.dim(0), 1, 1, -1});
+    return attention(q, k, v, options);
+  });
+}
+
 }  // namespace
 
 DEVICE_TEST("library: documents count together with a given attention, and with given positions") {
@@ -69,11 +87,7 @@ TEST_CASE("a replacement on any Linear counts, in the fused MLP too, and trains 
     Block& block = model.blocks[1];
     Linear& layer =
         *std::array{&block.attention.qkv, &block.attention.out, &block.mlp.up, &block.mlp.down}[which];
-    const Linear down(model.parameters(), "down", layer.weight.dim(1), 2, false, 0.3);
-    const Linear up(model.parameters(), "up", 2, layer.weight.dim(0), false, 0);
-    layer.replacement = [=](const Linear& base, const Var& x, const Var& residual) {
-      return up(down(x), base.product(x, residual));
-    };
+    add_lora(model.parameters(), layer, "adapter", 2);
     CHECK(model.loss(ids, ids).item() == doctest::Approx(before));
 
     AdamW optimizer(model.parameters(), {.learning_rate = 0.02});
@@ -83,6 +97,16 @@ TEST_CASE("a replacement on any Linear counts, in the fused MLP too, and trains 
     CHECK_ERROR(model.clone(), "cannot clone a GPT whose layers were changed");
     CHECK_ERROR(save_model(TempFolder() / "saved", {model}), "cannot save");
   }
+}
+
+TEST_CASE("a pass can hide padding from a bidirectional block") {
+  Parameters all;
+  const Block block(all, 0,
+                    {.attention = {.width = 8, .heads = 2, .causal = Causal::none}, .mlp = {.width = 8}});
+  const Tensor x = random::normal({1, 6, 8}), alone = block(x.slice(1, 0, 4), {}).value();
+  const auto with = [&](const Pass& pass) { return block(x, pass).value().slice(1, 0, 4); };
+  CHECK(largest_difference(with(without_padding({}, Tensor::range(6).reshape({1, 6}) < 4)), alone) < 1e-6);
+  CHECK(largest_difference(with({}), alone) > 1e-4);
 }
 
 TEST_CASE("each block's hidden states can be read") {
