@@ -8,14 +8,34 @@
 
 namespace ft {
 
-// A view with any strides. With a const T, it is read-only.
+namespace detail {
+
 template <class T>
-using EigenView =
-    Eigen::Map<std::conditional_t<std::is_const_v<T>,
-                                  const Eigen::Matrix<std::remove_const_t<T>, Eigen::Dynamic, Eigen::Dynamic,
-                                                      Eigen::RowMajor>,
-                                  Eigen::Matrix<T, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>>,
-               Eigen::Unaligned, Eigen::Stride<Eigen::Dynamic, Eigen::Dynamic>>;
+using RowMajor = Eigen::Matrix<std::remove_const_t<T>, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
+template <class T>
+using StridedMap = Eigen::Map<std::conditional_t<std::is_const_v<T>, const RowMajor<T>, RowMajor<T>>,
+                              Eigen::Unaligned, Eigen::Stride<Eigen::Dynamic, Eigen::Dynamic>>;
+
+}  // namespace detail
+
+// An Eigen::Map with any strides, which keeps its tensor's memory alive. With a const T, it is read-only.
+template <class T>
+class EigenView : public detail::StridedMap<T> {
+ public:
+  EigenView(const detail::StridedMap<T>& map, Tensor owner)
+      : detail::StridedMap<T>(map), owner_(std::move(owner)) {}
+  EigenView(const EigenView&) = default;
+
+  // As for any Map, these copy the elements.
+  using detail::StridedMap<T>::operator=;
+  EigenView& operator=(const EigenView& other) {
+    detail::StridedMap<T>::operator=(other);
+    return *this;
+  }
+
+ private:
+  Tensor owner_;
+};
 
 namespace detail {
 
@@ -23,13 +43,13 @@ template <class T>
 EigenView<T> eigen_view(T* data, const Tensor& x) {
   require(x.device() == Device::cpu && (x.rank() == 1 || x.rank() == 2),
           "as_eigen: expected a vector or a matrix on the CPU, got ", x);
-  if (x.rank() == 1) return {data, x.dim(0), 1, {x.strides()[0], 1}};
-  return {data, x.dim(0), x.dim(1), {x.strides()[0], x.strides()[1]}};
+  if (x.rank() == 1) return {StridedMap<T>(data, x.dim(0), 1, {x.strides()[0], 1}), x};
+  return {StridedMap<T>(data, x.dim(0), x.dim(1), {x.strides()[0], x.strides()[1]}), x};
 }
 
 }  // namespace detail
 
-// A matrix, or a vector as one column, whose elements have type T. The view is valid while the tensor lives.
+// A matrix, or a vector as one column, whose elements have type T.
 template <class T = float>
 EigenView<const T> as_eigen(const Tensor& x) {
   return detail::eigen_view(x.data<T>(), x);

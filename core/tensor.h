@@ -56,7 +56,8 @@ class Tensor {
     return from(values, {std::ssize(values)});
   }
   // A tensor over memory of your own, with no copy. The memory must outlive the tensor, its views and any
-  // tape that saves it, and the ledger does not count it. Strides are in elements, and row-major by default.
+  // tape that saves it, and the ledger does not count it. A tape cannot tell if you write to it directly
+  // before backward. Strides are in elements, and row-major by default.
   template <class T>
   static Tensor borrow(T* data, const Shape& shape, Device device = Device::cpu, const Shape& strides = {}) {
     return borrow(data, dtype_of<T>(), shape, device, strides);

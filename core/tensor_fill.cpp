@@ -1,6 +1,7 @@
 #include "flashtape/core/tensor_fill.h"
 
 #include "flashtape/core/gpu.h"
+#include "flashtape/core/storage.h"
 
 namespace ft {
 namespace {
@@ -12,9 +13,24 @@ void require_writable(const char* op, const Tensor& x) {
   }
 }
 
+// The addresses from a tensor's first element to the end of its last.
+std::pair<uintptr_t, uintptr_t> extent_of(const Tensor& x) {
+  int64_t last = 0;
+  for (int d = 0; d < x.rank(); ++d) last += std::max<int64_t>(0, x.dim(d) - 1) * x.strides()[d];
+  const auto first = reinterpret_cast<uintptr_t>(x.raw());
+  return {first, first + (last + 1) * size_of(x.dtype())};
+}
+
+// Borrowed memory may lie anywhere, also within another tensor.
+bool may_overlap(const Tensor& a, const Tensor& b) {
+  if (!a.storage()->is_borrowed() && !b.storage()->is_borrowed()) return a.storage() == b.storage();
+  return a.device() == b.device() && extent_of(a).first < extent_of(b).second &&
+         extent_of(b).first < extent_of(a).second;
+}
+
 // `source` on the device of `target`, and in memory that writing to `target` cannot change.
 Tensor readable_beside(const Tensor& target, const Tensor& source) {
-  return source.storage() == target.storage() ? source.clone() : source.to(target.device());
+  return may_overlap(source, target) ? source.clone() : source.to(target.device());
 }
 
 }  // namespace

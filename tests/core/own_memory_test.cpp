@@ -30,6 +30,9 @@ TEST_CASE(
   CHECK(w.grad().to_vector() == std::vector<float>{4, 6, 8, 20, 20, 20});
   CHECK(own == std::vector<float>{1, 2, 3, 9, 9, 9});
 
+  Tensor::borrow(own.data(), {2, 2}).copy_from(Tensor::borrow(own.data(), {2, 2}).transpose(0, 1));
+  CHECK(own == std::vector<float>{1, 3, 2, 9, 9, 9});
+
   CHECK_ERROR(Tensor::borrow(static_cast<float*>(nullptr), {1}), "the pointer is null");
   CHECK_ERROR(Tensor::borrow(own.data(), {2, 3}, Device::cpu, {1}),
               "a stride of 0 or more for each dimension");
@@ -59,6 +62,10 @@ TEST_CASE("tensors and Eigen matrices are views of each other") {
   CHECK(as_eigen(x.select(1, 2)).sum() == 9);
   as_mutable_eigen(x.slice(1, 1, 3)).setZero();
   CHECK(x.to_vector() == std::vector<float>{1, 0, 0, 4, 0, 0});
+  const auto of_a_temporary = as_eigen((x * 2).value());
+  const Var in_the_same_place = x * 100;
+  as_mutable_eigen(x) = of_a_temporary * Eigen::Matrix3f::Identity();
+  CHECK(x.to_vector() == std::vector<float>{2, 0, 0, 8, 0, 0});
   CHECK_ERROR(as_eigen<double>(x), "asked for f64");
   CHECK_ERROR(as_eigen(x.reshape({1, 2, 3})), "expected a vector or a matrix");
 
