@@ -14,12 +14,18 @@ void write(const Tensor& master, const Tensor& value, const Tensor& source) {
   if (value.dtype() != master.dtype()) value.copy_from(master);
 }
 
+// The first and the last few, since parameters that a program adds to a model come last.
 std::string some_names(const std::vector<Parameters::Entry>& entries) {
+  constexpr size_t kAtEachEnd = 6;
   std::string names;
-  for (size_t i = 0; i < std::min<size_t>(entries.size(), 16); ++i)
-    names += (i > 0 ? ", " : "") + entries[i].name;
-  return entries.empty() ? "there are none yet"
-                         : "the names are " + names + (entries.size() > 16 ? " and so on" : "");
+  for (size_t i = 0; i < entries.size(); ++i) {
+    if (i < kAtEachEnd || i + kAtEachEnd >= entries.size()) {
+      names += (i > 0 ? ", " : "") + entries[i].name;
+    } else if (i == kAtEachEnd) {
+      names += ", ...";
+    }
+  }
+  return entries.empty() ? "there are none yet" : "the names are " + names;
 }
 
 }  // namespace

@@ -47,8 +47,9 @@ void gather_backward(Backward& pass, int axis) {
 
 Tensor largest_indices(const char* op, const Tensor& x, int64_t k, int dim) {
   require_floating(op, x);
-  require(0 <= k && k <= x.dim(dim) && x.dim(dim) <= LargestOfRow<float>::kMostWidth, op, ": cannot take ", k,
-          " from dimension ", dim, " of ", x.shape(), ", which must have from that many to 2^24 elements");
+  require(0 <= k && k <= x.dim(dim), op, ": cannot take ", k, " from dimension ", dim, " of ", x.shape());
+  require(x.dim(dim) <= LargestOfRow<float>::kMostWidth, op,
+          ": the dimension can have at most 2^24 elements, got ", x.shape());
   const Tensor rows = dense(x.transpose(dim, -1));
   const Tensor indices = Tensor::empty(rows.shape().with(-1, k), DType::i32, x.device());
   dispatch_floating(x.dtype(), [&]<class T>() {

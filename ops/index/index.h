@@ -3,6 +3,8 @@
 // repeats.
 #pragma once
 
+#include <concepts>
+
 #include "flashtape/autograd/var.h"
 
 namespace ft {
@@ -26,6 +28,9 @@ struct TopK {
 TopK topk(const Var& x, int64_t k, int dim);
 // The dimension is dropped unless `keep_dim`.
 Var max(const Var& x, int dim, bool keep_dim = false);
+// For the larger of each element and a number, use clamp; and of two tensors, where(a > b, a, b).
+template <std::floating_point Number>
+Var max(const Var& x, Number number) = delete;
 Tensor argmax(const Var& x, int dim, bool keep_dim = false);
 
 }  // namespace ft

@@ -95,7 +95,8 @@ Var concat(const std::vector<Var>& parts, int dim) {
   require(!parts.empty(), "concat: there is nothing to join");
   int64_t total = 0;
   for (const Var& part : parts) {
-    require_alike("concat", parts[0].value(), part.value());
+    require(part.defined() && part.dtype() == parts[0].dtype() && part.device() == parts[0].device(),
+            "concat: expected one dtype and device, got ", parts[0].value(), " and ", part.value());
     require(part.rank() == parts[0].rank() && part.shape().without(dim) == parts[0].shape().without(dim),
             "concat: shapes ", parts[0].shape(), " and ", part.shape(), " differ outside dimension ", dim);
     total += part.dim(dim);

@@ -377,6 +377,7 @@ DEVICE_TEST("ops give values worked by hand") {
   check_values(sqrt(log(exp(w))), {1, 0, 1.414214});
   check_values(softmax(x, {.upper = 0}), {1, 0, 0, 0.268941, 0.731059, 0});
   check_values(softmax(x * 1e30, {.lower = 2}), {0, 0, 1, 0, 0, 0});
+  check_values(stack({Tensor::range(2, device), Tensor::range(2, device)}, 1), {0, 0, 1, 1});
   check_values(softmax(x, -1), softmax(x).value().to_vector<double>());
   check_values(softmax(x, {1}),
                {0, 0.268941, 0.731059, 0, 0, 1});  // Braces make a Band, as they always have.

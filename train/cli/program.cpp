@@ -61,6 +61,15 @@ void check_all_values(CLI::App& command) {
   for (CLI::App* subcommand : command.get_subcommands({})) check_all_values(*subcommand);
 }
 
+// A setting's help, with the default that a task's recipe gives it in place of the GPT's.
+template <class T>
+std::string help_for_task(const Setting& setting, const std::optional<T>& by_recipe) {
+  const std::string help = setting.help;
+  if (!by_recipe) return setting.help;
+  const std::string meaning = help.substr(0, std::min(help.find("; default"), help.find("Default")));
+  return meaning + (meaning.empty() ? "Default: " : "; default: ") + detail::to_text(Json(*by_recipe));
+}
+
 class Parser {
  public:
   Parser(const std::string& name, const Task* task)
@@ -69,6 +78,7 @@ class Parser {
              name),
         has_task_(task != nullptr) {
     args_.task = task;
+    if (task != nullptr) task_defaults_.record(task->recipe);
     app_.set_version_flag("--version", "flashtape " FLASHTAPE_VERSION);
     app_.require_subcommand(0, 1);
     if (task == nullptr) add_demo();
@@ -122,7 +132,8 @@ class Parser {
 
  private:
   template <class T>
-  static void add_setting(CLI::App& app, const Setting& setting, std::optional<T>& value) {
+  static void add_setting(CLI::App& app, const Setting& setting, const std::string& help,
+                          std::optional<T>& value) {
     constexpr std::array kGroups{"Data", "Model", "Recipe", "Run", "Common options"};  // as Setting::Kind
     std::string name = setting.name;
     std::replace(name.begin(), name.end(), '_', '-');
@@ -137,9 +148,9 @@ class Parser {
     CLI::Option* option = nullptr;
     if constexpr (std::is_same_v<T, bool>) {
       option = app.add_flag_function(
-          "--" + name + ",!--no-" + name, [set](int64_t n) { set(n > 0); }, setting.help);
+          "--" + name + ",!--no-" + name, [set](int64_t n) { set(n > 0); }, help);
     } else {
-      option = app.add_option_function<T>("--" + name + alias, set, setting.help);
+      option = app.add_option_function<T>("--" + name + alias, set, help);
     }
     if (!setting.choices.empty()) option->type_name(std::string(setting.choices));
     if (setting.kind == Setting::machine || app.get_name() == "train") option->group(kGroups[setting.kind]);
@@ -153,7 +164,7 @@ class Parser {
       if (has_task_ && !setting.applies_to_a_task()) return;
       const bool listed = (" " + names + " ").find(detail::join(' ', setting.name, ' ')) != std::string::npos;
       if (listed || names == "*" || setting.kind == Setting::machine)
-        add_setting(app, setting, args_.settings.*field);
+        add_setting(app, setting, help_for_task(setting, task_defaults_.*field), args_.settings.*field);
     });
     app.add_flag("--json", args_.json, "One JSON object a line on stdout")->group("Common options");
     return app;
@@ -334,6 +345,7 @@ class Parser {
 
   CLI::App app_;
   bool has_task_;
+  Settings task_defaults_;
   Arguments args_;
   Command command_ = nullptr;
 };

@@ -50,15 +50,16 @@ std::string describe_devices(const Run& run, int ranks) {
 
 void introduce(const Task& task, const Run& run, int ranks) {
   const Settings& s = run.settings();
-  int64_t frozen = 0;
-  for (const Parameters::Entry& entry : run.model().parameters().entries())
-    frozen += entry.frozen() ? entry.master.numel() : 0;
-  print_note(fmt::format(
-      "Model: {}: {:.2f}M parameters in {}{}\nSteps: {} to {}, each {} rows\nDevice: {}", task.name,
-      static_cast<double>(run.model().parameters().element_count()) / 1e6, name_of(run.model().dtype()),
-      frozen > 0 ? fmt::format(", of which {:.2f}M are frozen", static_cast<double>(frozen) / 1e6) : "",
-      run.steps_done(), s.steps.value_or(0), s.batch.value_or(0) * s.accumulate.value_or(0),
-      describe_devices(run, ranks)));
+  const Parameters& parameters = run.model().parameters();
+  int64_t training = 0;
+  for (const Parameters::Entry& entry : parameters.entries())
+    training += entry.frozen() ? 0 : entry.master.numel();
+  print_note(
+      fmt::format("Model: {}: {} parameters in {}{}\nSteps: {} to {}, each {} rows\nDevice: {}", task.name,
+                  parameters.element_count(), name_of(parameters.dtype()),
+                  training < parameters.element_count() ? fmt::format(", of which {} train", training) : "",
+                  run.steps_done(), s.steps.value_or(0), s.batch.value_or(0) * s.accumulate.value_or(0),
+                  describe_devices(run, ranks)));
 }
 
 void introduce(const Run& run, int ranks) {
