@@ -55,6 +55,18 @@ DEVICE_TEST("each group has its own rule, rate and decay, under one clipping nor
   CHECK(copy.flat().master.to_vector() == all.flat().master.to_vector());
 }
 
+TEST_CASE("groups choose a GPT's parameters by their names") {
+  const Gpt model({.layers = 1, .width = 16});
+  const OptimizerOptions options{
+      .learning_rate = 1e-3,
+      .parameter_groups = {{.parameters = {"tokens.*", "positions.*"}, .rate_scale = 10, .weight_decay = 0},
+                           {.parameters = "*norm.*", .rule = SgdRule{.momentum = 0.9}},
+                           {.parameters = "block*", .rule = MuonRule()}}};
+  const std::map<std::string, Tensor> state = Optimizer(model.parameters(), options).state();
+  CHECK((state.contains("variance/tokens.weight") && state.contains("velocity/block0.mlp_norm.weight")));
+  CHECK((state.contains("mean/block0.qkv.weight") && !state.contains("variance/block0.qkv.weight")));
+}
+
 TEST_CASE("groups that cannot work are refused") {
   Parameters all;
   all.add("bias", Tensor::zeros({3}));
