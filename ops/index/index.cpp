@@ -14,9 +14,9 @@ namespace {
 // The index on the device of x, and contiguous.
 Tensor checked_index(const char* op, const Var& x, const Tensor& index, int rank) {
   require_floating(op, x.value());
-  require(
-      index.defined() && index.dtype() == DType::i32 && index.rank() == rank && index.numel() < INT_MAX / 2,
-      op, ": expected under 2^30 i32 indices of rank ", rank, ", got ", index);
+  require(index.defined() && index.dtype() == DType::i32 && index.rank() == rank, op,
+          ": expected i32 indices of rank ", rank, ", got ", index);
+  require(index.numel() < INT_MAX / 2, op, ": there can be at most 2^30 indices, got ", index);
   return index.to(x.device()).contiguous();
 }
 
