@@ -64,6 +64,11 @@ Var Attention::add_to(const Var& stream, const Var& x, const Pass& pass) const {
 Var Attention::heads(const Var& x, const Tensor& rotations) const {
   Var all = reshape(qkv(x), {x.dim(0), x.dim(1), options.heads + 2 * options.kv_heads, options.head_size});
   if (q_norm && k_norm) {
+    const NormOptions &of_q = q_norm->options, &of_k = k_norm->options;
+    if (rotations.defined() && of_q.rms && of_k.rms && of_q.epsilon == of_k.epsilon &&
+        can_norm_and_rotate(options.head_size))
+      return rms_norm_and_rotate(all, options.kv_heads, q_norm->weight, k_norm->weight, rotations,
+                                 of_q.epsilon);
     const std::vector<Var> parts = split(all, {options.heads, options.kv_heads, options.kv_heads}, 2);
     all = concat({(*q_norm)(parts[0]), (*k_norm)(parts[1]), parts[2]}, 2);
   }

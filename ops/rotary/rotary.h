@@ -15,4 +15,11 @@ Tensor rotary_table(const Tensor& positions, int64_t dim, double theta, DType dt
 // from there on pass unchanged, as the values of a packed QKV must. Saves only the table.
 Var rotate(const Var& x, const Tensor& table, std::optional<int64_t> heads = {});
 
+// QK-norm and RoPE in one pass over qkv [B, T, Hq + 2 Hkv, D]: each head of q and of k gets an RMS norm with
+// its weight [D], and is then turned. D must be one that the next function accepts. Saves qkv.
+Var rms_norm_and_rotate(const Var& qkv, int64_t kv_heads, const Var& q_weight, const Var& k_weight,
+                        const Tensor& table, double epsilon = 1e-5);
+// True for 16, 32, 64, 128 and 256.
+bool can_norm_and_rotate(int64_t head_size);
+
 }  // namespace ft

@@ -24,6 +24,12 @@ Var turned(const Var& x, const Shape& positions, int heads) {
   return rotate(x, rotary_table(ids(positions, 100'000).to(x.device()), x.dim(3), 1e4, x.dtype()), heads);
 }
 
+Var normed_and_turned(In x, const Shape& positions, int kv_heads) {
+  const Tensor table =
+      rotary_table(ids(positions, 100'000).to(x[0].device()), x[0].dim(3), 1e4, x[0].dtype());
+  return rms_norm_and_rotate(x[0], kv_heads, x[1], x[2], table);
+}
+
 Var with_rules(In x, Backend backend) {
   return attention(x[0], x[1], x[1],
                    {.mask = ids({4, 5}, 4).to(DType::boolean).to(x[0].device()),
@@ -102,6 +108,11 @@ const std::vector<Case>& small_cases() {
          return turned(x[0], {2, 3}, 2);
        }},
       {"rotate, wide", {{2, 2, 1, 16}}, [](In x) { return turned(x[0], {2}, 1); }},
+      {"rms_norm_and_rotate",
+       {{2, 2, 4, 16}, {16}, {16}},
+       [](In x) {
+         return normed_and_turned(x, {2, 2}, 1);
+       }},
       {"sum", {{2, 3, 4}}, [](In x) { return sum(x[0], 1) * sum(x[0]); }},
       {"mean", {{2, 3, 4}}, [](In x) { return mean(x[0], -1, true) + mean(x[0]); }},
       {"views",
