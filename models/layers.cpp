@@ -2,6 +2,7 @@
 
 #include "flashtape/core/kernel.h"
 #include "flashtape/core/random.h"
+#include "flashtape/ops/activation/activation.h"
 #include "flashtape/ops/arithmetic/arithmetic.h"
 #include "flashtape/ops/embedding/embedding.h"
 #include "flashtape/ops/loss/loss.h"
@@ -46,11 +47,14 @@ Embedding::Embedding(Parameters& parameters, const std::string& name, int64_t co
 
 Var Embedding::operator()(const Tensor& ids) const { return embedding(weight, ids, count); }
 
-Var Embedding::logits(const Var& x) const { return slice(linear(x, weight), -1, 0, count); }
+Var Embedding::logits(const Var& x, double softcap) const {
+  const Var scores = slice(linear(x, weight), -1, 0, count);
+  return softcap == 0 ? scores : softcap * tanh(scores / softcap);
+}
 
-Var Embedding::loss(const Var& x, const Tensor& targets) const {
+Var Embedding::loss(const Var& x, const Tensor& targets, double softcap) const {
   const Scope scope("head");
-  return linear_cross_entropy(x, weight, targets, count);
+  return linear_cross_entropy(x, weight, targets, count, softcap);
 }
 
 Positions::Positions(Parameters& parameters, const std::string& name, const PositionOptions& options)

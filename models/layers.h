@@ -46,10 +46,10 @@ struct Embedding {
             double deviation = 0.02);
   // i32 ids [...] to [..., width].
   Var operator()(const Tensor& ids) const;
-  // x [..., width] to each token's score, [..., count].
-  Var logits(const Var& x) const;
+  // x [..., width] to each token's score, [..., count]. A `softcap` C makes each score z into C tanh(z / C).
+  Var logits(const Var& x, double softcap = 0) const;
   // cross_entropy(logits(x), targets), without ever holding all of the logits.
-  Var loss(const Var& x, const Tensor& targets) const;
+  Var loss(const Var& x, const Tensor& targets, double softcap = 0) const;
 
   int64_t count;
   Var weight;  // [count, width], and then rows of zeros up to a size that multiplies fast

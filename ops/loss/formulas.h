@@ -47,6 +47,38 @@ struct CrossEntropyForward {
   }
 };
 
+// The same for the logits cap * tanh(x / cap). These are bounded, so the sum of exponentials needs no
+// maximum.
+template <class T>
+struct CappedCrossEntropyForward {
+  using Element = T;
+  using R = Real<T>;
+  static constexpr double kLargestCap = 30;  // so that f32 holds each exponential, and any sum of them
+  CrossEntropyForward<T> plain;
+  R cap;
+
+  template <class Row>
+  FT_HOST_DEVICE void operator()(const Row& row) const {
+    const T* x = plain.logits + row.index * row.width;
+    const int32_t target = plain.targets[row.index];
+    const bool counts = target >= 0 && plain.is_class(target);
+    const R c = cap;
+    const auto squash = [inverse = 1 / cap](R logit) { return math::tanh<sizeof(T) != 2>(logit * inverse); };
+    const R chosen = counts && row.leader() ? c * squash(widen(x[target])) : 0;
+    const int classes = plain.classes, scored = counts ? classes : 0;
+    const R log_sum =
+        std::log(row.sum([=](int j, R logit) { return j < classes ? math::exp(c * squash(logit)) : 0; }, x));
+    if (row.leader())
+      store(plain.terms + 2 * row.index, counts ? Pack<R, 2>{log_sum - chosen, 1} : Pack<R, 2>{});
+    if (plain.dlogits == nullptr) return;
+    const auto grad = [=](int j, R logit) {
+      const R t = squash(logit), d = (math::exp(c * t - log_sum) - (j == target ? R{1} : R{0})) * (1 - t * t);
+      return j < scored ? d : 0;
+    };
+    row.map(plain.dlogits + row.index * row.width, grad, x);
+  }
+};
+
 // dlogits = (softmax - one hot) * the gradient of the row's loss.
 template <class T>
 struct CrossEntropyBackward {

@@ -31,14 +31,17 @@ class RowLosses {
   }
 
   // Dense logits, of the rows from `first` on.
-  void add(const Tensor& logits, int64_t first, bool overwrite_with_gradients) const {
+  void add(const Tensor& logits, int64_t first, bool overwrite_with_gradients, double softcap = 0) const {
     dispatch_floating(logits.dtype(), [&]<class T>() {
-      for_each_row(logits,
-                   CrossEntropyForward<T>{classes, IndexCheck("cross_entropy: target", classes, ids.device()),
-                                          logits.data<T>(), ids.data<int32_t>() + first,
-                                          log_sums.mutable_data<Real<T>>() + first,
-                                          terms_.mutable_data<Real<T>>() + 2 * first,
-                                          overwrite_with_gradients ? logits.mutable_data<T>() : nullptr});
+      const CrossEntropyForward<T> plain{classes,
+                                         IndexCheck("cross_entropy: target", classes, ids.device()),
+                                         logits.data<T>(),
+                                         ids.data<int32_t>() + first,
+                                         log_sums.mutable_data<Real<T>>() + first,
+                                         terms_.mutable_data<Real<T>>() + 2 * first,
+                                         overwrite_with_gradients ? logits.mutable_data<T>() : nullptr};
+      softcap == 0 ? for_each_row(logits, plain)
+                   : for_each_row(logits, CappedCrossEntropyForward<T>{plain, static_cast<Real<T>>(softcap)});
     });
     IndexCheck::finish();
   }
@@ -109,8 +112,11 @@ Var cross_entropy_per_token(const Var& logits, const Tensor& targets, std::optio
 }
 
 Var linear_cross_entropy(const Var& x, const Var& weight, const Tensor& targets,
-                         std::optional<int64_t> classes) {
+                         std::optional<int64_t> classes, double softcap) {
   constexpr const char* kOp = "linear_cross_entropy";
+  constexpr double kLargestCap = CappedCrossEntropyForward<float>::kLargestCap;
+  require(0 <= softcap && softcap <= kLargestCap, kOp, ": the softcap must be from 0 to ", kLargestCap,
+          ", got ", softcap);
   require_alike(kOp, x.value(), weight.value());
   require(x.rank() >= 1 && weight.rank() == 2 && x.dim(-1) == weight.dim(1), kOp,
           ": expected x [..., in] and weight [C, in], got ", x.shape(), " and ", weight.shape());
@@ -132,7 +138,7 @@ Var linear_cross_entropy(const Var& x, const Var& weight, const Tensor& targets,
       return Tensor::empty({part.dim(0), w.dim(0)}, w.dtype(), w.device());
     }();
     gemm(part, w.transpose(0, 1), {logits});
-    losses.add(logits, first, dx.defined() || dweight.defined());
+    losses.add(logits, first, dx.defined() || dweight.defined(), softcap);
     if (dx.defined()) gemm(logits, w, {dx.slice(0, first, first + part.dim(0))});
     if (dweight.defined()) gemm(logits.transpose(0, 1), part, {dweight, first > 0});
   }

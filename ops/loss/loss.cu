@@ -5,6 +5,7 @@
 namespace ft::detail {
 
 FT_INSTANTIATE_FOR_GPU(Rows, CrossEntropyForward);
+FT_INSTANTIATE_FOR_GPU(Rows, CappedCrossEntropyForward);
 FT_INSTANTIATE_FOR_GPU(Rows, CrossEntropyBackward);
 FT_INSTANTIATE_FOR_GPU(Rows, ScaleRows);
 template void Map<AtLeastOne, 1>::cuda() const;
