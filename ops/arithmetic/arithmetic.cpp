@@ -25,7 +25,47 @@ Var affine(const char* op, const Var& x, double scale, double shift) {
   });
 }
 
+template <class T>
+void add_gated_backward(Backward& pass, GatedRows layout) {
+  const Tensor &y = pass.saved("y"), dout = dense(pass.output_grad());
+  const int64_t width = y.dim(-1) / layout.y_rows;
+  // Only a 16-bit parameter's gradient has another dtype.
+  const GradTarget target = pass.needs_grad(1) ? pass.input_grad(1) : GradTarget{Tensor::like(y)};
+  const bool direct = target.tensor.dtype() == y.dtype() && is_dense(target.tensor);
+  const Tensor dy = direct ? target.tensor : Tensor::like(y);
+  const Tensor dgates = Tensor::empty(y.shape().with(-1, layout.y_rows), dtype_of<Real<T>>(), y.device());
+  for_each_row(y.reshape({y.numel() / width, width}),
+               AddGatedBackward<T>{layout, direct && target.accumulate, dout.data<T>(), y.data<T>(),
+                                   pass.saved("gates").data<T>(), dy.mutable_data<T>(),
+                                   dgates.mutable_data<Real<T>>()});
+  if (!direct) target.put(dy);
+  add_broadcast_grad(pass, 2, dgates);
+  pass.add_grad(0, dout);
+}
+
 }  // namespace
+
+Var add_gated(const Var& x, const Var& y, const Var& gates) {
+  require_alike("add_gated", x.value(), y.value());
+  require_alike("add_gated", x.value(), gates.value());
+  const int64_t groups = gates.rank() >= 1 ? gates.dim(-1) : 0;
+  require(x.rank() >= 1 && y.rank() == x.rank() && y.shape().without(-1) == x.shape().without(-1) &&
+              gates.shape() == y.shape().with(-1, groups) && 1 <= groups && groups <= y.dim(-1) &&
+              y.dim(-1) <= x.dim(-1) && y.dim(-1) % groups == 0 && x.dim(-1) % (y.dim(-1) / groups) == 0,
+          "add_gated: expected x [..., N], y [..., M] and gates [..., G], where M / G divides N, got ",
+          x.shape(), ", ", y.shape(), " and ", gates.shape());
+  const int64_t width = y.dim(-1) / groups;
+  const GatedRows layout{x.dim(-1) / width, groups};
+  const Tensor a = dense(x.value()), b = dense(y.value()), factors = gates.value().contiguous(),
+               out = Tensor::like(a);
+  dispatch_floating(a.dtype(), [&]<class T>() {
+    for_each_row(a.reshape({a.numel() / width, width}),
+                 AddGated<T>{layout, a.data<T>(), b.data<T>(), factors.data<T>(), out.mutable_data<T>()});
+  });
+  return record("add_gated", {x, y, gates}, out, {{"y", b}, {"gates", factors}}, [layout](Backward& pass) {
+    dispatch_floating(pass.saved("y").dtype(), [&]<class T>() { add_gated_backward<T>(pass, layout); });
+  });
+}
 
 Var operator+(const Var& a, const Var& b) {
   return record("add", {a, b}, combine("add", Sum(), a, b), {}, [](Backward& pass) {

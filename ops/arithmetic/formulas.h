@@ -1,5 +1,6 @@
 #pragma once
 
+#include "flashtape/core/rows.h"
 #include "flashtape/core/tensor_fill.h"  // Sum
 
 namespace ft::detail {
@@ -31,6 +32,59 @@ struct Affine {
   template <class R>
   FT_HOST_DEVICE R operator()(R x) const {
     return x * static_cast<R>(scale) + static_cast<R>(shift);
+  }
+};
+
+// In these two, a row is the columns that share a gate. For each token, x has `x_rows` rows, and y is added
+// to the last `y_rows` of them.
+struct GatedRows {
+  int64_t x_rows, y_rows;
+};
+
+// Runs on each row of x.
+template <class T>
+struct AddGated {
+  using Element = T;
+  using R = Real<T>;
+  GatedRows layout;
+  const T *x, *y, *gates;
+  T* out;
+
+  template <class Row>
+  FT_HOST_DEVICE void operator()(const Row& row) const {
+    const int64_t at = row.index * row.width, token = row.index / layout.x_rows;
+    const int64_t within_y = row.index - token * layout.x_rows - (layout.x_rows - layout.y_rows);
+    if (within_y < 0)
+      return row.map(
+          out + at, [](int, R a) { return a; }, x + at);
+    const int64_t y_row = token * layout.y_rows + within_y;
+    const R gate = widen(gates[y_row]);
+    row.map(
+        out + at, [gate](int, R a, R b) { return a + gate * b; }, x + at, y + y_row * row.width);
+  }
+};
+
+// Runs on each row of y.
+template <class T>
+struct AddGatedBackward {
+  using Element = T;
+  using R = Real<T>;
+  GatedRows layout;
+  bool accumulate;
+  const T *dout, *y, *gates;
+  T* dy;
+  R* dgates;  // one for each row
+
+  template <class Row>
+  FT_HOST_DEVICE void operator()(const Row& row) const {
+    const int64_t at = row.index * row.width, token = row.index / layout.y_rows;
+    const T* d = dout + at + (token + 1) * (layout.x_rows - layout.y_rows) * row.width;
+    const R dgate = row.sum([](int, R a, R b) { return a * b; }, d, y + at);
+    if (row.leader()) dgates[row.index] = dgate;
+    const auto scaled = [gate = widen(gates[row.index])](int, R a, R earlier = 0) {
+      return earlier + gate * a;
+    };
+    accumulate ? row.map(dy + at, scaled, d, dy + at) : row.map(dy + at, scaled, d);
   }
 };
 
