@@ -78,8 +78,11 @@ Var Attention::heads(const Var& x, const Tensor& rotations) const {
 Var Mlp::add_to(const Var& stream, const Var& x, const Pass& pass) const {
   const Scope scope("mlp");
   return add_with_dropout(stream, pass.dropout(options.dropout), [&](const Var& residual) {
-    if (options.activation == ActivationKind::gelu && up.is_plain() && down.is_plain())
+    const bool is_plain = up.is_plain() && down.is_plain();
+    if (is_plain && options.activation == ActivationKind::gelu)
       return gelu_mlp(x, up.weight, up.bias, down.weight, down.bias, residual);
+    if (is_plain && options.activation == ActivationKind::relu_squared)
+      return relu_squared_mlp(x, up.weight, up.bias, down.weight, down.bias, residual);
     return down(apply_activation(options.activation, up(x)), residual);
   });
 }

@@ -21,7 +21,8 @@ struct GeluGradient {
 struct GeluProduct {
   static constexpr int kSide = 128;  // of a tile
   Tensor dy, weight, z, dz;
-  Tensor sums;  // f32 [4 for each tile of rows, N]: parts of the sums down dz's columns
+  Tensor sums;                // f32 [4 for each tile of rows, N]: parts of the sums down dz's columns
+  bool relu_squared = false;  // takes that function's slope instead
 
   void cuda() const;
 };

@@ -46,7 +46,7 @@ __device__ void produce(Shared& shared, const Problem& p) {
 }
 
 // Turns a strip of z into dz, and adds dz to this lane's share of the columns' sums.
-template <class T>
+template <class T, class Slope>
 __device__ void apply_slopes(Accumulator<16, kSide>& dh, Shared::Strip& strip, float (&sums)[kSide / 4]) {
   unrolled<kSide / 16>([&](int n) {
     uint32_t pairs[4];
@@ -55,7 +55,7 @@ __device__ void apply_slopes(Accumulator<16, kSide>& dh, Shared::Strip& strip, f
       const auto z = bit_cast<Pack<T, 2>>(pairs[i]);
       float dz[2];
       unrolled<2>([&](int j) {
-        dz[j] = Activation<Gelu>()(widen(z.at[j]), dh.at(i % 2, 16 * n + i / 2 * 8 + j));
+        dz[j] = Slope()(widen(z.at[j]), dh.at(i % 2, 16 * n + i / 2 * 8 + j));
         sums[4 * n + i / 2 * 2 + j] += dz[j];
       });
       pairs[i] = round_pair<T>(dz[0], dz[1]);
@@ -74,7 +74,7 @@ __device__ void halve(float (&sums)[kSide / 4]) {
   });
 }
 
-template <class T>
+template <class T, class Slope>
 __device__ void consume(Shared& shared, const Problem& p, int consumer, int warp) {
   const Turns<2> turns(consumer);
   auto& strips = shared.strips[4 * consumer + warp];
@@ -108,7 +108,7 @@ __device__ void consume(Shared& shared, const Problem& p, int consumer, int warp
     float sums[kSide / 4] = {};
     z_ready.wait(turn / 2 % 2);
     unrolled<2>([&](int half) {
-      apply_slopes<T>(dh[half], strips[half], sums);
+      apply_slopes<T, Slope>(dh[half], strips[half], sums);
       publish_shared_stores();
       __syncwarp();
       if (lane() == 0) strips[half].store(p.dz, corner.down(64 * half), column);
@@ -123,7 +123,7 @@ __device__ void consume(Shared& shared, const Problem& p, int consumer, int warp
   if (lane() == 0) await_blocks_read();
 }
 
-template <class T>
+template <class T, class Slope>
 __global__ void __launch_bounds__(384, 1) gelu_product_kernel(const __grid_constant__ Problem p) {
   auto& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) {
@@ -134,7 +134,7 @@ __global__ void __launch_bounds__(384, 1) gelu_product_kernel(const __grid_const
       [&](int) {
         if (threadIdx.x == 0) produce(shared, p);
       },
-      [&](int consumer, int warp) { consume<T>(shared, p, consumer, warp); });
+      [&](int consumer, int warp) { consume<T, Slope>(shared, p, consumer, warp); });
 }
 
 }  // namespace
@@ -153,7 +153,11 @@ void GeluProduct::cuda() const {
                   int(ceil_div(dy.dim(1), kDepth)),
                   width,
                   sums.mutable_data<float>()};
-  launch(z.dtype() == DType::bf16 ? gelu_product_kernel<BFloat16> : gelu_product_kernel<Float16>,
+  const auto kernel_for = [&]<class Slope>(Slope) {
+    return z.dtype() == DType::bf16 ? gelu_product_kernel<BFloat16, Slope>
+                                    : gelu_product_kernel<Float16, Slope>;
+  };
+  launch(relu_squared ? kernel_for(Activation<ReluSquared>()) : kernel_for(Activation<Gelu>()),
          {std::min(p.tiles, properties().multiprocessors), 384, sizeof(Shared)}, p);
 }
 

@@ -64,15 +64,22 @@ void linear_backward(Backward& pass, const Tensor& dy) {
   gemm(as_rows(dy), pass.saved("weight"), {as_rows(dx), accumulate});
 }
 
-// Writes dz = (dy weight) * gelu'(z), and returns rows that add up to the sum of its own.
-Tensor gelu_backward(const Tensor& dy, const Tensor& weight, const Tensor& z, const Tensor& dz) {
+// Writes dz = (dy weight) * the slope at z, and returns rows that add up to the sum of its own.
+Tensor activation_backward(bool relu_squared, const Tensor& dy, const Tensor& weight, const Tensor& z,
+                           const Tensor& dz) {
   const Device device = z.device();
   if (device == Device::cuda && gpu::target().capability == 90 && size_of(z.dtype()) == 2 && is_dense(dy) &&
       is_dense(weight) && (weight.dim(0) | weight.dim(1)) % 8 == 0 && std::min(dy.numel(), z.numel()) > 0) {
     Tensor sums = Tensor::empty({4 * ceil_div(z.dim(0), GeluProduct::kSide), z.dim(1)}, DType::f32, device);
     count_flops(2 * static_cast<double>(z.numel()) * static_cast<double>(dy.dim(1)));
-    run(device, GeluProduct{dy, weight, z, dz, sums});
+    run(device, GeluProduct{dy, weight, z, dz, sums, relu_squared});
     return sums;
+  }
+  if (relu_squared) {
+    const Tensor dh = Tensor::like(dz);
+    gemm(dy, weight, {dh});
+    map_into(dz, Activation<ReluSquared>(), z, dh);
+    return dz;
   }
   gemm(dy, weight, {dz});
   Tensor sums;
@@ -178,30 +185,47 @@ Var linear(const Var& x, const Var& weight, const Var& bias, const Var& residual
                 });
 }
 
-Var gelu_mlp(const Var& x, const Var& up, const Var& up_bias, const Var& down, const Var& down_bias,
-             const Var& residual) {
+namespace {
+
+// The activation is GELU, unless it is the squared ReLU.
+Var fused_mlp(bool relu_squared, const Var& x, const Var& up, const Var& up_bias, const Var& down,
+              const Var& down_bias, const Var& residual) {
+  const char* op = relu_squared ? "relu_squared_mlp" : "gelu_mlp";
   Tensor h;
-  const Tensor z = project("gelu_mlp", x, up, up_bias, {}, &h);
-  const Tensor y = project("gelu_mlp", h, down, down_bias, residual);
+  const Tensor z = project(op, x, up, up_bias, {}, relu_squared ? nullptr : &h);
+  if (relu_squared) h = map(Activation<ReluSquared>(), z);
+  const Tensor y = project(op, h, down, down_bias, residual);
   const bool needs_dz = x.requires_grad() || up.requires_grad() || up_bias.requires_grad();
-  const auto derivative = [needs_dz](Backward& pass) {
+  const auto derivative = [relu_squared, needs_dz](Backward& pass) {
     const Tensor dy = as_rows(pass.output_grad());
     add_broadcast_grad(pass, 4, dy);
     if (pass.needs_grad(3)) gemm(transposed(dy), as_rows(pass.saved("h")), pass.input_grad(3));
     if (needs_dz) {
       const Tensor zs = as_rows(pass.saved("z")), dz = Tensor::like(zs);
-      add_broadcast_grad(pass, 2, gelu_backward(dy, pass.saved("down"), zs, dz));
+      add_broadcast_grad(pass, 2, activation_backward(relu_squared, dy, pass.saved("down"), zs, dz));
       linear_backward(pass, dz);
     }
     pass.add_grad(5, pass.output_grad());
   };
-  return record("gelu_mlp", {x, up, up_bias, down, down_bias, residual}, y,
+  return record(op, {x, up, up_bias, down, down_bias, residual}, y,
                 {{"x", for_gradient_of(up, x.value())},
                  {"weight", up.value()},
                  {"z", needs_dz ? z : Tensor()},
                  {"h", for_gradient_of(down, h)},
                  {"down", down.value()}},
                 derivative);
+}
+
+}  // namespace
+
+Var gelu_mlp(const Var& x, const Var& up, const Var& up_bias, const Var& down, const Var& down_bias,
+             const Var& residual) {
+  return fused_mlp(/*relu_squared=*/false, x, up, up_bias, down, down_bias, residual);
+}
+
+Var relu_squared_mlp(const Var& x, const Var& up, const Var& up_bias, const Var& down, const Var& down_bias,
+                     const Var& residual) {
+  return fused_mlp(/*relu_squared=*/true, x, up, up_bias, down, down_bias, residual);
 }
 
 }  // namespace ft

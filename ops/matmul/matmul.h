@@ -18,5 +18,8 @@ Var linear(const Var& x, const Var& weight, const Var& bias = {}, const Var& res
 // written; and its slope, on Hopper, as the second one's gradient is.
 Var gelu_mlp(const Var& x, const Var& up, const Var& up_bias, const Var& down, const Var& down_bias,
              const Var& residual = {});
+// The same with relu_squared, whose slope Hopper applies in that way.
+Var relu_squared_mlp(const Var& x, const Var& up, const Var& up_bias, const Var& down, const Var& down_bias,
+                     const Var& residual = {});
 
 }  // namespace ft
