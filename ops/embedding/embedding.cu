@@ -1,12 +1,34 @@
-// The gradient uses no floating-point atomics, so it repeats bit for bit: a block owns one row of the table,
-// and scans the ids between that row's first and last use.
+// The gradient adds atomically, unless it must repeat bit for bit. Then a block owns one row of the table,
+// and scans the ids between that row's first and last use, which is slow for an id that is used often.
 #include "flashtape/core/rows.cuh"
 #include "flashtape/ops/embedding/kernels.h"
 
 namespace ft::detail {
 namespace {
 
-constexpr int kWarps = 8;
+constexpr int kWarps = 8, kColumns = 4;
+
+// A warp takes 32 of dy's rows, and kColumns of their columns for each lane. Additions to one address wait
+// for one another, so it first adds up the rows that have the same id.
+template <class T>
+__global__ void scatter_atomically(const int32_t* ids, int count, int rows, const T* dy, int width,
+                                   int column_blocks, float* dtable) {
+  const int64_t warp = gpu::global_thread() / 32, first_row = warp / column_blocks * 32;
+  const int lane = threadIdx.x % 32, column = int(warp % column_blocks) * 32 * kColumns + lane;
+  const int own_id = first_row + lane < count ? ids[first_row + lane] : -1;
+  for (unsigned left = __ballot_sync(~0U, unsigned(own_id) < unsigned(rows)); left != 0;) {
+    const int id = __shfl_sync(~0U, own_id, __ffs(left) - 1);
+    unsigned uses = __ballot_sync(~0U, own_id == id);
+    float totals[kColumns] = {};
+    for (left &= ~uses; uses != 0; uses &= uses - 1) {
+      const T* from = dy + (first_row + __ffs(uses) - 1) * width + column;
+      gpu::unrolled<kColumns>([&](int j) { totals[j] += column + 32 * j < width ? widen(from[32 * j]) : 0; });
+    }
+    gpu::unrolled<kColumns>([&](int j) {
+      if (column + 32 * j < width) atomicAdd(dtable + int64_t{id} * width + column + 32 * j, totals[j]);
+    });
+  }
+}
 
 // spans[id] = (count - its first position, its last position + 1). Both start at 0 and only grow.
 __global__ void find_spans(const int32_t* ids, int count, int rows, int2* spans) {
@@ -51,6 +73,14 @@ void ScatterRows::cuda() const {
   const int count = int(dy.dim(0));
   const int width = int(dy.dim(1));
   const int rows = int(dtable.dim(0));
+  if (!deterministic()) {
+    return gpu::dispatch_packed(dy.dtype(), false, [&]<class T, int V>() {
+      const int column_blocks = ceil_div(width, 32 * kColumns);
+      gpu::launch(scatter_atomically<T>, gpu::threads_for(int64_t{ceil_div(count, 32)} * column_blocks * 32),
+                  ids.data<int32_t>(), count, rows, dy.data<T>(), width, column_blocks,
+                  dtable.mutable_data<float>());
+    });
+  }
   auto* span = static_cast<int2*>(spans.mutable_raw());
   gpu::launch(find_spans, gpu::threads_for(count), ids.data<int32_t>(), count, rows, span);
   gpu::dispatch_packed(dy.dtype(), width % 8 == 0, [&]<class T, int V>() {

@@ -31,7 +31,7 @@ struct GatherRows {
   }
 };
 
-// dtable[ids[i]] += dy[i], in an order that repeats.
+// dtable[ids[i]] += dy[i], in an order that repeats on the CPU, and in deterministic mode.
 struct ScatterRows {
   Tensor ids;     // [N]
   Tensor dy;      // [N, C], dense
