@@ -60,6 +60,7 @@ struct Call {
   std::array<int64_t, 3> strides;
   std::array<std::byte*, 3> data;
   std::array<uint32_t, 3> alignments;
+  const std::byte* residual = nullptr;
 };
 
 // Where results must repeat, choices may depend on nothing but the call. A call that adds to c cannot be
@@ -128,7 +129,7 @@ struct Plan {
     void* result = set_addresses(g, call);
     const float alpha = float(g.scale), beta = g.accumulate || g.residual != nullptr ? 1 : 0;
     FT_LT(Matmul, handle(), product, &alpha, call.data[2], b, call.data[1], a, &beta,
-          g.residual != nullptr ? g.residual : result, c, result, c, &candidates[candidate].algo,
+          g.residual != nullptr ? call.residual : result, c, result, c, &candidates[candidate].algo,
           g.workspace.mutable_raw(), g.workspace.bytes(), gpu::stream());
   }
 
@@ -238,6 +239,9 @@ void Gemm::cuda() const {
                               (i == 0 ? reinterpret_cast<uintptr_t>(residual) : 0) | 256;
         call.alignments[i] = uint32_t(bits & -bits);
       }
+      if (residual != nullptr)
+        call.residual =
+            static_cast<const std::byte*>(residual) + (call.data[0] - static_cast<std::byte*>(batch.data[0]));
       multiply(*this, call);
     }
   }

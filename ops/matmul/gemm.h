@@ -8,9 +8,9 @@ namespace ft::detail {
 struct GemmExtras {
   double scale = 1;
   Tensor bias{};  // [n]
-  // These are like c, which must then be one matrix that is overwritten.
+  // These are like c, which must then be overwritten.
   Tensor residual{};
-  Tensor gelu{};  // gets gelu(c)
+  Tensor gelu{};  // gets gelu(c), where c is one matrix
 };
 
 // c = (or +=) scale * a b + bias + residual. `c` is contiguous, and may be f32 where a and b are 16-bit.

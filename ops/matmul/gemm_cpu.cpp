@@ -135,8 +135,9 @@ void multiply_tile(const Gemm& g, const Cuts& cuts, int64_t tile, R* workspace) 
   g.batch.locate(tile / across / down, at);
   const auto data = [&](int operand) { return static_cast<R*>(g.batch.data[operand]) + at[operand]; };
   const Output<R> begun{data(0), data(0), nullptr, g.n, static_cast<R>(g.scale)};
-  const Output<R> fresh{data(0), g.accumulate ? data(0) : static_cast<const R*>(g.residual),
-                        static_cast<const R*>(g.bias), g.n, begun.scale};
+  const R* residual = g.residual != nullptr ? static_cast<const R*>(g.residual) + at[0] : nullptr;
+  const Output<R> fresh{data(0), g.accumulate ? data(0) : residual, static_cast<const R*>(g.bias), g.n,
+                        begun.scale};
   for (int64_t j = first; j < last; j += cuts.block_width) {
     for (int64_t k = 0; k < g.k; k += cuts.depth) {
       R* gelu =

@@ -42,7 +42,7 @@ void multiply_row_range(const Gemm& g, int64_t product, int64_t first, int64_t c
     with_view(data(2), g.b, g.k, g.n, [&](const auto& b) { c.noalias() += static_cast<R>(g.scale) * a * b; });
   });
   if (g.residual != nullptr)
-    c += Eigen::Map<const Rows>(static_cast<const R*>(g.residual) + first * g.n, count, g.n);
+    c += Eigen::Map<const Rows>(static_cast<const R*>(g.residual) + at[0] + first * g.n, count, g.n);
   if (g.bias != nullptr)
     c.rowwise() += Eigen::Map<const Eigen::RowVectorX<R>>(static_cast<const R*>(g.bias), g.n);
 }

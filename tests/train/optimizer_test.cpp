@@ -111,3 +111,52 @@ TEST_CASE("schedules warm up, and then have their shapes") {
   CHECK(largest_difference(rates(schedule::wsd(0.2)), {5, 10, 5.5, 1}) < 1e-9);
   CHECK(rates([](int step, const ScheduleOptions&) { return step; })[1] == 35);
 }
+
+DEVICE_TEST("Muon's step is near to orthogonal, and the same in a batch of matrices as alone") {
+  Dice dice(6);
+  for (int attempt = 0; attempt < 12; ++attempt) {
+    const int64_t narrow = dice.between(2, 12), wide = 4 * narrow + dice.between(0, 5);
+    const bool tall = dice.one_in(2);
+    const Shape shape = tall ? Shape{wide, narrow} : Shape{narrow, wide};
+    const MuonRule rule{.scale = 1 / std::sqrt(wide), .iterations = 3 + attempt % 3};
+    random::seed(attempt);
+    const std::vector<Var> gradients{random::normal(shape, 1e3, DType::f32, device),
+                                     random::normal(shape, 1e-3, DType::f32, device)};
+    const auto step_of_last = [&](size_t first, const MuonRule& used) {
+      Parameters all(device);
+      Tape tape;
+      Var loss = Tensor::zeros({}, DType::f32, device);
+      for (size_t i = first; i < 2; ++i)
+        loss = loss + sum(all.add(std::to_string(i), Tensor::zeros(shape)) * gradients[i]);
+      Optimizer optimizer(all, {.learning_rate = 1, .clip = 0, .parameter_groups = {{"*", used}}});
+      tape.backward(loss);
+      optimizer.step();
+      return all["1"].value().clone();
+    };
+    const Tensor step = step_of_last(0, rule), upright = tall ? step.transpose(0, 1) : step;
+    CHECK(largest_difference(step, step_of_last(1, rule)) < 1e-4);
+    const std::vector<double> gram = matmul(upright, upright.transpose(0, 1)).value().to_vector<double>();
+    for (int64_t i = 0; i < narrow * narrow; ++i)
+      CHECK(std::abs(gram[i] - (i % (narrow + 1) == 0 ? 1 : 0)) < 0.55);
+
+    const Var even = step_of_last(0, {.scale = 2, .even_rows = true});
+    const std::vector<double> squares = sum(even * even, 1).value().to_vector<double>();
+    CHECK(largest_difference(squares, std::vector(shape[0], 4.0 * static_cast<double>(shape[1]))) < 1e-2);
+  }
+}
+
+DEVICE_TEST("the sparse rule is RMSProp on the elements that have a gradient") {
+  Parameters all(device);
+  const Var w = all.add("w", floats({1, 1}, {2, 1}));
+  Optimizer optimizer(
+      all,
+      {.learning_rate = 0.1, .weight_decay = 1, .clip = 0, .parameter_groups = {{"*", SparseRmsRule{0.5}}}});
+  for (const float gradient : {2.0F, -4.0F}) {
+    Tape tape;
+    tape.backward(sum(w * floats({gradient, 0}, {2, 1}, device)));
+    optimizer.step();
+  }
+  // The averages of the squares are 2 and then 9, and their corrections 2 and then 4 / 3.
+  CHECK(largest_difference(w.value().to_vector<double>(), {(0.9 - 0.1) * 0.9 + 0.4 / std::sqrt(12), 1}) <
+        1e-6);
+}

@@ -50,6 +50,7 @@ struct SpanFactors {
   R rate;                 // with AdamW's bias correction of the mean
   R variance_correction;  // AdamW's 1 / (1 - beta2^t)
   R decay;                // what is left of a weight
+  R steps;                // counting this one
 };
 
 // One item. Rules with no bias correction leave the betas at 0.
@@ -63,7 +64,7 @@ struct StartSpan {
   FT_HOST_DEVICE void operator()(int64_t /*only*/) const {
     const double rate = step->learning_rate * rate_scale, t = math::max(*steps, 1);
     *factors = {*step, R(rate / (1 - std::pow(beta1, t))), R(1 / (1 - std::pow(beta2, t))),
-                R(1 - rate * weight_decay)};
+                R(1 - rate * weight_decay), R(t)};
   }
 };
 
@@ -75,6 +76,10 @@ struct SpanView {
   const R* grad;
   R* master;
   T* value;
+
+  static SpanView of(const Span& span, const SpanFactors<R>* factors) {
+    return {factors, span.grad.data<R>(), span.master.mutable_data<R>(), span.value.mutable_data<T>()};
+  }
 
   FT_HOST_DEVICE void set_weight(int64_t i, R weight) const {
     master[i] = weight;
@@ -98,8 +103,7 @@ void with_span_view(const Span& span, const StepScalars& step, double beta1, dou
                              step.steps.data<int32_t>(),
                              factors};
     run_as<T>(memory.device(), Each<StartSpan<R>>{1, start});
-    use(SpanView<T>{factors, span.grad.data<R>(), span.master.mutable_data<R>(),
-                    span.value.mutable_data<T>()});
+    use(SpanView<T>::of(span, factors));
   });
 }
 
@@ -137,16 +141,39 @@ template <class T>
 struct MuonMomentum {
   using R = Real<T>;
   SpanView<T> span;
-  R momentum;
+  R final_momentum, drop_at_start, share_of_a_step;  // the last is of the warm-up
   R* mean;
   T* direction;
 
   FT_HOST_DEVICE void operator()(int64_t i, const SpanFactors<R>& f) const {
+    const R momentum = final_momentum - drop_at_start * math::max(1 - f.steps * share_of_a_step, R{0});
     const R g = span.grad[i] * f.step.clipping, m = momentum * mean[i] + (1 - momentum) * g;
     direction[i] = narrow<T>(momentum * m + (1 - momentum) * g);
     mean[i] = m;
   }
 };
+
+// An item is V neighbouring elements of one of a batch of matrices, each of which is brought to this `norm`.
+template <class T, int V>
+struct ScaleToNorm {
+  using R = Real<T>;
+  int64_t items_of_a_matrix;
+  R norm;
+  const R* squared_norms;
+  T* x;
+
+  FT_HOST_DEVICE void operator()(int64_t item) const {
+    const R inverse = 1 / (std::sqrt(squared_norms[item / items_of_a_matrix]) + R(1e-20));
+    Pack<T, V> pack = load<V>(x + item * V);
+    for (int j = 0; j < V; ++j) pack.at[j] = narrow<T>(widen(pack.at[j]) * inverse * norm);
+    store(x + item * V, pack);
+  }
+};
+
+template <class T>
+using ScaleOneToNorm = ScaleToNorm<T, 1>;
+template <class T>
+using ScaleEightToNorm = ScaleToNorm<T, 8>;
 
 template <class T>
 struct MuonUpdate {
@@ -175,6 +202,24 @@ struct SgdUpdate {
       direction = nesterov ? direction + momentum * velocity[i] : velocity[i];
     }
     span.set_weight(i, span.master[i] * f.decay - f.rate * direction);
+  }
+};
+
+// An element's average starts at zero, so its first steps are the largest, as under Adagrad.
+template <class T>
+struct SparseRmsUpdate {
+  using R = Real<T>;
+  SpanView<T> span;
+  R beta, epsilon;
+  R* variance;
+
+  FT_HOST_DEVICE void operator()(int64_t i, const SpanFactors<R>& f) const {
+    const R g = span.grad[i] * f.step.clipping;
+    if (g == 0) return;
+    const R v = beta * variance[i] + (1 - beta) * g * g;
+    variance[i] = v;
+    span.set_weight(i,
+                    span.master[i] * f.decay - f.rate * g / (std::sqrt(v * f.variance_correction) + epsilon));
   }
 };
 

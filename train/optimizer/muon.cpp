@@ -1,28 +1,65 @@
-#include "flashtape/ops/activation/activation.h"
-#include "flashtape/ops/arithmetic/arithmetic.h"
+// Muon steps each matrix along its momentum, with the singular values of that brought near 1.
 #include "flashtape/ops/matmul/gemm.h"
-#include "flashtape/ops/reduce/reduce.h"
-#include "flashtape/ops/view/view.h"
+#include "flashtape/ops/norm/norm.h"
 #include "flashtape/train/optimizer/formulas.h"
 
 namespace ft::detail {
 namespace {
 
-// The matrix with the same singular vectors, and singular values near 1. From a norm of at most 1, each of
-// five Newton-Schulz steps maps a singular value s to a s + b s^3 + c s^5, with Jordan's coefficients.
-Tensor orthogonalised(const Tensor& matrix) {
-  constexpr double kA = 3.4445, kB = -4.7750, kC = 2.0315;
-  const bool tall = matrix.dim(0) > matrix.dim(1);
-  const Var wide = cast(matrix, accumulator_of(matrix.dtype()));
-  Tensor x = (wide / (sqrt(sum(wide * wide)) + 1e-20)).value().to(matrix.dtype());
-  const int64_t size = std::min(x.dim(0), x.dim(1));
-  for (int step = 0; step < 5; ++step) {
-    const Tensor gram = Tensor::empty({size, size}, x.dtype(), x.device());
-    gemm(tall ? x.transpose(0, 1) : x, tall ? x : x.transpose(0, 1), {gram});
-    const Tensor polynomial = (Var(gram) * kB).value(), next = (Var(x) * kA).value();
-    gemm(gram, gram, {polynomial, true}, {.scale = kC});
-    gemm(tall ? x : polynomial, tall ? polynomial : x, {next, true});
-    x = next;
+constexpr double kFirstMomentum = 0.85;  // of a warm-up
+
+// One Newton-Schulz iteration maps each singular value s to a s + b s^3 + c s^5.
+struct Quintic {
+  double a, b, c;
+};
+
+// Five iterations have Jordan's coefficients. Of fewer, each is the quintic nearest to 1 on the interval that
+// the one before leaves, with 2% to spare for rounding. Three bring [0.015, 1] within 0.2 of 1, and four
+// [0.004, 1].
+std::vector<Quintic> quintics_for(int iterations) {
+  constexpr Quintic kFirst{7.5598, -20.8383, 14.7170};
+  if (iterations == 3) return {kFirst, {3.4413, -2.5894, 0.5248}, {2.3872, -1.6956, 0.3976}};
+  if (iterations == 4)
+    return {kFirst, {4.0953, -3.3128, 0.6866}, {3.3676, -2.5083, 0.5067}, {2.3321, -1.6499, 0.3932}};
+  return std::vector<Quintic>(5, {3.4445, -4.7750, 2.0315});
+}
+
+// Scales each of the matrices [N, rows, columns] in place, to this Frobenius norm.
+template <class T>
+void scale_to_norm(const Tensor& matrices, double norm) {
+  const int64_t count = matrices.dim(0), elements = matrices.shape().numel(1);
+  const Tensor of_columns = sum_terms(matrices.device(), count, matrices.dim(1), matrices.dim(2),
+                                      SquareTerm<T>{{matrices.data<T>()}});
+  const Tensor squares = sum_to(of_columns, {count, 1, 1});
+  const auto launch = [&]<int V>() {
+    const ScaleToNorm<T, V> formula{elements / V, Real<T>(norm), squares.data<Real<T>>(),
+                                    matrices.mutable_data<T>()};
+    run_as<T>(matrices.device(), Each<ScaleToNorm<T, V>>{matrices.numel() / V, formula});
+  };
+  elements % 8 == 0 ? launch.template operator()<8>() : launch.template operator()<1>();
+}
+
+// With G = X X^T, an iteration is X <- a (X + (b / a) (G + (c / b) G^2) X). Each sum there is a product's
+// residual, so that nothing else passes over the matrices. That leaves the factors a, and these are all
+// applied at the start: `x` holds X times `ahead`, the product of those that are still to come.
+template <class T>
+Tensor orthogonalised(Tensor x, const std::vector<Quintic>& quintics) {
+  double ahead = 1;
+  for (const Quintic& quintic : quintics) ahead *= quintic.a;
+  scale_to_norm<T>(x, ahead);
+  const bool tall =
+      x.dim(1) > x.dim(2);  // Then X^T X is the smaller product, and it multiplies from the right.
+  const int64_t size = std::min(x.dim(1), x.dim(2));
+  const Tensor gram = Tensor::empty({x.dim(0), size, size}, x.dtype(), x.device()),
+               polynomial = Tensor::like(gram);
+  Tensor next = Tensor::like(x);
+  for (const auto [a, b, c] : quintics) {
+    const Tensor transposed = x.transpose(1, 2);
+    gemm(tall ? transposed : x, tall ? x : transposed, {gram}, {.scale = 1 / (ahead * ahead)});
+    gemm(gram, gram, {polynomial}, {.scale = c / b, .residual = gram});
+    gemm(tall ? x : polynomial, tall ? polynomial : x, {next}, {.scale = b / a, .residual = x});
+    std::swap(x, next);
+    ahead /= a;
   }
   return x;
 }
@@ -32,21 +69,38 @@ Tensor orthogonalised(const Tensor& matrix) {
 void check(const MuonRule& rule) {
   require(0 <= rule.momentum && rule.momentum < 1 && rule.scale >= 0,
           "optimizer: Muon needs a momentum in [0, 1) and a scale of 0 or more");
+  require(3 <= rule.iterations && rule.iterations <= 5 && rule.momentum_warmup >= 0,
+          "optimizer: Muon needs 3, 4 or 5 iterations and a warm-up of 0 steps or more, got ",
+          rule.iterations, " and ", rule.momentum_warmup);
 }
 
 std::vector<std::string> state_names(const MuonRule& /*rule*/) { return {"mean"}; }
 
-void update(const MuonRule& rule, const Span& span, const StepScalars& step) {
-  with_span_view(span, step, 0, 0, [&]<class T>(const SpanView<T>& view) {
+void update(const MuonRule& rule, const std::vector<Span>& matrices, const StepScalars& step) {
+  const Tensor& first = matrices[0].value;
+  const int64_t rows = first.dim(0), columns = first.dim(1);
+  with_span_view(matrices[0], step, 0, 0, [&]<class T>(const SpanView<T>& view) {
     using R = Real<T>;
-    Tensor direction = Tensor::like(span.value);
-    const MuonMomentum<T> momentum{view, R(rule.momentum), span.state[0].mutable_data<R>(),
-                                   direction.mutable_data<T>()};
-    for_each_weight(span, momentum);
-    direction = orthogonalised(direction);
+    Tensor directions = Tensor::empty({std::ssize(matrices), rows, columns}, first.dtype(), first.device());
+    const double drop = rule.momentum_warmup > 0 ? rule.momentum - kFirstMomentum : 0;
+    for (int64_t i = 0; const Span& matrix : matrices) {
+      for_each_weight(matrix, MuonMomentum<T>{SpanView<T>::of(matrix, view.factors), R(rule.momentum),
+                                              R(drop), R(1.0 / std::max(1, rule.momentum_warmup)),
+                                              matrix.state[0].mutable_data<R>(),
+                                              directions.select(0, i++).mutable_data<T>()});
+    }
+    directions = orthogonalised<T>(directions, quintics_for(rule.iterations));
     // An orthogonal matrix's elements have a root mean square of 1 / sqrt(its longer side).
-    const double scale = rule.scale * std::sqrt(std::max(direction.dim(0), direction.dim(1)));
-    for_each_weight(span, MuonUpdate<T>{view, R(scale), direction.data<T>()});
+    double scale = rule.scale * std::sqrt(std::max(rows, columns));
+    if (rule.even_rows) {
+      directions =
+          rms_norm(directions, Tensor::full({columns}, 1, first.dtype(), first.device()), 1e-12).value();
+      scale = rule.scale;
+    }
+    for (int64_t i = 0; const Span& matrix : matrices) {
+      for_each_weight(matrix, MuonUpdate<T>{SpanView<T>::of(matrix, view.factors), R(scale),
+                                            directions.select(0, i++).data<T>()});
+    }
   });
 }
 

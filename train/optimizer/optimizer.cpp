@@ -37,9 +37,13 @@ struct Assignment {
 
 namespace {
 
+MuonRule muon_rule_of(const OptimizerOptions& o) {
+  return {o.muon_momentum, o.muon_scale, o.muon_iterations, o.muon_even_rows, o.muon_warmup};
+}
+
 void check_options(const OptimizerOptions& options, const Parameters& parameters) {
   check(AdamWRule{options.beta1, options.beta2, options.epsilon});
-  check(MuonRule{options.muon_momentum, options.muon_scale});
+  check(muon_rule_of(options));
   require(options.weight_decay >= 0, "optimizer: the weight decay cannot be negative, got ",
           options.weight_decay);
   require(options.clip >= 0, "optimizer: the clipping norm cannot be negative, got ", options.clip);
@@ -57,8 +61,7 @@ void check_options(const OptimizerOptions& options, const Parameters& parameters
 Assignment assign(const Parameters::Entry& entry, const OptimizerOptions& options) {
   Assignment result{entry, nullptr, AdamWRule{options.beta1, options.beta2, options.epsilon},
                     entry.kind == Parameters::Kind::vector ? 0 : options.weight_decay};
-  if (options.muon && entry.kind == Parameters::Kind::linear)
-    result.rule = MuonRule{options.muon_momentum, options.muon_scale};
+  if (options.muon && entry.kind == Parameters::Kind::linear) result.rule = muon_rule_of(options);
   for (const ParameterGroup& group : options.parameter_groups) {
     if (!group.parameters(entry)) continue;
     result = {entry, &group, group.rule.value_or(result.rule),
@@ -110,10 +113,18 @@ struct Optimizer::State {
     UpdateRule rule;
     Span tensors;
   };
+  // Spans that Muon updates together.
+  struct MatrixBatch {
+    const ParameterGroup* group;
+    MuonRule rule;
+    std::vector<Span> matrices;
+  };
 
   State(const Parameters& all, OptimizerOptions given);
   void add_span(const Assignment& first, FlatRange range);
+  void add_to_a_batch(const Assignment& assignment, const Span& matrix);
   Tensor own_state(const Parameters::Entry& entry, size_t index) const;
+  void update_spans() const;
   void start_step();
   void report_skips();
 
@@ -123,6 +134,7 @@ struct Optimizer::State {
   std::vector<Assignment> assignments;
   Shards shards;
   std::vector<OwnSpan> spans;
+  std::vector<MatrixBatch> batches;
   StepScalars scalars;
   std::shared_ptr<int32_t> skipped_steps;
   int reported_skips = 0;
@@ -159,6 +171,33 @@ void Optimizer::State::add_span(const Assignment& first, FlatRange range) {
   while (span.state.size() < first.state_names().size())
     span.state.push_back(zeroed_state({range.size()}, flat.master.dtype(), parameters.device()));
   spans.push_back({range, first.rule, span});
+  if (first.needs_whole_matrix()) add_to_a_batch(first, span);
+}
+
+// A batch is bounded so that its copies take little memory, and on the CPU stay in the cache.
+void Optimizer::State::add_to_a_batch(const Assignment& assignment, const Span& matrix) {
+  const int64_t most_elements = parameters.device() == Device::cuda ? 1 << 25 : 1 << 19;
+  const auto has_room = [&](const MatrixBatch& batch) {
+    const Span& other = batch.matrices[0];
+    return batch.group == assignment.group && other.master.shape() == matrix.master.shape() &&
+           other.weight_decay == matrix.weight_decay &&
+           (std::ssize(batch.matrices) + 1) * matrix.master.numel() <= most_elements;
+  };
+  if (const auto found = std::ranges::find_if(batches, has_room); found != batches.end()) {
+    found->matrices.push_back(matrix);
+  } else {
+    batches.push_back({assignment.group, std::get<MuonRule>(assignment.rule), {matrix}});
+  }
+}
+
+void Optimizer::State::update_spans() const {
+  for (const MatrixBatch& batch : batches) update(batch.rule, batch.matrices, scalars);
+  for (const OwnSpan& span : spans) {
+    const auto unless_batched = [&]<class Rule>(const Rule& rule) {
+      if constexpr (!std::is_same_v<Rule, MuonRule>) update(rule, span.tensors, scalars);
+    };
+    std::visit(unless_batched, span.rule);
+  }
 }
 
 // The piece that this rank holds of one of a parameter's states. It may be empty.
@@ -221,8 +260,7 @@ void Optimizer::step() {
     s.buckets.reset();
   }
   s.start_step();
-  for (const State::OwnSpan& span : s.spans)
-    std::visit([&](const auto& rule) { update(rule, span.tensors, s.scalars); }, span.rule);
+  s.update_spans();
   s.shards.share_weights(s.flat);
   s.parameters.zero_grad();
   s.report_skips();

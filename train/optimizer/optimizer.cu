@@ -4,7 +4,9 @@
 
 namespace ft::detail {
 
-template void PartialSums<SquareTerm<float>>::cuda() const;
+FT_INSTANTIATE_FOR_GPU(PartialSums, SquareTerm);
+FT_INSTANTIATE_FOR_GPU(Each, ScaleOneToNorm);
+FT_INSTANTIATE_FOR_GPU(Each, ScaleEightToNorm);
 template void Each<StartStep<float>>::cuda() const;
 template void Each<StartSpan<float>>::cuda() const;
 
@@ -17,5 +19,6 @@ FT_RULE_FORMULA(AdamWUpdate);
 FT_RULE_FORMULA(MuonMomentum);
 FT_RULE_FORMULA(MuonUpdate);
 FT_RULE_FORMULA(SgdUpdate);
+FT_RULE_FORMULA(SparseRmsUpdate);
 
 }  // namespace ft::detail

@@ -19,7 +19,17 @@ struct AdamWRule {
 // Steps a matrix along its orthogonalised momentum.
 struct MuonRule {
   double momentum = 0.95;
-  double scale = 0.6;  // the root mean square of a step, in learning rates
+  double scale = 0.6;       // the root mean square of a step, in learning rates
+  int iterations = 5;       // of Newton-Schulz; fewer are faster, and leave the small singular values smaller
+  bool even_rows = false;   // gives each row of the step that same root mean square
+  int momentum_warmup = 0;  // steps over which the momentum rises in a line from 0.85
+};
+
+// For tables of which a batch reads few rows. It is RMSProp that passes over each element whose gradient is
+// zero, so it moves far fewer bytes than AdamW, and keeps half the state.
+struct SparseRmsRule {
+  double beta = 0.99;
+  double epsilon = 1e-10;
 };
 
 // With a momentum of 0, it keeps no state.
@@ -28,7 +38,7 @@ struct SgdRule {
   bool nesterov = false;
 };
 
-using UpdateRule = std::variant<AdamWRule, MuonRule, SgdRule>;
+using UpdateRule = std::variant<AdamWRule, MuonRule, SgdRule, SparseRmsRule>;
 
 // Parameters that have settings of their own. What a group leaves unset is as the optimiser's options say.
 struct ParameterGroup {
@@ -59,6 +69,10 @@ struct OptimizerOptions {
   // Called with skipped_steps() when that has grown; on the GPU, possibly some steps later. By default, a
   // warning goes to stderr after 1, 10, 100... skipped steps.
   std::function<void(int skipped_steps)> on_skip{};
+  // As in MuonRule.
+  int muon_iterations = 5;
+  bool muon_even_rows = false;
+  int muon_warmup = 0;
 };
 
 // Clips the gradients, updates the master weights and rounds them to the model's dtype, with no read on the

@@ -1,4 +1,4 @@
-// What an update rule provides. adamw.cpp, muon.cpp and sgd.cpp each have one.
+// What an update rule provides. Each rule has a file of its own in this folder.
 #pragma once
 
 #include "flashtape/train/optimizer/optimizer.h"
@@ -24,14 +24,18 @@ struct StepScalars {
 void check(const AdamWRule& rule);
 void check(const MuonRule& rule);
 void check(const SgdRule& rule);
+void check(const SparseRmsRule& rule);
 
 // What the rule keeps for each element between steps. Checkpoints store these names.
 std::vector<std::string> state_names(const AdamWRule& rule);
 std::vector<std::string> state_names(const MuonRule& rule);
 std::vector<std::string> state_names(const SgdRule& rule);
+std::vector<std::string> state_names(const SparseRmsRule& rule);
 
 void update(const AdamWRule& rule, const Span& span, const StepScalars& step);
-void update(const MuonRule& rule, const Span& span, const StepScalars& step);
 void update(const SgdRule& rule, const Span& span, const StepScalars& step);
+void update(const SparseRmsRule& rule, const Span& span, const StepScalars& step);
+// These matrices have one shape, rate and decay, so their products run as batches.
+void update(const MuonRule& rule, const std::vector<Span>& matrices, const StepScalars& step);
 
 }  // namespace ft::detail
