@@ -1,6 +1,6 @@
 #include "flashtape/train/data/batch_source.h"
 
-#include <numeric>
+#include <bit>
 
 #include "flashtape/core/files/files.h"
 #include "flashtape/core/philox.h"
@@ -22,28 +22,32 @@ NamedTensors take(const NamedTensors& examples, int64_t count,
   return taken;
 }
 
-// The examples in an endless sequence of epochs, each in an order that depends on the seed and its number.
-class EpochOrder {
+// Where the row at `position` lies in an endless sequence of epochs of `size` rows each.
+class EpochPlace {
  public:
-  explicit EpochOrder(int64_t size) : order_(size) {}
+  EpochPlace(uint64_t seed, int64_t position, int64_t size)
+      : epoch_(detail::Philox(~seed).bits64(position / size)), within_(position % size), size_(size) {}
 
-  int64_t at(uint64_t seed, int64_t position) {
-    const uint64_t key = detail::Philox(~seed).bits64(position / std::ssize(order_));
-    if (key != key_) shuffle(key);
-    return order_[position % std::ssize(order_)];
+  // Each epoch has an order of its own. A Feistel network permutes the numbers of some even count of bits,
+  // and needs no table, however large the data. It is applied again until its result is one of the rows.
+  int64_t row() const {
+    const int half_bits = static_cast<int>(std::bit_width(size_) + 1) / 2;
+    const uint64_t mask = (uint64_t{1} << half_bits) - 1;
+    uint64_t index = within_;
+    do {
+      for (uint64_t round = 1; round <= 6; ++round) {
+        const uint64_t low = index & mask, high = index >> half_bits;
+        index = low << half_bits | ((high ^ epoch_.bits64(round << 32 | low)) & mask);
+      }
+    } while (index >= size_);
+    return static_cast<int64_t>(index);
   }
+  // A number under `bound` that is the same throughout an epoch.
+  int64_t offset(int64_t bound) const { return static_cast<int64_t>(epoch_.bits64(0) % bound); }
 
  private:
-  // std::shuffle's result differs between standard libraries, and a run must resume on any.
-  void shuffle(uint64_t key) {
-    key_ = key;
-    std::iota(order_.begin(), order_.end(), 0);
-    for (size_t i = 1; i < order_.size(); ++i)
-      std::swap(order_[i], order_[detail::Philox(key).bits64(i) % (i + 1)]);
-  }
-
-  std::vector<int64_t> order_;
-  std::optional<uint64_t> key_;
+  detail::Philox epoch_;
+  uint64_t within_, size_;
 };
 
 }  // namespace
@@ -55,15 +59,34 @@ BatchSource::BatchSource(const Dataset& text) : text_(text) {
   };
 }
 
+// The windows of an epoch run on around the end of the text. The one that would cross it is moved back to
+// fit.
+BatchSource BatchSource::shuffled(const Dataset& text) {
+  BatchSource source(text);
+  source.draw_ = [text](const BatchRequest& request) {
+    const int64_t context = request.context, last_start = text.size() - 1 - context;
+    require(context >= 1 && last_start >= 0, "a context of ", context, " needs at least ", context + 1,
+            " tokens, but there are ", text.size());
+    return named(text.gather(request.rows, request.context, [&](int64_t i) {
+      const EpochPlace place(request.seed, (request.step - 1) * request.rows + i,
+                             text.window_count(request.context));
+      const int64_t start = place.row() * context + place.offset(context);
+      return start < text.size() - 1 ? std::min(start, last_start) : 0;
+    }));
+  };
+  return source;
+}
+
 BatchSource BatchSource::of_examples(const NamedTensors& examples) {
   require(examples.rows() >= 1, "a batch source needs at least one example");
   BatchSource source;
   const NamedTensors all = examples.to(Device::cpu);
   source.rows_ = all.rows();
   source.all_rows_ = [all](int /*context*/) -> const NamedTensors& { return all; };
-  source.draw_ = [all, order = EpochOrder(all.rows())](const BatchRequest& request) mutable {
-    return take(all, request.rows,
-                [&](int64_t i) { return order.at(request.seed, (request.step - 1) * request.rows + i); });
+  source.draw_ = [all](const BatchRequest& request) {
+    return take(all, request.rows, [&](int64_t i) {
+      return EpochPlace(request.seed, (request.step - 1) * request.rows + i, all.rows()).row();
+    });
   };
   return source;
 }

@@ -23,6 +23,8 @@ class BatchSource {
   // Windows of a text, as "inputs" and "targets": at random places to train, and one after another to
   // evaluate.
   BatchSource(const Dataset& text);
+  // The same, but to train, each epoch cuts the text into windows from a new offset, and shuffles them.
+  static BatchSource shuffled(const Dataset& text);
   // The rows of these tensors: shuffled anew for each epoch to train, and in their order to evaluate.
   static BatchSource of_examples(const NamedTensors& examples);
   // What `draw` returns. While it runs, ft::random gives numbers that depend only on the seed and the step.
@@ -38,6 +40,7 @@ class BatchSource {
   // Notices that the data has changed without reading all of it.
   uint32_t fingerprint(int context) const;
   const std::optional<Dataset>& text() const { return text_; }  // if it was made from one
+  bool is_generated() const { return is_generated_; }
 
  private:
   BatchSource() = default;

@@ -86,6 +86,7 @@ Batch Dataset::gather(int64_t count, int context, const std::function<int64_t(in
   Batch batch{Tensor::zeros(shape, DType::i32), Tensor::full(shape, -1, DType::i32)};
   for (int64_t b = 0; b < shape[0] && !detail::dry_run(); ++b) {
     const int64_t start = start_of(b), length = std::min<int64_t>(context, size() - 1 - start);
+    require(start >= 0 && length >= 0, "a window cannot start at token ", start, " of ", size());
     (*read_)(begin_ + start, std::span(batch.inputs.mutable_data<int32_t>() + b * context, length));
     (*read_)(begin_ + start + 1, std::span(batch.targets.mutable_data<int32_t>() + b * context, length));
   }

@@ -33,6 +33,8 @@ class Dataset {
 
   // Windows at random places, which depend only on the seed and the step.
   Batch random_batch(int batch, int context, uint64_t seed, int64_t step) const;
+  // Window number i starts at token start_of(i). Targets past the end are -1.
+  Batch gather(int64_t count, int context, const std::function<int64_t(int64_t window)>& start_of) const;
 
   // Consecutive windows make every token but the first a target once.
   int64_t window_count(int context) const;
@@ -43,7 +45,6 @@ class Dataset {
   using Read = std::function<void(int64_t first, std::span<int32_t> out)>;
 
   Dataset() = default;
-  Batch gather(int64_t count, int context, const std::function<int64_t(int64_t window)>& start_of) const;
 
   std::shared_ptr<const Read> read_;
   int64_t begin_ = 0, end_ = 0;
