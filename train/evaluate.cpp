@@ -1,8 +1,22 @@
 #include "flashtape/train/evaluate.h"
 
+#include <numbers>
+
 #include "flashtape/core/kernel.h"
 
 namespace ft {
+namespace {
+
+// Of the text that the batch's targets stand for. A model may have more tokens than its tokenizer.
+double bytes_of_targets(const NamedTensors& batch, const std::vector<int>& token_bytes) {
+  if (token_bytes.empty()) return 0;
+  double bytes = 0;
+  for (const int32_t id : batch["targets"].to_vector<int32_t>())
+    bytes += 0 <= id && id < std::ssize(token_bytes) ? token_bytes[id] : 0;
+  return bytes;
+}
+
+}  // namespace
 
 int detail::context_for(const Model& model, int context) {
   require(context >= 0, "the context cannot be negative, got ", context);
@@ -27,7 +41,7 @@ Evaluation evaluate(const Model& model, const BatchSource& data, const EvaluateO
 
   const NoGrad no_grad;
   Evaluation own;
-  double own_count = 0;
+  double own_count = 0, own_bytes = 0;
   int64_t own_rows = 0;
   for (int64_t first = group.rank() * batch_size; first < wanted; first += group.size() * batch_size) {
     const int64_t rows = std::min(batch_size, wanted - first);
@@ -37,6 +51,7 @@ Evaluation evaluate(const Model& model, const BatchSource& data, const EvaluateO
       pass = pass.with_documents(batch["inputs"], *options.document_start, model.device());
     if (const double count = model.count(batch); count > 0) {
       own_count += count;
+      own_bytes += bytes_of_targets(batch, options.token_bytes);
       own.loss += (model.loss(batch.to(model.device()), pass).item() - own.loss) * count / own_count;
     }
     own_rows += rows;
@@ -47,7 +62,11 @@ Evaluation evaluate(const Model& model, const BatchSource& data, const EvaluateO
   const double count = group.sum(own_count),
                done = group.sum(static_cast<double>(own_rows)) / static_cast<double>(wanted);
   require(count > 0 || done < 1 || wanted < all, "evaluate: the data has nothing to score");
-  return {group.sum(count > 0 ? own.loss * (own_count / count) : 0), static_cast<int64_t>(count), done};
+  Evaluation result{group.sum(count > 0 ? own.loss * (own_count / count) : 0), static_cast<int64_t>(count),
+                    done};
+  if (const double bytes = group.sum(own_bytes); bytes > 0)
+    result.bits_per_byte = result.loss * count / bytes / std::numbers::ln2;
+  return result;
 }
 
 }  // namespace ft

@@ -9,6 +9,8 @@ struct Evaluation {
   double loss = 0;
   int64_t tokens = 0;  // that were predicted; for other models, the terms of the mean
   double done = 0;     // the share of the rows that this covers
+  // The same loss for each byte of the text, which does not depend on the tokenizer. It needs token_bytes.
+  std::optional<double> bits_per_byte{};
 };
 
 struct EvaluateOptions {
@@ -19,6 +21,7 @@ struct EvaluateOptions {
   std::optional<int32_t> document_start{};
   Group group{};  // whose ranks take turns at the batches
   std::optional<Backend> attention{};
+  std::vector<int> token_bytes{};  // for a language model: Tokenizer::byte_counts()
 };
 
 // The mean loss, without dropout, over a text's consecutive windows or over examples. If a part of the data

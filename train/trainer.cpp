@@ -95,6 +95,11 @@ void Trainer::run_step(int step) {
   if (replayed_) model_->parameters().mark_modified();
 }
 
+void Trainer::set_steps(int steps) {
+  require(steps > step_, "train: ", step_, " steps are done, so the run cannot end at step ", steps);
+  options_.steps = steps;
+}
+
 bool Trainer::evaluates() const {
   return finished() || (options_.eval_every > 0 && step_ % options_.eval_every == 0);
 }
@@ -123,7 +128,8 @@ TrainReport Trainer::report(const std::function<bool(const Evaluation&)>& on_eva
   TrainReport report{.step = step_,
                      .train_loss = loss_.item(),
                      .learning_rate = options_.learning_rate(step_),
-                     .gradient_norm = optimizer_.gradient_norm()};
+                     .gradient_norm = optimizer_.gradient_norm(),
+                     .steps = options_.steps};
   if (resumed_ != 0) step_seconds_ += now() - std::exchange(resumed_, 0);
   if (step_ >= first_step_) {
     const int timed = step_ - first_step_;
@@ -138,7 +144,10 @@ TrainReport Trainer::report(const std::function<bool(const Evaluation&)>& on_eva
         held_out_, finished() ? std::nullopt : std::optional(detail::kInterimBatches), on_evaluation);
     require(std::isfinite(result.loss), "training diverged by step ", step_,
             ": the held-out loss is not finite; try a lower learning rate");
-    if (result.done == 1 && result.tokens > 0) report.val_loss = result.loss;
+    if (result.done == 1 && result.tokens > 0) {
+      report.val_loss = result.loss;
+      report.val_bits_per_byte = result.bits_per_byte;
+    }
   }
   report.peak_bytes = memory::usage(model_->device()).peak;
   return report;
@@ -149,7 +158,7 @@ Evaluation Trainer::evaluate_on(const BatchSource& data, std::optional<int> batc
   const auto rows = batches ? std::optional(int64_t{*batches} * options_.batch) : std::nullopt;
   return evaluate(*model_, data,
                   {options_.batch, options_.context, rows, on_progress, options_.document_start,
-                   options_.optimizer.group, options_.attention});
+                   options_.optimizer.group, options_.attention, options_.token_bytes});
 }
 
 TrainReport train(const Model& model, const BatchSource& training, const BatchSource& held_out,

@@ -37,6 +37,7 @@ struct TrainOptions {
   // For each Pass. If they are unset, the model chooses.
   std::optional<Backend> attention{};
   std::optional<Recompute> recompute{};
+  std::vector<int> token_bytes{};  // as in EvaluateOptions
 
   // The recipe of "tiny", "small" or "gpt2".
   static TrainOptions preset(std::string_view name);
@@ -56,6 +57,8 @@ struct TrainReport {
   double tokens_per_s = 0;  // evaluation left out; with a context of 0, a row counts as one
   double seconds_left = 0;
   size_t peak_bytes = 0;
+  std::optional<double> val_bits_per_byte{};  // beside the held-out loss, if the options have token_bytes
+  int steps = 0;                              // of the whole run, as it stands
 };
 
 // A step depends only on the weights, the optimiser's state and its own number, so those three resume a run.
@@ -75,6 +78,10 @@ class Trainer {
   // To resume: the steps that were done, whose state the optimiser has been given.
   void skip_to(int steps_done) { first_step_ = (step_ = steps_done) + 1; }
 
+  // Moves the last step, and the schedule with it. Some steps must remain.
+  void set_steps(int steps);
+
+  const TrainOptions& options() const { return options_; }
   int steps_done() const { return step_; }
   bool finished() const { return step_ >= options_.steps; }
   bool evaluates() const;  // whether this step's report is due to have a held-out loss

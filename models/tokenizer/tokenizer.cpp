@@ -206,6 +206,13 @@ const std::string& Tokenizer::piece(int32_t id) const {
   return model_->pieces[id];
 }
 
+std::vector<int> Tokenizer::byte_counts() const {
+  std::vector<int> counts(size());
+  for (int32_t id = 0; id < size(); ++id)
+    counts[id] = id == end_of_text() ? 0 : static_cast<int>(piece(id).size());
+  return counts;
+}
+
 std::string Tokenizer::decode(const std::vector<int32_t>& ids) const {
   StreamDecoder decoder(*this);
   std::string text;

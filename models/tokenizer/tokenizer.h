@@ -44,6 +44,8 @@ class Tokenizer {
   std::string decode(const std::vector<int32_t>& ids) const;
   // The bytes of one token.
   const std::string& piece(int32_t id) const;
+  // How many bytes of text each token stands for. The end-of-text token stands for none.
+  std::vector<int> byte_counts() const;
 
   struct Model;  // not part of the stable interface
 
