@@ -74,15 +74,18 @@ struct Block {
   Mlp mlp;
 };
 
-// Passes x through each of the blocks, which may be of any type that is called as Block is.
-template <class AnyBlock>
-Var run_blocks(const std::vector<AnyBlock>& blocks, Var x, const Pass& pass) {
+// Passes x through each of the blocks, which may be of any type that is called as Block is. Any `more`
+// Vars follow the pass in each call.
+template <class AnyBlock, class... More>
+Var run_blocks(const std::vector<AnyBlock>& blocks, Var x, const Pass& pass, const More&... more) {
   for (int layer = 0; const AnyBlock& block : blocks) {
     const Scope scope("block" + std::to_string(layer));
     if (pass.recompute == Recompute::block) {
-      x = checkpoint([block, pass](const Var& input) { return block(input, pass); }, x);
+      x = checkpoint(
+          [block, pass](const Var& input, const auto&... rest) { return block(input, pass, rest...); }, x,
+          more...);
     } else {
-      x = block(x, pass);
+      x = block(x, pass, more...);
     }
     if (pass.on_hidden) pass.on_hidden(layer, x);
     ++layer;

@@ -59,6 +59,16 @@ std::optional<KvCache> make_cache(const LanguageModel& model, const std::vector<
   return KvCache(layout);
 }
 
+// A row for each of the chosen texts, which ends just before its last token.
+Tensor all_but_last(const std::vector<Ids>& texts, const std::vector<int>& chosen) {
+  int64_t width = 0;
+  for (const int s : chosen) width = std::max(width, std::ssize(texts[s]) - 1);
+  Tensor rows = Tensor::zeros({std::ssize(chosen), width}, DType::i32);
+  for (int32_t* end = rows.mutable_data<int32_t>(); const int s : chosen)
+    std::copy_backward(texts[s].begin(), texts[s].end() - 1, end += width);
+  return rows;
+}
+
 // The logits after each of the `active` texts. Those that the cache has but for their last token go together.
 std::vector<Tensor> next_logits(const LanguageModel& model, std::optional<KvCache>& cache,
                                 const std::vector<Ids>& texts, const std::vector<int>& active) {
@@ -80,13 +90,14 @@ std::vector<Tensor> next_logits(const LanguageModel& model, std::optional<KvCach
       cache->fork(*twin, s);
       logits[s] = logits[*twin];
     } else {
-      logits[s] = model.next_logits(window(), *cache, {s});
+      logits[s] = model.next_logits(window(), *cache, {s}, Tensor::zeros({1, 0}, DType::i32));
       started.push_back(s);
     }
   }
   if (!cache || stepping.empty()) return logits;
   const Tensor inputs = Tensor::from(last_tokens, {std::ssize(stepping), 1});
-  const Tensor rows = model.next_logits(inputs, *cache, stepping).to(Device::cpu);
+  const Tensor rows =
+      model.next_logits(inputs, *cache, stepping, all_but_last(texts, stepping)).to(Device::cpu);
   for (int row = 0; const int s : stepping) logits[s] = rows.select(0, row++);
   return logits;
 }

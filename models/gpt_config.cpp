@@ -64,7 +64,8 @@ Form parse_form(std::string_view name) {
 GptConfig GptConfig::preset(std::string_view name) {
   if (name == "tiny") return {};
   if (name == "small") return {.layers = 6, .heads = 6, .width = 384, .context = 256, .dropout = 0.2};
-  require(name == "gpt2", "unknown preset '", name, "': expected tiny, small or gpt2");
+  require(name == "gpt2", "unknown preset '", name,
+          "': expected tiny, small or gpt2; ft::Preset also has modern and speedrun");
   return {.layers = 12, .heads = 12, .width = 768, .context = 1024, .vocab = 50257, .bias = true};
 }
 

@@ -66,14 +66,14 @@ KvCacheOptions LanguageModel::cache_options(int sequences) const {
   return *options;
 }
 
-Tensor LanguageModel::next_logits(const Tensor& inputs, KvCache& cache,
-                                  const std::vector<int>& sequences) const {
+Tensor LanguageModel::next_logits(const Tensor& inputs, KvCache& cache, const std::vector<int>& sequences,
+                                  const Tensor& preceding) const {
   require(
       inputs.rank() == 2 && inputs.dim(0) == std::ssize(sequences) && cache.options().capacity <= context_,
       "next_logits: expected ids [", sequences.size(), ", T] and a cache of at most ", context_,
       " tokens, got ", inputs, " and ", cache.options().capacity);
   cache.extend(sequences, static_cast<int>(inputs.dim(1)));
-  return logits_of(last_token(hidden(inputs, Pass().with_cache(cache)))).value().select(1, 0);
+  return logits_of(last_token(hidden(inputs, Pass().with_cache(cache, preceding)))).value().select(1, 0);
 }
 
 }  // namespace ft

@@ -82,7 +82,9 @@ class LanguageModel : public Model {
   // The options of a cache that fits this model. Its capacity, the context, may be lowered.
   KvCacheOptions cache_options(int sequences = 1) const;
   // Appends each row of `inputs` to one of the cache's `sequences`, and returns what comes next: [B, vocab].
-  Tensor next_logits(const Tensor& inputs, KvCache& cache, const std::vector<int>& sequences = {0}) const;
+  // `preceding` is as for Pass::with_cache, and only a model that looks at earlier ids needs it.
+  Tensor next_logits(const Tensor& inputs, KvCache& cache, const std::vector<int>& sequences = {0},
+                     const Tensor& preceding = {}) const;
 
   int vocab() const { return vocab_; }
   int context() const { return context_; }

@@ -44,7 +44,7 @@ Pass Pass::with_attention(AttentionFunction function) const {
   return pass;
 }
 
-Pass Pass::with_cache(KvCache& cache) const {
+Pass Pass::with_cache(KvCache& cache, const Tensor& preceding) const {
   Pass pass = *this;
   pass.positions = cache.positions();
   pass.attend = [&cache](int layer, const Var& qkv, int64_t kv_heads,
@@ -52,6 +52,10 @@ Pass Pass::with_cache(KvCache& cache) const {
     require(options.causal != Causal::none, "a KV cache serves causal attention only");
     const std::vector<Var> parts = unpack_heads(qkv.value(), kv_heads);
     return cache.attend(layer, parts[0].value(), parts[1].value(), parts[2].value(), options);
+  };
+  pass.history = [preceding](const Tensor& ids) {
+    require(preceding.defined(), "with a KV cache, this model needs the ids that precede its inputs");
+    return concat({preceding.to(ids.device()), ids}, 1).value();
   };
   return pass;
 }

@@ -31,6 +31,10 @@ struct Pass {
       std::function<Var(int layer, const Var& qkv, int64_t kv_heads, const AttentionOptions& options)>;
   static Var attend_plainly(int layer, const Var& qkv, int64_t kv_heads, const AttentionOptions& options);
 
+  // For a model that looks at the tokens themselves, and not only through attention. From the pass's ids [B,
+  // T], it gives [B, N], which end with those and have the earlier ids of each sequence before them.
+  using History = std::function<Tensor(const Tensor& ids)>;
+
   bool training = false;  // turns dropout on
   // If these two are unset, the model chooses: by default, fused attention and no recomputation.
   std::optional<Backend> attention{};
@@ -39,12 +43,14 @@ struct Pass {
   Attend attend = attend_plainly;
   std::function<void(int layer, const Var& x)> on_hidden{};  // run_blocks calls it with each block's output
   Tensor rotations{};                                        // RoPE's table, which a Positions layer sets
+  History history = [](const Tensor& ids) { return ids; };
 
   // Each of these returns a copy with a change.
   Pass with_defaults(Backend backend, Recompute mode) const;
   Pass with_attention(AttentionFunction function) const;
-  // For tokens that were just added to the cache with extend().
-  Pass with_cache(KvCache& cache) const;
+  // For tokens that were just added to the cache with extend(). A model that uses `history` needs
+  // `preceding`: i32 [B, N], whose rows end with the ids that the cache's sequences had before.
+  Pass with_cache(KvCache& cache, const Tensor& preceding = {}) const;
   // Each `start` token of the ids [B, T] begins a sequence of its own, which attention does not cross, and
   // from which positions count unless the pass has some. The attention that was chosen before gets packed
   // rows, [B T, H, D].

@@ -25,6 +25,9 @@ StepInputs::StepInputs(const Model& model, const TrainOptions& options)
           return ring_attention(q, k, v, ring, given);
         });
     pass_.positions = ring.share_of(Tensor::range(options.context, model.device()).reshape({1, -1}));
+    pass_.history = [](const Tensor&) -> Tensor {
+      fail("a ring cannot train a model that looks at earlier ids, as speedrun does; leave --ring out");
+    };
   }
   const int64_t rings = group.size() / options.ring, own_ring = group.rank() / options.ring;
   require(options.batch >= rings, "a batch of ", options.batch, " cannot be shared by ", rings,

@@ -1,0 +1,152 @@
+// A transformer spends much of a short run on learning to look up the token before, and to copy what followed
+// a phrase earlier in the text. This model is handed both. docs/recipes.md describes the whole.
+#include "flashtape/models/speedrun.h"
+
+#include <cmath>
+
+#include "flashtape/core/kernel.h"
+#include "flashtape/models/gpt_config_table.h"
+#include "flashtape/ops/activation/activation.h"
+#include "flashtape/ops/arithmetic/arithmetic.h"
+#include "flashtape/ops/compare/compare.h"
+#include "flashtape/ops/dropout/dropout.h"
+#include "flashtape/ops/view/view.h"
+
+namespace ft {
+namespace {
+
+constexpr double kSoftcap = 15;
+constexpr int kGuesses = Lookback::kGuesses;
+
+int32_t bigram_rows(const GptConfig& config) { return std::max(8192, 4 * config.vocab); }
+
+}  // namespace
+
+Var Speedrun::hidden(const Tensor& given_ids, const Pass& given) const {
+  require(given_ids.rank() == 2 && given_ids.dim(1) <= context(),
+          "speedrun: expected ids [B, T] with T at most ", context(), ", got ", given_ids);
+  Pass pass = given.with_defaults(config_.attention, config_.recompute);
+  const Tensor ids = given_ids.to(device());
+  const Tensor places = pass.positions.defined() ? pass.positions : Tensor::range(ids.dim(1), device());
+  const Lookback past = look_back(pass.history(ids), places);
+
+  Var x = dropout(positions_(embed(ids, past), pass), pass.dropout(config_.dropout));
+  x = run_blocks(blocks_, x, pass, ids);
+  return point_at_guesses(final_norm_(x), past);
+}
+
+// A token's own row, a row for it together with the token before, and projections of what look_back has
+// found.
+Var Speedrun::embed(const Tensor& ids, const Lookback& past) const {
+  const Shape rows{ids.dim(0), ids.dim(1), -1};
+  const Var neighbours = concat({unsqueeze(past.previous, 2), past.guesses}, 2);
+  const Tensor lengths_in_unary = unsqueeze(past.lengths, 3) > Tensor::range(Lookback::kLongest, device());
+
+  Var x = tokens_(ids) + bigrams_(hash_pairs(past.previous, ids, bigram_rows(config_)));
+  x = neighbours_(reshape(tokens_(neighbours.value()), rows), x);
+  x = match_lengths_(lengths_in_unary.to(dtype()).reshape(rows), x);
+  return first_norm_(x);
+}
+
+Var Speedrun::BlockWithValues::operator()(Var x, const Pass& pass, const Var& ids) const {
+  if (!table || !gate) return block(x, pass);
+
+  const Var normed = pass.toward_qkv(block.attention_norm, x);
+  const Var values = (*table)(ids.value()), all_gates = (*gate)(normed);
+  Pass with_values = pass;
+  with_values.attend = [&](int layer, const Var& qkv, int64_t kv_heads, const AttentionOptions& options) {
+    const Var gates = 2 * sigmoid(slice(all_gates, -1, 0, kv_heads));
+    const Var sum = add_gated(reshape(qkv, {qkv.dim(0), qkv.dim(1), -1}), values, gates);
+    return pass.attend(layer, reshape(sum, qkv.shape()), kv_heads, options);
+  };
+  x = block.attention.add_to(x, normed, with_values);
+  return block.mlp.add_to(x, block.mlp_norm(x), pass);
+}
+
+// Adding a token's row of the head raises its logit, so the model can copy a token that it has rarely seen.
+Var Speedrun::point_at_guesses(const Var& x, const Lookback& past) const {
+  const Var gates = guess_gate_(x);
+  Var pointed = x;
+  for (int k = 0; k < kGuesses; ++k)
+    pointed = add_gated(pointed, head_(past.guesses.select(2, k)), slice(gates, -1, k, k + 1));
+  return pointed;
+}
+
+Var Speedrun::logits_of(const Var& hidden) const { return head_.logits(hidden, kSoftcap); }
+
+Var Speedrun::loss(const NamedTensors& batch, const Pass& pass) const {
+  return head_.loss(hidden(batch["inputs"], pass), batch["targets"], kSoftcap);
+}
+
+std::optional<KvCacheOptions> Speedrun::cache_layout() const {
+  return blocks_[0].block.attention.cache_layout(config_.layers, context());
+}
+
+std::string Speedrun::description() const { return "speedrun " + detail::config_to_text(config_); }
+
+namespace {
+
+GptConfig checked(const GptConfig& given) {
+  const GptConfig c = given.resolved();
+  require(
+      c.norm_kind() == NormKind::rms && c.position_kind() == PositionKind::rotary && c.qk_norm && !c.bias &&
+          c.qkv_bias != true && !c.tied,
+      "speedrun always has RMS norms, rotary positions, QK-norm, no biases and a head of its own; the modern "
+      "preset lets you change those");
+  return c;
+}
+
+NormOptions rms_options(const GptConfig& c) { return {.rms = true, .epsilon = c.norm_epsilon}; }
+
+// The two layers that write to the stream start at zero, so each block starts as the identity.
+BlockOptions identity_block(const GptConfig& c, int layer) {
+  const double deviation = 1 / std::sqrt(c.width);
+  return {.attention = {.width = c.width,
+                        .heads = c.heads,
+                        .kv_heads = c.kv_heads,
+                        .head_size = c.head_size,
+                        .window = c.window_of(layer),
+                        .qk_norm = rms_options(c),
+                        .dropout = c.dropout,
+                        .deviation = deviation,
+                        .out_deviation = 0},
+          .mlp = {c.width, c.hidden, c.activation_kind(), false, c.dropout, 0.4 * deviation, 0},
+          .norm = rms_options(c)};
+}
+
+// Gates have spare outputs, up to a width that multiplies fast.
+Linear make_gate(Parameters& parameters, const std::string& name, const GptConfig& c, int64_t outputs) {
+  return {parameters, name, c.width, detail::round_up(outputs, 8), /*with_bias=*/false, /*deviation=*/0};
+}
+
+}  // namespace
+
+Speedrun::BlockWithValues::BlockWithValues(Parameters& parameters, const GptConfig& c, int layer)
+    : block(parameters, layer, identity_block(c, layer)) {
+  if ((c.layers - 1 - layer) % 2 != 0) return;
+  table.emplace(parameters, block.name + ".value_table", c.vocab, c.kv_heads * c.head_size,
+                /*deviation=*/0.05);
+  gate = make_gate(parameters, block.name + ".value_gate", c, c.kv_heads);
+}
+
+Speedrun::Speedrun(const GptConfig& config, Device device, DType dtype)
+    : LanguageModel(config.vocab, config.context, device, dtype),
+      config_(checked(config)),
+      tokens_(parameters(), "tokens", vocab(), config_.width, /*deviation=*/0.8),
+      bigrams_(parameters(), "bigram_table", bigram_rows(config_), config_.width, /*deviation=*/0),
+      neighbours_(parameters(), "neighbours", int64_t{1 + kGuesses} * config_.width, config_.width,
+                  /*with_bias=*/false,
+                  /*deviation=*/0.25 / std::sqrt(config_.width)),
+      match_lengths_(parameters(), "match_lengths", int64_t{kGuesses} * Lookback::kLongest, config_.width,
+                     /*with_bias=*/false,
+                     /*deviation=*/0.15),
+      first_norm_(parameters(), "first_norm", config_.width, rms_options(config_)),
+      positions_(parameters(), "positions",
+                 {.kind = PositionKind::rotary, .head_size = config_.head_size, .theta = config_.rope_theta}),
+      final_norm_(parameters(), "final_norm", config_.width, rms_options(config_)),
+      guess_gate_(make_gate(parameters(), "guess_gate", config_, kGuesses)),
+      head_(parameters(), "head", vocab(), config_.width, /*deviation=*/0.001) {
+  for (int layer = 0; layer < config_.layers; ++layer) blocks_.emplace_back(parameters(), config_, layer);
+}
+
+}  // namespace ft

@@ -1,0 +1,51 @@
+// The model of `--preset speedrun`: a decoder with the additions that reach a given loss soonest. It is made
+// of the public layers. No other program knows this architecture, so it cannot be exported.
+#pragma once
+
+#include "flashtape/models/gpt_config.h"
+#include "flashtape/models/model.h"
+#include "flashtape/ops/index/look_back.h"
+
+namespace ft {
+
+// It takes its sizes, activation, windows and dropout from a GPT's config. That must have Llama's form with
+// QK-norm, no biases and a head of its own. Copies share their parameters.
+class Speedrun : public LanguageModel {
+ public:
+  // Draws the weights from ft::random.
+  explicit Speedrun(const GptConfig& config, Device device = Device::cpu, DType dtype = DType::f32);
+
+  Var hidden(const Tensor& ids, const Pass& given) const override;
+  Var logits_of(const Var& hidden) const override;
+  Var loss(const NamedTensors& batch, const Pass& pass) const override;
+  std::optional<KvCacheOptions> cache_layout() const override;
+  std::string description() const override;
+
+  const GptConfig& config() const { return config_; }  // resolved
+
+ private:
+  // A Block that adds each token's row of a table to its values, through a gate for each head.
+  struct BlockWithValues {
+    BlockWithValues(Parameters& parameters, const GptConfig& config, int layer);
+    Var operator()(Var x, const Pass& pass, const Var& ids) const;
+
+    Block block;
+    std::optional<Embedding> table;  // only every other block has these two
+    std::optional<Linear> gate;
+  };
+
+  Var embed(const Tensor& ids, const Lookback& past) const;
+  Var point_at_guesses(const Var& x, const Lookback& past) const;
+
+  GptConfig config_;
+  Embedding tokens_, bigrams_;
+  Linear neighbours_, match_lengths_;
+  Norm first_norm_;
+  Positions positions_;
+  std::vector<BlockWithValues> blocks_;
+  Norm final_norm_;
+  Linear guess_gate_;
+  Embedding head_;
+};
+
+}  // namespace ft
