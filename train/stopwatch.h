@@ -6,6 +6,11 @@ namespace ft::detail {
 
 class Stopwatch {
  public:
+  using Clock = std::chrono::steady_clock;
+
+  Stopwatch() = default;
+  explicit Stopwatch(Clock::time_point start) : start_(start) {}
+
   double seconds() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }
   // From another's start to this one's.
   double seconds_after(const Stopwatch& other) const {
@@ -13,7 +18,6 @@ class Stopwatch {
   }
 
  private:
-  using Clock = std::chrono::steady_clock;
   Clock::time_point start_ = Clock::now();
 };
 

@@ -14,6 +14,7 @@ struct Arguments {
   const Task* task = nullptr;  // of a program with its own model
   Settings settings;
   bool json = false;
+  std::chrono::steady_clock::time_point started = std::chrono::steady_clock::now();  // before the device is
 
   // train
   std::string config;

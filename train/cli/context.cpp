@@ -27,7 +27,11 @@ StepSetup Context::step_setup(std::string_view default_preset) const {
     setup.training = settings.over_recipe(setup.training);
     return setup;
   }
-  return {settings.model(default_preset), settings.recipe(default_preset), device, dtype};
+  return {.model = settings.model(default_preset),
+          .training = settings.recipe(default_preset),
+          .device = device,
+          .dtype = dtype,
+          .preset = settings.chosen_preset(default_preset)};
 }
 
 Corpus Context::corpus() const {

@@ -97,10 +97,12 @@ std::string format_seconds(double seconds) {
   return whole >= 60 ? fmt::format("{}m {:02}s", whole / 60, whole % 60) : fmt::format("{}s", whole);
 }
 
-std::string describe(const Gpt& model) {
-  const GptConfig& c = model.config();
-  return fmt::format("{} form, {} layers, {} heads, width {}, context {}: {:.2f}M parameters in {}",
-                     c.form == Form::gpt2 ? "GPT-2" : "Llama", c.layers, c.heads, c.width, c.context,
+std::string describe(const SavedLanguageModel& saved) {
+  const GptConfig& c = saved.config();
+  const LanguageModel& model = *saved.model;
+  const char* form = c.form == Form::gpt2 ? "GPT-2 form" : c.qk_norm ? "Qwen3 form" : "Llama form";
+  return fmt::format("{}, {} layers, {} heads, width {}, context {}: {:.2f}M parameters in {}",
+                     saved.is_gpt() ? form : "speedrun", c.layers, c.heads, c.width, c.context,
                      static_cast<double>(model.parameters().element_count()) / 1e6,
                      name_of(model.parameters().dtype()));
 }

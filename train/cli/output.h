@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "flashtape/core/files/json.h"
+#include "flashtape/train/run/saved_model.h"
 #include "flashtape/train/stopwatch.h"
 #include "flashtape/train/trainer.h"
 
@@ -38,6 +39,6 @@ void show_progress(const TrainReport& report, int steps, const std::string& labe
 void clear_progress();
 
 std::string format_seconds(double seconds);
-std::string describe(const Gpt& model);
+std::string describe(const SavedLanguageModel& saved);
 
 }  // namespace ft::cli

@@ -18,7 +18,7 @@ using detail::Setting;
 using Command = int (*)(const Context&);
 
 const std::string kModel =
-    "preset form layers heads kv_heads width hidden vocab bias tied norm positions activation qkv_bias "
+    "preset depth form layers heads kv_heads width hidden vocab bias tied norm positions activation qkv_bias "
     "qk_norm windows "
     "dropout batch accumulate optimizer";
 

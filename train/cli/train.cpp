@@ -33,9 +33,11 @@ void note_unused_settings(const Context& context, const Run& run, int ranks) {
     return flags.*field || (given.*field).value_or(by_default) != by_default;
   };
   if (context.args.task == nullptr) {
-    const bool has_rope = run.saved().model.config().position_kind() == PositionKind::rotary;
+    const bool has_rope = run.language_model().config().position_kind() == PositionKind::rotary;
     note_no_effect(chosen(&Settings::rope_theta, GptConfig().rope_theta) && !has_rope, "--rope-theta",
                    "without RoPE, which --form llama and --positions rotary have");
+    note_no_effect(given.depth && !run.settings().chosen_preset().is_scaled(), "--depth",
+                   "without --preset modern or speedrun");
   }
   note_no_effect(
       chosen(&Settings::muon_scale, OptimizerOptions().muon_scale) && run.settings().optimizer != "muon",
@@ -63,14 +65,24 @@ void introduce(const Task& task, const Run& run, int ranks) {
 }
 
 void introduce(const Run& run, int ranks) {
-  const Gpt& model = run.saved().model;
+  const SavedLanguageModel& model = run.language_model();
   const Settings& s = run.settings();
+  const int rows = s.batch.value_or(0) * s.accumulate.value_or(0);
+  const double passes =
+      1.0 * s.steps.value_or(0) * rows * s.context.value_or(0) / static_cast<double>(run.training().size());
   print_note(fmt::format(
       "Model: {}, {} attention\nData: {} tokens to train on, {} held out, vocabulary {}\n"
-      "Steps: {} to {}, each {} x {} tokens\nDevice: {}",
+      "Steps: {} to {}, each {} x {} tokens: {:.2f} passes over the data{}\nDevice: {}",
       describe(model), name_of(model.config().attention), run.training().size(), run.held_out().size(),
-      model.config().vocab, run.steps_done(), s.steps.value_or(0),
-      s.batch.value_or(0) * s.accumulate.value_or(0), s.context.value_or(0), describe_devices(run, ranks)));
+      model.config().vocab, run.steps_done(), s.steps.value_or(0), rows, s.context.value_or(0), passes,
+      s.dropout > 0 ? fmt::format(", with dropout {}", *s.dropout) : "", describe_devices(run, ranks)));
+}
+
+std::string describe_val_loss(const TrainReport& report) {
+  if (!report.val_loss) return "";
+  const std::optional<double>& bits = report.val_bits_per_byte;
+  return fmt::format(", val loss {:.4f}{}", *report.val_loss,
+                     bits ? fmt::format(" ({:.3f} bits per byte)", *bits) : "");
 }
 
 void print_summary(const RunSummary& summary, double seconds, const std::string& out, bool json) {
@@ -91,18 +103,19 @@ void print_summary(const RunSummary& summary, double seconds, const std::string&
   print_line(fmt::format(
       "{} at step {} after {}: train loss {:.4f}{}, {:.0f} tokens/s, peak {}; saved in {}{}",
       summary.finished ? "Finished" : "Stopped", last.step, format_seconds(seconds), last.train_loss,
-      last.val_loss ? fmt::format(", val loss {:.4f}", *last.val_loss) : "", last.tokens_per_s,
-      memory::format_bytes(last.peak_bytes), out, summary.finished ? "" : ", where --resume goes on"));
+      describe_val_loss(last), last.tokens_per_s, memory::format_bytes(last.peak_bytes), out,
+      summary.finished ? "" : ", where --resume goes on"));
 }
 
 }  // namespace
 
 int train(const Context& context) {
   const Arguments& args = context.args;
-  const detail::Stopwatch watch;
+  const detail::Stopwatch watch(args.started);
   const Group group = Group::world();
   const bool leads = group.rank() == 0;
-  int steps = 0, last_traced = 0;
+  int last_traced = 0;
+  Device device = context.device;
   std::optional<OpLog> log;
   const auto end_trace = [&] {
     if (log) write_trace(args.trace, log->finish());
@@ -118,7 +131,8 @@ int train(const Context& context) {
               print_line(fmt::format("step {:>6}  train loss {:.4f}  val loss {:.4f}", report.step,
                                      report.train_loss, *report.val_loss));
             }
-            show_progress(report, steps);
+            show_progress(report, report.steps);
+            if (report.step == 0 && log) log.emplace(device);  // The trace is of steps alone.
           },
       .on_evaluation =
           [](const Evaluation& so_far) {
@@ -129,19 +143,20 @@ int train(const Context& context) {
             if (step >= last_traced) end_trace();
             return step >= args.stop_at.value_or(INT32_MAX);
           },
-      .interrupted = [] { return stop_signal != 0 || output_error() != 0; }};
+      .interrupted = [] { return stop_signal != 0 || output_error() != 0; },
+      .started = args.started};
   outlive_output();
   const Start start = args.resume ? Start::resume : args.overwrite ? Start::overwrite : Start::fresh;
   Run run = args.task != nullptr ? Run(*args.task, context.settings, start, hooks, group)
                                  : Run(context.settings, start, hooks, group);
   run.settings().apply();  // A resumed run has stored settings, and what we print should follow them.
-  steps = run.settings().steps.value_or(0);
   if (leads) {
     check_trace(context, run);
     note_unused_settings(context, run, group.size());
     args.task != nullptr ? introduce(*args.task, run, group.size()) : introduce(run, group.size());
   }
-  if (leads && run.steps_done() == steps) print_note("The run has finished; a larger --steps trains on");
+  if (leads && run.steps_done() == run.settings().steps)
+    print_note("The run has finished; a larger --steps trains on");
 
   std::signal(SIGINT, ask_to_stop);
   std::signal(SIGTERM, ask_to_stop);
@@ -149,7 +164,7 @@ int train(const Context& context) {
   std::optional<NanCheck> nan_check;
   if (args.find_nan) nan_check.emplace();
   last_traced = run.steps_done() + 3;
-  if (leads && !args.trace.empty()) log.emplace(run.model().device());
+  if (leads && !args.trace.empty()) log.emplace(device = run.model().device());
   const RunSummary summary = run.train();
   end_trace();
   const std::string out = context.settings.out.value_or("");

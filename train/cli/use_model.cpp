@@ -10,10 +10,10 @@
 namespace ft::cli {
 namespace {
 
-SavedModel load(const Context& context, Device device, DType dtype) {
+SavedLanguageModel load(const Context& context, Device device, DType dtype) {
   const std::optional<std::string>& name = context.settings.tokenizer;
-  SavedModel saved =
-      load_model(context.args.model, {device, dtype, context.backend(), 0, Recompute::none, !name});
+  SavedLanguageModel saved =
+      load_language_model(context.args.model, {device, dtype, context.backend(), 0, Recompute::none, !name});
   if (!name) return saved;
   saved.tokenizer = name == "byte" ? Tokenizer::bytes() : load_tokenizer(*name);
   print_note(detail::describe_other_tokenizer(context.args.model, *saved.tokenizer));
@@ -35,7 +35,7 @@ std::vector<int32_t> encode_prompt(const Tokenizer& tokenizer, const std::string
 
 int sample(const Context& context) {
   const Arguments& args = context.args;
-  const SavedModel saved = load(context, context.device, context.dtype);
+  const SavedLanguageModel saved = load(context, context.device, context.dtype);
   if (!saved.tokenizer) fail("the model in ", args.model, " has no tokenizer; name one with --tokenizer");
   const Tokenizer& tokenizer = *saved.tokenizer;
   std::vector<std::vector<int32_t>> prompts;
@@ -54,11 +54,11 @@ int sample(const Context& context) {
     StreamDecoder decoder(tokenizer);
     options.on_token = [&](int, int32_t id) { print_text(decoder.add(id)); };
     print_text(args.prompts[0]);
-    generate(saved.model, prompts[0], options);
+    generate(*saved.model, prompts[0], options);
     print_text(decoder.finish() + "\n");
     return 0;
   }
-  for (int index = 0; const std::vector<int32_t>& ids : generate_batch(saved.model, prompts, options)) {
+  for (int index = 0; const std::vector<int32_t>& ids : generate_batch(*saved.model, prompts, options)) {
     const std::string text = tokenizer.decode(ids);
     args.json
         ? print_json({{"text", text}, {"ids", ids}})
@@ -69,8 +69,8 @@ int sample(const Context& context) {
 }
 
 int eval(const Context& context) {
-  const SavedModel saved = load(context, context.device, context.dtype);
-  const GptConfig& config = saved.model.config();
+  const SavedLanguageModel saved = load(context, context.device, context.dtype);
+  const GptConfig& config = saved.config();
   int64_t dropped = 0;
   const Dataset data = context.corpus().dataset(saved.tokenizer, config.vocab, &dropped);
   print_note(detail::describe_dropped(dropped));
@@ -86,16 +86,22 @@ int eval(const Context& context) {
   const int window = context.settings.context.value_or(config.context);
   const int batch = context.settings.batch.value_or(std::max(1, 4096 / window));
   const Evaluation result =
-      evaluate(saved.model, data,
+      evaluate(*saved.model, data,
                {.batch = batch,
                 .context = window,
                 .on_progress = on_progress,
-                .document_start = detail::document_start(context.settings, saved.tokenizer)});
+                .document_start = detail::document_start(context.settings, saved.tokenizer),
+                .token_bytes = saved.tokenizer ? saved.tokenizer->byte_counts() : std::vector<int>()});
   if (context.args.json) {
-    print_json({{"loss", result.loss}, {"tokens", result.tokens}});
+    print_json({{"loss", result.loss},
+                {"tokens", result.tokens},
+                {"perplexity", std::exp(result.loss)},
+                {"bits_per_byte", or_null(result.bits_per_byte)}});
   } else {
-    print_line(fmt::format("loss {:.4f} (perplexity {:.2f}) over {} tokens", result.loss,
-                           std::exp(result.loss), result.tokens));
+    const std::string bits =
+        result.bits_per_byte ? fmt::format("; {:.4f} bits per byte", *result.bits_per_byte) : "";
+    print_line(fmt::format("loss {:.4f} (perplexity {:.2f}) over {} tokens{}", result.loss,
+                           std::exp(result.loss), result.tokens, bits));
   }
   return 0;
 }
@@ -110,7 +116,10 @@ int export_folder(const Context& context) {
   }
   outlive_output();
   require(context.settings.dtype.value_or("f32") == "f32", "export writes the master weights, in f32 only");
-  const SavedModel saved = load(context, Device::cpu, DType::f32);
+  const SavedModel saved = detail::as_gpt(
+      load(context, Device::cpu, DType::f32),
+      "a speedrun model cannot be exported: transformers has no architecture with its value tables and its "
+      "guesses from the text so far. Train with --preset modern for a model in Qwen3's form");
   export_model(out, saved);
   const std::string form(name_of(saved.model.config().form));
   if (context.args.json) {

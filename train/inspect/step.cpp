@@ -84,7 +84,7 @@ int StepSetup::context() const {
 std::shared_ptr<Model> StepSetup::make_model() const {
   if (task) return task->make_model({device, dtype, context()}, training.seed);
   random::seed(training.seed);
-  return std::make_shared<Gpt>(model, device, dtype);
+  return preset.make_model(model, device, dtype);
 }
 
 StepMeasurement measure_step(const StepSetup& setup) {

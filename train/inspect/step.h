@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "flashtape/train/inspect/op_log.h"
+#include "flashtape/train/preset.h"
 #include "flashtape/train/task.h"
 
 namespace ft {
@@ -19,6 +20,7 @@ struct StepSetup {
   int repeats = 1;                // with 0, the first step is the only one
   bool keep_gradients = false;
   std::optional<Task> task{};  // instead of the GPT and its tokens
+  Preset preset{};             // which makes the model from its config
 
   // With the task's recipe, which must have a context.
   static StepSetup of(const Task& task, Device device = Device::cpu, DType dtype = DType::f32);

@@ -43,4 +43,12 @@ Schedule wsd(double decay_share) {
   };
 }
 
+Schedule named(std::string_view name) {
+  if (name == "constant") return constant;
+  if (name == "linear") return linear;
+  if (name == "cosine") return cosine;
+  require(name == "wsd", "unknown schedule '", name, "': expected cosine, linear, constant or wsd");
+  return wsd();
+}
+
 }  // namespace ft::schedule

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <string_view>
 
 namespace ft {
 
@@ -22,6 +23,8 @@ double cosine(int step, const ScheduleOptions& options);
 // Warm-up, stable, decay: it stays at the peak, and falls in a line over this share of the steps after the
 // warm-up.
 Schedule wsd(double decay_share = 0.2);
+// One of those four.
+Schedule named(std::string_view name);
 
 }  // namespace schedule
 }  // namespace ft

@@ -1,6 +1,7 @@
 #include "flashtape/train/run/metrics.h"
 
 #include <chrono>
+#include <cmath>
 #include <cstring>
 #include <fstream>
 
@@ -45,10 +46,35 @@ JsonFields fields_of(const TrainReport& r) {
           {"learning_rate", r.learning_rate},
           {"gradient_norm", r.gradient_norm},
           {"tokens_per_s", r.tokens_per_s},
-          {"peak_bytes", r.peak_bytes}};
+          {"peak_bytes", r.peak_bytes},
+          {"perplexity", r.val_loss ? Json(std::exp(*r.val_loss)) : Json()},
+          {"bits_per_byte", or_null(r.val_bits_per_byte)}};
 }
 
-Metrics::Metrics(Path folder, int last_step) : folder_(std::move(folder)) {
+// The first release wrote only the time of day, so its rows count from the first of them.
+std::vector<Json> read_metrics(const Path& folder) {
+  std::ifstream file(folder / kMetricsFile);
+  std::vector<Json> rows;
+  for (std::string line; std::getline(file, line);) {
+    try {
+      report_of(line);  // checks the row
+      rows.push_back(explaining(kMetricsFile, [&] {
+        Json row = parse_json(line);
+        const double time = get_or(row, "time", 0.0);
+        row["seconds"] = get_or(row, "seconds", rows.empty() ? 0 : time - get_or(rows[0], "time", 0.0));
+        return row;
+      }));
+    } catch (const Error&) {  // a crash may have cut the row short
+    }
+  }
+  return rows;
+}
+
+Metrics::Metrics(Path folder, int last_step, const Stopwatch& clock)
+    : folder_(std::move(folder)), clock_(clock) {
+  for (const Json& row : last_step > 0 ? read_metrics(folder_) : std::vector<Json>()) {
+    if (row["step"] <= last_step) earlier_seconds_ = row["seconds"];
+  }
   std::ifstream earlier(folder_ / kMetricsFile);
   for (std::string line; last_step > 0 && std::getline(earlier, line);) {
     try {
@@ -60,7 +86,7 @@ Metrics::Metrics(Path folder, int last_step) : folder_(std::move(folder)) {
 
 void Metrics::add(const TrainReport& report) {
   JsonFields fields = fields_of(report);
-  fields.push_back({"time", unix_time()});
+  fields.insert(fields.end(), {{"time", unix_time()}, {"seconds", earlier_seconds_ + clock_.seconds()}});
   const std::string row = to_text(fields);
   if (events_file_.empty()) return rows_.push_back(row);
   append(folder_ / kMetricsFile, row + "\n");

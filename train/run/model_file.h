@@ -7,10 +7,13 @@
 
 namespace ft::detail {
 
-Safetensors contents_of(const SavedModel& saved);
+Safetensors contents_of(const SavedLanguageModel& saved);
 Safetensors contents_of(const Model& model);  // for a model that only its program can make
 // These two are the reverse. Their errors do not name the file.
-SavedModel restore(const SafetensorsFile& file, const LoadOptions& options);
+SavedLanguageModel restore(const SafetensorsFile& file, const LoadOptions& options);
 void restore_into(const Model& model, const SafetensorsFile& file);
+
+// Throws `otherwise` if the model is not a Gpt.
+SavedModel as_gpt(const SavedLanguageModel& saved, std::string_view otherwise);
 
 }  // namespace ft::detail

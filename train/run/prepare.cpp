@@ -1,10 +1,13 @@
 #include "flashtape/train/run/prepare.h"
 
+#include <bit>
+#include <cmath>
 #include <set>
 
 #include "flashtape/core/files/files.h"
 #include "flashtape/models/formats/config_json.h"
 #include "flashtape/train/data/data_files.h"
+#include "flashtape/train/run/run_length.h"
 #include "flashtape/train/run/settings_table.h"
 
 namespace ft::detail {
@@ -81,9 +84,9 @@ class Source {
   }
 
   // For data that comes with no --tokenizer.
-  std::optional<std::string> default_tokenizer() const {
+  std::optional<std::string> default_tokenizer(const char* for_text) const {
     const std::string beside = tokenizer_path_of(corpus_.files()[0]);
-    return !corpus_.is_tokens()              ? "char"
+    return !corpus_.is_tokens()              ? for_text
            : std::filesystem::exists(beside) ? std::optional(beside)
                                              : std::nullopt;
   }
@@ -103,6 +106,71 @@ class Source {
   const Note& note_;
   std::optional<std::string> text_;
 };
+
+bool is_learned(const std::optional<std::string>& tokenizer) {
+  return tokenizer == "char" || tokenizer == "bpe";
+}
+
+// A larger vocabulary shortens the text, but each of its tokens is then seen less often, and the head costs
+// more.
+int vocab_that_suits(size_t text_bytes) {
+  const auto size = static_cast<uint32_t>(std::min(2 * std::sqrt(static_cast<double>(text_bytes)), 16384.0));
+  return std::max(512, static_cast<int>(std::bit_floor(size)));
+}
+
+// For a run that is not resumed. `start` is the model of `init`, if there is one.
+std::optional<Tokenizer> choose_tokenizer(Settings& settings, const std::optional<SavedLanguageModel>& start,
+                                          Source& data, std::optional<Source>& val_data, const Note& note) {
+  const bool is_scaled = settings.chosen_preset().is_scaled();
+  if (!start && !settings.tokenizer) settings.tokenizer = data.default_tokenizer(is_scaled ? "bpe" : "char");
+  if (start && start->tokenizer && is_learned(settings.tokenizer)) {
+    note("The model keeps its own tokenizer");  // A new one would give the ids other meanings.
+    return start->tokenizer;
+  }
+  if (!settings.tokenizer) return start ? start->tokenizer : std::nullopt;
+  if (!start && is_scaled && settings.tokenizer == "bpe" && !settings.vocab) {
+    const std::string& text = data.text(true);
+    return Tokenizer::bpe(text, vocab_that_suits(text.size()));
+  }
+  // A vocabulary of characters must cover the held-out text; merges must not be learned from it.
+  const auto text = [&](bool end_of_text) {
+    const std::string held_out = val_data && settings.tokenizer == "char" ? val_data->text(end_of_text) : "";
+    return data.text(end_of_text) + held_out;
+  };
+  Tokenizer tokenizer = make_tokenizer(*settings.tokenizer, start ? start->config().vocab : settings.vocab,
+                                       settings.pack == true, text);
+  if (settings.init) note(describe_other_tokenizer(*settings.init, tokenizer));
+  if (!start && settings.tokenizer == "bpe" && tokenizer.size() < settings.vocab.value_or(4096)) {
+    note(join("The text has pairs for only ", tokenizer.size(), " tokens"));
+    settings.vocab.reset();
+  }
+  return tokenizer;
+}
+
+// This also refuses settings that no model has, before the data is encoded.
+int choose_vocab(Settings& settings, const std::optional<SavedLanguageModel>& start,
+                 const std::optional<Tokenizer>& tokenizer, const Note& note) {
+  if (start && settings.tokenizer == "bpe" && settings.vocab > start->config().vocab) {
+    note(join("The model's vocabulary stays at ", start->config().vocab));  // a BPE may have fallen short
+    settings.vocab.reset();
+  }
+  if (start) require_same_shape(settings, start->config());
+  int vocab = (start ? start->config() : settings.model()).vocab;
+  if (!tokenizer) return vocab;
+  if (!start) vocab = settings.vocab.value_or(tokenizer->size());
+  require(tokenizer->size() <= vocab, "the tokenizer has ", tokenizer->size(), " tokens, but the model only ",
+          vocab);
+  return vocab;
+}
+
+// A scaled preset's rates suit weights of the sizes that it draws, and would ruin most other models.
+void require_form_of_preset(const Settings& settings, const SavedLanguageModel& start) {
+  const Preset preset = settings.chosen_preset();
+  if (!preset.is_scaled()) return;
+  require(start.is_gpt() == (preset.name() == "modern") && start.config().qk_norm && !start.config().tied,
+          "the recipe of --preset ", preset.name(),
+          " suits only a model that it made; leave --preset out to fine-tune this one");
+}
 
 }  // namespace
 
@@ -164,8 +232,8 @@ std::string describe_dropped(int64_t bytes) {
                     : join("Dropped ", bytes, " bytes of the text, for which the tokenizer has no token");
 }
 
-Prepared prepare_text(Settings& settings, const LoadOptions& load, std::optional<SavedModel> resumed,
-                      DataRules rules, const Note& note) {
+Prepared prepare_text(Settings& settings, const LoadOptions& load, std::optional<SavedLanguageModel> resumed,
+                      DataRules rules, TimeBudget* budget, const Note& note) {
   Source data(open_corpus(settings.data.value_or(std::vector<std::string>()), settings, note, rules), note);
   std::vector<Path> data_files = data.files();
   std::optional<Source> val_data;
@@ -179,66 +247,52 @@ Prepared prepare_text(Settings& settings, const LoadOptions& load, std::optional
     if (is_token_file(file)) data_files.push_back(tokenizer_path_of(file));
   }
 
-  const bool resuming = resumed.has_value();
-  const bool learned = settings.tokenizer == "char" || settings.tokenizer == "bpe";
-  std::optional<SavedModel> start = std::move(resumed);
+  const bool resuming = resumed.has_value(), is_scaled = settings.chosen_preset().is_scaled();
+  std::optional<SavedLanguageModel> start = std::move(resumed);
   if (!start && settings.init) {
     LoadOptions options = load;
-    options.with_tokenizer = !settings.tokenizer || learned;
-    start = load_model(*settings.init, options);
+    options.with_tokenizer = !settings.tokenizer || is_learned(settings.tokenizer);
+    start = load_language_model(*settings.init, options);
+    require_form_of_preset(settings, *start);
   }
-  std::optional<Tokenizer> tokenizer = start ? start->tokenizer : std::nullopt;
-  if (!start && !settings.tokenizer) settings.tokenizer = data.default_tokenizer();
-  if (tokenizer && learned) {  // a new one would give the ids other meanings
-    if (!resuming) note("The model keeps its own tokenizer");
-  } else if (settings.tokenizer && !resuming) {
-    // A vocabulary of characters must cover the held-out text; merges must not be learned from it.
-    const auto text = [&](bool end_of_text) {
-      const std::string held_out =
-          val_data && settings.tokenizer == "char" ? val_data->text(end_of_text) : "";
-      return data.text(end_of_text) + held_out;
-    };
-    tokenizer = make_tokenizer(*settings.tokenizer, start ? start->model.config().vocab : settings.vocab,
-                               settings.pack == true, text);
-    if (settings.init) note(describe_other_tokenizer(*settings.init, *tokenizer));
-  }
+  const std::optional<Tokenizer> tokenizer =
+      resuming ? start->tokenizer : choose_tokenizer(settings, start, data, val_data, note);
+  const int vocab = choose_vocab(settings, start, tokenizer, note);
+  const std::optional<int32_t> start_of_document = document_start(settings, tokenizer);
+  const Dataset all = data.dataset(tokenizer, vocab);
 
-  if (start && settings.tokenizer == "bpe" && settings.vocab > start->model.config().vocab) {
-    note(join("The model's vocabulary stays at ",
-              start->model.config().vocab));  // a BPE may have fallen short
-    settings.vocab.reset();
-  }
-  if (start) require_same_shape(settings, start->model.config());
-  GptConfig config = start ? start->model.config() : settings.model();
-  if (tokenizer && !start) config.vocab = settings.vocab.value_or(tokenizer->size());
-  if (tokenizer) {
-    require(tokenizer->size() <= config.vocab, "the tokenizer has ", tokenizer->size(),
-            " tokens, but the model only ", config.vocab);
-    if (!start && settings.tokenizer == "bpe" && tokenizer->size() < settings.vocab.value_or(4096))
-      note(join("The text has pairs for only ", config.vocab = tokenizer->size(), " tokens")),
-          settings.vocab.reset();
-  }
-
-  TrainOptions options = settings.recipe();
-  options.document_start = document_start(settings, tokenizer);
-  options.context =
-      settings.context.value_or(start ? std::min(config.context, kFineTuningContext) : config.context);
-  const Dataset all = data.dataset(tokenizer, config.vocab);
+  if (!start && is_scaled) fit_preset_to_text(settings, vocab, all.size(), budget);
+  if (start && is_scaled && !settings.depth)
+    settings.depth = std::min(start->config().layers, Preset::kLargestDepth);
+  if (!resuming && (is_scaled || settings.epochs)) settings.shuffle = settings.shuffle.value_or(true);
+  GptConfig config = start ? start->config() : settings.model();
+  config.vocab = vocab;
+  const int context = settings.context.value_or(
+      start && !is_scaled ? std::min(config.context, kFineTuningContext) : config.context);
+  TrainOptions options = settings.recipe_for(config);
+  options.document_start = start_of_document;
+  options.context = context;
+  if (tokenizer) options.token_bytes = tokenizer->byte_counts();
   const auto [training, held_out] =
-      val_data ? std::pair(all, val_data->dataset(tokenizer, config.vocab)) : hold_out(all, options.context);
-  if (options.warmup_steps > options.steps && !settings.warmup)
-    note(join("The run ends within its warm-up of ", options.warmup_steps, " steps; --warmup shortens that"));
+      val_data ? std::pair(all, val_data->dataset(tokenizer, vocab)) : hold_out(all, context);
+
   // What follows from other settings stays unset, so that the resolved config can be used with those changed.
   const Settings given = settings;
   settings.record(config, options);
   settings.hidden = given.hidden;
   settings.kv_heads = given.kv_heads;
   if (tokenizer) settings.vocab = given.vocab;
-  const Prepared::Text text{
-      {start ? start->model : Gpt(config, load.device, load.dtype), tokenizer}, training, held_out};
-  const Json fingerprint{training.fingerprint(), held_out.fingerprint()};
-  return {
-      std::make_shared<Gpt>(text.saved.model), training, held_out, options, fingerprint, text, data_files};
+  const std::shared_ptr<const LanguageModel> model =
+      start ? start->model : settings.chosen_preset().make_model(config, load.device, load.dtype);
+  Prepared::Text text{{model, tokenizer}, training, held_out};
+  if (text.saved.is_gpt()) text.gpt = as_gpt(text.saved, "");
+  return {.model = model,
+          .training = settings.shuffle == true ? BatchSource::shuffled(training) : training,
+          .held_out = held_out,
+          .options = options,
+          .fingerprint = {training.fingerprint(), held_out.fingerprint()},
+          .text = text,
+          .data_files = data_files};
 }
 
 }  // namespace ft::detail

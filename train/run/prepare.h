@@ -5,16 +5,18 @@
 #include "flashtape/train/data/corpus.h"
 #include "flashtape/train/run/model_file.h"
 #include "flashtape/train/run/run.h"
+#include "flashtape/train/run/time_budget.h"
 
 namespace ft::detail {
 
 using Note = std::function<void(const std::string&)>;
 
 struct Prepared {
-  // What a run of a GPT on text has besides.
+  // What a run on text has besides.
   struct Text {
-    SavedModel saved;
+    SavedLanguageModel saved;
     Dataset training, held_out;
+    std::optional<SavedModel> gpt{};  // the same model, if it is one
   };
 
   Safetensors model_contents() const { return text ? contents_of(text->saved) : contents_of(*model); }
@@ -34,9 +36,9 @@ struct Prepared {
 enum class DataRules : uint8_t { first_release = 1, current = 2 };
 
 // Both resolve the settings. The model is `resumed`, or the checkpoint's, if there is one; else that of
-// `init`; else new.
-Prepared prepare_text(Settings& settings, const LoadOptions& load, std::optional<SavedModel> resumed,
-                      DataRules rules, const Note& note);
+// `init`; else new. The budget is null unless the run has `minutes`.
+Prepared prepare_text(Settings& settings, const LoadOptions& load, std::optional<SavedLanguageModel> resumed,
+                      DataRules rules, TimeBudget* budget, const Note& note);
 Prepared prepare_task(const Task& task, Settings& settings, const std::optional<SafetensorsFile>& checkpoint,
                       const Note& note);
 

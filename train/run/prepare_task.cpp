@@ -7,7 +7,11 @@ namespace {
 std::string to_words(const AdamWRule& rule) {
   return join("AdamW ", rule.beta1, ' ', rule.beta2, ' ', rule.epsilon);
 }
-std::string to_words(const MuonRule& rule) { return join("Muon ", rule.momentum, ' ', rule.scale); }
+std::string to_words(const MuonRule& rule) {
+  return join("Muon ", rule.momentum, ' ', rule.scale, ' ', rule.iterations, ' ', rule.even_rows, ' ',
+              rule.momentum_warmup);
+}
+std::string to_words(const SparseRmsRule& rule) { return join("Sparse RMS ", rule.beta, ' ', rule.epsilon); }
 std::string to_words(const SgdRule& rule) { return join("SGD ", rule.momentum, ' ', rule.nesterov); }
 
 // Of the schedule's shape, which parameters are frozen, and the group of each of the others.

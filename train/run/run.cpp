@@ -2,6 +2,7 @@
 #include "flashtape/train/run/run.h"
 
 #include "flashtape/core/files/output.h"
+#include "flashtape/train/run/run_length.h"
 #include "flashtape/train/run/run_state.h"
 #include "flashtape/train/run/settings_table.h"
 
@@ -24,13 +25,18 @@ Settings with_absolute_paths(Settings settings) {
   return settings;
 }
 
-Settings resumed_settings(const Settings& given, const Settings& stored, const Note& note) {
+Settings resumed_settings(Settings given, const Settings& stored, const Note& note) {
+  if (std::exchange(given.minutes, std::nullopt))
+    note(join("A resumed run keeps its ", stored.steps.value_or(0),
+              " steps; --steps or --epochs changes them"));
   for_each_setting([&](const Setting& setting, auto field) {
     if (!(given.*field) || given.*field == stored.*field) return;
     const std::string name = setting.name, was = stored.*field ? to_text(Json(*(stored.*field))) : "unset";
     if (name == "preset" && !stored.preset && !stored.init && given.preset == "tiny") return;
+    if (name == "epochs") return;  // which is stored as steps
     // The model's sizes are held against the model itself.
-    const bool fixed = name == "init" || name == "tokenizer" || name == "preset" || name == "optimizer";
+    const bool fixed = name == "init" || name == "tokenizer" || name == "preset" || name == "optimizer" ||
+                       (name == "depth" && stored.depth);
     require(!fixed, "a run cannot change its ", name, ", which is ", was);
     if (setting.kind == Setting::recipe || name == "seed" || name == "dtype")
       note(join("From here on, ", name, " is ", to_text(Json(*(given.*field))), " instead of ", was));
@@ -60,7 +66,8 @@ void Run::State::claim(Start start) {
 
 Run::State::State(std::optional<Task> own_task, const Settings& given, Start start, RunHooks given_hooks,
                   const Group& ranks)
-    : task(std::move(own_task)),
+    : clock(given_hooks.started.value_or(Stopwatch::Clock::now())),
+      task(std::move(own_task)),
       group(ranks),
       folder(given.out.value_or("")),
       settings(with_absolute_paths(given)) {
@@ -68,19 +75,20 @@ Run::State::State(std::optional<Task> own_task, const Settings& given, Start sta
   hooks = leads() ? std::move(given_hooks)
                   : RunHooks{.should_stop = given_hooks.should_stop, .interrupted = given_hooks.interrupted};
   settings.out.reset();
+  require(int{given.steps.has_value()} + int{given.epochs.has_value()} + int{given.minutes.has_value()} <= 1,
+          "--steps, --epochs and --minutes each set the run's length; give only one of them");
   const std::optional<SafetensorsFile> checkpoint = start == Start::resume ? open_for_resume() : std::nullopt;
   if (present(folder.path())) claim(start);  // early, since reading the data may take long
 
   const ScopedSettings applied(settings);
   note(describe_device_choice(settings));
   settings.dtype = name_of(settings.compute().dtype);
-  settings.checkpoint_every = settings.checkpoint_every.value_or(kCheckpointEvery);
-  require_apart(folder.files(), parts.emplace(prepare(checkpoint)).data_files);
+  prepare_and_resolve_length(checkpoint);
   start_trainer(checkpoint);
 
   claim(start);
   if (start == Start::resume && leads()) find_best();
-  if (leads()) metrics.emplace(folder.path(), trainer->steps_done());
+  if (leads()) metrics.emplace(folder.path(), trainer->steps_done(), clock);
   // This also makes every rank finish reading the folder before rank 0 writes to it.
   earlier_run_remains = on_any_rank(start == Start::overwrite && leads() && folder.has_model());
   if (!earlier_run_remains) return;
@@ -106,15 +114,27 @@ Prepared Run::State::prepare(const std::optional<SafetensorsFile>& checkpoint) {
   const Settings::Compute compute = settings.compute();
   const LoadOptions load{compute.device, compute.dtype, parse_backend(settings.attention.value_or("fused")),
                          settings.dropout.value_or(0), parse_recompute(settings.recompute.value_or("none"))};
-  std::optional<SavedModel> resumed;
+  std::optional<SavedLanguageModel> resumed;
   if (checkpoint) resumed = explaining(cannot_resume(), [&] { return restore(*checkpoint, load); });
   if (!checkpoint) progress["data_rules"] = DataRules::current;
   const DataRules rules = progress.contains("data_rules") ? DataRules::current : DataRules::first_release;
-  return prepare_text(settings, load, std::move(resumed), rules, notes());
+  return prepare_text(settings, load, std::move(resumed), rules, budget ? &*budget : nullptr, notes());
+}
+
+void Run::State::prepare_and_resolve_length(const std::optional<SafetensorsFile>& checkpoint) {
+  const Settings asked = settings;
+  if (asked.minutes) budget.emplace(asked, clock, group);
+  settings.checkpoint_every = settings.checkpoint_every.value_or(kCheckpointEvery);
+  require_apart(folder.files(), parts.emplace(prepare(checkpoint)).data_files);
+  parts->options.optimizer.group = group;
+  try {
+    resolve_length(asked, settings, *parts, budget ? &*budget : nullptr, notes());
+  } catch (const OutOfMemory& error) {  // The budget times real steps.
+    throw OutOfMemory(with_advice(error));
+  }
 }
 
 void Run::State::start_trainer(const std::optional<SafetensorsFile>& checkpoint) {
-  parts->options.optimizer.group = group;
   const int step = explaining(cannot_resume(), [&] { return get_or(progress, "step", 0); });
   require(step <= parts->options.steps, "the run is already at step ", step, ", past --steps ",
           parts->options.steps);
@@ -174,9 +194,16 @@ Run::Run(const Task& task, const Settings& given, Start start, RunHooks hooks, c
     : state_(std::make_unique<State>(task, given, start, std::move(hooks), group)) {}
 
 Run::~Run() = default;
+
+const SavedModel& Run::saved() const {
+  const std::optional<SavedModel>& gpt = state_->text().gpt;
+  if (!gpt) fail("the run's model is a speedrun model, which is no Gpt; use language_model()");
+  return *gpt;
+}
+
 const Settings& Run::settings() const { return state_->settings; }
 const Model& Run::model() const { return *state_->parts->model; }
-const SavedModel& Run::saved() const { return state_->text().saved; }
+const SavedLanguageModel& Run::language_model() const { return state_->text().saved; }
 const Dataset& Run::training() const { return state_->text().training; }
 const Dataset& Run::held_out() const { return state_->text().held_out; }
 const std::vector<Path>& Run::data_files() const { return state_->parts->data_files; }

@@ -5,6 +5,7 @@
 //   resolved-config.json, metrics.jsonl, and a TensorBoard event file
 #pragma once
 
+#include <chrono>
 #include <memory>
 
 #include "flashtape/train/run/saved_model.h"
@@ -27,6 +28,8 @@ struct RunHooks {
   // The same for a stop that was not planned, as by Ctrl-C. Early in a run that is to overwrite another, such
   // a stop saves nothing, and the other run stays.
   std::function<bool()> interrupted{};
+  // When the run's `minutes` and its metrics' seconds begin. By default, that is when the Run is made.
+  std::optional<std::chrono::steady_clock::time_point> started{};
 };
 
 struct RunSummary {
@@ -56,8 +59,9 @@ class Run {
 
   const Settings& settings() const;  // resolved
   const Model& model() const;
-  // These three throw for the run of a Task.
+  // These four throw for the run of a Task, and the first also for a model that is no Gpt.
   const SavedModel& saved() const;
+  const SavedLanguageModel& language_model() const;
   const Dataset& training() const;
   const Dataset& held_out() const;
   const std::vector<std::filesystem::path>& data_files() const;  // of both, with their tokenizers

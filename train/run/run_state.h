@@ -22,6 +22,7 @@ struct Run::State {
   detail::Note notes() const {
     return [this](const std::string& text) { note(text); };
   }
+  std::string with_advice(const OutOfMemory& error) const;
   bool leads() const { return group.rank() == 0; }
   void note(const std::string& text) const {
     if (hooks.on_note && !text.empty()) hooks.on_note(text);
@@ -34,12 +35,15 @@ struct Run::State {
   void claim(Start start);
   std::optional<SafetensorsFile> open_for_resume();
   detail::Prepared prepare(const std::optional<SafetensorsFile>& checkpoint);
+  void prepare_and_resolve_length(const std::optional<SafetensorsFile>& checkpoint);
   void start_trainer(const std::optional<SafetensorsFile>& checkpoint);
   Settings stored_settings(const std::optional<SafetensorsFile>& checkpoint);
   void restore_state(const SafetensorsFile& checkpoint);
   void find_best();
 
+  void report_start();
   bool step();
+  void correct_steps(TrainReport& report);
   bool keeps_earlier_run(bool checkpoint_is_due) const;
   TrainReport report(bool stop_is_planned);
   void finish_evaluation();
@@ -48,6 +52,7 @@ struct Run::State {
   void record(TrainReport& report, bool checkpoint_is_due, bool is_last);
   Safetensors checkpoint_of(const TrainReport& report);
 
+  detail::Stopwatch clock;
   std::optional<Task> task;
   Group group;
   detail::RunFolder folder;
@@ -55,6 +60,8 @@ struct Run::State {
   RunHooks hooks;
   detail::Json progress = detail::Json::object();  // as the checkpoint has it
   std::optional<detail::Prepared> parts;
+  std::optional<detail::TimeBudget>
+      budget;  // of a run with `minutes`, until a checkpoint has stored its steps
   std::optional<Trainer> trainer;
   std::optional<detail::Metrics> metrics;  // on rank 0
   RunSummary summary;

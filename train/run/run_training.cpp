@@ -4,25 +4,55 @@
 #include "flashtape/core/files/output.h"
 #include "flashtape/train/inspect/step.h"
 #include "flashtape/train/optimizer/formulas.h"
+#include "flashtape/train/run/run_length.h"
 #include "flashtape/train/run/run_state.h"
 
 namespace ft {
 
 using namespace detail;
 
+std::string Run::State::with_advice(const OutOfMemory& error) const {
+  const Model& model = *parts->model;
+  if (group.size() > 1 || (task && parts->options.context == 0)) return error.what();
+  const StepSetup setup{.model = task ? GptConfig() : text().saved.config(),
+                        .training = parts->options,
+                        .device = model.device(),
+                        .dtype = model.dtype(),
+                        .task = task,
+                        .preset = Preset(task || text().gpt ? "tiny" : "speedrun")};
+  return join(error.what(), "\n", flags_that_fit(setup, memory::limit(model.device())));
+}
+
 bool Run::State::step() {
   try {
     return trainer->step();
   } catch (const OutOfMemory& error) {
-    const Model& model = *parts->model;
-    if (group.size() > 1 || (task && parts->options.context == 0)) throw;
-    const StepSetup setup{.model = task ? GptConfig() : text().saved.model.config(),
-                          .training = parts->options,
-                          .device = model.device(),
-                          .dtype = model.dtype(),
-                          .task = task};
-    throw OutOfMemory(join(error.what(), "\n", flags_that_fit(setup, memory::limit(model.device()))));
+    throw OutOfMemory(with_advice(error));
   }
+}
+
+// The losses of a loaded model before any step, against which the run's progress shows. Nothing is saved.
+void Run::State::report_start() {
+  const auto on_progress = [&](const Evaluation& so_far) {
+    if (hooks.on_evaluation) hooks.on_evaluation(so_far);
+    return !hooks.interrupted || !hooks.interrupted();
+  };
+  const Evaluation held_out = trainer->evaluate_on(parts->held_out, kInterimBatches, on_progress);
+  if (held_out.done < 1 || held_out.tokens == 0) return;
+  const TrainReport report{.train_loss = loss_on(parts->training, 1),
+                           .val_loss = held_out.loss,
+                           .peak_bytes = memory::usage(parts->model->device()).peak,
+                           .val_bits_per_byte = held_out.bits_per_byte,
+                           .steps = trainer->options().steps};
+  if (metrics) metrics->add(report);
+  if (hooks.on_report) hooks.on_report(report);
+}
+
+void Run::State::correct_steps(TrainReport& report) {
+  if (!budget || trainer->finished()) return;
+  report.steps = std::min(budget->corrected_steps(trainer->options(), report), most_steps(*parts));
+  trainer->set_steps(report.steps);
+  settings.steps = report.steps;
 }
 
 // On a stop. Whoever presses Ctrl-C soon after an overwrite began may well have named the wrong folder, and
@@ -57,6 +87,8 @@ void Run::State::finish_evaluation() {
   if (!last.val_loss || !on_any_rank(was_cut_short || (leads() && best_is_behind))) return;
   if (std::optional<TrainReport> row = metrics ? metrics->take_last(last.step) : std::nullopt) {
     row->val_loss = last.val_loss;
+    row->val_bits_per_byte = last.val_bits_per_byte;
+    row->steps = last.steps;
     last = *row;
   }
   record(last, true, trainer->finished());
@@ -121,6 +153,7 @@ void Run::State::record(TrainReport& report, bool checkpoint_is_due, bool is_las
   }
   std::optional<Safetensors> checkpoint;
   if (checkpoint_is_due || takes_over) checkpoint = checkpoint_of(report);  // every rank has a share in this
+  if (checkpoint) budget.reset();  // A resume from here must end where this run does.
   earlier_run_remains = earlier_run_remains && !takes_over;
   if (!metrics) return;
 
@@ -158,6 +191,7 @@ RunSummary Run::train() {
   if (!is_new) s.finish_evaluation();
   // With these settings, a run that dies before its first checkpoint can start again.
   if (is_new && !s.earlier_run_remains && s.leads()) s.folder.write_config(s.settings);
+  if (is_new && s.settings.init) s.report_start();
 
   bool stop = !is_new && s.on_any_rank(s.asked_to_stop());
   while (!trainer.finished() && !stop) {
@@ -169,6 +203,7 @@ RunSummary Run::train() {
     stop = stop || s.on_any_rank(s.asked_to_stop());
     s.summary.kept_earlier_run = stop && s.keeps_earlier_run(checkpoint_is_due);
     if (s.summary.kept_earlier_run) break;
+    s.correct_steps(report);
     const bool is_last = stop || trainer.finished();
     s.record(report, checkpoint_is_due || is_last, is_last);
     if (s.hooks.on_report && !is_last) s.hooks.on_report(report);

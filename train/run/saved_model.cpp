@@ -4,6 +4,7 @@
 #include "flashtape/core/files/output.h"
 #include "flashtape/models/formats/config_json.h"
 #include "flashtape/models/formats/weights.h"
+#include "flashtape/models/speedrun.h"
 #include "flashtape/train/run/model_file.h"
 #include "flashtape/train/run/run_folder.h"
 
@@ -17,7 +18,9 @@ constexpr const char* kFirstVersion = "1";
 constexpr const char* kVersion = "2";
 constexpr const char* kVersionKey = "flashtape.version";
 constexpr const char* kConfigKey = "flashtape.config";
-constexpr const char* kDescriptionKey = "flashtape.description";  // instead of a config, for a Task's model
+constexpr const char* kDescriptionKey = "flashtape.description";    // instead of a config, for a Task's model
+constexpr const char* kArchitectureKey = "flashtape.architecture";  // only where that is not a Gpt
+constexpr const char* kSpeedrun = "speedrun";
 constexpr const char* kTokenizerKey = "flashtape.tokenizer";
 
 void require_readable(const SafetensorsFile& file) {
@@ -28,10 +31,21 @@ void require_readable(const SafetensorsFile& file) {
           ", and this Flashtape reads versions up to ", kVersion);
 }
 
-void require_fit(const SavedModel& saved) {
-  if (!saved.tokenizer) return;
-  require(saved.tokenizer->size() <= saved.model.config().vocab, "the tokenizer has ",
-          saved.tokenizer->size(), " tokens, but the model only ", saved.model.config().vocab);
+void require_fit(const LanguageModel& model, const std::optional<Tokenizer>& tokenizer) {
+  if (!tokenizer) return;
+  require(tokenizer->size() <= model.vocab(), "the tokenizer has ", tokenizer->size(),
+          " tokens, but the model only ", model.vocab());
+}
+
+std::shared_ptr<LanguageModel> blank_model(const SafetensorsFile& file, const GptConfig& config,
+                                           const LoadOptions& options) {
+  if (!file.metadata().contains(kArchitectureKey))
+    return std::make_shared<Gpt>(Gpt::blank(config, options.device, options.dtype));
+  const std::string& architecture = file.metadata().at(kArchitectureKey);
+  require(architecture == kSpeedrun, "its architecture, ", excerpt(architecture),
+          ", is unknown to this Flashtape");
+  const random::ScopedState restore_on_exit;
+  return std::make_shared<Speedrun>(config, options.device, options.dtype);
 }
 
 bool has_tokenizer_files(const Path& folder) {
@@ -63,13 +77,25 @@ void write_tokenizer_files(const Path& folder, const Tokenizer& tokenizer, int c
 
 }  // namespace
 
-Safetensors detail::contents_of(const SavedModel& saved) {
-  require_fit(saved);
-  const GptConfig& config = saved.model.config();
-  saved.model.require_as_configured("save");
-  Safetensors file = saved.model.parameters().to_safetensors();
+const GptConfig& SavedLanguageModel::config() const {
+  if (const auto* gpt = dynamic_cast<const Gpt*>(model.get())) return gpt->config();
+  if (const auto* speedrun = dynamic_cast<const Speedrun*>(model.get())) return speedrun->config();
+  fail("only a Gpt or a Speedrun can be saved whole; for another model, use parameters().save");
+}
+
+SavedModel detail::as_gpt(const SavedLanguageModel& saved, std::string_view otherwise) {
+  require(saved.is_gpt(), otherwise);
+  return {dynamic_cast<const Gpt&>(*saved.model), saved.tokenizer};
+}
+
+Safetensors detail::contents_of(const SavedLanguageModel& saved) {
+  const GptConfig& config = saved.config();
+  require_fit(*saved.model, saved.tokenizer);
+  if (saved.is_gpt()) dynamic_cast<const Gpt&>(*saved.model).require_as_configured("save");
+  Safetensors file = saved.model->parameters().to_safetensors();
   file.metadata = {{kVersionKey, field_beyond_form(config).empty() ? kFirstVersion : kVersion},
                    {kConfigKey, config_to_text(config)}};
+  if (!saved.is_gpt()) file.metadata[kArchitectureKey] = kSpeedrun;
   if (saved.tokenizer) file.metadata[kTokenizerKey] = saved.tokenizer->json();
   return file;
 }
@@ -90,7 +116,7 @@ void detail::restore_into(const Model& model, const SafetensorsFile& file) {
   model.parameters().load(file);
 }
 
-SavedModel detail::restore(const SafetensorsFile& file, const LoadOptions& options) {
+SavedLanguageModel detail::restore(const SafetensorsFile& file, const LoadOptions& options) {
   const auto& metadata = file.metadata();
   require_readable(file);
   require(!metadata.contains(kDescriptionKey),
@@ -107,14 +133,18 @@ SavedModel detail::restore(const SafetensorsFile& file, const LoadOptions& optio
   }
   require_enough_weights(config, elements);
 
-  SavedModel saved{Gpt::blank(config, options.device, options.dtype)};
-  saved.model.parameters().load(file);
+  SavedLanguageModel saved{blank_model(file, config, options)};
+  saved.model->parameters().load(file);
   if (metadata.contains(kTokenizerKey)) saved.tokenizer = Tokenizer::from_json(metadata.at(kTokenizerKey));
-  require_fit(saved);
+  require_fit(*saved.model, saved.tokenizer);
   return saved;
 }
 
 void save_model(const Path& folder, const SavedModel& saved) {
+  save_language_model(folder, {std::make_shared<Gpt>(saved.model), saved.tokenizer});
+}
+
+void save_language_model(const Path& folder, const SavedLanguageModel& saved) {
   make_folder(folder);
   write_safetensors(folder / kModelFile, contents_of(saved));
 }
@@ -122,8 +152,13 @@ void save_model(const Path& folder, const SavedModel& saved) {
 bool holds_model(const Path& folder) { return present(folder / kModelFile) || present(folder / kShardIndex); }
 
 SavedModel load_model(const Path& folder, const LoadOptions& options) {
+  return as_gpt(load_language_model(folder, options),
+                folder.string() + " holds a speedrun model, which is no Gpt; use load_language_model");
+}
+
+SavedLanguageModel load_language_model(const Path& folder, const LoadOptions& options) {
   if (folder.filename() == kModelFile && std::filesystem::is_regular_file(folder))
-    return load_model(folder.parent_path() / ".", options);
+    return load_language_model(folder.parent_path() / ".", options);
   Transaction::finish(folder / kModelFile);
   const bool configured = present(folder / "config.json");
   if (!holds_model(folder) || !(configured || present(folder / kModelFile))) refuse_as_model(folder);
@@ -133,9 +168,9 @@ SavedModel load_model(const Path& folder, const LoadOptions& options) {
       return explaining("cannot load " + (folder / kModelFile).string(),
                         [&] { return restore(file, options); });
   }
-  SavedModel saved{read_hugging_face(folder, options)};
+  SavedLanguageModel saved{std::make_shared<Gpt>(read_hugging_face(folder, options))};
   if (options.with_tokenizer && has_tokenizer_files(folder)) saved.tokenizer = Tokenizer::load(folder);
-  explaining("cannot load " + folder.string(), [&] { require_fit(saved); });
+  explaining("cannot load " + folder.string(), [&] { require_fit(*saved.model, saved.tokenizer); });
   return saved;
 }
 
@@ -149,7 +184,7 @@ Tokenizer load_tokenizer(const Path& path) {
 }
 
 void export_model(const Path& folder, const SavedModel& saved) {
-  require_fit(saved);
+  require_fit(saved.model, saved.tokenizer);
   Transaction transaction(folder / kModelFile);
   require(
       !holds_own_model(folder), folder.string(),

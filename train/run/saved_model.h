@@ -14,10 +14,21 @@ struct SavedModel {
   std::optional<Tokenizer> tokenizer{};  // a model that was trained on token files may have none
 };
 
+// The same for a model of any preset: a Gpt or a Speedrun.
+struct SavedLanguageModel {
+  std::shared_ptr<const LanguageModel> model;
+  std::optional<Tokenizer> tokenizer{};
+
+  bool is_gpt() const { return dynamic_cast<const Gpt*>(model.get()) != nullptr; }
+  const GptConfig& config() const;
+};
+
 // Makes the folder if needed, and replaces any model in it.
 void save_model(const std::filesystem::path& folder, const SavedModel& saved);
-// From a folder that save_model or a run wrote, or from a Hugging Face folder.
+void save_language_model(const std::filesystem::path& folder, const SavedLanguageModel& saved);
+// From a folder that one of those or a run wrote, or from a Hugging Face folder. The first takes only a Gpt.
 SavedModel load_model(const std::filesystem::path& folder, const LoadOptions& options = {});
+SavedLanguageModel load_language_model(const std::filesystem::path& folder, const LoadOptions& options = {});
 // From a tokenizer.json, or from either kind of folder.
 Tokenizer load_tokenizer(const std::filesystem::path& path);
 bool holds_model(const std::filesystem::path& folder);

@@ -81,6 +81,8 @@ Settings Settings::over(const Settings& base) const {
   for_each_setting([&](const Setting&, auto field) {
     if (!(result.*field)) result.*field = base.*field;
   });
+  if (steps || epochs || minutes)
+    std::tie(result.steps, result.epochs, result.minutes) = std::tie(steps, epochs, minutes);
   return result;
 }
 
@@ -100,8 +102,12 @@ Settings::Compute Settings::apply() const {
   return result;
 }
 
+Preset Settings::chosen_preset(std::string_view default_preset) const {
+  return Preset(preset.value_or(std::string(default_preset)), depth.value_or(Preset::kDefaultDepth));
+}
+
 GptConfig Settings::model(std::string_view default_preset) const {
-  GptConfig config = GptConfig::preset(preset.value_or(std::string(default_preset)));
+  GptConfig config = chosen_preset(default_preset).config();
   config.bias = config.bias && form.value_or("gpt2") == "gpt2";
   Json fields = Json::object();
   for_each_setting([&](const Setting& setting, auto field) {
@@ -115,10 +121,17 @@ GptConfig Settings::model(std::string_view default_preset) const {
 }
 
 TrainOptions Settings::recipe(std::string_view default_preset) const {
+  return recipe_for(chosen_preset(default_preset).is_scaled() ? model(default_preset) : GptConfig(),
+                    default_preset);
+}
+
+TrainOptions Settings::recipe_for(const GptConfig& config, std::string_view default_preset) const {
   static const TrainOptions kFineTuning{
       .steps = 500, .batch = 4, .optimizer = {.learning_rate = 1e-4, .beta2 = 0.95}, .warmup_steps = 20};
-  TrainOptions options = over_recipe(
-      init && !preset ? kFineTuning : TrainOptions::preset(preset.value_or(std::string(default_preset))));
+  const Preset chosen = chosen_preset(default_preset);
+  const TrainOptions base = init && !preset ? kFineTuning : chosen.recipe(config);
+  TrainOptions options = over_recipe(base);
+  if (chosen.is_scaled() && schedule == "wsd") options.schedule = base.schedule;  // which decays for longer
   options.attention.reset();  // A GPT has these two in its config.
   options.recompute.reset();
   return options;
@@ -129,6 +142,7 @@ TrainOptions Settings::over_recipe(TrainOptions base) const {
   kOverride(shard, base.optimizer.shard);
   kOverride(ring, base.ring);
   if (optimizer) base.optimizer.muon = optimizer == "muon";
+  if (schedule) base.schedule = ft::schedule::named(*schedule);
   if (attention) base.attention = parse_backend(*attention);
   if (recompute) base.recompute = parse_recompute(*recompute);
   return base;

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "flashtape/train/data/text_file.h"
-#include "flashtape/train/trainer.h"
+#include "flashtape/train/preset.h"
 
 namespace ft {
 
@@ -39,12 +39,16 @@ struct Settings {
   Maybe<std::string> norm{}, positions{}, activation{};
   Maybe<bool> qkv_bias{}, qk_norm{};
   Maybe<std::vector<int>> windows{};
+  Maybe<int> depth{};
+  Maybe<double> minutes{}, epochs{};
+  Maybe<std::string> schedule{};
+  Maybe<bool> shuffle{};
 
   // One JSON object. A key that is unknown, or a value that does not fit its key, is refused.
   static Settings from_json(std::string_view text);
   static Settings load(const std::filesystem::path& path);
   std::string to_json() const;
-  // These, and where they are unset, those of `base`.
+  // These, and where they are unset, those of `base`. Steps, epochs and minutes count as one setting.
   Settings over(const Settings& base) const;
 
   struct Compute {
@@ -55,9 +59,12 @@ struct Settings {
   // Returns that, and sets the process's threads, memory limit, determinism and seed.
   Compute apply() const;
 
+  Preset chosen_preset(std::string_view default_preset = "tiny") const;
   GptConfig model(std::string_view default_preset = "tiny") const;
   // With `init` and no preset, it is a recipe for fine-tuning.
   TrainOptions recipe(std::string_view default_preset = "tiny") const;
+  // The same for a model that is given, and not made from these settings.
+  TrainOptions recipe_for(const GptConfig& config, std::string_view default_preset = "tiny") const;
   // The same from a recipe of your own, with the attention and the recomputation too.
   TrainOptions over_recipe(TrainOptions base) const;
   TextOptions text() const;

@@ -35,8 +35,8 @@ struct Setting {
   // A Task brings its own model and data, so the settings that describe those do nothing for it.
   bool applies_to_a_task() const {
     const std::string_view key = name;
-    return key == "init" ||
-           (kind != data && kind != shape && key != "preset" && key != "dropout" && key != "pack");
+    return key == "init" || (kind != data && kind != shape && key != "preset" && key != "depth" &&
+                             key != "dropout" && key != "pack" && key != "shuffle");
   }
 
   // Throws what is wrong with a value, without naming the setting.
@@ -83,10 +83,16 @@ void for_each_setting(const F& f) {
     &S::token_bits);
   f({"out", bookkeeping, "The run's folder"}, &S::out);
   f({"init", shape, "Start from the weights in a run's or a Hugging Face folder"}, &S::init);
-  f({"tokenizer", shape, "char, byte, bpe, or a tokenizer.json; default: the model's, or char"},
+  f({"tokenizer", shape,
+     "char, byte, bpe, or a tokenizer.json; default: the model's, bpe for modern and speedrun, or char"},
     &S::tokenizer);
 
-  f(one_of("preset", recipe, "Sizes and a recipe, which other flags change", "tiny|small|gpt2"), &S::preset);
+  f(one_of("preset", recipe, "Sizes and a recipe, which other flags change",
+           "modern|speedrun|tiny|small|gpt2"),
+    &S::preset);
+  f({"depth", recipe, "For modern and speedrun: sets the sizes, the batch and the rates; default: 4", 1,
+     Preset::kLargestDepth},
+    &S::depth);
   f(Setting::of_config("form"), &S::form);
   f(Setting::of_config("layers"), &S::layers);
   f(Setting::of_config("heads"), &S::heads);
@@ -112,16 +118,27 @@ void for_each_setting(const F& f) {
   f(one_of("recompute", bookkeeping, "What backward computes again, to save memory; default: none",
            "none|qkv|block"),
     &S::recompute);
-  f(one_of("optimizer", recipe, "Default: adamw", "adamw|muon"), &S::optimizer);
+  f(one_of("optimizer", recipe, "Default: muon for modern and speedrun, or adamw", "adamw|muon"),
+    &S::optimizer);
   f({"muon_scale", recipe, "The size of Muon's steps, in learning rates; default: 0.6"}, &S::muon_scale);
   f({"graph", bookkeeping, "Replay the step as a CUDA graph; default: on"}, &S::graph);
   f({"shard", bookkeeping, "Under mpirun: each rank keeps a share of the optimiser's state"}, &S::shard);
   f({"ring", bookkeeping, "Under mpirun: this many ranks share each sequence; default: 1", 1}, &S::ring);
   f({"pack", recipe, "Keep attention within each of the documents that share a window"}, &S::pack);
   f({"steps", recipe, "Of the optimiser, in the whole run", 1}, &S::steps);
+  f({"epochs", recipe, "Instead of --steps: passes over the data", 1e-6, 1e6}, &S::epochs);
+  f({"minutes", recipe, "Instead of --steps: the whole run's wall time, from which the depth follows too",
+     0.01, 1e5},
+    &S::minutes);
+  f({"shuffle", recipe,
+     "Read each window once an epoch, not at random; default: on for modern, speedrun and --epochs"},
+    &S::shuffle);
   f({"batch", recipe, "Windows at a time", 1}, &S::batch);
   f({"accumulate", recipe, "Batches to a step; default: 1", 1}, &S::accumulate);
   f({"learning_rate", recipe, "At its peak", 0, 1e38}, &S::learning_rate);
+  f(one_of("schedule", recipe, "Of the learning rate; default: wsd for modern and speedrun, or cosine",
+           "cosine|linear|constant|wsd"),
+    &S::schedule);
   f({"warmup", recipe, "Steps over which the learning rate rises"}, &S::warmup);
   f({"final_rate_fraction", recipe, "Of the peak, at the last step; default: 0.1", 0, 1},
     &S::final_rate_fraction);

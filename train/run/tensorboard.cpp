@@ -44,7 +44,8 @@ std::string first_events(double time) {
 std::string events_of(const Json& row) {
   std::string summary;
   for (const auto& item : row.items()) {
-    if (!item.value().is_number() || item.key() == "step" || item.key() == "time") continue;
+    if (!item.value().is_number() || item.key() == "step" || item.key() == "time" || item.key() == "seconds")
+      continue;
     summary += field(1, field(1, item.key()) + field(2, item.value().get<float>()));
   }
   const Json& time = member(row, "time");

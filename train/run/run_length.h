@@ -1,0 +1,26 @@
+// How long a run is when its steps are not given, and what a scaled preset makes of that length.
+#pragma once
+
+#include "flashtape/train/run/prepare.h"
+
+namespace ft::detail {
+
+// The most passes over a text that a run chooses by itself. More would overfit it, whatever the
+// regularisation.
+constexpr double kMostPasses = 30;
+
+// For a new model of a scaled preset, on a text of this many tokens. Where the settings leave them open, it
+// sets the depth by the budget, if there is one, and the dropout and the weight decay by the passes over the
+// text.
+void fit_preset_to_text(Settings& settings, int vocab, int64_t tokens, TimeBudget* budget);
+
+// Turns the epochs or minutes that were `asked` into steps, in the settings and in the parts' options.
+void resolve_length(const Settings& asked, Settings& settings, Prepared& parts, TimeBudget* budget,
+                    const Note& note);
+
+// How many steps make one pass over the training data.
+double steps_of_a_pass(const Prepared& parts);
+// The most steps that a run on these parts chooses by itself.
+int most_steps(const Prepared& parts);
+
+}  // namespace ft::detail
