@@ -76,6 +76,7 @@ flashtape_write_umbrella_header()
 foreach(kind html css js)
   flashtape_embed_text(flashtape ft::detail report_${kind} ${PROJECT_SOURCE_DIR}/train/inspect/report.${kind})
 endforeach()
+flashtape_embed_text(flashtape ft::detail curves_html ${PROJECT_SOURCE_DIR}/train/inspect/curves.html)
 
 if(FLASHTAPE_PROGRAM)
   add_subdirectory(train/cli)

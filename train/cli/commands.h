@@ -28,8 +28,8 @@ struct Arguments {
   SamplingOptions sampling{.tokens = 500};
   bool stop_at_end = false;
 
-  // compare, plan and bench
-  std::vector<std::string> backends, recomputes;
+  // compare, plan, report and bench
+  std::vector<std::string> backends, recomputes, runs;
   std::string report, svg, csv, budget, dot, trace;
   bool tape = false, profile = false;
   std::vector<int> lengths;
@@ -67,6 +67,9 @@ struct Context : Settings::Compute {
   uint64_t seed;
 };
 
+// Does nothing if the path is empty.
+void write_output(const std::string& path, const std::function<std::string()>& contents);
+
 // Tells the user if a flag was given where it does nothing.
 void note_no_effect(bool is_so, const char* flag, const char* where);
 
@@ -80,6 +83,7 @@ int export_folder(const Context& context);
 int tokenize(const Context& context);
 int compare(const Context& context);
 int plan(const Context& context);
+int report(const Context& context);
 int attend(const Context& context);
 int bench_attention(const Context& context);
 int bench_decode(const Context& context);

@@ -9,12 +9,6 @@ using memory::format_bytes;
 
 constexpr const char* kColumns = "{:>7}  {:<16} {:>10} {:>11} {:>10} {:>10} {:>10} {:>11} {:>10}";
 
-void write_output(const std::string& path, const std::function<std::string()>& contents) {
-  if (path.empty()) return;
-  detail::write_small_file(path, contents());
-  print_note("Wrote " + path);
-}
-
 void print_row(const ComparisonRow& row) {
   if (!row.step)
     return print_line(fmt::format(

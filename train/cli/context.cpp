@@ -58,6 +58,12 @@ void Context::check_outputs(std::vector<detail::Path> outputs,
   if (!outputs.empty()) outlive_output();
 }
 
+void write_output(const std::string& path, const std::function<std::string()>& contents) {
+  if (path.empty()) return;
+  detail::write_small_file(path, contents());
+  print_note("Wrote " + path);
+}
+
 void note_no_effect(bool is_so, const char* flag, const char* where) {
   if (is_so) print_note(fmt::format("{} has no effect {}", flag, where));
 }

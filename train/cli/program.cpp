@@ -89,6 +89,7 @@ class Parser {
       add_tokenize();
       add_export();
     }
+    add_report();
     add_compare();
     add_plan();
     if (task == nullptr) add_attend();
@@ -116,7 +117,8 @@ class Parser {
       print_note(app_.help());
       return 2;
     }
-    if (command_ == tokenize || command_ == export_folder) settings.device = settings.device.value_or("cpu");
+    if (command_ == tokenize || command_ == export_folder || command_ == report)
+      settings.device = settings.device.value_or("cpu");
     const auto apply = [&] {
       std::optional<memory::DryRun> dry_run;  // so that plan takes --device cuda with no GPU
       if (command_ == plan) dry_run.emplace();
@@ -240,6 +242,16 @@ class Parser {
     add_model_folder(app);
     app.add_option("--out", args_.out, "The folder to write")->required();
     app.add_flag("--overwrite", args_.overwrite, "Replace the model and tokenizer files that the folder has");
+  }
+
+  void add_report() {
+    CLI::App& app =
+        *app_.add_subcommand("report", "Draw the loss curves of runs, by time and by step")->callback([this] {
+          command_ = report;
+        });
+    app.add_option("RUN", args_.runs, "The folders of the runs")->required();
+    app.add_option("--out", args_.out, "The page to write, in one HTML file; default: report.html");
+    app.add_option("--svg", args_.svg, "Write the chart of the losses by time");
   }
 
   void add_compare() {

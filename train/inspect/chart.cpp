@@ -3,21 +3,18 @@
 #include <map>
 #include <set>
 
+#include "flashtape/train/inspect/markup.h"
 #include "flashtape/train/inspect/report.h"
 
 namespace ft {
 namespace {
 
 using detail::join;
+using detail::Svg;
 using memory::format_bytes;
 
-// Mid tones, which stand out from white and from black. A page may set its own text colour.
-constexpr const char* kInk = "#757d87";
-constexpr const char* kLimit = "#e5484d";
-constexpr const char* kUnfused = "#d9730d";
-constexpr std::array kFused{"#2f81f7", "#2fb36b", "#a068e8", "#d6559c", "#1a9bb0"};
 constexpr std::array kDashes{"none", "8 4", "2 4"};  // by Recompute
-constexpr int kLeft = 66, kRight = 80, kTop = 78, kBottom = 338, kLetter = 7;
+constexpr int kLeft = 66, kRight = 80, kTop = 78, kBottom = 338;
 
 struct Point {
   size_t bytes;
@@ -40,9 +37,9 @@ std::vector<Series> series_of(const std::vector<ComparisonRow>& rows) {
     auto series = std::ranges::find(all, name_of(row), &Series::name);
     if (series == all.end()) {
       series =
-          all.insert(series, {name_of(row), kUnfused, kDashes.at(static_cast<size_t>(row.recompute)), 2});
+          all.insert(series, {name_of(row), Svg::kOrange, kDashes.at(static_cast<size_t>(row.recompute)), 2});
       if (const auto place = fused.find(row.attention); place != fused.end()) {
-        series->colour = kFused[place->second % kFused.size()];
+        series->colour = Svg::kCoolColours[place->second % Svg::kCoolColours.size()];
         series->weight = 2 * (fused.size() - place->second);
       }
     }
@@ -52,17 +49,13 @@ std::vector<Series> series_of(const std::vector<ComparisonRow>& rows) {
   return all;
 }
 
-std::string escaped(const std::string& text) {
-  std::string result;
-  for (const char c : text)
-    result += c == '&' ? "&amp;" : c == '<' ? "&lt;" : c == '>' ? "&gt;" : std::string{c};
-  return result;
-}
-
 class Chart {
  public:
   Chart(const Comparison& comparison, int width)
-      : comparison_(comparison), series_(series_of(comparison.rows)), width_(width) {
+      : comparison_(comparison),
+        series_(series_of(comparison.rows)),
+        width_(width),
+        svg_("Peak memory of a training step", width, kBottom + 62) {
     for (const ComparisonRow& row : comparison.rows) contexts_.insert(row.context);
     size_t least = std::max<size_t>(1, comparison.limit_bytes), most = least;
     for (const Series& series : series_) {
@@ -77,18 +70,12 @@ class Chart {
   }
 
   std::string draw() {
-    const char* title = "Peak memory of a training step";
-    text(0, 18, title, "font-size='17' font-weight='600'");
-    text(0, 38, comparison_.describe_model());
-    text(0, 55, comparison_.device + "; logarithmic axes");
+    svg_.text(0, 38, comparison_.describe_model());
+    svg_.text(0, 55, comparison_.device + "; logarithmic axes");
     draw_axes();
     for (size_t i = 0; i < series_.size(); ++i) draw_series(i);
-    const int height = draw_legend();
-    return join("<svg xmlns='http://www.w3.org/2000/svg' width='", width_, "' height='", height,
-                "' viewBox='0 0 ", width_, ' ', height, "' role='img' aria-label='", title,
-                "' font-family='Helvetica, Arial, sans-serif' font-size='13' color='", kInk,
-                "' fill='currentColor'>\n<desc>Data: ", escaped(comparison_.describe_data()), "</desc>\n",
-                body_, "</svg>\n");
+    draw_legend();
+    return svg_.finished("Data: " + comparison_.describe_data());
   }
 
  private:
@@ -104,24 +91,12 @@ class Chart {
         std::lround(std::lerp(kBottom, kTop, (std::log2(bytes) - low_) / (high_ - low_))));
   }
 
-  void text(int x, int y, const std::string& words, const std::string& style = "") {
-    body_ += join("<text x='", x, "' y='", y, "' ", style, '>', escaped(words), "</text>\n");
-  }
-  void line(const std::string& points, const std::string& colour, const std::string& style) {
-    body_ += join("<polyline points='", points, "' fill='none' stroke='", colour, "' ", style, "/>\n");
-  }
   void rule(int y, const std::string& colour, const std::string& style) {
-    line(join(kLeft, ',', y, ' ', width_, ',', y), colour, style);
+    svg_.line(join(kLeft, ',', y, ' ', width_, ',', y), colour, style);
   }
   void series_line(const std::string& points, const Series& series) {
-    line(points, series.colour,
-         join("stroke-width='", series.weight, "' stroke-dasharray='", series.dashes, "'"));
-  }
-  // A dot; or for what ran out of memory, a cross.
-  void mark(int x, int y, bool planned, const std::string& colour, const std::string& tip) {
-    body_ += join("<path d='M", x, ' ', y,
-                  planned ? "m-5-5 10 10m0-10-10 10' stroke-width='2.5" : "h.1' stroke-width='8",
-                  "' stroke='", colour, "' stroke-linecap='round'><title>", tip, "</title></path>\n");
+    svg_.line(points, series.colour,
+              join("stroke-width='", series.weight, "' stroke-dasharray='", series.dashes, "'"));
   }
 
   void draw_axes() {
@@ -130,21 +105,22 @@ class Chart {
       std::string label = format_bytes(bytes);
       if (const size_t zero = label.find(".0"); zero != std::string::npos) label.erase(zero, 2);
       rule(y_of(bytes), "currentColor", "opacity='.25'");
-      text(kLeft - 8, y_of(bytes) + 4, label, "text-anchor='end'");
+      svg_.text(kLeft - 8, y_of(bytes) + 4, label, "text-anchor='end'");
     }
     int taken = width_;  // from the right, so that the longest context always has its label
     for (auto context = contexts_.rbegin(); context != contexts_.rend(); ++context) {
       const std::string label = std::to_string(*context);
       const int x = x_of(*context, static_cast<double>(series_.size() - 1) / 2);
-      const int half = kLetter * static_cast<int>(label.size() + 1) / 2;
+      const int half = Svg::kLetter * static_cast<int>(label.size() + 1) / 2;
       if (x + half > taken) continue;
-      text(x, kBottom + 19, label, "text-anchor='middle'");
+      svg_.text(x, kBottom + 19, label, "text-anchor='middle'");
       taken = x - half;
     }
-    text((kLeft + 10 + width_ - kRight) / 2, kBottom + 38, "context, in tokens", "text-anchor='middle'");
+    svg_.text((kLeft + 10 + width_ - kRight) / 2, kBottom + 38, "context, in tokens", "text-anchor='middle'");
     const int y = y_of(comparison_.limit_bytes);
-    rule(y, kLimit, "stroke-width='1.5'");
-    text(kLeft + 2, y - 6, "limit " + format_bytes(comparison_.limit_bytes), join("fill='", kLimit, "'"));
+    rule(y, Svg::kRed, "stroke-width='1.5'");
+    svg_.text(kLeft + 2, y - 6, "limit " + format_bytes(comparison_.limit_bytes),
+              join("fill='", Svg::kRed, "'"));
   }
 
   void draw_series(size_t index) {
@@ -156,9 +132,9 @@ class Chart {
       x = x_of(context, static_cast<double>(index));
       y = y_of(point.bytes);
       points += join(x, ',', y, ' ');
-      mark(x, y, point.planned, series.colour,
-           join(series.name, " at ", context, point.planned ? " would take " : ": ",
-                format_bytes(point.bytes)));
+      svg_.mark(x, y, point.planned, series.colour,
+                join(series.name, " at ", context, point.planned ? " would take " : ": ",
+                     format_bytes(point.bytes)));
     }
     series_line(points, series);
     // The last point's value, unless it would lie on another's.
@@ -169,39 +145,29 @@ class Chart {
     values_.emplace_back(x, y);
     const int above_limit = y_of(comparison_.limit_bytes) - y;
     const int shift = std::abs(above_limit) > 8 ? 4 : above_limit > 0 ? above_limit - 4 : above_limit + 13;
-    text(x + 9, y + shift, format_bytes(series.points.rbegin()->second.bytes),
-         join("font-weight='600' fill='", series.colour, "'"));
+    svg_.text(x + 9, y + shift, format_bytes(series.points.rbegin()->second.bytes),
+              join("font-weight='600' fill='", series.colour, "'"));
   }
 
-  // Returns the height of the whole.
-  int draw_legend() {
-    int next = 0, y = kBottom + 62;
-    const auto entry = [&](const std::string& words) {
-      const int size = 46 + kLetter * static_cast<int>(words.size());
-      if (next > 0 && next + size > width_) next = 0, y += 20;
-      text(next + 30, y + 4, words);
-      return std::exchange(next, next + size);
-    };
+  void draw_legend() {
     for (const Series& series : series_) {
-      const int x = entry(series.name);
+      const auto [x, y] = svg_.legend_entry(series.name);
       series_line(join(x, ',', y, ' ', x + 24, ',', y), series);
     }
-    if (any_planned_) {
-      const int x = entry("out of memory: the peak is from a dry run");
-      mark(x + 12, y, true, "currentColor", "out of memory");
-    }
-    return y + 12;
+    if (!any_planned_) return;
+    const auto [x, y] = svg_.legend_entry("out of memory: the peak is from a dry run");
+    svg_.mark(x + 12, y, true, "currentColor", "out of memory");
   }
 
   const Comparison& comparison_;
   std::vector<Series> series_;
   int width_;
+  Svg svg_;
   std::set<int> contexts_;
   int low_;  // the ends of the y axis, as powers of two
   double high_;
   bool any_planned_ = false;
   std::vector<std::pair<int, int>> values_;  // where they have been written
-  std::string body_;
 };
 
 }  // namespace

@@ -1,19 +1,9 @@
 #include "flashtape/train/inspect/report.h"
 
-#include <map>
-
 #include "flashtape/core/files/json.h"
+#include "flashtape/train/inspect/markup.h"
 
 namespace ft {
-namespace detail {
-
-// report.html, report.css and report.js, which the build embeds.
-const char* report_html();
-const char* report_css();
-const char* report_js();
-
-}  // namespace detail
-
 namespace {
 
 using detail::Json;
@@ -72,35 +62,25 @@ std::string replaced(std::string_view text, char from, std::string_view to) {
   return result;
 }
 
-// Each {{name}} is replaced in one pass, so that a part's own text is never taken for a name.
-std::string filled(std::string_view page, const std::map<std::string_view, std::string>& parts) {
-  std::string result;
-  for (size_t open = 0; (open = page.find("{{")) != std::string_view::npos;) {
-    const size_t close = page.find("}}", open);
-    result.append(page.substr(0, open)).append(parts.at(page.substr(open + 2, close - open - 2)));
-    page.remove_prefix(close + 2);
-  }
-  return result.append(page);
-}
-
 }  // namespace
 
 std::string to_json(const ComparisonRow& row) { return to_text(fields_of(row)); }
 
 std::string to_html(const Comparison& comparison) {
-  return filled(detail::report_html(),
-                {{"style", detail::report_css()},
-                 {"script", detail::report_js()},
-                 {"wide chart", to_svg(comparison, 880)},
-                 {"narrow chart", to_svg(comparison, 360)},
-                 {"data", replaced(to_text(page_data(comparison)), '<', "\\u003c")}});  // no </script>
+  return detail::filled(
+      detail::report_html(),
+      {{"style", detail::report_css()},
+       {"script", detail::report_js()},
+       {"wide chart", to_svg(comparison, 880)},
+       {"narrow chart", to_svg(comparison, 360)},
+       {"data", replaced(to_text(page_data(comparison)), '<', "\\u003c")}});  // no </script>
 }
 
 std::string to_csv(const Comparison& comparison) {
   std::string data = replaced(comparison.describe_data(), '"', "\"\"");
   if (data.find_first_of("=+-@") == 0) data.insert(0, "'");  // or a spreadsheet would take it for a formula
   std::ostringstream csv;
-  for (const auto& [key, value] : fields_of({})) csv << key << ',';
+  for (const auto& [key, value] : fields_of(ComparisonRow())) csv << key << ',';
   csv << "data\n";
   for (const ComparisonRow& row : comparison.rows) {
     for (const auto& [key, value] : fields_of(row))

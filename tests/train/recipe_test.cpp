@@ -1,0 +1,159 @@
+// The scaled presets, the ways to set a run's length, and what a run reports.
+#include <numbers>
+#include <numeric>
+#include <set>
+
+#include "train/small_run.h"
+
+using namespace test;
+
+namespace {
+
+// The first tokens of an epoch's windows, in a text whose tokens are their own places.
+std::vector<int32_t> window_starts(const BatchSource& source, int epoch, int windows, int context) {
+  const NamedTensors batch = source.draw({.rows = windows, .context = context, .step = epoch + 1, .seed = 3});
+  return batch["inputs"].select(1, 0).to_vector<int32_t>();
+}
+
+Json stored_settings(const TempFolder& folder, const std::string& run) {
+  return Json::parse(bytes_of(folder / run + "/resolved-config.json"));
+}
+
+}  // namespace
+
+TEST_CASE("each epoch of a shuffled text covers it, in an order of its own") {
+  Dice dice(4);
+  for (int attempt = 0; attempt < 30; ++attempt) {
+    const int context = dice.between(1, 9), size = dice.between(20 * context, 300);
+    std::vector<int32_t> tokens(size);
+    std::iota(tokens.begin(), tokens.end(), 0);
+    const Dataset text(tokens);
+    const BatchSource source = BatchSource::shuffled(text);
+    const int windows = static_cast<int>(text.window_count(context));
+    const std::vector<int32_t> starts = window_starts(source, 0, windows, context);
+    std::set<int> read;
+    for (const int start : starts) read.insert(tokens.begin() + start, tokens.begin() + start + context);
+    CHECK(std::ssize(read) > size - 1 - context);
+    CHECK(starts == window_starts(source, 0, windows, context));
+    CHECK(starts != window_starts(source, 1, windows, context));
+  }
+}
+
+DEVICE_TEST("modern and speedrun learn, evaluate, sample, and resume on the same bits") {
+  for (const std::string preset : {"modern", "speedrun"}) {
+    INFO(preset);
+    const Workplace place;
+    const std::string flags = " --json --device " + std::string(name_of(device));
+    const std::string train = "train --data a.txt --tokenizer char --preset " + preset +
+                              " --depth 2 --batch 2 --steps 60 --deterministic" + flags;
+    const Json last = place.run(train + " --out whole").rows().back();
+    CHECK(last["val_loss"] < 0.8);
+    CHECK(place.run(train + " --out parts --stop-at 25").rows().back()["step"] == 25);
+    CHECK(place.run("train --out parts --resume" + flags).rows().back()["val_loss"] == last["val_loss"]);
+    CHECK(place.run("eval --model parts --data a.txt" + flags).rows().at(0)["loss"] < 0.8);
+    const Json sampled = place.run("sample --model parts --prompt fla --temperature 0" + flags).rows().at(0);
+    CHECK(sampled["text"].get<std::string>().starts_with("sh "));
+    CHECK(place.run("train --out parts --resume --depth 3" + flags).failed(1, "cannot change its depth"));
+    if (preset == "speedrun")
+      CHECK(place.run("export --model parts --out hf").failed(1, "transformers has no architecture"));
+  }
+}
+
+DEVICE_TEST("a run of --minutes is the run of the steps that it chose, and resumes as that") {
+  const Workplace place;
+  place.write("long.txt", wordy_text(100000));
+  const std::string flags = " --json --device " + std::string(name_of(device));
+  const std::string train =
+      "train --data long.txt --tokenizer char --preset modern --depth 1 --deterministic" + flags;
+  const Outcome stopped = place.run(train + " --minutes 0.03 --out timed --stop-at 1");
+  CHECK(stopped.errors.find(" passes over the data") != std::string::npos);
+  const Json chosen = stored_settings(place, "timed");
+  CHECK(!chosen.contains("minutes"));
+  const Json resumed = place.run("train --out timed --resume" + flags).rows().back();
+  CHECK(resumed["step"] == chosen["steps"]);
+  CHECK(place.run("train --config timed/resolved-config.json --out counted" + flags)
+            .rows()
+            .back()["val_loss"] == resumed["val_loss"]);
+}
+
+TEST_CASE("--minutes ends early on a small text, and regularises the model") {
+  const Workplace place;
+  const Outcome outcome =
+      place.run("train --data a.txt --preset modern --tokenizer char --minutes 60 --out run --device cpu");
+  CHECK(outcome.noted("more than 30 passes would overfit"));
+  const Json chosen = stored_settings(place, "run");
+  CHECK((chosen["depth"] == 1 && chosen["dropout"] > 0));
+}
+
+TEST_CASE("a scaled preset trains a BPE that grows with the text") {
+  const Workplace place;
+  const auto vocab_for = [&](int words) {
+    Dice dice(2);
+    std::string text;
+    for (int i = 0; i < 6 * words; ++i) text += i % 6 == 0 ? ' ' : static_cast<char>(dice.between('a', 'z'));
+    place.write("b.txt", text);
+    CHECK(place.run("train --data b.txt --preset modern --depth 1 --steps 1 --out run --overwrite").code ==
+          0);
+    return load_tokenizer(place / "run").size();
+  };
+  CHECK(vocab_for(2000) == 512);
+  CHECK(vocab_for(50000) == 1024);
+}
+
+TEST_CASE("--epochs and --schedule set the steps and the rates") {
+  const Workplace place;
+  const std::string train = "--data a.txt --lr 0.01 --log-every 1 --json --overwrite --out run ";
+  const auto rows = place.train(train + "--epochs 0.5 --schedule constant").rows();
+  const size_t tokens =
+      Tokenizer::characters(place.bytes("a.txt")).encode(place.bytes("a.txt")).size() * 9 / 10;
+  CHECK(std::abs(rows.back()["step"].get<double>() - 0.5 * static_cast<double>(tokens) / 32) <= 1.25);
+  CHECK(rows.back()["learning_rate"] == 0.01);
+  CHECK(place.train(train + "--steps 12 --schedule linear").rows()[6]["learning_rate"].get<double>() ==
+        doctest::Approx(0.0055).scale(0));
+  CHECK(place.train(train + "--steps 3 --epochs 1").failed(1, "give only one of them"));
+  CHECK(place.train(train + "--minutes 0").failed(2, "--minutes"));
+  CHECK(place.train(train + "--steps 1 --depth 3").noted("--depth has no effect"));
+}
+
+TEST_CASE("a loaded model's run starts with its held-out loss at step 0") {
+  const Workplace place;
+  place.train_run("base");
+  const auto rows =
+      place.train("--data a.txt --val-data a.txt --init base --steps 2 --out tuned --json").rows();
+  const Json before = place.run("eval --model base --data a.txt --device cpu --json").rows().at(0);
+  CHECK(rows[0]["step"] == 0);
+  CHECK(std::abs(rows[0]["val_loss"].get<double>() - before["loss"].get<double>()) < 0.02);
+  CHECK(json_lines(place.bytes("tuned/metrics.jsonl"))[0]["val_loss"] == rows[0]["val_loss"]);
+  CHECK(place.run("train --data a.txt --init base --preset modern --out other")
+            .failed(1, "leave --preset out"));
+}
+
+TEST_CASE("bits per byte count the text's bytes, whatever the tokenizer") {
+  const Workplace place;
+  const std::string text = "tape " + wordy_text(200);
+  place.write("b.txt", text);
+  for (const std::string tokenizer : {"char", "byte", "bpe --vocab 270"}) {
+    place.train_run("run --overwrite", "--tokenizer " + tokenizer);
+    const Json row = place.run("eval --model run --data b.txt --json").rows().at(0);
+    const Tokenizer used = load_tokenizer(place / "run");
+    const size_t scored_bytes = text.size() - used.decode({used.encode(text)[0]}).size();
+    const double loss = row["loss"], bits = loss * row["tokens"].get<double>() / std::numbers::ln2;
+    CHECK(row["bits_per_byte"].get<double>() == doctest::Approx(bits / static_cast<double>(scored_bytes)));
+    CHECK(row["perplexity"].get<double>() == doctest::Approx(std::exp(loss)));
+    CHECK(json_lines(place.bytes("run/metrics.jsonl")).back()["bits_per_byte"] > 0);
+  }
+}
+
+TEST_CASE("report takes runs of any release, and refuses what is no run") {
+  const Workplace place;
+  place.train_run("new");
+  const Snapshot before = place.snapshot("new");
+  CHECK(place.run("report new/ " FLASHTAPE_SOURCE_FOLDER "/tests/release/files/gpt2/metrics.jsonl")
+            .noted("Wrote report.html"));
+  CHECK(place.bytes("report.html").find("<td>new</td><td>8</td>") != std::string::npos);
+  CHECK(place.run("report new a.txt").failed(1, "a.txt is not a run's folder"));
+  place.write("empty/metrics.jsonl", "{\"step\": 1, \"train_l");
+  CHECK(place.run("report empty").failed(1, "has no row of metrics"));
+  CHECK(place.run("report new --out new/metrics.jsonl").code == 1);
+  CHECK(place.snapshot("new") == before);
+}
