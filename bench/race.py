@@ -1,0 +1,84 @@
+#!/usr/bin/env python3
+"""The race to a held-out loss: each entry's score against the wall time of its whole `train` process.
+
+The course is made of the source files of this Python's installed packages, so it needs no download. With PyTorch,
+JAX and SciPy installed, it has about 350 million characters.
+"""
+
+import argparse
+import hashlib
+import json
+import shlex
+import shutil
+import subprocess
+import sysconfig
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+ENTRIES = ["--preset speedrun --minutes 0.3", "--preset modern --minutes 0.5", "--preset gpt2 --minutes 0.5"]
+VOCAB, SCORED_CONTEXT = 16384, 1024
+
+
+def run(program: str, *arguments: object) -> dict[str, float]:
+    """Returns the command's last line of JSON. Its notes and its errors go to the terminal."""
+    output = subprocess.run([program, *map(str, arguments), "--json"], stdout=subprocess.PIPE, check=True).stdout
+    return dict(json.loads(output.splitlines()[-1]))
+
+
+def collect_files(course: Path, pattern: str) -> None:
+    """A file's hash gives its place, and holds one file in a hundred out. Exact copies count once."""
+    paths = Path(sysconfig.get_path("purelib")).rglob(pattern)
+    files = (path.read_bytes() for path in paths if path.is_file() and 200 <= path.stat().st_size <= 200_000)
+    by_hash = {hashlib.sha256(data).digest(): data for data in files}
+    with (course / "train.jsonl").open("w") as training, (course / "val.jsonl").open("w") as held_out:
+        for digest, data in sorted(by_hash.items()):
+            part = training if int.from_bytes(digest[-4:], "big") % 100 else held_out
+            part.write(json.dumps({"text": data.decode(errors="replace")}) + "\n")
+
+
+def prepare(program: str, course: Path, pattern: str) -> None:
+    """Writes train.bin and val.bin. A tokenizer that the folder already has is kept."""
+    course.mkdir(parents=True, exist_ok=True)
+    collect_files(course, pattern)
+    tokenizer = course / "train.tokenizer.json"
+    for part in ["train", "val"]:
+        flags = [tokenizer] if tokenizer.exists() else ["bpe", "--vocab", VOCAB]
+        text, tokens = course / f"{part}.jsonl", course / f"{part}.bin"
+        run(program, "tokenize", "--data", text, "--out", tokens, "--overwrite", "--tokenizer", *flags)
+
+
+def race(program: str, course: Path, entry: str, seed: int) -> Path:
+    """Prints the entry's row, and returns its run's folder."""
+    flags = shlex.split(entry)
+    folder = course / "runs" / "-".join([*(flag.strip("-").replace("/", "-") for flag in flags), f"seed-{seed}"])
+    shutil.rmtree(folder, ignore_errors=True)
+    data = ["--data", course / "train.bin", "--val-data", course / "val.bin"]
+    start = time.monotonic()
+    last = run(program, "train", *data, *flags, "--seed", seed, "--out", folder)
+    seconds = time.monotonic() - start
+    score = run(program, "eval", "--model", folder, "--data", course / "val.bin", "--context", SCORED_CONTEXT)
+    print(f"| `{entry}` | {seed} | {last['step']} | {seconds:.1f} | {score['loss']:.4f} |", flush=True)
+    return folder
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("course", type=Path, help="a folder for the corpus, the runs and race.html")
+    parser.add_argument("--entry", action="append", help=f"flags of `train`, in quotes; default: {ENTRIES}")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--files", default="*.py", help="the names of a new course's files; default: *.py")
+    parser.add_argument("--program", default=str(ROOT / "build" / "flashtape"))
+    args = parser.parse_args()
+
+    if not (args.course / "val.bin").exists():
+        prepare(args.program, args.course, args.files)
+    print("| Entry | Seed | Steps | Seconds | Loss |\n|---|---|---|---|---|", flush=True)
+    runs = [[race(args.program, args.course, entry, seed) for seed in args.seeds] for entry in args.entry or ENTRIES]
+    first_seeds = [folders[0].name for folders in runs]
+    report = [str(Path(args.program).resolve()), "report", *first_seeds, "--out", "../race.html"]
+    subprocess.run(report, cwd=args.course / "runs", check=True)
+
+
+if __name__ == "__main__":
+    main()
