@@ -53,7 +53,18 @@ TrainOptions TrainOptions::preset(std::string_view name) {
 }
 
 double TrainOptions::learning_rate(int step) const {
-  return schedule(step, {optimizer.learning_rate, steps, warmup_steps, final_rate_fraction});
+  require(stretches.size() % 2 == 0, "train: the stretches must be pairs of a step and a length");
+  double place = step;  // on the schedule as it was before each stretch
+  int length = steps;
+  for (size_t i = stretches.size(); i > 0; i -= 2) {
+    const int from = stretches[i - 2], earlier_length = stretches[i - 1];
+    require(from < std::min(length, earlier_length), "train: a stretch at step ", from,
+            " is past the run's end");
+    if (place > from) place = from + (place - from) * (earlier_length - from) / (length - from);
+    length = earlier_length;
+  }
+  return schedule(static_cast<int>(std::lround(place)),
+                  {optimizer.learning_rate, length, warmup_steps, final_rate_fraction});
 }
 
 Trainer::Trainer(std::shared_ptr<const Model> model, BatchSource training, BatchSource held_out,
@@ -96,8 +107,9 @@ void Trainer::run_step(int step) {
 }
 
 void Trainer::set_steps(int steps) {
-  require(steps > step_, "train: ", step_, " steps are done, so the run cannot end at step ", steps);
-  options_.steps = steps;
+  require(!finished() && steps > step_, "train: ", step_, " of ", options_.steps,
+          " steps are done, so the run cannot end at step ", steps);
+  options_.stretches.insert(options_.stretches.end(), {step_, std::exchange(options_.steps, steps)});
 }
 
 bool Trainer::evaluates() const {

@@ -38,6 +38,9 @@ struct TrainOptions {
   std::optional<Backend> attention{};
   std::optional<Recompute> recompute{};
   std::vector<int> token_bytes{};  // as in EvaluateOptions
+  // What Trainer::set_steps has done, as pairs of a step and the run's length until then. After that step,
+  // the rest of the schedule is stretched or squeezed over the steps that remain.
+  std::vector<int> stretches{};
 
   // The recipe of "tiny", "small" or "gpt2".
   static TrainOptions preset(std::string_view name);
@@ -78,7 +81,7 @@ class Trainer {
   // To resume: the steps that were done, whose state the optimiser has been given.
   void skip_to(int steps_done) { first_step_ = (step_ = steps_done) + 1; }
 
-  // Moves the last step, and the schedule with it. Some steps must remain.
+  // Moves the last step. The learning rates so far stay as they were, and some steps must remain.
   void set_steps(int steps);
 
   const TrainOptions& options() const { return options_; }

@@ -74,6 +74,43 @@ DEVICE_TEST("a run of --minutes is the run of the steps that it chose, and resum
   CHECK(place.run("train --config timed/resolved-config.json --out counted" + flags)
             .rows()
             .back()["val_loss"] == resumed["val_loss"]);
+
+  // This one corrects its steps as it goes.
+  const Json whole = place.run(train + " --minutes 0.03 --out whole").rows().back();
+  CHECK(place.run("train --config whole/resolved-config.json --out parts --stop-at 1" + flags).code == 0);
+  CHECK(place.run("train --out parts --resume" + flags).rows().back()["val_loss"] == whole["val_loss"]);
+}
+
+TEST_CASE("a run whose length changes keeps its rates so far, and is repeated by its stretches") {
+  const GptConfig config{.layers = 1, .heads = 1, .width = 8, .context = 4, .vocab = 256};
+  const Dataset text(Tokenizer::bytes().encode(wordy_text(50)));
+  const auto first_model = [&] {
+    random::seed(1);
+    return std::make_shared<Gpt>(config);
+  };
+  const auto model = first_model(), again = first_model();
+  Trainer trainer(model, text, text,
+                  {.steps = 10,
+                   .batch = 1,
+                   .optimizer = {.learning_rate = 0.1},
+                   .warmup_steps = 0,
+                   .final_rate_fraction = 0,
+                   .schedule = schedule::linear});
+  while (!trainer.finished()) {
+    trainer.step();
+    if (trainer.steps_done() == 2) trainer.set_steps(18);
+    if (trainer.steps_done() == 10) trainer.set_steps(12);
+  }
+  const TrainOptions& options = trainer.options();
+  CHECK(options.stretches == std::vector{2, 10, 10, 18});
+  CHECK(largest_difference({options.learning_rate(2), options.learning_rate(10), options.learning_rate(11),
+                            options.learning_rate(12)},
+                           {0.08, 0.04, 0.02, 0}) < 1e-12);
+  train(*again, text, text, options);
+  CHECK(again->parameters().flat().master.to_vector() == model->parameters().flat().master.to_vector());
+  CHECK_ERROR(trainer.set_steps(20), "12 of 12 steps are done");
+  CHECK(!Settings{.steps = 5}.over({.steps = 12, .stretches = options.stretches}).stretches);
+  CHECK(Settings{.steps = 12}.over({.steps = 12, .stretches = options.stretches}).stretches);
 }
 
 TEST_CASE("--minutes ends early on a small text, and regularises the model") {

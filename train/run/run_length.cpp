@@ -5,6 +5,17 @@
 namespace ft::detail {
 namespace {
 
+// In passes over a text: where a model starts to learn it by heart, and where regularisation no longer makes
+// up for that.
+struct Overfitting {
+  double starts, wins;
+};
+
+// The tables of a speedrun model memorise a text much sooner.
+Overfitting overfitting_of(const Settings& settings) {
+  return settings.preset == "speedrun" ? Overfitting{1, 4} : Overfitting{3, 30};
+}
+
 std::pair<GptConfig, TrainOptions> preset_at(Settings settings, int depth, int vocab) {
   settings.depth = depth;
   settings.vocab = vocab;
@@ -18,10 +29,11 @@ int choose_depth(const Settings& settings, int vocab, double most_tokens, TimeBu
   double lowest_loss = INFINITY;
   for (const int depth : {1, 2, 3, 4, 5, 6, 8, 10, 12, 14, 16, 20, 24, 28, 32}) {
     const auto [config, options] = preset_at(settings, depth, vocab);
-    const double weights = multiplied_weights(config);
+    const double weights =
+        multiplied_weights(config) - 0.75 * vocab * config.width;  // the head counts little
     if (most_tokens < 3 * weights) break;
     const double tokens = std::min(most_tokens, budget.affordable_tokens(config, options));
-    const double loss = 1 / std::sqrt(weights) + 3.5 / std::sqrt(tokens);
+    const double loss = 1 / std::sqrt(weights) + 4 / std::sqrt(tokens);
     if (loss < lowest_loss) chosen = depth, lowest_loss = loss;
   }
   return chosen;
@@ -30,22 +42,22 @@ int choose_depth(const Settings& settings, int vocab, double most_tokens, TimeBu
 }  // namespace
 
 void fit_preset_to_text(Settings& settings, int vocab, int64_t tokens, TimeBudget* budget) {
+  const Overfitting overfitting = overfitting_of(settings);
   const auto size = static_cast<double>(tokens);
   if (!settings.depth)
-    settings.depth = budget != nullptr ? choose_depth(settings, vocab, kMostPasses * size, *budget)
+    settings.depth = budget != nullptr ? choose_depth(settings, vocab, overfitting.wins * size, *budget)
                                        : Preset::kDefaultDepth;
   const auto [config, options] = preset_at(settings, *settings.depth, vocab);
   const double planned = budget != nullptr
                              ? budget->affordable_tokens(config, options)
                              : 1.0 * options.steps * options.batch * options.accumulate * config.context;
   const double passes =
-      settings.epochs.value_or(settings.steps ? planned / size : std::min(planned / size, kMostPasses));
-  // Both grow with each doubling of the passes, from the point at which a model starts to learn the text by
-  // heart.
-  const double doublings = std::clamp(std::log2(passes / 3), 0.0, 4.0);
-  settings.dropout = settings.dropout.value_or(std::round(5 * doublings) / 100);
+      settings.epochs.value_or(settings.steps ? planned / size : std::min(planned / size, overfitting.wins));
+  const double risk = std::clamp(
+      std::log(passes / overfitting.starts) / std::log(overfitting.wins / overfitting.starts), 0.0, 1.0);
+  settings.dropout = settings.dropout.value_or(std::round(20 * risk) / 100);
   settings.weight_decay =
-      settings.weight_decay.value_or(options.optimizer.weight_decay * std::round(1 + doublings));
+      settings.weight_decay.value_or(options.optimizer.weight_decay * std::round(1 + 3 * risk));
 }
 
 double steps_of_a_pass(const Prepared& parts) {
@@ -54,8 +66,9 @@ double steps_of_a_pass(const Prepared& parts) {
   return rows / options.batch / options.accumulate;
 }
 
-int most_steps(const Prepared& parts) {
-  return static_cast<int>(parts.text ? std::min(std::ceil(kMostPasses * steps_of_a_pass(parts)), 1e9) : 1e9);
+int most_steps(const Settings& settings, const Prepared& parts) {
+  return static_cast<int>(
+      parts.text ? std::min(std::ceil(overfitting_of(settings).wins * steps_of_a_pass(parts)), 1e9) : 1e9);
 }
 
 void resolve_length(const Settings& asked, Settings& settings, Prepared& parts, TimeBudget* budget,
@@ -69,7 +82,7 @@ void resolve_length(const Settings& asked, Settings& settings, Prepared& parts, 
   } else if (budget != nullptr) {
     const int fitting = budget->fit(parts, asked, settings);
     options.eval_every = settings.eval_every.value_or(0);
-    options.steps = std::min(fitting, most_steps(parts));
+    options.steps = std::min(fitting, most_steps(settings, parts));
     const std::string depth = settings.depth && !asked.depth ? join("depth ", *settings.depth, " and ") : "";
     if (fitting == 1) {
       note(
@@ -77,7 +90,8 @@ void resolve_length(const Settings& asked, Settings& settings, Prepared& parts, 
           "time");
     } else if (options.steps < fitting) {
       note(join(
-          "Chose ", depth, options.steps, " steps, which end early: more than ", kMostPasses,
+          "Chose ", depth, options.steps, " steps, which end early: more than ",
+          overfitting_of(settings).wins,
           " passes would overfit this text. More text would use the time, and --epochs goes past the limit"));
       if (!asked.eval_every) settings.eval_every = options.eval_every = options.steps / 10 + 1;
     } else {
@@ -85,7 +99,7 @@ void resolve_length(const Settings& asked, Settings& settings, Prepared& parts, 
                 asked.minutes == 1 ? " minute" : " minutes"));
     }
   } else if (!asked.steps && parts.text && settings.chosen_preset().is_scaled()) {
-    options.steps = std::min(options.steps, most_steps(parts));
+    options.steps = std::min(options.steps, most_steps(settings, parts));
   }
   settings.steps = options.steps;
   settings.epochs.reset();

@@ -5,10 +5,6 @@
 
 namespace ft::detail {
 
-// The most passes over a text that a run chooses by itself. More would overfit it, whatever the
-// regularisation.
-constexpr double kMostPasses = 30;
-
 // For a new model of a scaled preset, on a text of this many tokens. Where the settings leave them open, it
 // sets the depth by the budget, if there is one, and the dropout and the weight decay by the passes over the
 // text.
@@ -21,6 +17,6 @@ void resolve_length(const Settings& asked, Settings& settings, Prepared& parts, 
 // How many steps make one pass over the training data.
 double steps_of_a_pass(const Prepared& parts);
 // The most steps that a run on these parts chooses by itself.
-int most_steps(const Prepared& parts);
+int most_steps(const Settings& settings, const Prepared& parts);
 
 }  // namespace ft::detail

@@ -60,8 +60,7 @@ struct Run::State {
   RunHooks hooks;
   detail::Json progress = detail::Json::object();  // as the checkpoint has it
   std::optional<detail::Prepared> parts;
-  std::optional<detail::TimeBudget>
-      budget;  // of a run with `minutes`, until a checkpoint has stored its steps
+  std::optional<detail::TimeBudget> budget;  // of a run with `minutes`, while its steps may still change
   std::optional<Trainer> trainer;
   std::optional<detail::Metrics> metrics;  // on rank 0
   RunSummary summary;

@@ -50,9 +50,13 @@ void Run::State::report_start() {
 
 void Run::State::correct_steps(TrainReport& report) {
   if (!budget || trainer->finished()) return;
-  report.steps = std::min(budget->corrected_steps(trainer->options(), report), most_steps(*parts));
-  trainer->set_steps(report.steps);
-  settings.steps = report.steps;
+  const int steps =
+      std::min(budget->corrected_steps(trainer->options(), report), most_steps(settings, *parts));
+  if (steps == trainer->options().steps) return;
+  trainer->set_steps(steps);
+  settings.steps = report.steps = steps;
+  settings.stretches = trainer->options().stretches;
+  config_is_written = false;
 }
 
 // On a stop. Whoever presses Ctrl-C soon after an overwrite began may well have named the wrong folder, and
@@ -153,7 +157,7 @@ void Run::State::record(TrainReport& report, bool checkpoint_is_due, bool is_las
   }
   std::optional<Safetensors> checkpoint;
   if (checkpoint_is_due || takes_over) checkpoint = checkpoint_of(report);  // every rank has a share in this
-  if (checkpoint) budget.reset();  // A resume from here must end where this run does.
+  if (checkpoint && deterministic()) budget.reset();  // A resume from here must end on this run's bits.
   earlier_run_remains = earlier_run_remains && !takes_over;
   if (!metrics) return;
 

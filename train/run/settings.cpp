@@ -83,6 +83,7 @@ Settings Settings::over(const Settings& base) const {
   });
   if (steps || epochs || minutes)
     std::tie(result.steps, result.epochs, result.minutes) = std::tie(steps, epochs, minutes);
+  if (result.steps != base.steps) result.stretches = stretches;
   return result;
 }
 
@@ -141,6 +142,7 @@ TrainOptions Settings::over_recipe(TrainOptions base) const {
   pair_with_recipe(*this, base, kOverride);
   kOverride(shard, base.optimizer.shard);
   kOverride(ring, base.ring);
+  kOverride(stretches, base.stretches);
   if (optimizer) base.optimizer.muon = optimizer == "muon";
   if (schedule) base.schedule = ft::schedule::named(*schedule);
   if (attention) base.attention = parse_backend(*attention);

@@ -43,12 +43,14 @@ struct Settings {
   Maybe<double> minutes{}, epochs{};
   Maybe<std::string> schedule{};
   Maybe<bool> shuffle{};
+  Maybe<std::vector<int>> stretches{};
 
   // One JSON object. A key that is unknown, or a value that does not fit its key, is refused.
   static Settings from_json(std::string_view text);
   static Settings load(const std::filesystem::path& path);
   std::string to_json() const;
-  // These, and where they are unset, those of `base`. Steps, epochs and minutes count as one setting.
+  // These, and where they are unset, those of `base`. Steps, epochs and minutes count as one setting, and
+  // another length drops the stretches.
   Settings over(const Settings& base) const;
 
   struct Compute {

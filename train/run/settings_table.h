@@ -130,6 +130,9 @@ void for_each_setting(const F& f) {
   f({"minutes", recipe, "Instead of --steps: the whole run's wall time, from which the depth follows too",
      0.01, 1e5},
     &S::minutes);
+  f({"stretches", recipe,
+     "Written by --minutes, to repeat the run: pairs of a step and the length until then"},
+    &S::stretches);
   f({"shuffle", recipe,
      "Read each window once an epoch, not at random; default: on for modern, speedrun and --epochs"},
     &S::shuffle);

@@ -11,9 +11,10 @@ namespace {
 constexpr double kShareAimedAt = 0.985;  // of the time, so that a run rarely ends late
 constexpr double kLaunchSecondsOfALayer = 1.5e-4;
 constexpr double kBytesSavedPerSecond = 1e9;
-constexpr double kGpuExitSeconds = 0.3;   // the driver takes this long to release the device
-constexpr double kEvaluationCost = 0.35;  // of a row, as a share of training on it
-constexpr double kMostOverhead = 0.02;    // the share of the time for evaluations before the last one
+constexpr double kGpuExitSeconds = 0.3;     // the driver takes this long to release the device
+constexpr double kEvaluationCost = 0.35;    // of a row, as a share of training on it
+constexpr double kMostOverhead = 0.02;      // the share of the time for evaluations before the last one
+constexpr double kLeastCorrection = 0.004;  // as a share of the steps
 constexpr double kMostEvaluations = 10;
 constexpr double kSecondsBetweenCheckpoints = 300;
 
@@ -57,23 +58,24 @@ double TimeBudget::affordable_tokens(const GptConfig& config, const TrainOptions
 }
 
 // With a learning rate of zero, a step does all of its work and changes no weight. The first steps load the
-// kernels and record the CUDA graph, so they are not timed.
+// kernels and record the CUDA graph, so the fastest one counts.
 double TimeBudget::time_a_step(const Prepared& parts) const {
   TrainOptions options = parts.options;
   options.steps = INT32_MAX;
   options.optimizer.learning_rate = 0;
   options.schedule = schedule::constant;
   Trainer trial(parts.model, parts.training, parts.held_out, options);
-  const auto step_and_wait = [&] {
+  const Stopwatch whole;
+  double fastest = INFINITY;
+  for (int step = 0; step < (compute_.device == Device::cuda ? 4 : 2) ||
+                     agreed(whole.seconds()) < std::min(1.0, seconds_ / 150);
+       ++step) {
+    const Stopwatch watch;
     trial.step();
     synchronize(compute_.device);
-  };
-  for (int step = 0; step < (compute_.device == Device::cuda ? 2 : 1); ++step) step_and_wait();
-  const Stopwatch watch;
-  const double enough_seconds = std::min(1.0, seconds_ / 400);
-  int steps = 1;
-  for (step_and_wait(); agreed(watch.seconds()) < enough_seconds; ++steps) step_and_wait();
-  return agreed(watch.seconds() / steps);
+    fastest = std::min(fastest, watch.seconds());
+  }
+  return agreed(fastest);
 }
 
 int TimeBudget::steps_that_fit(double step_seconds) const {
@@ -113,14 +115,20 @@ int TimeBudget::fit(const Prepared& parts, const Settings& asked, Settings& sett
   return steps_that_fit(step_seconds);
 }
 
-int TimeBudget::corrected_steps(const TrainOptions& options, const TrainReport& report) const {
+// The corrections come closer together toward the end, where less time is left to make up for a change of
+// speed.
+int TimeBudget::corrected_steps(const TrainOptions& options, const TrainReport& report) {
   const double tokens = 1.0 * options.batch * options.accumulate * std::max(1, options.context);
-  const int steps = whole_steps(1.0 * report.step + steps_that_fit(agreed(tokens / report.tokens_per_s)));
-  // No schedule of ours rises again after it has begun to fall, so the last step speaks for those before it.
-  const ScheduleOptions corrected{options.optimizer.learning_rate, steps, options.warmup_steps,
-                                  options.final_rate_fraction};
-  const bool keeps_rates = options.schedule(report.step, corrected) == report.learning_rate;
-  return keeps_rates && report.step > 1 ? steps : options.steps;
+  const Progress now{report.step, agreed((report.step - 1) * tokens / report.tokens_per_s)};
+  const double interval = now.seconds - corrected_at_.seconds, left = seconds_left() - ending_seconds_;
+  if (now.step <= options.warmup_steps || interval < std::clamp(left / 3, seconds_ / 100, seconds_ / 12))
+    return options.steps;
+  const double recent = interval / (now.step - std::exchange(corrected_at_, now).step);
+  step_seconds_ = step_seconds_ ? (*step_seconds_ + recent) / 2 : recent;
+  // At least a third of the remaining steps stay, so that the learning rate still falls gradually.
+  const double remaining = std::max(steps_that_fit(*step_seconds_), (options.steps - now.step) / 3);
+  const int steps = whole_steps(now.step + remaining);
+  return std::abs(steps - options.steps) > kLeastCorrection * options.steps ? steps : options.steps;
 }
 
 }  // namespace ft::detail

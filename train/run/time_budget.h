@@ -1,5 +1,5 @@
 // What `--minutes` does: it estimates which depth suits the time, times a few steps to count how many fit,
-// and corrects that count early in the run. Every rank makes the same calls, and gets rank 0's answers.
+// and corrects that count as the run goes. Every rank makes the same calls, and gets rank 0's answers.
 #pragma once
 
 #include "flashtape/train/run/settings.h"
@@ -20,13 +20,17 @@ class TimeBudget {
   // Returns the steps that fit. Unless `asked` says how often to evaluate and to save, this chooses that too,
   // in `settings`. It leaves the model's weights as they are.
   int fit(const Prepared& parts, const Settings& asked, Settings& settings);
-  // The steps that fit by the speed so far. The count changes only if that leaves the learning rates so far
-  // as they were, so the run stays the one that its final count would have given from the start.
-  int corrected_steps(const TrainOptions& options, const TrainReport& report) const;
+  // The steps that fit by the recent speed. Most calls leave the count as it is.
+  int corrected_steps(const TrainOptions& options, const TrainReport& report);
 
   double seconds_left() const { return agreed(seconds_ - clock_.seconds()); }
 
  private:
+  struct Progress {
+    int step = 1;        // The first step is not timed.
+    double seconds = 0;  // of steps alone
+  };
+
   double agreed(double own) const { return group_.sum(group_.rank() == 0 ? own : 0); }
   double time_a_step(const Prepared& parts) const;
   int steps_that_fit(double step_seconds) const;
@@ -38,6 +42,8 @@ class TimeBudget {
   std::optional<double> flops_per_second_;  // of a matrix product
   // What the run does besides its steps. Evaluations are counted in steps that take as long.
   double last_evaluation_steps_ = 0, ending_seconds_ = 0, overhead_share_ = 0;
+  Progress corrected_at_;
+  std::optional<double> step_seconds_;  // a moving average
 };
 
 }  // namespace ft::detail
