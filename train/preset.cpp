@@ -32,12 +32,13 @@ Sizes sizes_at(int depth) {
   return {64 * depth, depth % 2 == 0 ? 128 : 64, 1024, 384 * depth * depth};
 }
 
-// The optimiser's own rate is that of the matrices, which Muon steps.
+// The optimiser's own rate is that of the matrices, which Muon steps. A run has dropout if it repeats its
+// text, and then the embedding and the head would memorise that unless they decayed too.
 std::vector<ParameterGroup> groups_for(const GptConfig& c, bool is_speedrun) {
   const double of_tables = 100 * std::sqrt(c.width / kTunedWidth);
   std::vector<ParameterGroup> groups{
-      {.parameters = c.tied ? "tokens.*" : "head.*", .rate_scale = 8, .weight_decay = 0.01},
-      {.parameters = "tokens.*", .rate_scale = of_tables, .weight_decay = 0},
+      {.parameters = c.tied ? "tokens.*" : "head.*", .rate_scale = 8, .weight_decay = 0.01 + 4 * c.dropout},
+      {.parameters = "tokens.*", .rate_scale = of_tables, .weight_decay = c.dropout / 3},
       {.parameters = "*norm.*", .rate_scale = 10, .weight_decay = 0}};
   if (!is_speedrun) return groups;
   groups.insert(

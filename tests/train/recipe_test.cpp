@@ -117,7 +117,7 @@ TEST_CASE("--minutes ends early on a small text, and regularises the model") {
   const Workplace place;
   const Outcome outcome =
       place.run("train --data a.txt --preset modern --tokenizer char --minutes 60 --out run --device cpu");
-  CHECK(outcome.noted("more than 30 passes would overfit"));
+  CHECK(outcome.noted("more than 12 passes would overfit"));
   const Json chosen = stored_settings(place, "run");
   CHECK((chosen["depth"] == 1 && chosen["dropout"] > 0));
 }

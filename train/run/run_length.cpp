@@ -13,7 +13,7 @@ struct Overfitting {
 
 // The tables of a speedrun model memorise a text much sooner.
 Overfitting overfitting_of(const Settings& settings) {
-  return settings.preset == "speedrun" ? Overfitting{1, 4} : Overfitting{3, 30};
+  return settings.preset == "speedrun" ? Overfitting{1, 4} : Overfitting{3, 12};
 }
 
 std::pair<GptConfig, TrainOptions> preset_at(Settings settings, int depth, int vocab) {
@@ -57,7 +57,7 @@ void fit_preset_to_text(Settings& settings, int vocab, int64_t tokens, TimeBudge
       std::log(passes / overfitting.starts) / std::log(overfitting.wins / overfitting.starts), 0.0, 1.0);
   settings.dropout = settings.dropout.value_or(std::round(20 * risk) / 100);
   settings.weight_decay =
-      settings.weight_decay.value_or(options.optimizer.weight_decay * std::round(1 + 3 * risk));
+      settings.weight_decay.value_or(options.optimizer.weight_decay * std::round(10 + 10 * risk) / 10);
 }
 
 double steps_of_a_pass(const Prepared& parts) {
