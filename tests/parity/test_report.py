@@ -4,11 +4,12 @@ import csv
 import json
 import os
 import shutil
+import subprocess
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
-from program import attempt
+from program import PROGRAM, attempt
 
 NAMES = [b'<b>"x".txt', b"<!--<script></script>{{script}}&amp;.txt", b"\xff\x01.txt"]
 SHOWN = '<b>"x".txt, <!--<script></script>{{script}}&amp;.txt, \ufffd\ufffd.txt'
@@ -174,3 +175,28 @@ def test_a_bad_path_is_refused_before_any_step(tmp_path):
         result = attempt("compare", "--svg", tmp_path / "r.svg", "--csv", bad)
         assert (result.returncode, result.stdout) == (1, "") and f"cannot write {bad}" in result.stderr
     assert list(tmp_path.iterdir()) == []
+
+
+def test_loss_curves_show_each_run_as_its_metrics_have_it(tmp_path, visit):
+    names = ['<b>"x"&amp;{{rows}}', "second"]
+    (tmp_path / "a.txt").write_text("the tape keeps two numbers a row\n" * 200)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path)
+        for steps, run_name in zip([40, 20], names, strict=True):
+            flags = ["--data", "a.txt", "--steps", steps, "--eval-every", 10, "--out", run_name]
+            assert attempt("train", *SMALL, *flags).returncode == 0
+        result = subprocess.run([PROGRAM, "report", *names, "--out", "r.html", "--svg", "r.svg"])
+    assert result.returncode == 0
+
+    page = visit(SimpleNamespace(folder=tmp_path))
+    tips = page.locator(".wide").nth(1).locator("title").all_text_contents()
+    for run_name, line in zip(names, page.locator("#runs tr").all_inner_texts()[1:], strict=True):
+        rows = [json.loads(row) for row in (tmp_path / run_name / "metrics.jsonl").read_text().splitlines()]
+        last, cells = rows[-1], line.split("\t")
+        assert cells[:3] == [run_name, str(last["step"]), f"{last['seconds']:.1f}"]
+        assert (cells[4], cells[6]) == (f"{last['val_loss']:.4f}", f"{last['bits_per_byte']:.4f}")
+        evaluated = [row for row in rows if row["val_loss"]]
+        assert [tip for tip in tips if tip.startswith(run_name)] == [
+            f"{run_name}: {row['val_loss']:.4f} at {row['step']}" for row in evaluated
+        ]
+    assert names[0] in "".join(ElementTree.parse(tmp_path / "r.svg").getroot().itertext())
