@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """The race to a held-out loss: each entry's score against the wall time of its whole `train` process.
 
-The course is made of the source files of this Python's installed packages, so it needs no download. With PyTorch,
-JAX and SciPy installed, it has about 350 million characters.
+The course is made of the source files of this Python's installed packages, so it needs no download. With
+PyTorch, JAX and SciPy installed, it has about 350 million characters.
 """
 
 import argparse
@@ -22,7 +22,9 @@ VOCAB, SCORED_CONTEXT = 16384, 1024
 
 def run(program: str, *arguments: object) -> dict[str, float]:
     """Returns the command's last line of JSON. Its notes and its errors go to the terminal."""
-    output = subprocess.run([program, *map(str, arguments), "--json"], stdout=subprocess.PIPE, check=True).stdout
+    output = subprocess.run(
+        [program, *map(str, arguments), "--json"], stdout=subprocess.PIPE, check=True
+    ).stdout
     return dict(json.loads(output.splitlines()[-1]))
 
 
@@ -43,7 +45,7 @@ def prepare(program: str, course: Path, pattern: str) -> None:
     collect_files(course, pattern)
     tokenizer = course / "train.tokenizer.json"
     for part in ["train", "val"]:
-        flags = [tokenizer] if tokenizer.exists() else ["bpe", "--vocab", VOCAB]
+        flags = [str(tokenizer)] if tokenizer.exists() else ["bpe", "--vocab", str(VOCAB)]
         text, tokens = course / f"{part}.jsonl", course / f"{part}.bin"
         run(program, "tokenize", "--data", text, "--out", tokens, "--overwrite", "--tokenizer", *flags)
 
@@ -51,7 +53,9 @@ def prepare(program: str, course: Path, pattern: str) -> None:
 def race(program: str, course: Path, entry: str, seed: int) -> Path:
     """Prints the entry's row, and returns its run's folder."""
     flags = shlex.split(entry)
-    folder = course / "runs" / "-".join([*(flag.strip("-").replace("/", "-") for flag in flags), f"seed-{seed}"])
+    folder = (
+        course / "runs" / "-".join([*(flag.strip("-").replace("/", "-") for flag in flags), f"seed-{seed}"])
+    )
     shutil.rmtree(folder, ignore_errors=True)
     data = ["--data", course / "train.bin", "--val-data", course / "val.bin"]
     start = time.monotonic()
@@ -74,7 +78,10 @@ def main() -> None:
     if not (args.course / "val.bin").exists():
         prepare(args.program, args.course, args.files)
     print("| Entry | Seed | Steps | Seconds | Loss |\n|---|---|---|---|---|", flush=True)
-    runs = [[race(args.program, args.course, entry, seed) for seed in args.seeds] for entry in args.entry or ENTRIES]
+    runs = [
+        [race(args.program, args.course, entry, seed) for seed in args.seeds]
+        for entry in args.entry or ENTRIES
+    ]
     first_seeds = [folders[0].name for folders in runs]
     report = [str(Path(args.program).resolve()), "report", *first_seeds, "--out", "../race.html"]
     subprocess.run(report, cwd=args.course / "runs", check=True)
