@@ -52,7 +52,12 @@ def test_a_saved_model_gives_the_same_loss_in_numpy(tmp_path, preset):
     logits = gpt_logits(load_file(tmp_path / "model.safetensors"), config, ids[:-1])
     expected = -log_softmax(logits)[np.arange(len(logits)), ids[1:]].mean()
     found = run("eval", "--model", tmp_path, "--data", tmp_path / "text")
-    assert found == {"loss": pytest.approx(expected, abs=1e-5), "tokens": len(logits)}
+    assert found == {
+        "loss": pytest.approx(expected, abs=1e-5),
+        "tokens": len(logits),
+        "perplexity": pytest.approx(np.exp(expected), rel=1e-5),
+        "bits_per_byte": pytest.approx(expected / np.log(2), abs=2e-5),  # each of these tokens is one byte
+    }
 
 
 @pytest.mark.parametrize("backend", ["fused", "unfused"])
