@@ -119,7 +119,7 @@ int export_folder(const Context& context) {
   const SavedModel saved = detail::as_gpt(
       load(context, Device::cpu, DType::f32),
       "a speedrun model cannot be exported: transformers has no architecture with its value tables and its "
-      "guesses from the text so far. Train with --preset modern for a model in Qwen3's form");
+      "guesses from the text so far");
   export_model(out, saved);
   const std::string form(name_of(saved.model.config().form));
   if (context.args.json) {
