@@ -87,7 +87,7 @@ std::string Speedrun::description() const { return "speedrun " + detail::config_
 namespace {
 
 GptConfig checked(const GptConfig& given) {
-  const GptConfig c = given.resolved();
+  GptConfig c = given.resolved();
   require(
       c.norm_kind() == NormKind::rms && c.position_kind() == PositionKind::rotary && c.qk_norm && !c.bias &&
           c.qkv_bias != true && !c.tied,

@@ -44,8 +44,8 @@ DEVICE_TEST("modern and speedrun learn, evaluate, sample, and resume on the same
     INFO(preset);
     const Workplace place;
     const std::string flags = " --json --device " + std::string(name_of(device));
-    const std::string train = "train --data a.txt --tokenizer char --preset " + preset +
-                              " --depth 2 --batch 2 --steps 60 --deterministic" + flags;
+    const std::string train = detail::join("train --data a.txt --tokenizer char --preset ", preset,
+                                           " --depth 2 --batch 2 --steps 60 --deterministic", flags);
     const Json last = place.run(train + " --out whole").rows().back();
     CHECK(last["val_loss"] < 0.8);
     CHECK(place.run(train + " --out parts --stop-at 25").rows().back()["step"] == 25);
