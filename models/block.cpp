@@ -1,19 +1,26 @@
 #include "flashtape/models/block.h"
 
 #include "flashtape/ops/activation/activation.h"
+#include "flashtape/ops/arithmetic/arithmetic.h"
 #include "flashtape/ops/dropout/dropout.h"
 #include "flashtape/ops/matmul/matmul.h"
-#include "flashtape/ops/rotary/rotary.h"
 #include "flashtape/ops/view/view.h"
 
 namespace ft {
 namespace {
 
-// stream + dropout(branch). `branch(residual)` adds the residual in its last product, which serves if there
-// is no dropout.
+// stream + dropout(norm(branch)). `branch(residual)` adds the residual in its last product, which serves if
+// there is neither a norm nor dropout.
 template <class Branch>
-Var add_with_dropout(const Var& stream, double probability, const Branch& branch) {
-  return probability == 0 ? branch(stream) : dropout(branch(Var()), probability, stream);
+Var add_branch(const Var& stream, const std::optional<Norm>& norm, double probability, const Branch& branch) {
+  if (!norm && probability == 0) return branch(stream);
+  const Var result = branch(Var());
+  return dropout(norm ? (*norm)(result) : result, probability, stream);
+}
+
+Var geglu(const Var& x) {
+  const std::vector<Var> gate_and_up = split(x, {x.dim(-1) / 2, x.dim(-1) / 2}, -1);
+  return gelu(gate_and_up[0]) * gate_and_up[1];
 }
 
 AttentionLayerOptions with_sizes(const std::string& name, AttentionLayerOptions options) {
@@ -36,6 +43,7 @@ Var apply_activation(ActivationKind kind, const Var& x) {
     case ActivationKind::gelu: return gelu(x);
     case ActivationKind::gelu_erf: return gelu_erf(x);
     case ActivationKind::relu_squared: return relu_squared(x);
+    case ActivationKind::geglu: return geglu(x);
     default: return swiglu(x);
   }
 }
@@ -49,16 +57,18 @@ Var Block::operator()(Var x, const Pass& pass) const {
 
 Var Attention::add_to(const Var& stream, const Var& x, const Pass& pass) const {
   require(x.rank() == 3, "Attention: expected x [B, T, C], got ", x.value());
-  const auto project = [self = *this, rotations = pass.rotations](const Var& in) {
+  const auto project = [self = *this, rotations = pass.rotations_for(options.window)](const Var& in) {
     return self.heads(in, rotations);
   };
   const AttentionOptions rules{.causal = options.causal,
+                               .scale = options.scale,
                                .window = options.window,
                                .dropout = pass.dropout(options.dropout),
                                .backend = pass.attention.value_or(Backend::fused)};
   const Var o = pass.attend(layer, pass.toward_qkv(project, x), options.kv_heads, rules);
   const Var joined = reshape(o, x.shape().with(2, options.heads * options.head_size));
-  return add_with_dropout(stream, rules.dropout, [&](const Var& residual) { return out(joined, residual); });
+  return add_branch(stream, out_norm, rules.dropout,
+                    [&](const Var& residual) { return out(joined, residual); });
 }
 
 Var Attention::heads(const Var& x, const Tensor& rotations) const {
@@ -77,7 +87,7 @@ Var Attention::heads(const Var& x, const Tensor& rotations) const {
 
 Var Mlp::add_to(const Var& stream, const Var& x, const Pass& pass) const {
   const Scope scope("mlp");
-  return add_with_dropout(stream, pass.dropout(options.dropout), [&](const Var& residual) {
+  return add_branch(stream, out_norm, pass.dropout(options.dropout), [&](const Var& residual) {
     const bool is_plain = up.is_plain() && down.is_plain();
     if (is_plain && options.activation == ActivationKind::gelu)
       return gelu_mlp(x, up.weight, up.bias, down.weight, down.bias, residual);
@@ -95,6 +105,8 @@ Attention::Attention(Parameters& parameters, const std::string& name, int layer,
           (options.heads + 2 * options.kv_heads) * options.head_size, options.qkv_bias, options.deviation),
       out(parameters, name + ".attention_out", options.heads * options.head_size, options.width,
           options.out_bias, options.out_deviation) {
+  if (given.out_norm)
+    out_norm.emplace(parameters, name + ".attention_out_norm", options.width, *given.out_norm);
   if (!given.qk_norm) return;
   q_norm.emplace(parameters, name + ".q_norm", options.head_size, *given.qk_norm);
   k_norm.emplace(parameters, name + ".k_norm", options.head_size, *given.qk_norm);
@@ -109,14 +121,15 @@ KvCacheOptions Attention::cache_layout(int layers, int capacity) const {
           .device = qkv.weight.device()};
 }
 
-// For SwiGLU, the first layer gives the gates and then what they multiply.
+// With a gated activation, the first layer gives the gates and then what they multiply.
 Mlp::Mlp(Parameters& parameters, const std::string& name, const MlpOptions& given)
     : options(with_sizes(name, given)),
-      up(parameters, name + ".mlp_up", options.width,
-         (options.activation == ActivationKind::swiglu ? 2 : 1) * options.hidden, options.bias,
-         options.deviation),
+      up(parameters, name + ".mlp_up", options.width, (is_gated(options.activation) ? 2 : 1) * options.hidden,
+         options.bias, options.deviation),
       down(parameters, name + ".mlp_down", options.hidden, options.width, options.bias,
-           options.out_deviation) {}
+           options.out_deviation) {
+  if (given.out_norm) out_norm.emplace(parameters, name + ".mlp_out_norm", options.width, *given.out_norm);
+}
 
 Block::Block(Parameters& parameters, int layer, const BlockOptions& options)
     : name("block" + std::to_string(layer)),

@@ -16,9 +16,12 @@ struct AttentionLayerOptions {
   std::optional<NormOptions> qk_norm{};  // on each head of q and of k, before RoPE
   double dropout = 0;                    // on the probabilities, and on the result
   double deviation = 0.02, out_deviation = 0.02;
+  std::optional<double> scale{};          // of the scores; by default, 1 / sqrt(head size)
+  std::optional<NormOptions> out_norm{};  // on the result, before it joins the stream
 };
 
-// Self-attention. Its parameters are NAME.qkv, NAME.attention_out, NAME.q_norm and NAME.k_norm.
+// Self-attention. Its parameters are NAME.qkv, NAME.attention_out, NAME.q_norm, NAME.k_norm and
+// NAME.attention_out_norm.
 struct Attention {
   // `layer` tells a model's Attention layers apart, as in a KV cache. They count from 0.
   Attention(Parameters& parameters, const std::string& name, int layer, const AttentionLayerOptions& given);
@@ -32,10 +35,15 @@ struct Attention {
   int layer;
   AttentionLayerOptions options;  // with each 0 replaced by what it stands for
   Linear qkv, out;
-  std::optional<Norm> q_norm, k_norm;
+  std::optional<Norm> q_norm, k_norm, out_norm;
 };
 
-enum class ActivationKind : uint8_t { gelu, gelu_erf, relu_squared, swiglu };
+enum class ActivationKind : uint8_t { gelu, gelu_erf, relu_squared, swiglu, geglu };
+
+// A gated activation takes two values for each hidden unit: silu(gate) * up, or gelu(gate) * up.
+inline bool is_gated(ActivationKind kind) {
+  return kind == ActivationKind::swiglu || kind == ActivationKind::geglu;
+}
 
 struct MlpOptions {
   int64_t width = 0;
@@ -44,9 +52,10 @@ struct MlpOptions {
   bool bias = false;
   double dropout = 0;  // on the result
   double deviation = 0.02, out_deviation = 0.02;
+  std::optional<NormOptions> out_norm{};  // on the result, before it joins the stream
 };
 
-// Its parameters are NAME.mlp_up and NAME.mlp_down. It takes x [..., C].
+// Its parameters are NAME.mlp_up, NAME.mlp_down and NAME.mlp_out_norm. It takes x [..., C].
 struct Mlp {
   Mlp(Parameters& parameters, const std::string& name, const MlpOptions& given);
   Var operator()(const Var& x, const Pass& pass) const { return add_to({}, x, pass); }
@@ -54,6 +63,7 @@ struct Mlp {
 
   MlpOptions options;
   Linear up, down;
+  std::optional<Norm> out_norm;
 };
 
 struct BlockOptions {

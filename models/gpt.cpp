@@ -17,10 +17,10 @@ Var Gpt::hidden(const Tensor& ids, const Pass& given) const {
   return final_norm(x);
 }
 
-Var Gpt::logits_of(const Var& hidden) const { return head.logits(hidden); }
+Var Gpt::logits_of(const Var& hidden) const { return head.logits(hidden, config_.logit_softcap); }
 
 Var Gpt::loss(const NamedTensors& batch, const Pass& pass) const {
-  return head.loss(hidden(batch["inputs"], pass), batch["targets"]);
+  return head.loss(hidden(batch["inputs"], pass), batch["targets"], config_.logit_softcap);
 }
 
 Var Gpt::loss(const Tensor& inputs, const Tensor& targets, const Reading& reading) const {
@@ -48,19 +48,21 @@ std::vector<Block> make_blocks(Parameters& parameters, const GptConfig& c, doubl
   // What a layer adds to the residual stream starts smaller the more layers add to it.
   const double deviation = deviation_at_768 * std::sqrt(768.0 / c.width),
                out_deviation = deviation / std::sqrt(2 * c.layers);
-  BlockOptions options{
-      .attention = {.width = c.width,
-                    .heads = c.heads,
-                    .kv_heads = c.kv_heads,
-                    .head_size = c.head_size,
-                    .qkv_bias = c.qkv_bias.value_or(c.bias),
-                    .out_bias = c.bias,
-                    .dropout = c.dropout,
-                    .deviation = deviation,
-                    .out_deviation = out_deviation},
-      .mlp = {c.width, c.hidden, c.activation_kind(), c.bias, c.dropout, deviation, out_deviation},
-      .norm = norm_options(c)};
+  BlockOptions options{.attention = {.width = c.width,
+                                     .heads = c.heads,
+                                     .kv_heads = c.kv_heads,
+                                     .head_size = c.head_size,
+                                     .qkv_bias = c.qkv_bias.value_or(c.bias),
+                                     .out_bias = c.bias,
+                                     .dropout = c.dropout,
+                                     .deviation = deviation,
+                                     .out_deviation = out_deviation},
+                       .mlp = {c.width, c.hidden, c.activation_kind(), c.mlp_bias.value_or(c.bias), c.dropout,
+                               deviation, out_deviation},
+                       .norm = norm_options(c)};
   if (c.qk_norm) options.attention.qk_norm = {.rms = true, .epsilon = c.norm_epsilon};
+  if (c.out_norms) options.attention.out_norm = options.mlp.out_norm = options.norm;
+  if (c.attention_scale != 0) options.attention.scale = c.attention_scale;
   std::vector<Block> blocks;
   for (int layer = 0; layer < c.layers; ++layer) {
     options.attention.window = c.window_of(layer);
@@ -76,10 +78,13 @@ Gpt::Gpt(const GptConfig& c, Device device, DType dtype, double deviation)
       config_(c),
       tokens(parameters(), "tokens", c.vocab, c.width, deviation),
       positions(parameters(), "positions",
-                {c.position_kind(), c.context, c.width, c.head_size, c.rope_theta, deviation}),
+                {c.position_kind(), c.context, c.width, c.head_size, c.rope_theta, deviation, c.rope_scaling,
+                 c.window_rope_theta}),
       final_norm(parameters(), "final_norm", c.width, norm_options(c)),
       blocks(make_blocks(parameters(), c, deviation)),
-      head(c.tied ? tokens : Embedding(parameters(), "head", c.vocab, c.width, deviation)) {}
+      head(c.tied ? tokens : Embedding(parameters(), "head", c.vocab, c.width, deviation)) {
+  if (c.scaled_embeddings) tokens.scale = std::sqrt(c.width);
+}
 
 Gpt::Gpt(const GptConfig& config, Device device, DType dtype) : Gpt(config.resolved(), device, dtype, 0.02) {}
 

@@ -36,6 +36,12 @@ void check_fields(const GptConfig& c) {
           c.norm_epsilon);
   require(c.rope_theta > 0 && std::isfinite(c.rope_theta), "GPT: rope_theta must be positive, got ",
           c.rope_theta);
+  for (const auto& [name, value] :
+       {std::pair("window_rope_theta", c.window_rope_theta), std::pair("attention_scale", c.attention_scale),
+        std::pair("logit_softcap", c.logit_softcap)})
+    require(value >= 0 && std::isfinite(value), "GPT: ", name, " must be finite and not negative, got ",
+            value);
+  c.rope_scaling.check();
   require(std::ssize(c.windows) <= c.layers, "GPT: there are ", c.windows.size(), " windows, but only ",
           c.layers, " layers");
   for (const int window : c.windows) require(window >= 0, "GPT: a window cannot be negative, got ", window);
@@ -49,6 +55,8 @@ void unset_what_repeats_the_form(GptConfig& c) {
   if (c.positions == defaults.positions) c.positions.reset();
   if (c.activation == defaults.activation) c.activation.reset();
   if (c.qkv_bias == c.bias) c.qkv_bias.reset();
+  if (c.mlp_bias == c.bias) c.mlp_bias.reset();
+  if (c.attention_scale == 1 / std::sqrt(c.head_size)) c.attention_scale = 0;
   if (std::ranges::count(c.windows, 0) == std::ssize(c.windows)) c.windows.clear();
 }
 
@@ -82,8 +90,7 @@ Window GptConfig::window_of(int layer) const {
 GptConfig GptConfig::resolved() const {
   check_fields(*this);
   GptConfig c = *this;
-  if (hidden == 0)
-    c.hidden = activation_kind() == ActivationKind::swiglu ? (width + 23) / 24 * 64 : 4 * width;
+  if (hidden == 0) c.hidden = is_gated(activation_kind()) ? (width + 23) / 24 * 64 : 4 * width;
   if (kv_heads == 0) c.kv_heads = heads;
   if (head_size == 0) c.head_size = width / heads;
   check_size("the head size (width / heads)", c.head_size, 256);

@@ -30,7 +30,7 @@ struct GptConfig {
   Recompute recompute = Recompute::none;
 
   Form form = Form::gpt2;
-  int hidden = 0;    // the MLP's size; 0 is 4 x width, or about 8/3 x width with SwiGLU
+  int hidden = 0;    // the MLP's size; 0 is 4 x width, or about 8/3 x width with a gated activation
   bool tied = true;  // the head is the token embedding
   double norm_epsilon = 1e-5;
   bool erf_gelu = false;  // makes the activation of GPT-2's form the exact GELU instead of the tanh one
@@ -47,6 +47,13 @@ struct GptConfig {
   // How many tokens a query sees, counting its own; 0 is all. The layers take these in turn, and then start
   // again.
   std::vector<int> windows{};
+  std::optional<bool> mlp_bias{};  // as `bias` if it is unset
+  RopeScaling rope_scaling{};
+  double window_rope_theta = 0;    // if not 0, layers that have a window take this base, with no scaling
+  bool out_norms = false;          // a norm on the results of attention and of the MLP too
+  bool scaled_embeddings = false;  // tokens' vectors are multiplied by the square root of the width
+  double attention_scale = 0;      // of the scores; 0 is 1 / sqrt(head size)
+  double logit_softcap = 0;        // C makes each logit z into C tanh(z / C); 0 leaves it
 
   // "tiny", "small" or "gpt2".
   static GptConfig preset(std::string_view name);

@@ -39,16 +39,24 @@ void for_each_config_field(const F& f) {
   f({"rope_theta", "Default: 10000"}, &C::rope_theta);
   f(added("norm", "Default: the form's", "layer|rms"), &C::norm);
   f(added("positions", "Default: the form's", "learned|rotary|none"), &C::positions);
-  f(added("activation", "Of the MLP; default: the form's", "gelu|gelu_erf|relu_squared|swiglu"),
+  f(added("activation", "Of the MLP; default: the form's", "gelu|gelu_erf|relu_squared|swiglu|geglu"),
     &C::activation);
   f(added("qkv_bias", "A bias for q, k and v; default: as --bias"), &C::qkv_bias);
   f(added("qk_norm", "An RMS norm on each head of q and of k"), &C::qk_norm);
   f(added("windows", "The tokens that attention sees, or 0 for all; the layers take these in turn"),
     &C::windows);
+  f(added("mlp_bias", "Biases in the MLP; default: as --bias"), &C::mlp_bias);
+  f(added("rope_scaling", "Stretches RoPE to a longer context"), &C::rope_scaling);
+  f(added("window_rope_theta", "RoPE's base in the layers that have a window"), &C::window_rope_theta);
+  f(added("out_norms", "A norm on the results of attention and of the MLP too"), &C::out_norms);
+  f(added("scaled_embeddings", "Multiply tokens' vectors by the square root of the width"),
+    &C::scaled_embeddings);
+  f(added("attention_scale", "Default: 1 / sqrt(head size)"), &C::attention_scale);
+  f(added("logit_softcap", "C: logits become C tanh(logit / C)"), &C::logit_softcap);
 }
 
 // The first field of a resolved config that makes it neither GPT-2's form nor Llama's, or "". Format version
-// 1 and those two families of transformers hold only models that have none.
+// 1 holds only models that have none.
 std::string field_beyond_form(const GptConfig& config);
 
 // As one JSON object, without the fields of version 2 that are at their defaults.

@@ -8,7 +8,6 @@
 #include "flashtape/ops/loss/loss.h"
 #include "flashtape/ops/matmul/matmul.h"
 #include "flashtape/ops/norm/norm.h"
-#include "flashtape/ops/rotary/rotary.h"
 #include "flashtape/ops/view/view.h"
 
 namespace ft {
@@ -45,7 +44,10 @@ Embedding::Embedding(Parameters& parameters, const std::string& name, int64_t co
   weight = parameters.add(name + ".weight", table, Parameters::Kind::table, rows - count);
 }
 
-Var Embedding::operator()(const Tensor& ids) const { return embedding(weight, ids, count); }
+Var Embedding::operator()(const Tensor& ids) const {
+  const Var rows = embedding(weight, ids, count);
+  return scale == 1 ? rows : rows * scale;
+}
 
 Var Embedding::logits(const Var& x, double softcap) const {
   const Var scores = slice(linear(x, weight), -1, 0, count);
@@ -73,7 +75,9 @@ Var Positions::operator()(const Var& x, Pass& pass) const {
   const Tensor positions =
       pass.positions.defined() ? pass.positions.to(x.device()) : Tensor::range(x.dim(1), x.device());
   if (options.kind == PositionKind::learned) return x + embedding(weight, positions);
-  pass.rotations = rotary_table(positions, options.head_size, options.theta, x.dtype());
+  pass.rotations = rotary_table(positions, options.head_size, options.theta, x.dtype(), options.scaling);
+  if (options.window_theta != 0)
+    pass.window_rotations = rotary_table(positions, options.head_size, options.window_theta, x.dtype());
   return x;
 }
 

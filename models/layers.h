@@ -7,6 +7,7 @@
 
 #include "flashtape/autograd/parameters.h"
 #include "flashtape/models/pass.h"
+#include "flashtape/ops/rotary/rotary.h"
 
 namespace ft {
 
@@ -44,7 +45,7 @@ struct Norm {
 struct Embedding {
   Embedding(Parameters& parameters, const std::string& name, int64_t count, int64_t width,
             double deviation = 0.02);
-  // i32 ids [...] to [..., width].
+  // i32 ids [...] to their rows times `scale`, [..., width].
   Var operator()(const Tensor& ids) const;
   // x [..., width] to each token's score, [..., count]. A `softcap` C makes each score z into C tanh(z / C).
   Var logits(const Var& x, double softcap = 0) const;
@@ -53,6 +54,7 @@ struct Embedding {
 
   int64_t count;
   Var weight;  // [count, width], and then rows of zeros up to a size that multiplies fast
+  double scale = 1;
 };
 
 enum class PositionKind : uint8_t {
@@ -67,6 +69,8 @@ struct PositionOptions {
   int64_t head_size = 0;           // these two, of rotary ones
   double theta = 10000;
   double deviation = 0.02;
+  RopeScaling scaling{};
+  double window_theta = 0;  // if not 0, layers that have a window take this base, with no scaling
 };
 
 // Tells a model where each token is.

@@ -44,6 +44,7 @@ struct Pass {
   std::function<void(int layer, const Var& x)> on_hidden{};  // run_blocks calls it with each block's output
   Tensor rotations{};                                        // RoPE's table, which a Positions layer sets
   History history = [](const Tensor& ids) { return ids; };
+  Tensor window_rotations{};  // a second table, if the layers that have a window take another
 
   // Each of these returns a copy with a change.
   Pass with_defaults(Backend backend, Recompute mode) const;
@@ -56,6 +57,9 @@ struct Pass {
   // rows, [B T, H, D].
   Pass with_documents(const Tensor& ids, int32_t start, Device device) const;
 
+  const Tensor& rotations_for(Window window) const {
+    return window.left >= 0 && window_rotations.defined() ? window_rotations : rotations;
+  }
   double dropout(double probability) const { return training ? probability : 0; }
   // layer(x), for a layer on the way to q, k and v. Under Recompute::qkv, backward rebuilds the result.
   template <class Layer>

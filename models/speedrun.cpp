@@ -93,6 +93,10 @@ GptConfig checked(const GptConfig& given) {
           c.qkv_bias != true && !c.tied,
       "speedrun always has RMS norms, rotary positions, QK-norm, no biases and a head of its own; the modern "
       "preset lets you change those");
+  require(!c.mlp_bias && c.rope_scaling == RopeScaling() && c.window_rope_theta == 0 && !c.out_norms &&
+              !c.scaled_embeddings && c.attention_scale == 0 && c.logit_softcap == 0,
+          "speedrun does not take mlp_bias, rope_scaling, window_rope_theta, out_norms, scaled_embeddings, "
+          "attention_scale or logit_softcap");
   return c;
 }
 

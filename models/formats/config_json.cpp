@@ -16,6 +16,11 @@ Json field_to_json(const ConfigField& field, const T& value) {
     return value ? field_to_json(field, *value) : Json();
   } else if constexpr (std::is_enum_v<T>) {
     return names_of(field).at(static_cast<size_t>(value));
+  } else if constexpr (std::is_same_v<T, RopeScaling>) {
+    return {{"factor", value.factor},
+            {"original_context", value.original_context},
+            {"slow_turns", value.slow_turns},
+            {"fast_turns", value.fast_turns}};
   } else {
     return value;
   }
@@ -34,6 +39,9 @@ void read_field(const ConfigField& field, const Json& json, T& value) {
     require(json.is_array(), "expected a list of numbers, got ", excerpt(json));
     value.clear();
     for (const Json& item : json) read_field(field, item, value.emplace_back());
+  } else if constexpr (std::is_same_v<T, RopeScaling>) {
+    value = {get<double>(json, "factor"), get<int>(json, "original_context"), get<double>(json, "slow_turns"),
+             get<double>(json, "fast_turns")};
   } else if constexpr (std::is_same_v<T, int>) {
     value = static_cast<int>(natural(json, INT32_MAX));
   } else {

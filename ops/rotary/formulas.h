@@ -9,12 +9,16 @@ template <class R>
 struct RotaryTable {
   int64_t half;
   double theta;
+  double factor, original_context, slow_turns, fast_turns;  // as in RopeScaling
   const int32_t* positions;
   R* table;
 
   FT_HOST_DEVICE void operator()(int64_t index) const {
     const int64_t row = index / half, i = index % half;
-    const double angle = positions[row] * std::pow(theta, -double(i) / double(half));
+    const double frequency = std::pow(theta, -double(i) / double(half));
+    const double turns = original_context * frequency / 6.283185307179586;
+    const double unscaled = math::min(1.0, math::max(0.0, (turns - slow_turns) / (fast_turns - slow_turns)));
+    const double angle = positions[row] * frequency * (unscaled + (1 - unscaled) / factor);
     table[2 * row * half + i] = R(std::cos(angle));
     table[(2 * row + 1) * half + i] = R(std::sin(angle));
   }

@@ -80,7 +80,16 @@ void norm_and_rotate_backward(Backward& pass, int kv_heads, double epsilon) {
 
 }  // namespace
 
-Tensor rotary_table(const Tensor& positions, int64_t dim, double theta, DType dtype) {
+void RopeScaling::check() const {
+  require(factor > 0 && std::isfinite(factor), "RoPE's scaling factor must be positive, got ", factor);
+  require(original_context >= 0 && 0 < slow_turns && slow_turns < fast_turns && std::isfinite(fast_turns),
+          "RoPE's scaling needs a low frequency factor over 0 and under the high one, got ", slow_turns,
+          " and ", fast_turns);
+}
+
+Tensor rotary_table(const Tensor& positions, int64_t dim, double theta, DType dtype,
+                    const RopeScaling& scaling) {
+  scaling.check();
   require(positions.defined() && positions.dtype() == DType::i32 && dim >= 2 && dim % 2 == 0 && theta > 0,
           "rotary_table: expected i32 positions, an even head size and a positive theta, got ", positions,
           ", ", dim, " and ", theta);
@@ -90,9 +99,15 @@ Tensor rotary_table(const Tensor& positions, int64_t dim, double theta, DType dt
   Tensor table = Tensor::empty(shape, accumulator_of(dtype), at.device());
   dispatch_floating(dtype, [&]<class T>() {
     using R = Real<T>;
-    run_as<R>(at.device(),
-              Each<RotaryTable<R>>{table.numel() / 2,
-                                   {dim / 2, theta, at.data<int32_t>(), table.mutable_data<R>()}});
+    const RotaryTable<R> formula{dim / 2,
+                                 theta,
+                                 scaling.factor,
+                                 static_cast<double>(scaling.original_context),
+                                 scaling.slow_turns,
+                                 scaling.fast_turns,
+                                 at.data<int32_t>(),
+                                 table.mutable_data<R>()};
+    run_as<R>(at.device(), Each<RotaryTable<R>>{table.numel() / 2, formula});
   });
   return table;
 }

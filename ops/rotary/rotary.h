@@ -7,9 +7,24 @@
 
 namespace ft {
 
+// Stretches RoPE to a longer context, by dividing its frequencies by `factor`.
+struct RopeScaling {
+  double factor = 1;
+  // With an original context, as in Llama 3, only the slow pairs are stretched. A pair that turns fewer than
+  // `slow_turns` times in that context gets the whole factor, one that turns over `fast_turns` times gets
+  // none, and those between get a mix.
+  int original_context = 0;
+  double slow_turns = 1, fast_turns = 4;
+
+  bool operator==(const RopeScaling&) const = default;
+  // Throws if these values mean nothing.
+  void check() const;
+};
+
 // For i32 positions [...], f32 (or f64) [..., D]: the cosines of position * theta^(-2 i / D), then the sines.
 // One table serves every layer whose activations have this dtype.
-Tensor rotary_table(const Tensor& positions, int64_t dim, double theta, DType dtype);
+Tensor rotary_table(const Tensor& positions, int64_t dim, double theta, DType dtype,
+                    const RopeScaling& scaling = {});
 
 // Turns the heads of x [B, T, H, D] by a table for [B, T], [1, T] or [T] positions. With `heads`, the heads
 // from there on pass unchanged, as the values of a packed QKV must. Saves only the table.

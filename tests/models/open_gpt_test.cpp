@@ -1,5 +1,6 @@
 // What a program can do with a GPT's layers, its passes and its config.
 #include <cstring>
+#include <numbers>
 
 #include "support.h"
 
@@ -21,6 +22,18 @@ GptConfig mixed_config() {
   config.qkv_bias = true;
   config.qk_norm = true;
   config.windows = {3, 0};
+  return config;
+}
+
+// Every field that Llama 3 and Gemma 3 add.
+GptConfig gemma_like_config() {
+  GptConfig config = mixed_config();
+  config.activation = ActivationKind::geglu;
+  config.mlp_bias = config.out_norms = config.scaled_embeddings = true;
+  config.rope_scaling = {.factor = 4, .original_context = 40};
+  config.window_rope_theta = 30;
+  config.attention_scale = 0.7;
+  config.logit_softcap = 2;
   return config;
 }
 
@@ -159,14 +172,17 @@ TEST_CASE("a window hides earlier tokens, and QK-norm makes the size of q and k 
 
 DEVICE_TEST("a GPT beyond the two forms has right gradients, follows its cache, and is stored as version 2") {
   random::seed(3);
-  const Gpt exact(mixed_config(), Device::cpu, DType::f64);
+  GptConfig config = mixed_config();
+  SUBCASE("of mixed parts") {}
+  SUBCASE("like Gemma") { config = gemma_like_config(); }
+  const Gpt exact(config, Device::cpu, DType::f64);
   const auto block = [&](const std::vector<Var>& x) {
     Pass pass;
     return exact.blocks[0](exact.positions(x[0], pass), pass);
   };
   CHECK_NOTHROW(check_gradients(block, {random::normal({1, 5, 48})}));
 
-  const Gpt model(mixed_config(), device);
+  const Gpt model(config, device);
   const Tensor ids = with_documents(), logits = model.logits(ids).value();
   KvCache cache(model.cache_options());
   model.next_logits(ids.slice(1, 0, 5), cache);
@@ -182,7 +198,23 @@ DEVICE_TEST("a GPT beyond the two forms has right gradients, follows its cache, 
   CHECK(version_of(model) == "2");
   const Gpt loaded = load_model(folder / "saved", {device}).model;
   CHECK((loaded.config() == model.config() && largest_difference(loaded.logits(ids).value(), logits) == 0));
-  CHECK_ERROR(export_model(folder / "hf", {model}), "its positions is not that of transformers' gpt2 models");
+  CHECK_ERROR(export_model(folder / "hf", {model}), "no family has its form");
+}
+
+DEVICE_TEST("scaled RoPE divides the frequencies of slow pairs, and leaves those of fast ones") {
+  const auto angle = [&](const RopeScaling& scaling, int pair) {
+    const auto row =
+        rotary_table(Tensor::from<int32_t>({1}).to(device), 6, 1000, DType::f32, scaling).to_vector();
+    return std::atan2(row[3 + pair], row[pair]);
+  };
+  // The frequencies are 1, 0.1 and 0.01, so the pairs turn 16, 1.6 and 0.16 times in 100 tokens.
+  const RopeScaling llama3{.factor = 8, .original_context = 100};
+  const double unscaled = (10 / (2 * std::numbers::pi) - 1) / 3;
+  CHECK(angle(llama3, 0) == doctest::Approx(1));
+  CHECK(angle(llama3, 1) / 0.1 == doctest::Approx(unscaled + (1 - unscaled) / 8));
+  CHECK(angle(llama3, 2) / 0.01 == doctest::Approx(0.125));
+  CHECK(angle({.factor = 8}, 0) == doctest::Approx(0.125));
+  CHECK_ERROR(angle({.factor = 0}, 0), "must be positive");
 }
 
 // The gpt2 preset at its full size, on a short text.
