@@ -1,4 +1,5 @@
-// The GPT-2 and Llama folders of Hugging Face's transformers: config.json, and weights in safetensors.
+// The folders of Hugging Face's transformers: config.json, and weights in safetensors. The families are
+// GPT-2, Llama, Mistral, Qwen2, Qwen3 and Gemma 3.
 #pragma once
 
 #include <filesystem>
@@ -16,6 +17,7 @@ struct LoadOptions {
   double dropout = 0;  // for further training
   Recompute recompute = Recompute::none;
   bool with_tokenizer = true;  // for load_model: false leaves a tokenizer.json unread
+  int context = 0;  // lengthens a shorter context to this, unless the model's positions are learned
 };
 
 // From the text of a config.json. What the model would not compute as transformers does is refused by name.

@@ -1,9 +1,18 @@
 // What every format of a model's weights needs.
 #pragma once
 
-#include "flashtape/models/gpt.h"
+#include "flashtape/models/formats/hugging_face.h"
 
 namespace ft::detail {
+
+inline GptConfig with_options(GptConfig config, const LoadOptions& options) {
+  config.attention = options.attention;
+  config.dropout = options.dropout;
+  config.recompute = options.recompute;
+  if (config.position_kind() != PositionKind::learned)
+    config.context = std::max(config.context, options.context);
+  return config;
+}
 
 // Refuses a config that promises more than its files hold, before that much is allocated.
 inline void require_enough_weights(const GptConfig& config, int64_t elements) {

@@ -1,5 +1,6 @@
-// flashtape_parity MODEL IN OUT: the logits of IN's `ids` [B, T], and then the losses of one AdamW step on
-// each of its `batches` [steps, B, T + 1], if it has them. All in f32.
+// flashtape_parity MODEL IN OUT: the logits of IN's `ids` [B, T]; 30 greedy tokens after its `prompt`, if it
+// has one; and then the losses of one AdamW step on each of its `batches` [steps, B, T + 1], if it has them.
+// All in f32.
 #include <flashtape/flashtape.h>
 
 #include <iostream>
@@ -9,6 +10,10 @@ int main(int argc, char** argv) try {
   const ft::Gpt model = ft::load_model(argv[1], {.device = ft::best_device()}).model;
   const auto in = ft::read_safetensors(argv[2]).tensors;
   ft::Safetensors out{{{"logits", model.logits(in.at("ids")).value()}}};
+  if (in.contains("prompt")) {
+    out.tensors["greedy"] = ft::Tensor::from(
+        ft::generate(model, in.at("prompt").to_vector<int32_t>(), {.tokens = 30, .temperature = 0}));
+  }
   if (in.contains("batches")) {
     const ft::Tensor& batches = in.at("batches");
     const ft::Tensor losses = out.tensors["losses"] = ft::Tensor::empty({batches.dim(0)});

@@ -1,12 +1,12 @@
 """Loading, training, generating and exporting, against transformers."""
 
 import json
-import subprocess
 
 import pytest
 import torch
 import transformers
-from program import MODELS, PROGRAM, ROOT, attempt, downloaded, run
+from compare import adamw_losses, edit_json, largest_difference, ours, theirs
+from program import MODELS, ROOT, attempt, downloaded, run
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -20,46 +20,6 @@ SMALL_LLAMA = {
     "intermediate_size": 48,
     "vocab_size": 300,
 }
-
-
-def theirs(folder):
-    model, info = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
-    assert not info["missing_keys"] and not info["mismatched_keys"]
-    return model.eval()
-
-
-def ours(folder, scratch, **tensors):
-    save_file({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, scratch / "in")
-    subprocess.run(
-        [PROGRAM.with_name("flashtape_parity"), folder, scratch / "in", scratch / "out"], check=True
-    )
-    return load_file(scratch / "out")
-
-
-def largest_difference(a, b):
-    assert a.shape == b.shape
-    difference = (a - b).abs().max().item()
-    print(f"largest difference {difference:.2g}")
-    return difference
-
-
-def adamw_losses(model, batches):
-    groups = [
-        {"params": [p for p in model.parameters() if (p.dim() == 2) == matrix], "weight_decay": 0.1 * matrix}
-        for matrix in (True, False)
-    ]
-    optimizer = torch.optim.AdamW(groups, lr=1e-4, betas=(0.9, 0.99), fused=True)
-    losses = []
-    for batch in batches:
-        loss = torch.nn.functional.cross_entropy(
-            model(batch[:, :-1]).logits.flatten(0, 1), batch[:, 1:].flatten()
-        )
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(loss.detach())
-    return torch.stack(losses)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -144,7 +104,19 @@ def test_transformers_loads_a_model_trained_from_scratch(tmp_path, flags):
         (transformers.GPT2Config(**SMALL_GPT2), {"n_layer": 1}, "no place for the tensor"),
         (transformers.GPT2Config(**SMALL_GPT2), {"n_embd": 512}, "its config needs over"),
         (transformers.LlamaConfig(**SMALL_LLAMA), {"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
-        (transformers.LlamaConfig(**SMALL_LLAMA), {"model_type": "mistral"}, "mistral"),
+        (transformers.LlamaConfig(**SMALL_LLAMA), {"model_type": "mixtral"}, "mixtral"),
+        (transformers.Qwen2Config(**SMALL_LLAMA), {"hidden_act": "gelu"}, "hidden_act"),
+        (transformers.MistralConfig(**SMALL_LLAMA), {"layer_types": ["full_attention"] * 2}, "layer_types"),
+        (
+            transformers.Gemma3TextConfig(**SMALL_LLAMA),
+            {"use_bidirectional_attention": True},
+            "bidirectional",
+        ),
+        (
+            transformers.Gemma3TextConfig(**SMALL_LLAMA),
+            {"layer_types": ["linear_attention"] * 2},
+            "linear_attention",
+        ),
     ],
 )
 def test_what_would_compute_something_else_is_refused(tmp_path, config, change, message):
@@ -160,11 +132,6 @@ def saved_with_noise(config, folder):
     for parameter in model.parameters():
         parameter.data += 0.2 * torch.randn_like(parameter)
     model.save_pretrained(folder)
-
-
-def edit_json(path, change, without=()):
-    edited = json.loads(path.read_text()) | change
-    path.write_text(json.dumps({key: value for key, value in edited.items() if key not in without}))
 
 
 def check_same_logits(folder, scratch):

@@ -100,7 +100,10 @@ std::string format_seconds(double seconds) {
 std::string describe(const SavedLanguageModel& saved) {
   const GptConfig& c = saved.config();
   const LanguageModel& model = *saved.model;
-  const char* form = c.form == Form::gpt2 ? "GPT-2 form" : c.qk_norm ? "Qwen3 form" : "Llama form";
+  const char* form = c.form == Form::gpt2 ? "GPT-2 form"
+                     : c.out_norms        ? "Gemma 3 form"
+                     : c.qk_norm          ? "Qwen3 form"
+                                          : "Llama form";
   return fmt::format("{}, {} layers, {} heads, width {}, context {}: {:.2f}M parameters in {}",
                      saved.is_gpt() ? form : "speedrun", c.layers, c.heads, c.width, c.context,
                      static_cast<double>(model.parameters().element_count()) / 1e6,

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "flashtape/core/files/output.h"
+#include "flashtape/models/formats/family.h"
 #include "flashtape/models/formats/hugging_face_folder.h"
 #include "flashtape/train/cli/commands.h"
 #include "flashtape/train/cli/output.h"
@@ -13,7 +14,11 @@ namespace {
 SavedLanguageModel load(const Context& context, Device device, DType dtype) {
   const std::optional<std::string>& name = context.settings.tokenizer;
   SavedLanguageModel saved =
-      load_language_model(context.args.model, {device, dtype, context.backend(), 0, Recompute::none, !name});
+      load_language_model(context.args.model, {.device = device,
+                                               .dtype = dtype,
+                                               .attention = context.backend(),
+                                               .with_tokenizer = !name,
+                                               .context = context.settings.context.value_or(0)});
   if (!name) return saved;
   saved.tokenizer = name == "byte" ? Tokenizer::bytes() : load_tokenizer(*name);
   print_note(detail::describe_other_tokenizer(context.args.model, *saved.tokenizer));
@@ -121,7 +126,7 @@ int export_folder(const Context& context) {
       "a speedrun model cannot be exported: transformers has no architecture with its value tables and its "
       "guesses from the text so far");
   export_model(out, saved);
-  const std::string form(name_of(saved.model.config().form));
+  const std::string form(detail::family_that_holds(saved.model.config()).model_type);
   if (context.args.json) {
     print_json({{"out", out}, {"model_type", form}, {"tokenizer", saved.tokenizer.has_value()}});
   } else {

@@ -112,8 +112,12 @@ std::optional<SafetensorsFile> Run::State::open_for_resume() {
 Prepared Run::State::prepare(const std::optional<SafetensorsFile>& checkpoint) {
   if (task) return prepare_task(*task, settings, checkpoint, notes());
   const Settings::Compute compute = settings.compute();
-  const LoadOptions load{compute.device, compute.dtype, parse_backend(settings.attention.value_or("fused")),
-                         settings.dropout.value_or(0), parse_recompute(settings.recompute.value_or("none"))};
+  const LoadOptions load{.device = compute.device,
+                         .dtype = compute.dtype,
+                         .attention = parse_backend(settings.attention.value_or("fused")),
+                         .dropout = settings.dropout.value_or(0),
+                         .recompute = parse_recompute(settings.recompute.value_or("none")),
+                         .context = settings.context.value_or(0)};
   std::optional<SavedLanguageModel> resumed;
   if (checkpoint) resumed = explaining(cannot_resume(), [&] { return restore(*checkpoint, load); });
   if (!checkpoint) progress["data_rules"] = DataRules::current;

@@ -123,10 +123,7 @@ SavedLanguageModel detail::restore(const SafetensorsFile& file, const LoadOption
           "its model is defined by the program that trained it; make the model there, and call "
           "parameters().load");
   require(metadata.contains(kConfigKey), "it was not saved by Flashtape");
-  GptConfig config = config_from_text(metadata.at(kConfigKey));
-  config.dropout = options.dropout;
-  config.attention = options.attention;
-  config.recompute = options.recompute;
+  const GptConfig config = with_options(config_from_text(metadata.at(kConfigKey)), options);
   int64_t elements = 0;
   for (const auto& [name, entry] : file.entries()) {
     if (!name.starts_with(kOptimizerPrefix)) elements += entry.shape.numel();
