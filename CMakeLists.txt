@@ -60,8 +60,8 @@ flashtape_forward_header(train/tokenizer/tokenizer.h models/tokenizer/tokenizer.
 
 # These files are compiled together, which saves most of their time. The CPU's kernels stay apart, because what the
 # compiler inlines depends on the size of the unit.
-flashtape_unit(formats.cxx "(core/files/.*|models/formats/.*|train/data/.*|models/tokenizer/(tokenizer_json|vocab_and_merges))[.]cpp" -O2)
-flashtape_unit(tokenizer.cxx "models/tokenizer/(bpe.*|tokenizer|words)[.]cpp")
+flashtape_unit(formats.cxx "(core/files/.*|models/formats/.*|train/data/.*|models/tokenizer/(stages|tokenizer_json|vocab_and_merges))[.]cpp" -O2)
+flashtape_unit(tokenizer.cxx "models/tokenizer/(bpe.*|encode|normalize|tokenizer|words)[.]cpp")
 flashtape_unit(runs.cxx "train/(inspect|run)/.*[.]cpp" -O1)
 flashtape_unit(model.cxx "(autograd|models|ops/parallel)/[^/]*[.]cpp")
 flashtape_unit(train.cxx "train/(optimizer/)?[^/]*[.]cpp")

@@ -17,25 +17,31 @@ function(flashtape_use target package version imported repository tag include)
   target_include_directories(${target} SYSTEM PRIVATE ${folders})
 endfunction()
 
-# PCRE2 is the one that is not header-only. A download is built, and installed with us.
-function(flashtape_use_pcre2 target)
-  find_path(FLASHTAPE_PCRE2_INCLUDE pcre2.h)
-  find_library(FLASHTAPE_PCRE2_LIBRARY pcre2-8)
-  if(FLASHTAPE_PCRE2_INCLUDE AND FLASHTAPE_PCRE2_LIBRARY)
-    target_include_directories(${target} SYSTEM PRIVATE ${FLASHTAPE_PCRE2_INCLUDE})
-    target_link_libraries(${target} PRIVATE ${FLASHTAPE_PCRE2_LIBRARY})
+# Links a C library from the system. If there is none, a download is built as the target `built`, and installed with us.
+function(flashtape_link target name header library repository tag built)
+  string(TOUPPER FLASHTAPE_${name} variable)
+  find_path(${variable}_INCLUDE ${header})
+  find_library(${variable}_LIBRARY ${library})
+  if(${variable}_INCLUDE AND ${variable}_LIBRARY)
+    target_include_directories(${target} SYSTEM PRIVATE ${${variable}_INCLUDE})
+    target_link_libraries(${target} PRIVATE ${${variable}_LIBRARY})
     return()
   endif()
   set(CMAKE_POLICY_DEFAULT_CMP0077 NEW)
   set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+  FetchContent_Declare(flashtape_${name} GIT_REPOSITORY ${repository} GIT_TAG ${tag} GIT_SHALLOW ON)
+  FetchContent_MakeAvailable(flashtape_${name})
+  target_link_libraries(${target} PRIVATE
+    $<BUILD_INTERFACE:${built}> $<INSTALL_INTERFACE:${CMAKE_INSTALL_FULL_LIBDIR}/lib${library}.a>)
+endfunction()
+
+# The tokenizers' regular expressions and Unicode normalisation.
+function(flashtape_use_text_libraries target)
   set(PCRE2_SUPPORT_JIT ON CACHE BOOL "")
   set(PCRE2_BUILD_PCRE2GREP OFF CACHE BOOL "")
   set(PCRE2_BUILD_TESTS OFF CACHE BOOL "")
-  FetchContent_Declare(flashtape_pcre2 GIT_REPOSITORY https://github.com/PCRE2Project/pcre2.git
-    GIT_TAG pcre2-10.44 GIT_SHALLOW ON)
-  FetchContent_MakeAvailable(flashtape_pcre2)
-  target_link_libraries(${target} PRIVATE
-    $<BUILD_INTERFACE:pcre2-8-static> $<INSTALL_INTERFACE:${CMAKE_INSTALL_FULL_LIBDIR}/libpcre2-8.a>)
+  flashtape_link(${target} pcre2 pcre2.h pcre2-8 https://github.com/PCRE2Project/pcre2.git pcre2-10.44 pcre2-8-static)
+  flashtape_link(${target} utf8proc utf8proc.h utf8proc https://github.com/JuliaStrings/utf8proc.git v2.10.0 utf8proc)
 endfunction()
 
 # libarchive is optional: a build without it says so when it meets a compressed file.

@@ -5,7 +5,7 @@ add_library(flashtape STATIC)
 add_library(flashtape::flashtape ALIAS flashtape)
 flashtape_compile_options(flashtape)
 flashtape_use_libraries(flashtape eigen json)
-flashtape_use_pcre2(flashtape)
+flashtape_use_text_libraries(flashtape)
 flashtape_use_libarchive(flashtape)
 target_compile_definitions(flashtape PRIVATE FLASHTAPE_WITH_LIBARCHIVE=${FLASHTAPE_WITH_LIBARCHIVE})
 flashtape_precompile(flashtape <algorithm> <array> <cmath> <filesystem> <functional> <map> <memory> <optional> <span>

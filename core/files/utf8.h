@@ -43,6 +43,10 @@ void for_each_character(std::string_view text, const F& f) {
   }
 }
 
+inline void require_utf8(std::string_view text) {
+  for_each_character(text, [](char32_t, std::string_view) {});
+}
+
 inline void append_utf8(std::string& text, char32_t code) {
   const int more = code < 0x80 ? 0 : code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
   text += static_cast<char>(more == 0 ? code : 0xFF80U >> more | code >> 6 * more);

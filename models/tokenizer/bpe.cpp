@@ -5,10 +5,10 @@
 
 namespace ft::detail {
 
-Bpe::Bpe(const std::array<int32_t, 256>& byte_ids, std::vector<Merge> merges,
-         const std::vector<std::string>& pieces)
-    : byte_ids_(byte_ids), merges_(std::move(merges)), ranks_(std::bit_ceil(4 * merges_.size() + 1), kNone) {
-  for (const std::string& piece : pieces) lengths_.push_back(piece.size());
+constexpr size_t kMergeWindow = 1024;
+
+Bpe::Bpe(std::vector<Merge> merges)
+    : merges_(std::move(merges)), ranks_(std::bit_ceil(4 * merges_.size() + 1), kNone) {
   for (int32_t rank = 0; const Merge& m : merges_) ranks_[slot_of(m.left, m.right)] = rank++;
 }
 
@@ -22,13 +22,12 @@ size_t Bpe::slot_of(int32_t left, int32_t right) const {
 }
 
 // The symbols are a linked list, and a heap holds (rank, position) of each pair that was ever there.
-void Bpe::merge(std::string_view word, Scratch& scratch, std::vector<int32_t>& ids) const {
+void Bpe::merge(std::span<const int32_t> word, Scratch& scratch) const {
   auto& symbols = scratch.symbols;
   auto& queue = scratch.queue;
   const auto size = static_cast<int32_t>(word.size());
   symbols.resize(size);
-  for (int32_t i = 0; i < size; ++i)
-    symbols[i] = {byte_ids_[static_cast<unsigned char>(word[i])], i - 1, i + 1};
+  for (int32_t i = 0; i < size; ++i) symbols[i] = {word[i], i - 1, i + 1};
   const auto offer = [&](int32_t at) {
     if (at < 0 || symbols[at].next == size) return;
     const int32_t rank = ranks_[slot_of(symbols[at].id, symbols[symbols[at].next].id)];
@@ -50,35 +49,38 @@ void Bpe::merge(std::string_view word, Scratch& scratch, std::vector<int32_t>& i
     offer(left.previous);
     offer(at);
   }
-  for (int32_t at = 0; at < size; at = symbols[at].next) ids.push_back(symbols[at].id);
 }
 
-// A long word goes a window at a time. A row of tokens is the encoding of its bytes exactly when every two
+void Bpe::encode(std::span<const int32_t> word, Scratch& scratch, std::vector<int32_t>& ids) const {
+  if (merges_.empty()) return void(ids.insert(ids.end(), word.begin(), word.end()));
+  if (word.size() > kMergeWindow) return encode_long(word, scratch, ids);
+  merge(word, scratch);
+  for (int32_t at = 0; at < std::ssize(word); at = scratch.symbols[at].next)
+    ids.push_back(scratch.symbols[at].id);
+}
+
+// A long word goes a window at a time. A row of tokens is the encoding of its symbols exactly when every two
 // neighbours are the encoding of theirs. So each window starts a few tokens back, and if its first token
 // comes out as it was, the seam holds; if not, it starts further back.
-size_t Bpe::encode(std::string_view word, Scratch& scratch, std::vector<int32_t>& ids) const {
-  constexpr size_t kWindow = 1024;
-  const size_t given = word.size();
-  const auto has_token = [&](char byte) { return byte_ids_[static_cast<unsigned char>(byte)] != kNone; };
-  if (!std::ranges::all_of(word, has_token)) {
-    scratch.known.clear();
-    std::ranges::copy_if(word, std::back_inserter(scratch.known), has_token);
-    word = scratch.known;
-  }
+void Bpe::encode_long(std::span<const int32_t> word, Scratch& scratch, std::vector<int32_t>& ids) const {
   const size_t first = ids.size();
-  merge(word.substr(0, kWindow), scratch, ids);
-  std::vector<int32_t> fresh;
-  for (size_t done = kWindow; done < word.size(); done += kWindow) {
-    size_t kept = ids.size(), start = done;
-    for (size_t back = 4; kept == ids.size() || (kept > first && fresh[0] != ids[kept]); back *= 2) {
-      for (size_t i = 0; i < back && kept > first; ++i) start -= lengths_[ids[--kept]];
-      fresh.clear();
-      merge(word.substr(start, done + kWindow - start), scratch, fresh);
+  std::vector<size_t> starts;  // in the word, of each of its tokens so far
+  for (size_t done = 0; done < word.size(); done += kMergeWindow) {
+    const size_t end = std::min(done + kMergeWindow, word.size());
+    size_t kept = starts.size(), start = 0;
+    for (size_t back = 4;; back *= 2) {
+      kept -= std::min(kept, back);
+      start = kept == 0 ? 0 : starts[kept];
+      merge(word.subspan(start, end - start), scratch);
+      if (kept == 0 || (scratch.symbols[0].id == ids[first + kept])) break;
     }
-    ids.resize(kept);
-    ids.insert(ids.end(), fresh.begin(), fresh.end());
+    ids.resize(first + kept);
+    starts.resize(kept);
+    for (size_t at = 0; start + at < end; at = scratch.symbols[at].next) {
+      ids.push_back(scratch.symbols[at].id);
+      starts.push_back(start + at);
+    }
   }
-  return given - word.size();
 }
 
 }  // namespace ft::detail

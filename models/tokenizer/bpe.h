@@ -1,9 +1,9 @@
-// Byte-pair encoding: a word starts as bytes, and the neighbouring pair of the lowest rank is merged until
-// none has a rank.
+// Byte-pair encoding: a word starts as the tokens of its bytes or characters, and the neighbouring pair of
+// the lowest rank is merged until none has a rank.
 #pragma once
 
-#include <array>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -25,25 +25,22 @@ class Bpe {
     };
     std::vector<Symbol> symbols;
     std::vector<uint64_t> queue;
-    std::string known;
   };
 
-  Bpe() = default;
-  // The merges are in the order of their ranks. A byte may have no token.
-  Bpe(const std::array<int32_t, 256>& byte_ids, std::vector<Merge> merges,
-      const std::vector<std::string>& pieces);
+  // The merges are in the order of their ranks.
+  explicit Bpe(std::vector<Merge> merges = {});
 
-  // Appends the word's tokens, in time linear in its length. Returns how many bytes had no token.
-  size_t encode(std::string_view word, Scratch& scratch, std::vector<int32_t>& ids) const;
+  const std::vector<Merge>& merges() const { return merges_; }
+  // Appends the tokens that merging leaves of the word's, in time linear in its length.
+  void encode(std::span<const int32_t> word, Scratch& scratch, std::vector<int32_t>& ids) const;
 
  private:
   size_t slot_of(int32_t left, int32_t right) const;
-  void merge(std::string_view word, Scratch& scratch, std::vector<int32_t>& ids) const;
+  void merge(std::span<const int32_t> word, Scratch& scratch) const;
+  void encode_long(std::span<const int32_t> word, Scratch& scratch, std::vector<int32_t>& ids) const;
 
-  std::array<int32_t, 256> byte_ids_{};
   std::vector<Merge> merges_;
-  std::vector<int32_t> ranks_;   // a hash table of pairs, with open addressing
-  std::vector<size_t> lengths_;  // of each token, in bytes
+  std::vector<int32_t> ranks_;  // a hash table of pairs, with open addressing
 };
 
 // Up to `count` merges that shorten the text's words the most, one after another. Tokens 0 to 255 are the

@@ -25,8 +25,8 @@ class Tokenizer {
   // not reached if the text runs out of pairs that it has twice.
   static Tokenizer bpe(std::string_view text, int size);
 
-  // GPT-2's and SmolLM2's kind, and ours. What would not give the ids that Hugging Face does is refused by
-  // name.
+  // Byte-level BPE, as in GPT-2, Llama 3 and Qwen, or BPE of characters, as in Llama 2 and Gemma. What would
+  // not give the ids that Hugging Face does is refused by name.
   static Tokenizer from_json(std::string json);
   // A tokenizer.json, or a folder that has one, or that has GPT-2's vocab.json and merges.txt.
   static Tokenizer load(const std::filesystem::path& path);
@@ -35,19 +35,43 @@ class Tokenizer {
   // Whether every id stands for the same bytes in both.
   bool agrees_with(const Tokenizer& other) const;
   int size() const;
+  // Whether a model with this vocabulary has a row for each token. Added tokens at the end need none: Gemma
+  // 3's tokenizer has one for images that its text models lack.
+  bool fits(int vocab) const;
+  // The token that the tokenizer puts before a text, and the one that ends a document, if it has them.
+  std::optional<int32_t> start_token() const;
   std::optional<int32_t> end_of_text() const;
+  // The added token with this text, such as "<|im_end|>".
+  std::optional<int32_t> added_token(std::string_view text) const;
+  bool is_special(int32_t id) const;
+  // Whether encoding puts a space before a text.
+  bool adds_space() const;
 
-  // A character that a character tokenizer lacks is an error that names it. Bytes that a byte-level one lacks
-  // are left out, as Hugging Face does, and added to `dropped`. Long texts use every thread.
+  // The start token, if there is one, and then the text's. A character that a character tokenizer lacks is an
+  // error that names it. Bytes that a byte-level one lacks are left out, as Hugging Face does, and added to
+  // `dropped`. Long texts use every thread.
   std::vector<int32_t> encode(std::string_view text, int64_t* dropped = nullptr) const;
+  // Each document as encode() gives it, with the end-of-text token between them. Empty ones have no start
+  // token.
+  std::vector<int32_t> encode_documents(const std::vector<std::string_view>& documents,
+                                        int64_t* dropped = nullptr) const;
+  // The parts as one text, with no start token. Special tokens count only in markup, so a user's text cannot
+  // pose as one.
+  struct Part {
+    std::string text;
+    bool is_markup = false;
+  };
+  std::vector<int32_t> encode_parts(const std::vector<Part>& parts) const;
   // Always valid UTF-8: bytes that form no character become U+FFFD.
   std::string decode(const std::vector<int32_t>& ids) const;
   // The bytes of one token.
   const std::string& piece(int32_t id) const;
-  // How many bytes of text each token stands for. The end-of-text token stands for none.
+  // How many bytes of text each token stands for. The start and end-of-text tokens stand for none.
   std::vector<int> byte_counts() const;
 
-  struct Model;  // not part of the stable interface
+  // These two are not part of the stable interface.
+  struct Model;
+  const Model& model() const { return *model_; }
 
  private:
   explicit Tokenizer(std::shared_ptr<const Model> model) : model_(std::move(model)) {}

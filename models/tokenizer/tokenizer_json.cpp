@@ -45,41 +45,25 @@ void refuse_if_set(const Json& object, const char* key) {
           key, " is ", excerpt(value), ", which is not supported");
 }
 
-// A stage, or the stages of a "Sequence" of them.
-std::vector<Json> stages(const Json& stage, const char* list) {
-  if (stage.is_null()) return {};
-  return member(stage, "type") == "Sequence" ? stage.at(list).get<std::vector<Json>>()
-                                             : std::vector<Json>(1, stage);
+// With byte fallback, a character that has no token is written as those of its bytes.
+std::string byte_token(int byte) {
+  return join("<0x", "0123456789ABCDEF"[byte / 16], "0123456789ABCDEF"[byte % 16], ">");
 }
 
-void read_stages(const Json& json, Model& model) {
-  for (const Json& stage : stages(member(json, "normalizer"), "normalizers"))
-    fail("the normalizer ", excerpt(member(stage, "type")), " is not supported");
-  for (const Json& stage : stages(member(json, "pre_tokenizer"), "pretokenizers")) {
-    const Json& type = member(stage, "type");
-    if (type == "Digits" && !model.digits && !model.byte_level) {
-      model.digits = get_or(stage, "individual_digits", false) ? WordFinder::Pattern::digit
-                                                               : WordFinder::Pattern::digits;
-      continue;
-    }
-    require(type == "ByteLevel" && !model.byte_level, "the pre-tokenizer ", excerpt(type),
-            " is not supported there: expected ByteLevel, alone or after Digits");
-    model.byte_level = true;
-    model.prefix_space = get_or(stage, "add_prefix_space", true);
-    model.split_words = get_or(stage, "use_regex", true);
-  }
-  for (const Json& stage : stages(member(json, "post_processor"), "processors")) {
-    const Json& type = member(stage, "type");
-    require(type == "ByteLevel" || (type == "TemplateProcessing" && stage.at("single").size() == 1),
-            "the post-processor ", excerpt(type), " adds tokens, which is not supported");
-  }
+std::string unmarked(const Model& model, const std::string& token) {
+  return model.spells_space_as_mark() ? replace_all(token, kSpaceMark, " ") : token;
 }
 
-void set_piece(Model& model, int32_t id, std::string piece) {
+void set_token(Model& model, int32_t id, const std::string& spelling, std::string piece) {
   require(!piece.empty(), "token ", id, " is empty");
-  if (id >= std::ssize(model.pieces)) model.pieces.resize(id + 1);
+  if (id >= std::ssize(model.pieces)) {
+    model.pieces.resize(id + 1);
+    model.spellings.resize(id + 1);
+    model.kinds.resize(id + 1);
+  }
   require(model.pieces[id].empty(), "two tokens have the id ", id);
   model.pieces[id] = std::move(piece);
+  model.spellings[id] = spelling;
 }
 
 Vocabulary read_vocabulary(const Json& json, Model& model) {
@@ -91,10 +75,11 @@ Vocabulary read_vocabulary(const Json& json, Model& model) {
     // Some ids may be missing, where added tokens fill the gaps.
     const auto id = static_cast<int32_t>(natural(item.value(), 2 * std::ssize(json) + 1024));
     ids[token] = id;
-    set_piece(model, id, model.byte_level ? bytes_of(token) : token);
+    set_token(model, id, token, model.byte_level ? bytes_of(token) : unmarked(model, token));
     if (const Decoded first = decode_utf8(token); !model.byte_level && first.bytes == token.size())
       model.characters[first.code] = id;
   }
+  model.size_before_added = static_cast<int>(model.pieces.size());
   return ids;
 }
 
@@ -117,22 +102,70 @@ std::vector<Merge> read_merges(const Json& json, const Vocabulary& ids) {
   return merges;
 }
 
+void insert(Model::AddedTokens& tokens, const std::string& text, int32_t id) {
+  tokens[static_cast<unsigned char>(text[0])].push_back({text, id});
+}
+
 void read_added_tokens(const Json& json, const Vocabulary& ids, Model& model) {
   for (const Json& token : json) {
     for (const char* key : {"single_word", "lstrip", "rstrip"}) refuse_if_set(token, key);
     const auto content = get<std::string>(token, "content");
     const auto id = static_cast<int32_t>(natural(token.at("id"), std::ssize(model.pieces)));
-    if (!ids.contains(content)) set_piece(model, id, content);
-    require(id < std::ssize(model.pieces) && model.pieces[id] == content, "the added token ",
+    if (!ids.contains(content)) set_token(model, id, content, unmarked(model, content));
+    require(id < std::ssize(model.pieces) && model.pieces[id] == unmarked(model, content), "the added token ",
             excerpt(content), " disagrees with the vocabulary");
-    model.added[get_or(token, "normalized", false) ? 1 : 0][static_cast<unsigned char>(content[0])].push_back(
-        id);
-    if (content == kEndOfText) model.end_of_text = id;
+    const bool is_special = get_or(token, "special", false);
+    model.kinds[id] = is_special ? Model::Kind::special : Model::Kind::added;
+    if (is_special) insert(model.special, content, id);
+    if (get_or(token, "normalized", false)) {
+      insert(model.added_after_normalizer, model.normalized(content), id);
+    } else {
+      insert(model.added_before_normalizer, content, id);
+    }
+    // The other names count only beside a start token, so that data which older runs were trained on keeps
+    // its ids.
+    const bool ends_by_other_name = content == "<|end_of_text|>" || content == "</s>" || content == "<eos>";
+    if (content == kEndOfText || (ends_by_other_name && model.start_token && !model.end_of_text))
+      model.end_of_text = id;
   }
-  for (Model::AddedTokens& kind : model.added) {
-    for (std::vector<int32_t>& tokens : kind)
-      std::ranges::sort(tokens, std::greater(), [&](int32_t id) { return model.pieces[id].size(); });
+  for (Model::AddedTokens* kind :
+       {&model.special, &model.added_before_normalizer, &model.added_after_normalizer}) {
+    for (std::vector<Model::AddedToken>& tokens : *kind)
+      std::ranges::sort(tokens, std::greater(),
+                        [](const Model::AddedToken& token) { return token.text.size(); });
   }
+}
+
+void prepare_byte_level(const Json& bpe, const Vocabulary& ids, Model& model) {
+  refuse_if_set(bpe, "byte_fallback");
+  for (int byte = 0; byte < 256; ++byte) {
+    const auto found = ids.find(spell(std::string(1, static_cast<char>(byte))));
+    found == ids.end() ? refuse_if_set(bpe, "unk_token") : void(model.byte_ids[byte] = found->second);
+  }
+  if (!get_or(bpe, "ignore_merges", false)) return;
+  for (const auto& [token, id] : ids) {
+    if (spell(model.pieces[id]) == token) model.whole_words[model.pieces[id]] = id;
+  }
+}
+
+void prepare_characters(const Json& bpe, const Vocabulary& ids, Model& model) {
+  refuse_if_set(bpe, "ignore_merges");
+  for (int byte = 0; byte < 256 && get_or(bpe, "byte_fallback", false); ++byte) {
+    const auto found = ids.find(byte_token(byte));
+    if (found == ids.end()) continue;
+    model.byte_ids[byte] = found->second;
+    model.pieces[found->second] = std::string(1, static_cast<char>(byte));
+    model.kinds[found->second] = Model::Kind::byte;
+  }
+  // The pre-tokenizer may leave a whole text as one word. It can still be cut where no merge crosses.
+  std::bitset<256> precedes_mark;
+  for (const Merge& merge : model.bpe.merges()) {
+    require(model.kinds[merge.left] != Model::Kind::byte && model.kinds[merge.right] != Model::Kind::byte,
+            "it merges a byte's token, which is not supported");
+    if (model.spellings[merge.right].starts_with(kSpaceMark))
+      precedes_mark.set(static_cast<unsigned char>(model.spellings[merge.left].back()));
+  }
+  model.joins_mark &= precedes_mark;
 }
 
 }  // namespace
@@ -142,32 +175,18 @@ Model parse_tokenizer(std::string text) {
   const Json& bpe = member(json, "model");
   const auto type = get_or<std::string>(bpe, "type", "BPE");
   require(type == "BPE", "its model is ", excerpt(type), ", and only BPE is supported");
-  for (const char* key : {"byte_fallback", "dropout", "continuing_subword_prefix", "end_of_word_suffix"})
+  for (const char* key : {"dropout", "continuing_subword_prefix", "end_of_word_suffix"})
     refuse_if_set(bpe, key);
 
   Model model;
   model.json = std::move(text);
+  model.byte_ids.fill(Bpe::kNone);
   read_stages(json, model);
   const Vocabulary ids = read_vocabulary(bpe.at("vocab"), model);
-  std::vector<Merge> merges = read_merges(bpe.at("merges"), ids);
+  model.bpe = Bpe(read_merges(bpe.at("merges"), ids));
   read_added_tokens(member(json, "added_tokens"), ids, model);
-  if (!model.byte_level) {
-    require(merges.empty(), "it has merges but is not byte-level, which is not supported");
-    refuse_if_set(bpe, "ignore_merges");
-    return model;
-  }
-  std::array<int32_t, 256> byte_ids{};
-  for (int byte = 0; byte < 256; ++byte) {
-    const auto found = ids.find(spell(std::string(1, static_cast<char>(byte))));
-    byte_ids[byte] = found == ids.end() ? Bpe::kNone : found->second;
-    if (found == ids.end()) refuse_if_set(bpe, "unk_token");
-  }
-  if (get_or(bpe, "ignore_merges", false)) {
-    for (const auto& [token, id] : ids) {
-      if (spell(model.pieces[id]) == token) model.whole_words[model.pieces[id]] = id;
-    }
-  }
-  model.bpe = Bpe(byte_ids, std::move(merges), model.pieces);
+  require(model.start_token < std::ssize(model.pieces), "the start token is outside the vocabulary");
+  model.byte_level ? prepare_byte_level(bpe, ids, model) : prepare_characters(bpe, ids, model);
   return model;
 }
 

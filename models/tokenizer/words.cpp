@@ -24,6 +24,19 @@ constexpr std::string_view kNumber =
     R"(\x{16D70}-\x{16D79}\x{1CCF0}-\x{1CCF9}\x{1D2C0}-\x{1D2D3}\x{1E4F0}-\x{1E4F9}\x{1E5F1}-\x{1E5FA})";
 constexpr std::string_view kNewestNumber = R"(\x{11DE0}-\x{11DE9}\x{16FF4}-\x{16FF6})";
 constexpr std::string_view kSpace = R"(\t-\r \x{85}\p{Z})";  // Unicode's White_Space
+constexpr std::string_view kNewerMark =
+    R"(\x{7FD}\x{898}-\x{89F}\x{8CA}-\x{8D3}\x{9FE}\x{C3C}\x{D3B}\x{D3C}\x{EBA}\x{1715}\x{1ABF}-\x{1ACE})"
+    R"(\x{1DF6}-\x{1DFA}\x{A82C}\x{10D24}-\x{10D27}\x{10EAB}\x{10EAC}\x{10EFD}-\x{10EFF})"
+    R"(\x{10F46}-\x{10F50}\x{10F82}-\x{10F85}\x{11070}\x{1133B}\x{1145E}\x{11839}\x{1183A}\x{11930})"
+    R"(\x{1193D}\x{1193E}\x{11943}\x{119E0}\x{11A34}\x{11A47}\x{11A99}\x{11D42}\x{11D44}\x{11D45}\x{11D97})"
+    R"(\x{11F41}\x{11F42}\x{16FF0}\x{16FF1}\x{1E08F}\x{1E130}-\x{1E136}\x{1E2AE}\x{1E2EC}-\x{1E2EF})"
+    R"(\x{1E4EC}-\x{1E4EF})";
+
+std::string llama3_pattern(std::string_view digit_count) {
+  return join("'(?i:[stmd]|re|ve|ll)|[^\\r\\n", kLetter, kNumber, "]?[", kLetter, "]++|[", kNumber, "]",
+              digit_count, "| ?[^", kSpace, kLetter, kNumber, "]++[\\r\\n]*+|[", kSpace, "]*[\\r\\n]|[",
+              kSpace, "]+(?![^", kSpace, "])|[", kSpace, "]++");
+}
 
 pcre2_code* compile(const std::string& pattern) {
   int error = 0;
@@ -41,11 +54,25 @@ const pcre2_code* code_of(WordFinder::Pattern pattern) {
   static const std::array codes{
       compile(join("'(?:[stmd]|re|ve|ll)| ?[", kLetter, "]++| ?[", kNumber, "]++| ?[^", kSpace, kLetter,
                    kNumber, "]++|[", kSpace, "]+(?![^", kSpace, "])|[", kSpace, "]++")),
-      compile(join("[^", digit, "]++|[", digit, "]")), compile(join("[^", digit, "]++|[", digit, "]++"))};
+      compile(join("[^", digit, "]++|[", digit, "]")),
+      compile(join("[^", digit, "]++|[", digit, "]++")),
+      compile(llama3_pattern("{1,3}")),
+      compile(llama3_pattern("")),
+      compile(join("[^", kNewerMark, "]++|[", kNewerMark, "]"))};
   return codes[static_cast<size_t>(pattern)];
 }
 
 }  // namespace
+
+std::optional<WordFinder::Pattern> WordFinder::recognise(std::string_view expression) {
+  const auto with_digits = [](const char* count) {
+    return join(R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N})", count,
+                R"(| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)");
+  };
+  if (expression == with_digits("{1,3}")) return Pattern::llama3;
+  if (expression == with_digits("")) return Pattern::qwen2;
+  return std::nullopt;
+}
 
 WordFinder::WordFinder(Pattern pattern)
     : pattern_(pattern), match_(pcre2_match_data_create(1, nullptr), pcre2_match_data_free) {

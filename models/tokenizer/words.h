@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string_view>
 
 struct pcre2_real_match_data_8;
@@ -15,7 +16,14 @@ class WordFinder {
     gpt2,    // a contraction; or letters, digits or other signs, after one space at most; or white space
     digit,   // one digit, or all up to the next
     digits,  // a run of digits, or all up to the next
+    llama3,  // like GPT-2's, but any one sign may precede letters, line ends stay with signs, and digits go
+             // in threes
+    qwen2,   // the same, with one digit at a time
+    newer_marks,  // one combining mark that came after Unicode 9, or all up to the next
   };
+
+  // The pattern that a tokenizer.json writes as this regular expression, if it is one of the above.
+  static std::optional<Pattern> recognise(std::string_view expression);
 
   explicit WordFinder(Pattern pattern);
 

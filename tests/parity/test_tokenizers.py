@@ -5,6 +5,7 @@ import random
 
 import pytest
 from program import MODELS, data_file, downloaded, run
+from tokenizer_kinds import KINDS, trained
 from tokenizers import Tokenizer
 
 AWKWARD = [
@@ -17,6 +18,13 @@ AWKWARD = [
     "<|endoftext|>",
     "<|im_",
     "<|im_end|>",
+    *"\u2581\u017f\u1100\u1161\u11a8\u212b\u0323\u07fd\U00011935\U00011930",
+    "<s>",
+    "</s>",
+    "<0x41>",
+    ".\n\n",
+    "1234",
+    "> </",
 ]
 
 
@@ -41,11 +49,33 @@ def check(scratch, path, text):
     assert (first, len(found)) == (None, len(expected))
 
 
+def text_of(source):
+    return random_unicode(source) if isinstance(source, int) else data_file(source).read_bytes().decode()
+
+
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("source", ["tinyshakespeare.txt", "sanguo_yanyi.txt", 0, 1])
 def test_a_real_tokenizer_gives_the_same_ids(tmp_path, name, source):
-    text = random_unicode(source) if isinstance(source, int) else data_file(source).read_bytes().decode()
-    check(tmp_path, downloaded(name) / "tokenizer.json", text)
+    check(tmp_path, downloaded(name) / "tokenizer.json", text_of(source))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("source", ["tinyshakespeare.txt", "sanguo_yanyi.txt", 0])
+def test_each_kind_of_tokenizer_gives_the_same_ids(tmp_path, kind, source):
+    trained(kind).save(str(tmp_path / "tokenizer.json"))
+    check(tmp_path, tmp_path / "tokenizer.json", text_of(source))
+
+
+@pytest.mark.parametrize(
+    ("kind", "end"), [("mistral", "</s>"), ("llama3", "<|end_of_text|>"), ("gemma", "<eos>")]
+)
+def test_each_document_gets_the_start_token_and_ends_with_the_end_token(tmp_path, kind, end):
+    tokenizer = trained(kind)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "a.jsonl").write_text('{"text": "the tape"}\n{"text": "the ledger"}\n')
+    found = run("tokenize", "--tokenizer", tmp_path / "tokenizer.json", "--data", tmp_path / "a.jsonl")["ids"]
+    first, second = tokenizer.encode("the tape").ids, tokenizer.encode("the ledger").ids
+    assert found == [*first, tokenizer.token_to_id(end), *second]
 
 
 @pytest.mark.parametrize(

@@ -87,8 +87,9 @@ TEST_CASE("a tokenizer.json that would give other ids is refused by name") {
     json.merge_patch(Json::parse(patch));
     return Tokenizer::from_json(json.dump());
   };
-  CHECK_ERROR(changed(R"({"normalizer": {"type": "NFC"}})"), "the normalizer \"NFC\"");
-  CHECK_ERROR(changed(R"({"pre_tokenizer": {"type": "Metaspace"}})"), "the pre-tokenizer \"Metaspace\"");
+  CHECK_ERROR(changed(R"({"normalizer": {"type": "NFKC"}})"), "the normalizer \"NFKC\"");
+  CHECK_ERROR(changed(R"({"pre_tokenizer": {"type": "Split", "pattern": {"Regex": "a+"}}})"), "a+");
+  CHECK_ERROR(changed(R"({"pre_tokenizer": {"type": "Whitespace"}})"), "the pre-tokenizer \"Whitespace\"");
   CHECK_ERROR(changed(R"({"model": {"byte_fallback": true}})"), "byte_fallback");
   CHECK_ERROR(changed(R"({"model": {"type": "WordPiece"}})"), "only BPE");
   CHECK_ERROR(changed(R"({"model": {"merges": ["zz z"]}})"), "not in the vocabulary");

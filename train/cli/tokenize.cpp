@@ -22,8 +22,7 @@ class Encoding {
   // Gives the ids piece by piece, and returns the number of bytes that were dropped.
   int64_t run(const std::function<void(const std::vector<int32_t>&)>& on_ids) const {
     int64_t dropped = 0;
-    const auto encode = [&](std::string_view text) { on_ids(tokenizer_.encode(text, &dropped)); };
-    text_ ? encode(*text_) : corpus_.read(tokenizer_.end_of_text().has_value(), encode);
+    text_ ? on_ids(tokenizer_.encode(*text_, &dropped)) : corpus_.encode(tokenizer_, on_ids, &dropped);
     print_note(detail::describe_dropped(dropped));
     return dropped;
   }
@@ -59,7 +58,7 @@ void write_token_file(const Context& context, const Corpus& corpus) {
   const Encoding encoding(corpus, context.settings);
   const Tokenizer& tokenizer = encoding.tokenizer();
   TokenFileWriter file(out, tokenizer.size());
-  if (const auto end_of_text = tokenizer.end_of_text())
+  if (const auto end_of_text = tokenizer.end_of_text(); end_of_text && !tokenizer.start_token())
     file.add(std::vector{*end_of_text});  // it precedes every document
   const int64_t dropped = encoding.run([&](const std::vector<int32_t>& ids) {
     file.add(ids);

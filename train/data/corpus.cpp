@@ -51,6 +51,11 @@ std::vector<Path> Corpus::leave_out(const std::function<bool(const Path&)>& unwa
 }
 
 void Corpus::read(bool end_of_text, const std::function<void(std::string_view)>& on_piece) const {
+  read_joined(end_of_text ? kEndOfText : "", on_piece);
+}
+
+void Corpus::read_joined(std::string_view separator,
+                         const std::function<void(std::string_view)>& on_piece) const {
   constexpr size_t kPieceBytes = 16 << 20;
   require(!is_tokens_, files_[0].string(), " is a token file, where text is needed");
   std::string piece;
@@ -58,7 +63,7 @@ void Corpus::read(bool end_of_text, const std::function<void(std::string_view)>&
   const auto add = [&](std::string_view document) {
     if (document.empty()) return;
     if (piece.size() >= kPieceBytes) on_piece(std::exchange(piece, ""));
-    if (!std::exchange(first, false) && end_of_text) piece += kEndOfText;
+    if (!std::exchange(first, false)) piece += separator;
     piece += document;
   };
   int64_t rows_without_text = 0;
@@ -68,7 +73,7 @@ void Corpus::read(bool end_of_text, const std::function<void(std::string_view)>&
     if (is_json_lines(file) || (options_.json_by_content && starts_like_json(source.start()))) {
       rows_without_text += source.read_rows([&](std::string_view document) {
         add(document);
-        if (!end_of_text && !document.empty() && !document.ends_with('\n')) piece += '\n';
+        if (separator.empty() && !document.empty() && !document.ends_with('\n')) piece += '\n';
       });
       continue;
     }
@@ -96,6 +101,18 @@ std::string Corpus::text(bool end_of_text) const {
   return result;
 }
 
+void Corpus::encode(const Tokenizer& tokenizer,
+                    const std::function<void(const std::vector<int32_t>&)>& on_ids, int64_t* dropped) const {
+  constexpr std::string_view kNotUtf8 = "\xFF";
+  const bool keeps_documents_apart = tokenizer.end_of_text() || tokenizer.start_token();
+  read_joined(keeps_documents_apart ? kNotUtf8 : "", [&](std::string_view piece) {
+    std::vector<std::string_view> documents;
+    for (size_t at = 0; at <= piece.size(); at += documents.back().size() + 1)
+      documents.push_back(piece.substr(at, piece.find(kNotUtf8, at) - at));
+    on_ids(tokenizer.encode_documents(documents, dropped));
+  });
+}
+
 Dataset Corpus::dataset(const std::optional<Tokenizer>& tokenizer, int vocab, int64_t* dropped) const {
   if (is_tokens_) {
     std::vector<TokenFile> shards;
@@ -112,10 +129,10 @@ Dataset Corpus::dataset(const std::optional<Tokenizer>& tokenizer, int vocab, in
   if (!tokenizer)
     fail("the model has no tokenizer to read ", files_[0].string(), " with; name one with --tokenizer");
   std::vector<int32_t> tokens;
-  read(tokenizer->end_of_text().has_value(), [&](std::string_view piece) {
-    const std::vector<int32_t> ids = tokenizer->encode(piece, dropped);
+  const auto append = [&](const std::vector<int32_t>& ids) {
     tokens.insert(tokens.end(), ids.begin(), ids.end());
-  });
+  };
+  encode(*tokenizer, append, dropped);
   return Dataset(std::move(tokens));
 }
 

@@ -29,6 +29,9 @@ class Corpus {
   // The same in pieces of some megabytes that end between documents, for a corpus that does not fit in
   // memory.
   void read(bool end_of_text, const std::function<void(std::string_view)>& on_piece) const;
+  // Their ids in such pieces, as Tokenizer::encode_documents gives them.
+  void encode(const Tokenizer& tokenizer, const std::function<void(const std::vector<int32_t>&)>& on_ids,
+              int64_t* dropped = nullptr) const;
 
   // Encodes text, adding to `dropped` as the tokenizer does; or opens token files, whose ids must be under
   // `vocab`.
@@ -36,6 +39,7 @@ class Corpus {
 
  private:
   void add_folder(const std::filesystem::path& folder);
+  void read_joined(std::string_view separator, const std::function<void(std::string_view)>& on_piece) const;
 
   TextOptions options_;
   std::vector<std::filesystem::path> files_, skipped_;

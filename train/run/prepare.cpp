@@ -158,7 +158,7 @@ int choose_vocab(Settings& settings, const std::optional<SavedLanguageModel>& st
   int vocab = (start ? start->config() : settings.model()).vocab;
   if (!tokenizer) return vocab;
   if (!start) vocab = settings.vocab.value_or(tokenizer->size());
-  require(tokenizer->size() <= vocab, "the tokenizer has ", tokenizer->size(), " tokens, but the model only ",
+  require(tokenizer->fits(vocab), "the tokenizer has ", tokenizer->size(), " tokens, but the model only ",
           vocab);
   return vocab;
 }
@@ -190,6 +190,7 @@ Tokenizer make_tokenizer(const std::string& name, std::optional<int> vocab, bool
 
 std::optional<int32_t> document_start(const Settings& settings, const std::optional<Tokenizer>& tokenizer) {
   if (settings.pack != true) return std::nullopt;
+  if (tokenizer && tokenizer->start_token()) return tokenizer->start_token();
   if (!tokenizer || !tokenizer->end_of_text())
     fail("--pack needs a tokenizer that has the token ", kEndOfText);
   return tokenizer->end_of_text();

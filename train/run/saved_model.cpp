@@ -33,7 +33,7 @@ void require_readable(const SafetensorsFile& file) {
 
 void require_fit(const LanguageModel& model, const std::optional<Tokenizer>& tokenizer) {
   if (!tokenizer) return;
-  require(tokenizer->size() <= model.vocab(), "the tokenizer has ", tokenizer->size(),
+  require(tokenizer->fits(model.vocab()), "the tokenizer has ", tokenizer->size(),
           " tokens, but the model only ", model.vocab());
 }
 
