@@ -4,6 +4,7 @@
 #include <map>
 #include <numeric>
 #include <set>
+#include <span>
 
 #include "flashtape/ops/kv_cache/decode.h"
 
@@ -145,11 +146,16 @@ void KvCache::fork(int from, int to) {
   sequences_[to] = source;
 }
 
-void KvCache::release(int sequence) {
-  for (const int32_t page : at(sequence).pages) {
+void KvCache::truncate(int sequence, int length) {
+  require(0 <= length && length <= at(sequence).length, "KvCache: sequence ", sequence, " has ",
+          at(sequence).length, " tokens, so it cannot keep ", length);
+  Sequence& s = sequences_[sequence];
+  const int kept_pages = ceil_div(length, page_size_);
+  for (const int32_t page : std::span(s.pages).subspan(kept_pages)) {
     if (--users_[page] == 0) free_.push_back(page);
   }
-  sequences_[sequence] = {};
+  s.pages.resize(kept_pages);
+  s.length = length;
   positions_ = {};  // the step may have had these pages
 }
 

@@ -38,8 +38,9 @@ class KvCache {
 
   // Makes `to` a copy of `from`. They share their pages until one of them writes to the last.
   void fork(int from, int to);
-  // Empties a sequence, and frees the pages that no other has.
-  void release(int sequence);
+  // Keeps a sequence's first `length` tokens, or none, and frees the pages that no other has.
+  void truncate(int sequence, int length);
+  void release(int sequence) { truncate(sequence, 0); }
 
   int length(int sequence) const { return at(sequence).length; }
   int free_pages() const { return static_cast<int>(free_.size()); }
