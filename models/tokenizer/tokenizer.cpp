@@ -87,8 +87,33 @@ std::string Tokenizer::decode(const std::vector<int32_t>& ids) const {
   return text + decoder.finish();
 }
 
+StreamDecoder::StreamDecoder(Tokenizer tokenizer, std::vector<std::string> stop_strings)
+    : tokenizer_(std::move(tokenizer)), stop_strings_(std::move(stop_strings)) {
+  for (const std::string& stop : stop_strings_) require(!stop.empty(), "a stop string is empty");
+}
+
 std::string StreamDecoder::add(int32_t id) {
+  if (stopped_) return "";
   pending_ += tokenizer_.piece(id);
+  held_text_ += take_whole_characters();
+  return release_text();
+}
+
+std::string StreamDecoder::release_text() {
+  size_t end = held_text_.size(), first_stop = std::string::npos;
+  for (const std::string& stop : stop_strings_) {
+    first_stop = std::min(first_stop, held_text_.find(stop));
+    for (size_t at = held_text_.size() - std::min(held_text_.size(), stop.size()); at < end; ++at) {
+      if (stop.starts_with(std::string_view(held_text_).substr(at))) end = at;
+    }
+  }
+  stopped_ = first_stop != std::string::npos;
+  std::string text = held_text_.substr(0, stopped_ ? first_stop : end);
+  held_text_.erase(0, text.size());
+  return text;
+}
+
+std::string StreamDecoder::take_whole_characters() {
   std::string text;
   std::string_view rest = pending_;
   while (!rest.empty()) {
@@ -101,6 +126,9 @@ std::string StreamDecoder::add(int32_t id) {
   return text;
 }
 
-std::string StreamDecoder::finish() { return std::exchange(pending_, "").empty() ? "" : kReplacement; }
+std::string StreamDecoder::finish() {
+  if (stopped_) return "";
+  return std::exchange(held_text_, "") + (std::exchange(pending_, "").empty() ? "" : kReplacement);
+}
 
 }  // namespace ft

@@ -79,17 +79,24 @@ class Tokenizer {
   std::shared_ptr<const Model> model_;
 };
 
-// Decodes tokens as they come, holding back the bytes of a character until it is complete.
+// Decodes tokens as they come, holding back the bytes of a character until it is complete. The text ends
+// before the first of the `stop_strings`, so what may be the start of one is held back too.
 class StreamDecoder {
  public:
-  explicit StreamDecoder(Tokenizer tokenizer) : tokenizer_(std::move(tokenizer)) {}
+  explicit StreamDecoder(Tokenizer tokenizer, std::vector<std::string> stop_strings = {});
 
   std::string add(int32_t id);
   std::string finish();
+  bool stopped() const { return stopped_; }
 
  private:
+  std::string take_whole_characters();
+  std::string release_text();
+
   Tokenizer tokenizer_;
-  std::string pending_;
+  std::vector<std::string> stop_strings_;
+  std::string pending_, held_text_;
+  bool stopped_ = false;
 };
 
 }  // namespace ft
