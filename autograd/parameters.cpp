@@ -49,7 +49,8 @@ void Parameters::Selector::require_match(const std::vector<Entry>& entries) cons
   require(std::ranges::any_of(entries, *this), "the selector chooses no parameter");
 }
 
-Parameters::Parameters(Device device, DType dtype) : device_(device), dtype_(dtype) {
+Parameters::Parameters(Device device, DType dtype, bool frozen)
+    : device_(device), dtype_(dtype), adds_frozen_(frozen) {
   require(is_floating(dtype), "parameters: expected a floating dtype, got ", dtype);
 }
 
@@ -71,10 +72,11 @@ Var Parameters::add(const std::string& name, const Tensor& initial, std::optiona
   require(kind != Kind::linear || initial.rank() == 2, "parameters: '", name, "' is no matrix");
   require(!shared_->flat.master.defined(), "parameters: '", name, "' was added after the optimiser was made");
   require(!contains(name), "parameters: '", name, "' was added twice");
-  const auto [master, value] = allocate_master_and_value(initial.shape());
+  const auto [master, value] = allocate_master_and_value(initial.shape(), adds_frozen_);
   write(master, value, initial);
   Var var = Var::parameter(value);
   var.origin().leaf->name = name;
+  var.origin().leaf->frozen = adds_frozen_;
   for_writing().entries.push_back(
       {name, var, master, kind.value_or(initial.rank() >= 2 ? Kind::table : Kind::vector), 0, padding_rows});
   return var;

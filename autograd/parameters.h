@@ -64,7 +64,8 @@ class Parameters {
   // on operands that start on 256 bytes.
   static constexpr int64_t kAlignment = 128;
 
-  explicit Parameters(Device device = Device::cpu, DType dtype = DType::f32);
+  // With `frozen`, each parameter is frozen as it is added, so it never has a master copy.
+  explicit Parameters(Device device = Device::cpu, DType dtype = DType::f32, bool frozen = false);
 
   // Makes a parameter with a copy of `initial`. To tie weights, use the returned Var twice.
   // Its kind is by default `table` if it has two dimensions or more, and else `vector`.
@@ -125,6 +126,7 @@ class Parameters {
   std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
   Device device_;
   DType dtype_;
+  bool adds_frozen_;
 };
 
 namespace detail {

@@ -73,8 +73,8 @@ std::vector<Block> make_blocks(Parameters& parameters, const GptConfig& c, doubl
 
 }  // namespace
 
-Gpt::Gpt(const GptConfig& c, Device device, DType dtype, double deviation)
-    : LanguageModel(c.vocab, c.context, device, dtype),
+Gpt::Gpt(const GptConfig& c, Parameters empty, double deviation)
+    : LanguageModel(c.vocab, c.context, std::move(empty)),
       config_(c),
       tokens(parameters(), "tokens", c.vocab, c.width, deviation),
       positions(parameters(), "positions",
@@ -86,11 +86,12 @@ Gpt::Gpt(const GptConfig& c, Device device, DType dtype, double deviation)
   if (c.scaled_embeddings) tokens.scale = std::sqrt(c.width);
 }
 
-Gpt::Gpt(const GptConfig& config, Device device, DType dtype) : Gpt(config.resolved(), device, dtype, 0.02) {}
+Gpt::Gpt(const GptConfig& config, Device device, DType dtype)
+    : Gpt(config.resolved(), Parameters(device, dtype), 0.02) {}
 
-Gpt Gpt::blank(const GptConfig& config, Device device, DType dtype) {
+Gpt Gpt::blank(const GptConfig& config, Device device, DType dtype, bool frozen) {
   const random::ScopedState restore_on_exit;
-  return {config.resolved(), device, dtype, 0};
+  return {config.resolved(), Parameters(device, dtype, frozen), 0};
 }
 
 Gpt Gpt::clone() const {

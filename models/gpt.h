@@ -25,8 +25,9 @@ class Gpt : public LanguageModel {
  public:
   // Draws the weights from ft::random. With a 16-bit dtype, the master weights stay in f32.
   explicit Gpt(const GptConfig& config, Device device = Device::cpu, DType dtype = DType::f32);
-  // A model to load weights into: nothing is drawn.
-  static Gpt blank(const GptConfig& config, Device device = Device::cpu, DType dtype = DType::f32);
+  // A model to load weights into: nothing is drawn. A `frozen` one has no master weights.
+  static Gpt blank(const GptConfig& config, Device device = Device::cpu, DType dtype = DType::f32,
+                   bool frozen = false);
   // The same model with parameters of its own, frozen where these are.
   Gpt clone() const;
 
@@ -47,7 +48,7 @@ class Gpt : public LanguageModel {
   void require_as_configured(const char* action) const;
 
  private:
-  Gpt(const GptConfig& c, Device device, DType dtype, double deviation);  // from a resolved config
+  Gpt(const GptConfig& c, Parameters empty, double deviation);  // from a resolved config
 
   GptConfig config_;
 

@@ -65,6 +65,8 @@ class LanguageModel : public Model {
  public:
   LanguageModel(int vocab, int context, Device device = Device::cpu, DType dtype = DType::f32)
       : Model(device, dtype), vocab_(vocab), context_(context) {}
+  LanguageModel(int vocab, int context, Parameters shared)
+      : Model(std::move(shared)), vocab_(vocab), context_(context) {}
 
   // Token ids [B, T], with T at most the context, to the last hidden states [B, T, C].
   virtual Var hidden(const Tensor& ids, const Pass& pass) const = 0;
