@@ -102,34 +102,46 @@ Gpt read_hugging_face(const Path& folder, const LoadOptions& options) {
     }
     require_enough_weights(config, elements);
     config.tied = config.tied && !has_head_of_its_own(files, family);
-    Gpt model = Gpt::blank(with_options(config, options), options.device, options.dtype);
+    Gpt model = Gpt::blank(with_options(config, options), options.device, options.dtype, options.frozen);
     read_weights(files, family, model);
     return model;
   });
 }
 
-void detail::write_weights_and_config(const Path& folder, const Gpt& model,
-                                      std::optional<int32_t> end_of_text) {
+void detail::write_weights_and_config(const Path& folder, const Gpt& model, const CompanionFiles& companions,
+                                      std::optional<int32_t> start_token, std::optional<int32_t> end_token,
+                                      DType dtype) {
+  require(dtype == DType::f32 || dtype == DType::bf16 || dtype == DType::f16,
+          "an export's weights are f32, bf16 or f16, not ", dtype);
   model.require_as_configured("export");
-  const Family& family = family_that_holds(model.config());
+  const Family& family = family_that_holds(model.config(), companions.model_type());
   Safetensors file;
   for (const NamedWeight& weight : list_weights(model, family)) {
     const bool is_offset = weight.is_norm && family.norm_offset != 0;
-    file.tensors[weight.hugging_face] =
-        is_offset ? (weight.view - family.norm_offset).value() : as_stored(weight);
+    const Tensor values = is_offset ? (weight.view - family.norm_offset).value() : as_stored(weight);
+    file.tensors[weight.hugging_face] = narrowed(weight.hugging_face, values, dtype);
   }
   write_safetensors(folder / kModelFile, file);
 
   Json config = family.config_json(model.config());
-  config["bos_token_id"] = config["eos_token_id"] = or_null(end_of_text);
-  config["torch_dtype"] = config["dtype"] = "float32";
+  config.update({{"bos_token_id", or_null(start_token)},
+                 {"eos_token_id", or_null(end_token)},
+                 {"pad_token_id", nullptr}});
+  if (companions.texts.contains("config.json")) {
+    const Json original = parse_json(companions.texts.at("config.json"));
+    for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"})
+      config[key] = get_or(original, key, config[key]);
+  }
+  config["torch_dtype"] = config["dtype"] = dtype == DType::f32    ? "float32"
+                                            : dtype == DType::bf16 ? "bfloat16"
+                                                                   : "float16";
   write_small_file(folder / "config.json", to_text(config, true) + "\n");
 }
 
 void write_hugging_face(const Path& folder, const Gpt& model, std::optional<int32_t> end_of_text) {
   Transaction transaction(folder / kModelFile);
   for (const Path& old : weight_and_config_files(folder)) remove_file(old);
-  write_weights_and_config(folder, model, end_of_text);
+  write_weights_and_config(folder, model, {}, end_of_text, end_of_text, DType::f32);
   transaction.commit();
 }
 

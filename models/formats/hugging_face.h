@@ -17,7 +17,8 @@ struct LoadOptions {
   double dropout = 0;  // for further training
   Recompute recompute = Recompute::none;
   bool with_tokenizer = true;  // for load_model: false leaves a tokenizer.json unread
-  int context = 0;  // lengthens a shorter context to this, unless the model's positions are learned
+  int context = 0;      // lengthens a shorter context to this, unless the model's positions are learned
+  bool frozen = false;  // for a GPT that will not train: in 16 bits, it then takes a third of the memory
 };
 
 // From the text of a config.json. What the model would not compute as transformers does is refused by name.

@@ -85,7 +85,8 @@ void refuse_as_model(const Path& path) {
   }
   require(!present(path / "config.json"), "there is no ", kModelFile, " in ", path.string());
   fail("there is no model in ", path.string(),
-       ": expected the folder of a run, or a Hugging Face folder on this machine");
+       ": expected the folder of a run, a Hugging Face folder, or a hub name ORG/NAME whose ORG is no folder "
+       "here");
 }
 
 }  // namespace ft::detail

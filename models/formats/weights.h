@@ -1,6 +1,8 @@
 // What every format of a model's weights needs.
 #pragma once
 
+#include <cmath>
+
 #include "flashtape/models/formats/hugging_face.h"
 
 namespace ft::detail {
@@ -12,6 +14,15 @@ inline GptConfig with_options(GptConfig config, const LoadOptions& options) {
   if (config.position_kind() != PositionKind::learned)
     config.context = std::max(config.context, options.context);
   return config;
+}
+
+// The values in this dtype. Throws if one is too large for f16.
+inline Tensor narrowed(const std::string& name, const Tensor& values, DType dtype) {
+  if (dtype != DType::f16) return values.to(dtype);
+  for (const float value : values.to_vector())
+    require(!(std::abs(value) >= 65520), "'", name, "' holds ", value,
+            ", which is too large for f16; use bf16 or f32");
+  return values.to(dtype);
 }
 
 // Refuses a config that promises more than its files hold, before that much is allocated.

@@ -22,6 +22,7 @@ constexpr const char* kDescriptionKey = "flashtape.description";    // instead o
 constexpr const char* kArchitectureKey = "flashtape.architecture";  // only where that is not a Gpt
 constexpr const char* kSpeedrun = "speedrun";
 constexpr const char* kTokenizerKey = "flashtape.tokenizer";
+constexpr const char* kCompanionPrefix = "flashtape.file.";
 
 void require_readable(const SafetensorsFile& file) {
   const auto& metadata = file.metadata();
@@ -40,7 +41,7 @@ void require_fit(const LanguageModel& model, const std::optional<Tokenizer>& tok
 std::shared_ptr<LanguageModel> blank_model(const SafetensorsFile& file, const GptConfig& config,
                                            const LoadOptions& options) {
   if (!file.metadata().contains(kArchitectureKey))
-    return std::make_shared<Gpt>(Gpt::blank(config, options.device, options.dtype));
+    return std::make_shared<Gpt>(Gpt::blank(config, options.device, options.dtype, options.frozen));
   const std::string& architecture = file.metadata().at(kArchitectureKey);
   require(architecture == kSpeedrun, "its architecture, ", excerpt(architecture),
           ", is unknown to this Flashtape");
@@ -64,15 +65,17 @@ bool holds_own_model(const Path& folder) {
   }
 }
 
-void write_tokenizer_files(const Path& folder, const Tokenizer& tokenizer, int context) {
+// For a model that did not come with one.
+std::string tokenizer_config(const Tokenizer& tokenizer, int context) {
   // Under GPT2Tokenizer, transformers 5 would discard any pre-tokenizer but GPT-2's.
   Json config{{"tokenizer_class", "PreTrainedTokenizerFast"},
               {"model_max_length", context},
               {"model_input_names", {"input_ids", "attention_mask"}},
               {"clean_up_tokenization_spaces", false}};
-  if (tokenizer.end_of_text()) config["bos_token"] = config["eos_token"] = kEndOfText;
-  write_small_file(folder / "tokenizer.json", tokenizer.json());
-  write_small_file(folder / "tokenizer_config.json", to_text(config, true) + "\n");
+  if (const auto end = tokenizer.end_of_text())
+    config["bos_token"] = config["eos_token"] = tokenizer.piece(*end);
+  if (const auto start = tokenizer.start_token()) config["bos_token"] = tokenizer.piece(*start);
+  return to_text(config, true) + "\n";
 }
 
 }  // namespace
@@ -85,7 +88,7 @@ const GptConfig& SavedLanguageModel::config() const {
 
 SavedModel detail::as_gpt(const SavedLanguageModel& saved, std::string_view otherwise) {
   require(saved.is_gpt(), otherwise);
-  return {dynamic_cast<const Gpt&>(*saved.model), saved.tokenizer};
+  return {dynamic_cast<const Gpt&>(*saved.model), saved.tokenizer, saved.companions};
 }
 
 Safetensors detail::contents_of(const SavedLanguageModel& saved) {
@@ -97,6 +100,7 @@ Safetensors detail::contents_of(const SavedLanguageModel& saved) {
                    {kConfigKey, config_to_text(config)}};
   if (!saved.is_gpt()) file.metadata[kArchitectureKey] = kSpeedrun;
   if (saved.tokenizer) file.metadata[kTokenizerKey] = saved.tokenizer->json();
+  for (const auto& [name, text] : saved.companions.texts) file.metadata[kCompanionPrefix + name] = text;
   return file;
 }
 
@@ -133,12 +137,16 @@ SavedLanguageModel detail::restore(const SafetensorsFile& file, const LoadOption
   SavedLanguageModel saved{blank_model(file, config, options)};
   saved.model->parameters().load(file);
   if (metadata.contains(kTokenizerKey)) saved.tokenizer = Tokenizer::from_json(metadata.at(kTokenizerKey));
+  for (const std::string name : CompanionFiles::kNames) {
+    if (metadata.contains(kCompanionPrefix + name))
+      saved.companions.texts[name] = metadata.at(kCompanionPrefix + name);
+  }
   require_fit(*saved.model, saved.tokenizer);
   return saved;
 }
 
 void save_model(const Path& folder, const SavedModel& saved) {
-  save_language_model(folder, {std::make_shared<Gpt>(saved.model), saved.tokenizer});
+  save_language_model(folder, {std::make_shared<Gpt>(saved.model), saved.tokenizer, saved.companions});
 }
 
 void save_language_model(const Path& folder, const SavedLanguageModel& saved) {
@@ -165,7 +173,8 @@ SavedLanguageModel load_language_model(const Path& folder, const LoadOptions& op
       return explaining("cannot load " + (folder / kModelFile).string(),
                         [&] { return restore(file, options); });
   }
-  SavedLanguageModel saved{std::make_shared<Gpt>(read_hugging_face(folder, options))};
+  SavedLanguageModel saved{std::make_shared<Gpt>(read_hugging_face(folder, options)), std::nullopt,
+                           CompanionFiles::load(folder)};
   if (options.with_tokenizer && has_tokenizer_files(folder)) saved.tokenizer = Tokenizer::load(folder);
   explaining("cannot load " + folder.string(), [&] { require_fit(*saved.model, saved.tokenizer); });
   return saved;
@@ -180,7 +189,7 @@ Tokenizer load_tokenizer(const Path& path) {
                     [&] { return Tokenizer::from_json(file.metadata().at(kTokenizerKey)); });
 }
 
-void export_model(const Path& folder, const SavedModel& saved) {
+void export_model(const Path& folder, const SavedModel& saved, DType weights) {
   require_fit(saved.model, saved.tokenizer);
   Transaction transaction(folder / kModelFile);
   require(
@@ -189,9 +198,18 @@ void export_model(const Path& folder, const SavedModel& saved) {
   require(weight_and_config_files(folder) != std::vector{folder / "config.json"}, folder.string(),
           " has a config.json that is no model's, which an export would destroy; choose another folder");
   for (const Path& old : all_model_files(folder)) remove_file(old);
-  write_weights_and_config(folder, saved.model,
-                           saved.tokenizer ? saved.tokenizer->end_of_text() : std::nullopt);
-  if (saved.tokenizer) write_tokenizer_files(folder, *saved.tokenizer, saved.model.config().context);
+
+  std::map<std::string, std::string> texts = saved.companions.texts;
+  texts.erase("config.json");
+  std::optional<int32_t> start_token, end_token;
+  if (saved.tokenizer) {
+    texts["tokenizer.json"] = saved.tokenizer->json();
+    texts.emplace("tokenizer_config.json", tokenizer_config(*saved.tokenizer, saved.model.context()));
+    end_token = saved.tokenizer->end_of_text();
+    start_token = saved.tokenizer->start_token() ? saved.tokenizer->start_token() : end_token;
+  }
+  write_weights_and_config(folder, saved.model, saved.companions, start_token, end_token, weights);
+  for (const auto& [name, text] : texts) write_small_file(folder / name, text);
   transaction.commit();
 }
 

@@ -1,0 +1,95 @@
+#include "flashtape/models/formats/companion_files.h"
+
+#include "flashtape/core/files/files.h"
+#include "flashtape/core/files/json.h"
+
+namespace ft {
+namespace {
+
+using namespace detail;
+
+// read(object) for the file's JSON. A file that is absent counts as an empty object.
+template <class Read>
+auto read_from(const CompanionFiles& files, const char* name, const Read& read) {
+  return explaining(join("the model's ", name, " is unusable"), [&] {
+    return read(files.texts.contains(name) ? parse_json(files.texts.at(name)) : Json::object());
+  });
+}
+
+// One id or a list of them. Some configs have -1 for none.
+std::vector<int32_t> ids_in(const CompanionFiles& files, const char* name, const std::string& key) {
+  return read_from(files, name, [&](const Json& json) {
+    const Json& value = member(json, key.c_str());
+    std::vector<int32_t> ids;
+    for (const Json& id : value.is_array() ? value : Json::array({value})) {
+      if (!id.is_null() && id != -1) ids.push_back(static_cast<int32_t>(natural(id, INT32_MAX)));
+    }
+    return ids;
+  });
+}
+
+}  // namespace
+
+CompanionFiles CompanionFiles::load(const Path& folder) {
+  CompanionFiles files;
+  for (const char* name : kNames) {
+    if (present(folder / name)) files.texts[name] = read_small_file(folder / name);
+  }
+  return files;
+}
+
+std::string CompanionFiles::model_type() const {
+  return read_from(*this, "config.json",
+                   [](const Json& json) { return get_or<std::string>(json, "model_type", ""); });
+}
+
+std::optional<std::string> CompanionFiles::chat_template() const {
+  if (texts.contains("chat_template.jinja")) return texts.at("chat_template.jinja");
+  return read_from(*this, "tokenizer_config.json", [](const Json& json) -> std::optional<std::string> {
+    const Json& value = member(json, "chat_template");
+    if (value.is_null()) return std::nullopt;
+    if (!value.is_array()) return value.get<std::string>();
+    for (const Json& named : value) {
+      if (member(named, "name") == "default") return get<std::string>(named, "template");
+    }
+    return std::nullopt;
+  });
+}
+
+std::optional<int32_t> CompanionFiles::special_token(const std::string& role,
+                                                     const Tokenizer& tokenizer) const {
+  for (const char* name : {"tokenizer_config.json", "special_tokens_map.json"}) {
+    const std::string text = read_from(*this, name, [&](const Json& json) {
+      const Json& token = member(json, (role + "_token").c_str());  // its text, or an object with options
+      return token.is_null()     ? ""
+             : token.is_object() ? get<std::string>(token, "content")
+                                 : token.get<std::string>();
+    });
+    if (const std::optional<int32_t> id = tokenizer.added_token(text)) return id;
+  }
+  const std::vector<int32_t> ids = ids_in(*this, "config.json", role + "_token_id");
+  return !ids.empty() && ids[0] < tokenizer.size() ? std::optional(ids[0]) : std::nullopt;
+}
+
+std::vector<int32_t> CompanionFiles::end_tokens(const Tokenizer& tokenizer) const {
+  for (const char* name : {"generation_config.json", "config.json"}) {
+    if (std::vector<int32_t> ids = ids_in(*this, name, "eos_token_id"); !ids.empty()) return ids;
+  }
+  for (const std::optional<int32_t> id : {special_token("eos", tokenizer), tokenizer.end_of_text()}) {
+    if (id) return {*id};
+  }
+  return {};
+}
+
+SamplingOptions CompanionFiles::sampling() const {
+  return read_from(*this, "generation_config.json", [](const Json& json) {
+    const bool draws = get_or(json, "do_sample", false);
+    return SamplingOptions{.temperature = draws ? get_or(json, "temperature", 1.0) : 0,
+                           .top_k = get_or(json, "top_k", draws ? 50 : 0),
+                           .top_p = get_or(json, "top_p", 1.0),
+                           .min_p = get_or(json, "min_p", 0.0),
+                           .repetition_penalty = get_or(json, "repetition_penalty", 1.0)};
+  });
+}
+
+}  // namespace ft
