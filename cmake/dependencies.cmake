@@ -57,6 +57,20 @@ function(flashtape_use_libarchive target)
   endif()
 endfunction()
 
+# So are libcurl, which downloads models, and OpenSSL, which checks them.
+function(flashtape_use_curl target)
+  find_package(CURL 7.85 QUIET)
+  find_package(OpenSSL QUIET COMPONENTS Crypto)
+  if(CURL_FOUND AND OPENSSL_FOUND)
+    target_include_directories(${target} SYSTEM PRIVATE ${CURL_INCLUDE_DIRS} ${OPENSSL_INCLUDE_DIR})
+    target_link_libraries(${target} PRIVATE ${CURL_LIBRARIES} ${OPENSSL_CRYPTO_LIBRARIES})
+    target_compile_definitions(${target} PRIVATE FLASHTAPE_WITH_CURL=1)
+  else()
+    message(STATUS "Flashtape: libcurl or OpenSSL was not found, so models will not be downloaded")
+    target_compile_definitions(${target} PRIVATE FLASHTAPE_WITH_CURL=0)
+  endif()
+endfunction()
+
 function(flashtape_use_libraries target)
   if(json IN_LIST ARGN)
     flashtape_use(${target} nlohmann_json 3.11 nlohmann_json::nlohmann_json

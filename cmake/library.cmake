@@ -7,6 +7,7 @@ flashtape_compile_options(flashtape)
 flashtape_use_libraries(flashtape eigen json)
 flashtape_use_text_libraries(flashtape)
 flashtape_use_libarchive(flashtape)
+flashtape_use_curl(flashtape)
 target_compile_definitions(flashtape PRIVATE FLASHTAPE_WITH_LIBARCHIVE=${FLASHTAPE_WITH_LIBARCHIVE})
 flashtape_precompile(flashtape <algorithm> <array> <cmath> <filesystem> <functional> <map> <memory> <optional> <span>
   <sstream> <string> <unordered_map> <vector>)

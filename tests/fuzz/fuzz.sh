@@ -8,7 +8,7 @@ cmake -S . -B $build -DCMAKE_CXX_COMPILER=clang++ -DFLASHTAPE_CUDA=OFF -DFLASHTA
   -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="${flags[*]} -fsanitize=fuzzer-no-link" >/dev/null
 cmake --build $build --parallel "$(nproc)" >/dev/null
 clang++ -std=c++20 "${flags[@]}" -fsanitize=fuzzer -fopenmp -Itests -I$build/include tests/fuzz/{fuzzer,readers}.cpp \
-  $build/libflashtape.a -lpcre2-8 -lutf8proc -larchive -o $build/fuzzer
+  $build/libflashtape.a -lpcre2-8 -lutf8proc -larchive -lcurl -lcrypto -o $build/fuzzer
 
 scratch=$(mktemp -d -p /dev/shm)
 trap 'rm -rf "$scratch"' EXIT
