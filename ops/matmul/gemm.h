@@ -42,6 +42,19 @@ struct Gemm {
   void cuda() const;
 };
 
+// The CPU's product of a few rows with a linear layer's weights, as generation has it. Its time goes into
+// reading the weights, so it reads them once, as they are stored, and widens them in registers.
+struct FewRowsProduct {
+  Tensor a;  // f32 [m, k], contiguous
+  Tensor b;  // [k, n], whose columns are contiguous
+  Tensor c;  // like b in dtype, as are the next two, which may be undefined
+  Tensor bias, residual;
+  float scale;
+
+  static bool takes(const Tensor& a, const Tensor& b, const GradTarget& c);
+  void cpu() const;
+};
+
 void multiply_with_eigen(const Gemm& g);
 
 // Whether the GPU should apply GELU inside the product. cuBLASLt's kernels for that are the faster way on

@@ -124,8 +124,19 @@ void detail::gemm(const Tensor& a, const Tensor& b, const GradTarget& c, const G
     c.put(extras.bias.defined() ? extras.bias : Tensor::zeros({}, a.dtype(), device));
     return extras.residual.defined() ? c.tensor.add_from(extras.residual) : void();
   }
+  const Tensor bias = optional(extras.bias, dense), residual = optional(extras.residual, dense);
+  if (FewRowsProduct::takes(a, b, c)) {
+    count_flops(2 * static_cast<double>(c.tensor.numel()) * static_cast<double>(a.dim(-1)));
+    const FewRowsProduct kernel{a.to(DType::f32).contiguous(),   b, c.tensor, bias, residual,
+                                static_cast<float>(extras.scale)};
+    if (!dry_run()) kernel.cpu();
+    return extras.gelu.defined() ? gelu_pass() : void();
+  }
   if (device == Device::cpu && size_of(a.dtype()) == 2) {
-    const auto widened = [](const Tensor& x) { return x.to(DType::f32); };
+    const auto widened = [](const Tensor& x) {  // in the order of its memory
+      return x.rank() >= 2 && x.strides()[-2] == 1 ? transposed(transposed(x).to(DType::f32))
+                                                   : x.to(DType::f32);
+    };
     const Tensor wide = Tensor::empty(c.tensor.shape());
     gemm(widened(a), widened(b), {wide},
          {extras.scale, optional(extras.bias, widened), optional(extras.residual, widened)});
@@ -134,7 +145,6 @@ void detail::gemm(const Tensor& a, const Tensor& b, const GradTarget& c, const G
   std::array operands{a, b};
   const Gemm::Layout a_layout = readable_layout(operands[0]);
   const Gemm::Layout b_layout = readable_layout(operands[1]);
-  const Tensor bias = optional(extras.bias, dense), residual = optional(extras.residual, dense);
   const std::array firsts{corners(operands[0]), corners(operands[1])};
   count_flops(2 * static_cast<double>(c.tensor.numel()) * static_cast<double>(a.dim(-1)));
   const auto address = [](const Tensor& x) { return x.defined() ? x.raw() : nullptr; };

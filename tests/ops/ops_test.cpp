@@ -513,3 +513,18 @@ GPU_TEST("large: logits past 2^31 elements") {
   CHECK(loss.item() == doctest::Approx(std::log(classes - 1 + std::exp(2)) - 2));
   CHECK(x.grad().select(0, rows - 1).select(0, 0).item() * rows == doctest::Approx(-0.25).epsilon(0.01));
 }
+
+TEST_CASE("the product of a few rows agrees with f64, for any sizes and any dtype") {
+  Dice dice(2);
+  for (int round = 0; round < 90; ++round) {
+    const DType dtype = std::array{DType::f32, DType::bf16, DType::f16}[round % 3];
+    const int64_t m = dice.between(1, 16), k = dice.between(1, 300), n = dice.between(1, 150);
+    const auto values = [&](const Shape& shape) { return random::normal(shape, 1, dtype); };
+    const Tensor x = values({m, k}), weight = values({n, k + 3}).slice(1, 1, k + 1), bias = values({n}),
+                 residual = values({m, n});
+    const Tensor exact =
+        linear(x.to(DType::f64), weight.to(DType::f64), bias.to(DType::f64), residual.to(DType::f64)).value();
+    const double allowed = (dtype == DType::f32 ? 8 : 1) * epsilon_of(dtype) * 6 * std::sqrt(k + 2);
+    CHECK(largest_difference(linear(x, weight, bias, residual).value(), exact) < allowed);
+  }
+}
