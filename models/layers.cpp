@@ -11,11 +11,19 @@
 #include "flashtape/ops/view/view.h"
 
 namespace ft {
+namespace {
+
+// With no deviation, one zero stands for all, so that a model which is about to be loaded needs no f32 copy.
+Tensor initial_weights(const Parameters& parameters, const Shape& shape, double deviation) {
+  return random::normal(deviation == 0 ? Shape{} : shape, deviation, DType::f32, parameters.device())
+      .broadcast_to(shape);
+}
+
+}  // namespace
 
 Linear::Linear(Parameters& parameters, const std::string& name, int64_t in, int64_t out, bool with_bias,
                double deviation)
-    : weight(parameters.add(name + ".weight",
-                            random::normal({out, in}, deviation, DType::f32, parameters.device()),
+    : weight(parameters.add(name + ".weight", initial_weights(parameters, {out, in}, deviation),
                             Parameters::Kind::linear)),
       bias(with_bias ? parameters.add(name + ".bias", Tensor::zeros({out})) : Var()) {}
 
@@ -39,8 +47,8 @@ Embedding::Embedding(Parameters& parameters, const std::string& name, int64_t co
                      double deviation)
     : count(count) {
   const int64_t rows = detail::round_up(count, count > 1024 ? 128 : 8);
-  const Tensor table = random::normal({rows, width}, deviation, DType::f32, parameters.device());
-  table.slice(0, count, rows).fill(0);
+  const Tensor table = initial_weights(parameters, {rows, width}, deviation);
+  if (deviation != 0) table.slice(0, count, rows).fill(0);
   weight = parameters.add(name + ".weight", table, Parameters::Kind::table, rows - count);
 }
 
@@ -63,9 +71,8 @@ Positions::Positions(Parameters& parameters, const std::string& name, const Posi
     : options(options) {
   if (options.kind != PositionKind::learned) return;
   require(options.context >= 1 && options.width >= 1, name, ": learned positions need a context and a width");
-  weight = parameters.add(
-      name + ".weight",
-      random::normal({options.context, options.width}, options.deviation, DType::f32, parameters.device()));
+  weight = parameters.add(name + ".weight",
+                          initial_weights(parameters, {options.context, options.width}, options.deviation));
 }
 
 Var Positions::operator()(const Var& x, Pass& pass) const {

@@ -158,13 +158,13 @@ void SafetensorsFile::read_into(const std::string& name, const Tensor& target) c
   if (target.storage()->outlives_dry_run()) return;  // A dry run changes no real tensor.
   if (target.device() == Device::cpu && target.dtype() == e.dtype && target.is_contiguous())
     return read_bytes(data_start_ + e.begin, target.mutable_raw(), target.bytes());
-  // In slices, so that a device that is nearly full needs no second copy.
-  const Tensor source = read(name);
-  if (source.rank() == 0) return target.copy_from(source);
-  const int64_t rows = 1 + (1 << 20) / (1 + source.shape().numel(1));
-  for (int64_t row = 0; row < source.dim(0); row += rows) {
-    const int64_t end = std::min(row + rows, source.dim(0));
-    target.slice(0, row, end).copy_from(source.slice(0, row, end));
+  if (e.shape.rank() == 0 || !is_floating(e.dtype)) return target.copy_from(read(name));
+  // In slices, so that neither the host nor a device that is nearly full needs a second copy.
+  const int64_t row_size = e.shape.numel(1), rows = 1 + (1 << 20) / (1 + row_size);
+  for (int64_t row = 0; row < e.shape[0]; row += rows) {
+    const Tensor part = Tensor::empty(e.shape.with(0, std::min(rows, e.shape[0] - row)), e.dtype);
+    read_bytes(data_start_ + e.begin + row * row_size * size_of(e.dtype), part.mutable_raw(), part.bytes());
+    target.slice(0, row, row + part.dim(0)).copy_from(part);
   }
 }
 
