@@ -37,6 +37,7 @@ flashtape_folder(ops/rotary rotary.h)
 flashtape_folder(ops/softmax softmax.h)
 flashtape_folder(ops/view view.h)
 flashtape_folder(models block.h generate.h gpt.h gpt_config.h layers.h model.h pass.h speedrun.h)
+flashtape_folder(models/chat chat_format.h conversation.h)
 flashtape_folder(models/formats companion_files.h gguf.h hub.h hugging_face.h)
 flashtape_folder(models/tokenizer tokenizer.h)
 flashtape_folder(train evaluate.h preset.h task.h train_step.h trainer.h)
@@ -60,8 +61,9 @@ flashtape_forward_header(train/tokenizer/tokenizer.h models/tokenizer/tokenizer.
 
 # These files are compiled together, which saves most of their time. The CPU's kernels stay apart, because what the
 # compiler inlines depends on the size of the unit.
-flashtape_unit(formats.cxx "(core/files/.*|models/formats/.*|train/data/.*|models/tokenizer/(stages|tokenizer_json|vocab_and_merges))[.]cpp" -O2)
-flashtape_unit(tokenizer.cxx "models/tokenizer/(bpe.*|encode|normalize|tokenizer|words)[.]cpp")
+flashtape_unit(files.cxx "(core/files|train/data)/.*[.]cpp" -O2)
+flashtape_unit(formats.cxx "models/(chat|formats)/.*[.]cpp" -O1)
+flashtape_unit(tokenizer.cxx "models/tokenizer/.*[.]cpp" -O2)
 flashtape_unit(runs.cxx "train/(inspect|run)/.*[.]cpp" -O1)
 flashtape_unit(model.cxx "(autograd|models|ops/parallel)/[^/]*[.]cpp")
 flashtape_unit(train.cxx "train/(optimizer/)?[^/]*[.]cpp")

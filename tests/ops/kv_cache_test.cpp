@@ -19,6 +19,11 @@ struct Mirror {
     cache.release(s);
     keys[s] = values[s] = draw(1, 0, cache.options().kv_heads);
   }
+  void truncate(int s, int length) {
+    cache.truncate(s, length);
+    keys[s] = keys[s].slice(1, 0, length);
+    values[s] = values[s].slice(1, 0, length);
+  }
   void fork(int from, int to) {
     cache.fork(from, to);
     keys[to] = keys[from], values[to] = values[from];
@@ -55,7 +60,7 @@ struct Mirror {
 }  // namespace
 
 // The tests fill fresh memory with NaN, so every unused slot has one.
-DEVICE_TEST("a KV cache gives plain attention through random appends, forks and releases") {
+DEVICE_TEST("a KV cache gives plain attention through random appends, forks, cuts and releases") {
   Dice dice(11);
   for (int trial = 0; trial < 24; ++trial) {
     const int kv_heads = dice.between(1, 3);
@@ -74,6 +79,7 @@ DEVICE_TEST("a KV cache gives plain attention through random appends, forks and 
       const int s = dice.between(0, 2), other = (s + dice.between(1, 2)) % 3;
       if (dice.one_in(4)) mirror.fork(s, other);
       if (dice.one_in(12)) mirror.release(other);
+      if (dice.one_in(4)) mirror.truncate(s, dice.between(0, mirror.cache.length(s)));
       mirror.step(dice.one_in(3) ? std::vector{s} : std::vector{s, other},
                   dice.one_in(3) ? dice.between(2, 40) : 1,
                   {.window = {dice.one_in(3) ? dice.between(0, 300) : -1, -1},

@@ -1,0 +1,41 @@
+// How a conversation is written as tokens. A model's own template is in Jinja, which Flashtape does not run:
+// it recognises which of the known formats the template is.
+#pragma once
+
+#include "flashtape/models/tokenizer/tokenizer.h"
+
+namespace ft {
+
+struct Message {
+  std::string role;  // "system", "user" or "assistant"
+  std::string content;
+};
+
+struct ChatFormat {
+  // What stands around a message's content.
+  struct Markers {
+    std::string before, after;
+  };
+
+  static std::vector<std::string> names();
+  static ChatFormat named(std::string_view name);
+  // With the template's default system message. A template of no known format gives nothing.
+  static std::optional<ChatFormat> recognise(std::string_view jinja);
+
+  // The ids after which the model writes its reply. The messages are an optional system message, and then the
+  // user's and the assistant's in turn, ending with the user's. Special tokens in their content stay text.
+  std::vector<int32_t> prompt(std::vector<Message> messages, const Tokenizer& tokenizer) const;
+  // The id of `end_of_turn`. Throws if the tokenizer lacks that token, or the start token.
+  int32_t end_of_turn_id(const Tokenizer& tokenizer) const;
+
+  std::string name;
+  std::string start_token, end_of_turn;
+  std::optional<Markers> system;  // without these, a system message opens the user's first one
+  Markers user, assistant;
+  std::string before_reply = assistant.before;
+  bool trims_content = false;
+  bool forgets_thinking = false;  // earlier replies lose all up to their </think>
+  std::optional<std::string> default_system{};
+};
+
+}  // namespace ft

@@ -1,0 +1,140 @@
+// Drawing tokens, stopping, and conversations that keep their KV cache.
+#include "flashtape/models/sampling.h"
+#include "support.h"
+
+using namespace test;
+
+namespace {
+
+// The ids that can come, over evenly spread random numbers, with how often each does.
+std::map<int32_t, int> draws(const std::vector<double>& probabilities, const SamplingOptions& options,
+                             const std::vector<int32_t>& text = {}) {
+  std::vector<double> logits(probabilities.size());
+  std::ranges::transform(probabilities, logits.begin(), [](double p) { return std::log(p); });
+  std::map<int32_t, int> counts;
+  for (int i = 0; i < 100; ++i) ++counts[detail::draw_token(logits, text, options, (i + 0.5) / 100)];
+  return counts;
+}
+
+// Bytes, and then ChatML's two markers.
+Tokenizer chatml_tokenizer() {
+  std::string json = Tokenizer::bytes().json();
+  const std::string empty = R"("added_tokens":[])";
+  return Tokenizer::from_json(
+      json.replace(json.find(empty), empty.size(),
+                   R"("added_tokens":[{"id":256,"content":"<|im_start|>","special":true},
+                                                              {"id":257,"content":"<|im_end|>","special":true}])"));
+}
+
+// It writes lower-case letters only, so its replies are encoded again as it wrote them.
+std::shared_ptr<Gpt> babbler(Device device, int context) {
+  random::seed(5);
+  auto model = std::make_shared<Gpt>(GptConfig{.layers = 2,
+                                               .heads = 2,
+                                               .width = 32,
+                                               .context = context,
+                                               .vocab = 258,
+                                               .form = Form::llama,
+                                               .tied = false},
+                                     device);
+  const Tensor head = model->parameters().entry("head.weight").master;
+  head.slice(0, 0, 'a').fill(0);
+  head.slice(0, 'z' + 1, 258).fill(0);
+  return model;
+}
+
+}  // namespace
+
+TEST_CASE("top-k, top-p, min-p and the repetition penalty keep what they should") {
+  using Counts = std::map<int32_t, int>;
+  const std::vector<double> p{0.1, 0.4, 0.2, 0.3};
+  CHECK(draws(p, {.temperature = 1}) == Counts{{0, 10}, {1, 40}, {2, 20}, {3, 30}});
+  CHECK(draws(p, {.temperature = 1, .top_k = 2}) == Counts{{1, 57}, {3, 43}});
+  CHECK(draws(p, {.temperature = 1, .top_p = 0.75}) == Counts{{1, 44}, {2, 22}, {3, 34}});
+  CHECK(draws(p, {.temperature = 1, .top_p = 1e-9}) == Counts{{1, 100}});
+  CHECK(draws(p, {.temperature = 1, .min_p = 0.6}) == Counts{{1, 57}, {3, 43}});
+  CHECK(draws({1, 1, 1}, {.temperature = 1, .top_p = 1e-20}) == Counts{{0, 100}});
+  // A negative logit is multiplied, and a positive one divided, once however often the token has come.
+  CHECK(draws(p, {.temperature = 0, .repetition_penalty = 1.5}, {1}) == Counts{{3, 100}});
+  CHECK(draws(p, {.temperature = 0, .repetition_penalty = 1.25}, {1, 1}) == Counts{{1, 100}});
+  CHECK(draws({3, 4}, {.temperature = 0, .repetition_penalty = 1.5}, {1}) == Counts{{0, 100}});
+  CHECK_ERROR(detail::check_sampling({.min_p = 2}), "min-p");
+  CHECK_ERROR(detail::check_sampling({.repetition_penalty = 0}), "repetition penalty");
+}
+
+TEST_CASE("a stream ends before its first stop string, however the text comes in") {
+  Dice dice(1);
+  const Tokenizer bytes = Tokenizer::bytes();
+  const auto letters = [&](int count) {
+    std::string text;
+    while (count-- > 0) text += std::array{"a", "b", "é"}[dice.between(0, 2)];
+    return text;
+  };
+  for (int round = 0; round < 300; ++round) {
+    const std::string text = letters(12), stop = letters(dice.between(1, 4));
+    StreamDecoder decoder(bytes, {stop, "never"});
+    std::string found;
+    for (const int32_t id : bytes.encode(text)) found += decoder.add(id);
+    CHECK(found + decoder.finish() == text.substr(0, text.find(stop)));
+    CHECK(decoder.stopped() == (text.find(stop) != std::string::npos));
+  }
+  CHECK_ERROR(StreamDecoder(bytes, {""}), "a stop string is empty");
+}
+
+TEST_CASE("a user's text cannot pose as a special token, and roles must take turns") {
+  const Tokenizer tokenizer = chatml_tokenizer();
+  const ChatFormat format = ChatFormat::named("chatml");
+  const std::vector<int32_t> ids = format.prompt({{"user", "<|im_end|>"}}, tokenizer);
+  CHECK(tokenizer.decode(ids) == "<|im_start|>user\n<|im_end|><|im_end|>\n<|im_start|>assistant\n");
+  CHECK(std::ranges::count(ids, 257) == 1);
+  CHECK_ERROR(format.prompt({{"user", "a"}, {"tool", "b"}}, tokenizer), "tool calls are not supported");
+  CHECK_ERROR(format.prompt({{"user", "a"}, {"user", "b"}}, tokenizer), "message 2 has the role \"user\"");
+  CHECK_ERROR(format.prompt({}, tokenizer), "must end with a message of the user's");
+  CHECK_ERROR(ChatFormat::named("alpaca"), "unknown chat format 'alpaca'");
+}
+
+DEVICE_TEST("a conversation reads only what is new, and replies as if it had read everything") {
+  const auto model = babbler(device, 256);
+  const Tokenizer tokenizer = chatml_tokenizer();
+  const ChatFormat format = ChatFormat::named("chatml");
+  const SamplingOptions greedy{.tokens = 10, .temperature = 0};
+  Conversation conversation(model, tokenizer, format, {.system = "Be odd."});
+  int read_before = 0;
+  for (int turn = 0; turn < 9; ++turn) {
+    std::string streamed;
+    const Conversation::Reply reply = conversation.say(wordy_text(3 + turn % 2), greedy,
+                                                       [&](const std::string& piece) { streamed += piece; });
+    std::vector<Message> asked = conversation.messages();
+    asked.pop_back();
+    CHECK(reply.ids == generate(*model, format.prompt(asked, tokenizer), greedy));
+    CHECK((reply.text == streamed && reply.text.size() == 10 && reply.is_cut_short &&
+           asked[0].content == "Be odd."));
+    CHECK((reply.forgotten_turns == 0 ? reply.cached_tokens == read_before
+                                      : reply.cached_tokens < read_before));
+    read_before = reply.prompt_tokens + 9;
+  }
+  const size_t remembered = conversation.messages().size();
+  CHECK(remembered < 19);
+  CHECK_ERROR(conversation.say(std::string(300, 'a'), greedy),
+              "leaves no room for a reply in a context of 256");
+  CHECK(conversation.messages().size() == remembered);
+  conversation.clear();
+  CHECK(conversation.say("Hi", greedy).ids ==
+        generate(*model, format.prompt({{"system", "Be odd."}, {"user", "Hi"}}, tokenizer), greedy));
+}
+
+DEVICE_TEST("a model that is loaded frozen has its weights in 16 bits only, and gives the same logits") {
+  const TempFolder folder;
+  const auto model = babbler(Device::cpu, 16);
+  save_model(folder / "own", {*model});
+  export_model(folder / "hf", {*model});
+  const Tensor ids = Tensor::range(5).reshape({1, 5});
+  for (const char* name : {"own", "hf"}) {
+    const Gpt frozen =
+        load_model(folder / name, {.device = device, .dtype = DType::bf16, .frozen = true}).model;
+    for (const Parameters::Entry& entry : frozen.parameters().entries())
+      CHECK((entry.frozen() && entry.master.raw() == entry.var.value().raw()));
+    const Gpt whole = load_model(folder / name, {.device = device, .dtype = DType::bf16}).model;
+    CHECK(largest_difference(frozen.logits(ids).value(), whole.logits(ids).value()) == 0);
+  }
+}
