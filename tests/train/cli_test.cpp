@@ -1,5 +1,5 @@
 #include "ops/attention_check.h"
-#include "train/program.h"
+#include "train/small_run.h"
 
 using namespace test;
 
@@ -76,6 +76,46 @@ TEST_CASE("program: text goes to a token file, to a model, and out to Hugging Fa
   CHECK(run_in(folder, sample + "hf").out == run_in(folder, sample + "run").out);
   CHECK(run_in(folder, "train --init hf --data a.txt --out tuned --steps 1").code == 0);
   CHECK(run_in(folder, "train --init hf --data a.txt --out wider --width 256").failed(1, "has width 128"));
+}
+
+TEST_CASE("program: sample takes a prompt file and stop strings, and says its rate") {
+  const Workplace place;
+  place.train_run("run");
+  place.write("prompt.txt", "\uFEFFflash tape ");
+  const std::string sample = "sample --model run --tokens 60 --min-p 0.05 --repetition-penalty 1.2 ";
+  const Outcome whole = place.run(sample + "--json --prompt 'flash tape '");
+  CHECK(whole.noted("60 tokens in "));
+  CHECK(place.run(sample + "--json --prompt-file prompt.txt").out == whole.out);
+  const std::string text = whole.rows().at(0)["text"], stop = text.substr(30, 2),
+                    start = text.substr(0, text.find(stop));
+  CHECK(place.run(sample + "--prompt-file prompt.txt --stop '" + stop + "'").out ==
+        "flash tape " + start + "\n");
+  CHECK(place.run(sample + "--prompt-file absent.txt").failed(1, "cannot read absent.txt"));
+  CHECK(place.run(sample + "--stop ''").failed(1, "a stop string is empty"));
+  const Json timed =
+      place.run("bench generate --model run --tokens 4 --batch 3 --repeats 1 --json").rows().at(0);
+  CHECK((timed["batch"] == 3 && timed["tokens_per_s"] > 0 && timed["resident_mib"] > timed["weights_mib"]));
+}
+
+TEST_CASE("program: export takes a format and a type of weights, and replaces nothing unasked") {
+  const Workplace place;
+  place.train_run("run");
+  const std::string to_gguf = "export --model run --format gguf --out new/a.gguf ";
+  CHECK(place.run(to_gguf + "--weights q8_0").noted("matrices are in f16"));
+  const std::string written = place.bytes("new/a.gguf");
+  CHECK(written.starts_with("GGUF"));
+  CHECK(place.run(to_gguf).failed(1, "pass --overwrite"));
+  CHECK(place.run(to_gguf + "--overwrite", "ulimit -f 8;").failed(1, "File too large"));
+  CHECK(place.snapshot("new") == Snapshot{{"a.gguf", written}});
+  CHECK(place.run("export --model run --format gguf --out run").failed(1, "must end in .gguf"));
+  CHECK(place.run("export --model run --weights q8_0 --out hf").failed(1, "add --format gguf"));
+  CHECK(place.run("export --model run --weights f16 --out hf").code == 0);
+  CHECK(SafetensorsFile(place / "hf/model.safetensors").entries().begin()->second.dtype == DType::f16);
+
+  const SavedModel huge = load_model(place / "run");
+  huge.model.parameters().entry("block0.qkv.weight").master.fill(1e5);
+  CHECK_ERROR(export_model(place / "huge", huge, DType::f16), "too large for f16");
+  CHECK(!place.has("huge"));
 }
 
 DEVICE_TEST("program: compare shows linear against quadratic growth, and running out of memory as a row") {

@@ -21,12 +21,18 @@ struct Arguments {
   bool resume = false, overwrite = false, find_nan = false;
   std::optional<int> stop_at;
 
-  // sample, eval, export and tokenize
+  // eval, export and tokenize
   std::string model, out;
-  std::vector<std::string> prompts{""};
+  std::string format = "hf", weights = "f32";
+
+  // sample and chat
+  std::vector<std::string> prompts, prompt_files, stop_strings;
   int samples = 1;
-  SamplingOptions sampling{.tokens = 500};
   bool stop_at_end = false;
+  std::optional<int> tokens, top_k;
+  std::optional<double> temperature, top_p, min_p, repetition_penalty;
+  std::optional<std::string> system, message;
+  std::string chat_format;
 
   // compare, plan, report and bench
   std::vector<std::string> backends, recomputes, runs;
@@ -55,6 +61,8 @@ struct Context : Settings::Compute {
   std::vector<Recompute> recomputes(const std::vector<Recompute>& by_default) const;
   StepSetup step_setup(std::string_view default_preset) const;
   Corpus corpus() const;
+  SamplingOptions sampling_over(
+      SamplingOptions options) const;  // with the flags' values where they are given
   // Every file that the command reads, but for its data.
   std::vector<std::filesystem::path> input_files() const;
   // Throws now, before any work is done, if an output cannot be written or would replace one of those files
@@ -66,6 +74,13 @@ struct Context : Settings::Compute {
   Settings settings;  // the flags', over the config file's
   uint64_t seed;
 };
+
+// The folder of a path or a hub name, with a progress line for any download.
+std::filesystem::path find_with_progress(const std::string& model);
+// The model of --model, frozen, with the tokenizer of --tokenizer if that is given.
+SavedLanguageModel load_to_use(const Context& context, Device device, DType dtype);
+// Throws if it has none.
+const Tokenizer& tokenizer_of(const Context& context, const SavedLanguageModel& saved);
 
 // Does nothing if the path is empty.
 void write_output(const std::string& path, const std::function<std::string()>& contents);
@@ -79,7 +94,8 @@ int demo(const Context& context);
 int train(const Context& context);
 int sample(const Context& context);
 int eval(const Context& context);
-int export_folder(const Context& context);
+int chat(const Context& context);
+int export_command(const Context& context);
 int tokenize(const Context& context);
 int compare(const Context& context);
 int plan(const Context& context);
@@ -87,6 +103,7 @@ int report(const Context& context);
 int attend(const Context& context);
 int bench_attention(const Context& context);
 int bench_decode(const Context& context);
+int bench_generate(const Context& context);
 int bench_step(const Context& context);
 
 }  // namespace ft::cli

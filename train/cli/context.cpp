@@ -58,6 +58,50 @@ void Context::check_outputs(std::vector<detail::Path> outputs,
   if (!outputs.empty()) outlive_output();
 }
 
+SamplingOptions Context::sampling_over(SamplingOptions options) const {
+  options.tokens = args.tokens.value_or(options.tokens);
+  options.temperature = args.temperature.value_or(options.temperature);
+  options.top_k = args.top_k.value_or(options.top_k);
+  options.top_p = args.top_p.value_or(options.top_p);
+  options.min_p = args.min_p.value_or(options.min_p);
+  options.repetition_penalty = args.repetition_penalty.value_or(options.repetition_penalty);
+  options.seed = seed;
+  note_no_effect(options.temperature == 0 && args.top_k > 1, "--top-k", "at --temperature 0");
+  note_no_effect(options.temperature == 0 && args.top_p.value_or(1) < 1, "--top-p", "at --temperature 0");
+  note_no_effect(options.temperature == 0 && args.min_p > 0, "--min-p", "at --temperature 0");
+  return options;
+}
+
+std::filesystem::path find_with_progress(const std::string& model) {
+  const auto on_progress = [](const std::string& file, int64_t done, int64_t all) {
+    show_progress(fmt::format("{}  {} of {}", file, memory::format_bytes(done), memory::format_bytes(all)));
+  };
+  std::filesystem::path folder = find_model(model, {print_note, on_progress});
+  clear_progress();
+  return folder;
+}
+
+SavedLanguageModel load_to_use(const Context& context, Device device, DType dtype) {
+  const std::filesystem::path folder = find_with_progress(context.args.model);
+  const std::optional<std::string>& name = context.settings.tokenizer;
+  SavedLanguageModel saved = load_language_model(folder, {.device = device,
+                                                          .dtype = dtype,
+                                                          .attention = context.backend(),
+                                                          .with_tokenizer = !name,
+                                                          .context = context.settings.context.value_or(0),
+                                                          .frozen = true});
+  if (name)
+    print_note(detail::replace_tokenizer(saved, folder,
+                                         name == "byte" ? Tokenizer::bytes() : load_tokenizer(*name)));
+  return saved;
+}
+
+const Tokenizer& tokenizer_of(const Context& context, const SavedLanguageModel& saved) {
+  if (!saved.tokenizer)
+    fail("the model in ", context.args.model, " has no tokenizer; name one with --tokenizer");
+  return *saved.tokenizer;
+}
+
 void write_output(const std::string& path, const std::function<std::string()>& contents) {
   if (path.empty()) return;
   detail::write_small_file(path, contents());

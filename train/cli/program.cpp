@@ -52,7 +52,9 @@ std::string check_value(std::string& text, bool is_number) {
 // Puts that check on every flag that takes a value, in a command and all that are under it.
 void check_all_values(CLI::App& command) {
   for (CLI::Option* option : command.get_options()) {
-    if (option->get_expected_min() == 0 || option->check_lname("prompt")) continue;
+    const bool takes_any_text =
+        option->check_lname("prompt") || option->check_lname("system") || option->check_lname("stop");
+    if (option->get_expected_min() == 0 || takes_any_text) continue;
     const std::string type = option->get_type_name();
     const bool is_number = type.starts_with("INT") || type.starts_with("UINT") || type.starts_with("FLOAT");
     option->transform(
@@ -85,6 +87,7 @@ class Parser {
     add_train();
     if (task == nullptr) {
       add_sample();
+      add_chat();
       add_eval();
       add_tokenize();
       add_export();
@@ -117,7 +120,7 @@ class Parser {
       print_note(app_.help());
       return 2;
     }
-    if (command_ == tokenize || command_ == export_folder || command_ == report)
+    if (command_ == tokenize || command_ == export_command || command_ == report)
       settings.device = settings.device.value_or("cpu");
     const auto apply = [&] {
       std::optional<memory::DryRun> dry_run;  // so that plan takes --device cuda with no GPU
@@ -178,7 +181,8 @@ class Parser {
   }
 
   void add_model_folder(CLI::App& app) {
-    app.add_option("--model", args_.model, "A run's folder, or a Hugging Face folder")->required();
+    app.add_option("--model", args_.model, "A run's folder, a Hugging Face folder, or ORG/NAME on the hub")
+        ->required();
     app.get_option("--tokenizer")->description("A tokenizer.json, instead of the model's");
   }
 
@@ -201,21 +205,51 @@ class Parser {
     app.add_option("--stop-at", args_.stop_at, "Save and exit after this step")->check(at_least(1));
   }
 
+  // The two defaults are for the help.
+  void add_sampling_flags(CLI::App& app, const std::string& tokens, const std::string& temperature) {
+    const auto within = [](double least, double most) { return CLI::Range(least, most).description(""); };
+    app.add_option("--tokens", args_.tokens, "The most to generate; default: " + tokens)->check(at_least(0));
+    app.add_option("--temperature", args_.temperature, "0 is greedy; default: " + temperature)
+        ->check(within(0, 1e6));
+    app.add_option("--top-k", args_.top_k, "Draw among this many of the likeliest")->check(at_least(0));
+    app.add_option("--top-p", args_.top_p, "Draw among the likeliest that have this much probability")
+        ->check(within(1e-9, 1));
+    app.add_option("--min-p", args_.min_p,
+                   "Draw among those with this share of the likeliest one's probability")
+        ->check(within(0, 1));
+    app.add_option("--repetition-penalty", args_.repetition_penalty,
+                   "Over 1, makes the tokens that the text has less likely")
+        ->check(within(1e-3, 1e3));
+  }
+
   void add_sample() {
     CLI::App& app = add(app_, "sample", "Generate text from a model", sample, "tokenizer attention");
     add_model_folder(app);
-    SamplingOptions& o = args_.sampling;
     app.add_option("--prompt", args_.prompts, "The text to continue; repeat the flag for several")
+        ->allow_extra_args(false);
+    app.add_option("--prompt-file", args_.prompt_files,
+                   "A file whose whole text is a prompt; may be repeated")
         ->allow_extra_args(false);
     app.add_option("--samples", args_.samples, "For each prompt; default: 1")
         ->check(CLI::Range(1, 65536).description(""));
-    app.add_option("--tokens", o.tokens, "How many to generate; default: 500")->check(at_least(0));
-    app.add_option("--temperature", o.temperature, "0 is greedy; default: 0.8")
-        ->check(CLI::Range(0.0, 1e6).description(""));
-    app.add_option("--top-k", o.top_k, "Draw among this many of the likeliest")->check(at_least(0));
-    app.add_option("--top-p", o.top_p, "Draw among the likeliest that have this much probability")
-        ->check(CLI::Range(1e-9, 1.0).description(""));
-    app.add_flag("--stop-at-end", args_.stop_at_end, "Stop at the end-of-text token");
+    add_sampling_flags(app, "500", "0.8");
+    app.add_option("--stop", args_.stop_strings, "End a sample before this text; may be repeated")
+        ->allow_extra_args(false);
+    app.add_flag("--stop-at-end", args_.stop_at_end, "Stop at the model's end tokens");
+  }
+
+  void add_chat() {
+    CLI::App& app =
+        add(app_, "chat", "Talk with a model that was trained to chat", chat, "tokenizer attention context");
+    add_model_folder(app);
+    app.get_option("--context")
+        ->description("The most tokens to remember; default: the model's, up to 8,192");
+    app.add_option("--system", args_.system, "The system message; default: that of the model's template");
+    app.add_option("--prompt", args_.message,
+                   "Reply to this one message, instead of to each line of the input");
+    app.add_option("--chat-format", args_.chat_format, "Default: that of the model's template")
+        ->check(CLI::IsMember(ChatFormat::names()));
+    add_sampling_flags(app, "2,048", "that of the model's generation config, or 0");
   }
 
   void add_eval() {
@@ -238,10 +272,16 @@ class Parser {
   }
 
   void add_export() {
-    CLI::App& app = add(app_, "export", "Write a model as a Hugging Face folder", export_folder, "tokenizer");
+    CLI::App& app =
+        add(app_, "export", "Write a model for transformers or for llama.cpp", export_command, "tokenizer");
     add_model_folder(app);
-    app.add_option("--out", args_.out, "The folder to write")->required();
-    app.add_flag("--overwrite", args_.overwrite, "Replace the model and tokenizer files that the folder has");
+    app.add_option("--out", args_.out, "The folder to write, or the file NAME.gguf")->required();
+    app.add_option("--format", args_.format, "A Hugging Face folder or a GGUF file; default: hf")
+        ->check(CLI::IsMember({"hf", "gguf"}));
+    app.add_option("--weights", args_.weights, "q8_0 is for GGUF only; default: f32")
+        ->check(CLI::IsMember({"f32", "bf16", "f16", "q8_0"}));
+    app.add_flag("--overwrite", args_.overwrite,
+                 "Replace that file, or the folder's model and tokenizer files");
   }
 
   void add_report() {
@@ -340,11 +380,22 @@ class Parser {
     decode.add_option("--cache", args_.cache, "Default: 1GiB")->check(parsed_by(memory::parse_bytes, ""));
   }
 
+  void add_generation_benchmark(CLI::App& bench) {
+    CLI::App& app = add(bench, "generate", "Greedy tokens after a prompt of 32", bench_generate,
+                        "tokenizer attention batch");
+    add_model_folder(app);
+    app.get_option("--batch")->description("Texts at a time; default: 1");
+    app.add_option("--tokens", args_.tokens, "For each text; default: 128")->check(at_least(2));
+    app.add_option("--repeats", args_.repeats, "Default: 7")->check(at_least(1));
+  }
+
   void add_bench() {
-    CLI::App& bench = *app_.add_subcommand("bench", has_task_ ? "Time a training step"
-                                                              : "Time attention, decoding or a training step")
-                           ->require_subcommand(1);
+    CLI::App& bench =
+        *app_.add_subcommand("bench", has_task_ ? "Time a training step"
+                                                : "Time attention, decoding, generation or a training step")
+             ->require_subcommand(1);
     if (!has_task_) add_kernel_benchmarks(bench);
+    if (!has_task_) add_generation_benchmark(bench);
     CLI::App& step = add(bench, "step",
                          has_task_ ? "Forward, backward and the update"
                                    : "Forward, backward, clipping and AdamW, with biases and no dropout",

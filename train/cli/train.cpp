@@ -146,6 +146,8 @@ int train(const Context& context) {
       .interrupted = [] { return stop_signal != 0 || output_error() != 0; },
       .started = args.started};
   outlive_output();
+  if (args.task == nullptr && context.settings.init && !args.resume)
+    find_with_progress(*context.settings.init);
   const Start start = args.resume ? Start::resume : args.overwrite ? Start::overwrite : Start::fresh;
   Run run = args.task != nullptr ? Run(*args.task, context.settings, start, hooks, group)
                                  : Run(context.settings, start, hooks, group);

@@ -6,6 +6,7 @@
 
 #include "flashtape/core/files/files.h"
 #include "flashtape/models/formats/config_json.h"
+#include "flashtape/models/formats/hub.h"
 #include "flashtape/train/data/data_files.h"
 #include "flashtape/train/run/run_length.h"
 #include "flashtape/train/run/settings_table.h"
@@ -119,7 +120,7 @@ int vocab_that_suits(size_t text_bytes) {
 }
 
 // For a run that is not resumed. `start` is the model of `init`, if there is one.
-std::optional<Tokenizer> choose_tokenizer(Settings& settings, const std::optional<SavedLanguageModel>& start,
+std::optional<Tokenizer> choose_tokenizer(Settings& settings, std::optional<SavedLanguageModel>& start,
                                           Source& data, std::optional<Source>& val_data, const Note& note) {
   const bool is_scaled = settings.chosen_preset().is_scaled();
   if (!start && !settings.tokenizer) settings.tokenizer = data.default_tokenizer(is_scaled ? "bpe" : "char");
@@ -139,7 +140,7 @@ std::optional<Tokenizer> choose_tokenizer(Settings& settings, const std::optiona
   };
   Tokenizer tokenizer = make_tokenizer(*settings.tokenizer, start ? start->config().vocab : settings.vocab,
                                        settings.pack == true, text);
-  if (settings.init) note(describe_other_tokenizer(*settings.init, tokenizer));
+  if (start && settings.init) note(replace_tokenizer(*start, find_model(*settings.init), tokenizer));
   if (!start && settings.tokenizer == "bpe" && tokenizer.size() < settings.vocab.value_or(4096)) {
     note(join("The text has pairs for only ", tokenizer.size(), " tokens"));
     settings.vocab.reset();
@@ -215,7 +216,8 @@ std::string describe_device_choice(const Settings& settings) {
   return settings.device == "cpu" || settings.dtype == "f64" ? "" : gpu_note();
 }
 
-std::string describe_other_tokenizer(const Path& model, const Tokenizer& given) {
+std::string replace_tokenizer(SavedLanguageModel& saved, const Path& model, const Tokenizer& given) {
+  saved.tokenizer = given;
   try {
     if (load_tokenizer(model.filename() == "model.safetensors" ? model.parent_path() / "." : model)
             .agrees_with(given))
@@ -223,6 +225,7 @@ std::string describe_other_tokenizer(const Path& model, const Tokenizer& given) 
   } catch (const Error&) {
     return "";  // the model has no tokenizer that Flashtape reads, which is what the flag is for
   }
+  saved.companions = {};  // Their token ids would be wrong.
   return join(
       "Warning: --tokenizer is not the tokenizer of ", model.string(),
       ". Its ids stand for other text than the model has learned; leave the flag out to use the model's own");
@@ -253,7 +256,7 @@ Prepared prepare_text(Settings& settings, const LoadOptions& load, std::optional
   if (!start && settings.init) {
     LoadOptions options = load;
     options.with_tokenizer = !settings.tokenizer || is_learned(settings.tokenizer);
-    start = load_language_model(*settings.init, options);
+    start = load_language_model(find_model(*settings.init, {note}), options);
     require_form_of_preset(settings, *start);
   }
   const std::optional<Tokenizer> tokenizer =
@@ -285,7 +288,7 @@ Prepared prepare_text(Settings& settings, const LoadOptions& load, std::optional
   if (tokenizer) settings.vocab = given.vocab;
   const std::shared_ptr<const LanguageModel> model =
       start ? start->model : settings.chosen_preset().make_model(config, load.device, load.dtype);
-  Prepared::Text text{{model, tokenizer}, training, held_out};
+  Prepared::Text text{{model, tokenizer, start ? start->companions : CompanionFiles()}, training, held_out};
   if (text.saved.is_gpt()) text.gpt = as_gpt(text.saved, "");
   return {.model = model,
           .training = settings.shuffle == true ? BatchSource::shuffled(training) : training,

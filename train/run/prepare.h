@@ -55,9 +55,13 @@ std::optional<int32_t> document_start(const Settings& settings, const std::optio
 Corpus open_corpus(const std::vector<std::string>& paths, const Settings& settings, const Note& note,
                    DataRules rules = DataRules::current);
 
+// Gives a model, which was loaded from this path, another tokenizer. Returns a warning if its own has other
+// ids.
+std::string replace_tokenizer(SavedLanguageModel& saved, const std::filesystem::path& model,
+                              const Tokenizer& given);
+
 // For people, or "" if there is nothing to say.
 std::string describe_device_choice(const Settings& settings);
-std::string describe_other_tokenizer(const std::filesystem::path& model, const Tokenizer& given);
 std::string describe_dropped(int64_t bytes);
 
 }  // namespace ft::detail

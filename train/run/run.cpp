@@ -2,6 +2,7 @@
 #include "flashtape/train/run/run.h"
 
 #include "flashtape/core/files/output.h"
+#include "flashtape/models/formats/hub.h"
 #include "flashtape/train/run/run_length.h"
 #include "flashtape/train/run/run_state.h"
 #include "flashtape/train/run/settings_table.h"
@@ -20,7 +21,7 @@ Settings with_absolute_paths(Settings settings) {
   for (auto* paths : {&settings.data, &settings.val_data}) {
     if (*paths) std::ranges::for_each(**paths, make_absolute);
   }
-  if (settings.init) make_absolute(*settings.init);
+  if (settings.init && !is_hub_name(*settings.init)) make_absolute(*settings.init);
   if (settings.tokenizer && !is_built_in_tokenizer(*settings.tokenizer)) make_absolute(*settings.tokenizer);
   return settings;
 }

@@ -82,7 +82,7 @@ void for_each_setting(const F& f) {
   f(one_of("token_bits", data, "The width of the ids in token files with no header; default: 16", "16|32|64"),
     &S::token_bits);
   f({"out", bookkeeping, "The run's folder"}, &S::out);
-  f({"init", shape, "Start from the weights in a run's or a Hugging Face folder"}, &S::init);
+  f({"init", shape, "Start from a run's folder, a Hugging Face folder, or ORG/NAME on the hub"}, &S::init);
   f({"tokenizer", shape,
      "char, byte, bpe, or a tokenizer.json; default: the model's, bpe for modern and speedrun, or char"},
     &S::tokenizer);

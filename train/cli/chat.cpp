@@ -1,0 +1,112 @@
+// A conversation in the terminal. Replies go to stdout, and all else to stderr.
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <iostream>
+
+#include "flashtape/train/cli/commands.h"
+#include "flashtape/train/cli/output.h"
+
+namespace ft::cli {
+namespace {
+
+volatile std::sig_atomic_t reply_was_interrupted = 0;
+
+// Ctrl-C ends the reply, and a second one the program.
+void interrupt_reply(int /*signal*/) {
+  reply_was_interrupted = 1;
+  std::signal(SIGINT, SIG_DFL);
+}
+
+ChatFormat choose_format(const Arguments& args, const CompanionFiles& companions) {
+  const std::optional<std::string> jinja = companions.chat_template();
+  const std::optional<ChatFormat> own = jinja ? ChatFormat::recognise(*jinja) : std::nullopt;
+  if (own && (args.chat_format.empty() || args.chat_format == own->name)) return *own;
+  if (!args.chat_format.empty()) return ChatFormat::named(args.chat_format);
+  const std::string choices =
+      fmt::format("--chat-format names one of {}", fmt::join(ChatFormat::names(), ", "));
+  require(jinja.has_value(),
+          "the model has no chat template, so it was probably not trained to chat. `sample` continues a text "
+          "with it; or ",
+          choices);
+  fail("the model's chat template is of no format that Flashtape knows; ", choices);
+}
+
+// A line that ends with a backslash goes on in the next. Gives nothing at the end of the input.
+std::optional<std::string> read_message(bool from_terminal) {
+  std::string message;
+  for (std::string line;; message.back() = '\n') {
+    if (from_terminal) std::fputs(message.empty() ? "\n> " : "  ", stderr);
+    if (!std::getline(std::cin, line)) return message.empty() ? std::nullopt : std::optional(message);
+    if (line.starts_with("\uFEFF")) line.erase(0, 3);
+    if (line.ends_with('\r')) line.pop_back();
+    message += line;
+    if (!line.ends_with('\\')) return message;
+  }
+}
+
+void reply_to(const std::string& message, Conversation& conversation, SamplingOptions sampling, bool json) {
+  reply_was_interrupted = 0;
+  std::signal(SIGINT, interrupt_reply);
+  sampling.should_stop = [](int) { return reply_was_interrupted != 0; };
+  sampling.seed += conversation.messages().size();
+  const auto on_text = [json](const std::string& piece) {
+    if (!json) print_text(piece);
+  };
+  const Conversation::Reply reply = conversation.say(message, sampling, on_text);
+  std::signal(SIGINT, SIG_DFL);
+  if (json) {
+    print_json({{"text", reply.text}, {"ids", reply.ids}});
+  } else {
+    print_text("\n");
+  }
+  if (reply.forgotten_turns > 0)
+    print_note(fmt::format("The context was full, so the model has forgotten the oldest turns: {}",
+                           reply.forgotten_turns));
+  if (reply.is_cut_short)
+    print_note(fmt::format("The reply was cut at {} tokens, by {}", reply.ids.size(),
+                           std::ssize(reply.ids) == sampling.tokens ? "--tokens" : "the end of the context"));
+}
+
+}  // namespace
+
+int chat(const Context& context) {
+  const Arguments& args = context.args;
+  const SavedLanguageModel saved = load_to_use(context, context.device, context.dtype);
+  const Tokenizer& tokenizer = tokenizer_of(context, saved);
+  const ChatFormat format = choose_format(args, saved.companions);
+  SamplingOptions defaults = saved.companions.sampling();
+  defaults.tokens = 2048;
+  SamplingOptions sampling = context.sampling_over(defaults);
+  sampling.stop_tokens = saved.companions.end_tokens(tokenizer);
+  Conversation conversation(saved.model, tokenizer, format,
+                            {args.system, context.settings.context.value_or(ConversationOptions().context)});
+  print_note(fmt::format(
+      "Model: {}\nChat format: {}; {}", describe(saved), format.name,
+      sampling.temperature == 0 ? "greedy" : fmt::format("temperature {}", sampling.temperature)));
+  if (args.message) return reply_to(*args.message, conversation, sampling, args.json), 0;
+
+  const bool from_terminal = isatty(STDIN_FILENO) != 0;
+  if (from_terminal)
+    print_note(
+        "End a line with \\ to go on in the next. /clear starts anew, Ctrl-C cuts a reply short, and Ctrl-D "
+        "ends.");
+  while (const std::optional<std::string> message = read_message(from_terminal)) {
+    try {
+      if (message == "/clear") {
+        conversation.clear();
+      } else if (!message->empty()) {
+        reply_to(*message, conversation, sampling, args.json);
+      }
+    } catch (const Error& error) {
+      if (!from_terminal) throw;
+      std::signal(SIGINT, SIG_DFL);
+      print_note(error.what());  // The conversation is as it was before that message.
+    }
+  }
+  if (from_terminal) std::fputs("\n", stderr);
+  return 0;
+}
+
+}  // namespace ft::cli

@@ -1,0 +1,77 @@
+// Writing a model in the formats of other programs.
+#include "flashtape/core/files/output.h"
+#include "flashtape/models/formats/family.h"
+#include "flashtape/train/cli/commands.h"
+#include "flashtape/train/cli/output.h"
+#include "flashtape/train/run/model_file.h"
+
+namespace ft::cli {
+namespace {
+
+SavedModel load_to_export(const Context& context) {
+  require(context.settings.dtype.value_or("f32") == "f32",
+          "export reads the master weights, in f32 only; --weights chooses what it writes");
+  return detail::as_gpt(
+      load_to_use(context, Device::cpu, DType::f32),
+      "a speedrun model cannot be exported: transformers has no architecture with its value tables and its "
+      "guesses from the text so far, and neither has llama.cpp");
+}
+
+void report_export(const Arguments& args, const SavedModel& saved, const char* how_to_use) {
+  const std::string type(
+      detail::family_that_holds(saved.model.config(), saved.companions.model_type()).model_type);
+  if (args.json)
+    return print_json({{"out", args.out}, {"model_type", type}, {"tokenizer", saved.tokenizer.has_value()}});
+  print_line(fmt::format("Wrote a {} model{} to {}; {}", type,
+                         saved.tokenizer ? " and its tokenizer" : " with no tokenizer (--tokenizer adds one)",
+                         args.out, how_to_use));
+}
+
+void export_hugging_face(const Context& context) {
+  const Arguments& args = context.args;
+  require(args.weights != "q8_0",
+          "transformers does not read q8_0 weights; add --format gguf, or choose f32, bf16 or f16");
+  const bool is_a_retry = detail::Transaction::finish(detail::Path(args.out) / detail::kModelFile);
+  if (const std::vector<detail::Path> there = detail::all_model_files(args.out);
+      !there.empty() && !is_a_retry) {
+    require(args.overwrite, args.out, " already holds ",
+            holds_model(args.out) ? "a model" : there[0].filename().string(),
+            "; choose another --out, or pass --overwrite");
+  }
+  if (args.out.ends_with(".gguf"))
+    print_note("This writes a Hugging Face folder; --format gguf writes a GGUF file");
+  outlive_output();
+  const SavedModel saved = load_to_export(context);
+  export_model(args.out, saved, parse_dtype(args.weights));
+  report_export(args, saved, "transformers loads it with from_pretrained");
+}
+
+void export_gguf(const Context& context) {
+  const Arguments& args = context.args;
+  require(args.out.ends_with(".gguf"), "a GGUF file's name must end in .gguf, unlike ", args.out);
+  const bool is_a_retry = detail::Transaction::finish(args.out);
+  require(args.overwrite || is_a_retry || !detail::present(args.out), args.out,
+          " is already there; choose another --out, or pass --overwrite");
+  detail::require_apart({args.out}, context.input_files());
+  outlive_output();
+  const SavedModel saved = load_to_export(context);
+  if (!saved.tokenizer)
+    fail("a GGUF file needs a tokenizer, and the model has none; name one with --tokenizer");
+  const std::map<std::string, GgufWeights> types{{"f32", GgufWeights::f32},
+                                                 {"bf16", GgufWeights::bf16},
+                                                 {"f16", GgufWeights::f16},
+                                                 {"q8_0", GgufWeights::q8_0}};
+  for (const std::string& note :
+       write_gguf(args.out, saved.model, *saved.tokenizer, saved.companions, types.at(args.weights)))
+    print_note(note);
+  report_export(args, saved, "llama.cpp runs it with -m");
+}
+
+}  // namespace
+
+int export_command(const Context& context) {
+  context.args.format == "gguf" ? export_gguf(context) : export_hugging_face(context);
+  return 0;
+}
+
+}  // namespace ft::cli
