@@ -3,6 +3,7 @@
 #include <fstream>
 
 #include "flashtape/flashtape.h"
+#include "flashtape/models/formats/family.h"
 
 namespace test {
 namespace {
@@ -30,6 +31,44 @@ bool accepts(const F& f) {
   }
 }
 
+Gpt smallest_model(Form form, int vocab) {
+  return Gpt({.layers = 1, .heads = 1, .width = 2, .context = 2, .vocab = vocab, .form = form, .hidden = 1});
+}
+
+// SentencePiece's kind, with the markers of two chat formats.
+constexpr const char* kSentencePiece = R"({"added_tokens": [{"id": 0, "content": "<s>", "special": true},
+  {"id": 7, "content": "</s>", "special": true, "normalized": true}, {"id": 8, "content": "<|im_end|>", "special": true}],
+  "normalizer": {"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"},
+    {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]},
+  "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": false},
+  "post_processor": {"type": "TemplateProcessing", "single": [{"SpecialToken": {"id": "<s>"}}, {"Sequence": {}}],
+    "special_tokens": {"<s>": {"ids": [0]}}},
+  "model": {"byte_fallback": true, "vocab": {"<s>": 0, "▁": 1, "a": 2, "aa": 3, "▁a": 4, "a▁": 5, "<0x0A>": 6},
+    "merges": ["a a", "▁ a", "a ▁"]}})";
+
+void use_tokenizer(const Tokenizer& tokenizer, const std::string& folder) {
+  const std::string long_word(1100, 'a');
+  accepts([&] { tokenizer.decode(tokenizer.encode(kText + long_word)); });
+  accepts([&] { tokenizer.decode(tokenizer.encode_parts({{"<s>a ", true}, {" a</s>", false}})); });
+  accepts([&] { write_gguf(folder + "/a.gguf", smallest_model(Form::llama, tokenizer.size()), tokenizer); });
+  tokenizer.decode(tokenizer.encode_documents({"a aa", "", long_word}));
+}
+
+// The same bytes stand for each of the files.
+void use_companions(const std::string& bytes) {
+  static const Tokenizer tokenizer = Tokenizer::from_json(kSentencePiece);
+  CompanionFiles files;
+  for (const char* name : CompanionFiles::kNames) files.texts[name] = bytes;
+  ChatFormat::recognise(bytes);
+  files.texts.erase("chat_template.jinja");
+  files.model_type();
+  files.sampling();
+  files.end_tokens(tokenizer);
+  for (const char* role : {"bos", "eos", "pad"}) files.special_token(role, tokenizer);
+  const std::optional<ChatFormat> format = ChatFormat::recognise(files.chat_template().value_or(""));
+  if (format) format->prompt({{"user", bytes}, {"assistant", bytes}, {"user", " "}}, Tokenizer::bytes());
+}
+
 }  // namespace
 
 bool read_with(std::string_view reader, const std::string& bytes, const std::string& folder) {
@@ -39,13 +78,11 @@ bool read_with(std::string_view reader, const std::string& bytes, const std::str
     return accepts([&] { read_safetensors(path); });
   }
   if (reader == "tokenizer") {
-    return accepts([&] {
-      const Tokenizer tokenizer = Tokenizer::load(write(folder + "/tokenizer.json", bytes));
-      tokenizer.decode(tokenizer.encode(kText + std::string(1100, 'a')));
-    });
+    return accepts([&] { use_tokenizer(Tokenizer::load(write(folder + "/tokenizer.json", bytes)), folder); });
   }
+  if (reader == "companions") return accepts([&] { use_companions(bytes); });
   if (reader == "config") {
-    return accepts([&] { parse_hugging_face_config(bytes); }) || accepts([&] {
+    return accepts([&] { detail::family_that_holds(parse_hugging_face_config(bytes)); }) || accepts([&] {
              const Settings settings = Settings::load(write(folder + "/settings.json", bytes));
              Settings::from_json(settings.to_json()).model();
              settings.recipe().learning_rate(1);
@@ -61,10 +98,9 @@ bool read_with(std::string_view reader, const std::string& bytes, const std::str
 std::vector<std::string> examples_for(std::string_view reader, const std::string& folder) {
   std::vector<std::string> examples;
   for (const Form form : {Form::gpt2, Form::llama}) {
-    const Gpt model(
-        {.layers = 1, .heads = 1, .width = 2, .context = 2, .vocab = 3, .form = form, .hidden = 1});
+    const Gpt model = smallest_model(form, 3);
     if (reader == "safetensors") {  // with no checksum, so that changes reach what lies behind it
-      save_model(folder, {model, Tokenizer::characters("abc")});
+      save_model(folder, {model, Tokenizer::characters("abc"), {{{"config.json", "{}"}}}});
       Safetensors file = read_safetensors(folder + "/model.safetensors");
       file.checksummed = form == Form::llama;
       write_safetensors(folder + "/model.safetensors", file);
@@ -78,7 +114,7 @@ std::vector<std::string> examples_for(std::string_view reader, const std::string
       Settings settings{.data = {{"a.txt"}}, .preset = "tiny", .memory_limit = "8GiB"};
       settings.record(model.config(), {.context = 2});
       examples.insert(examples.end(), {bytes_of(folder + "/exported/config.json"), settings.to_json()});
-    } else {
+    } else if (reader == "tokens") {
       TokenFileWriter writer(folder + "/a.bin", form == Form::gpt2 ? 9 : 70000);
       writer.add(std::vector{1, 2, 3, 4, 5, 6});
       writer.commit();
@@ -90,6 +126,33 @@ std::vector<std::string> examples_for(std::string_view reader, const std::string
         R"({"added_tokens": [{"id": 4, "content": "12", "normalized": true}], "pre_tokenizer":
       {"type": "Sequence", "pretokenizers": [{"type": "Digits", "individual_digits": true}, {"type": "ByteLevel"}]},
       "model": {"ignore_merges": true, "vocab": {"a": 0, "aa": 1, "s": 2, "aaa": 3}, "merges": [["a", "a"], "aa a"]}})");
+    examples.emplace_back(kSentencePiece);
+    examples.emplace_back(
+        R"json({"normalizer": {"type": "NFC"}, "pre_tokenizer": {"type": "Sequence", "pretokenizers": [{"type": "Split",
+      "behavior": "Isolated", "pattern": {"Regex":
+      "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|\\p{N}| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"}},
+      {"type": "ByteLevel", "add_prefix_space": false, "use_regex": false}]},
+      "model": {"vocab": {"a": 0, "aa": 1}, "merges": ["a a"]}})json");
+  }
+  if (reader == "config") {
+    examples.insert(
+        examples.end(),
+        {
+            R"({"model_type": "mistral", "sliding_window": 7, "rope_scaling": {"rope_type": "llama3", "factor": 8,
+          "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 32}})",
+            R"({"model_type": "qwen3", "num_hidden_layers": 2, "use_sliding_window": true, "max_window_layers": 1})",
+            R"({"model_type": "gemma3_text", "num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"],
+          "query_pre_attn_scalar": 9, "final_logit_softcapping": 3, "sliding_window_pattern": 2, "rope_parameters":
+          {"full_attention": {"rope_type": "linear", "factor": 2}, "sliding_attention": {"rope_theta": 5}}})"});
+  }
+  if (reader == "companions") {
+    examples.insert(
+        examples.end(),
+        {
+            R"({"model_type": "llama", "eos_token_id": [7, 8], "pad_token_id": -1, "bos_token": {"content": "<s>"},
+          "eos_token": "</s>", "do_sample": true, "temperature": 0.6, "top_k": 20, "top_p": 0.9, "min_p": 0.1,
+          "chat_template": "{{ '<|im_start|>system\\nIt\\'s me.<|im_end|>\n' }}"})",
+            R"({"chat_template": [{"name": "default", "template": "<start_of_turn> bos_token trim </think>\n"}]})"});
   }
   return examples;
 }
