@@ -28,6 +28,8 @@ function(add_parity_driver name source)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 endfunction()
 add_parity_driver(flashtape_parity parity/driver.cpp)
+add_parity_driver(flashtape_parity_chat parity/chat_driver.cpp)
+flashtape_use_libraries(flashtape_parity_chat json)
 add_parity_driver(flashtape_parity_ops parity/ops_driver.cpp)
 
 add_test(NAME unit COMMAND flashtape_tests)

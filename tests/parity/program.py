@@ -10,6 +10,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 PROGRAM = Path(os.environ.get("FLASHTAPE_PROGRAM", ROOT / "build" / "flashtape"))
 MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"]
+INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def attempt(*arguments):
@@ -31,6 +32,7 @@ def downloaded(name):
 
     try:
         files = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
+        files += ["generation_config.json", "special_tokens_map.json"]
         return Path(snapshot_download(name, allow_patterns=files))
     except OSError as error:
         pytest.skip(f"cannot download {name}: {error}")

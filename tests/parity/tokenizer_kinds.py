@@ -6,6 +6,7 @@ import json
 from program import ROOT
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors, trainers
 from tokenizers import pre_tokenizers as pre
+from transformers import PreTrainedTokenizerFast
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX as QWEN_PATTERN
 
 SIZE = 690
@@ -107,3 +108,17 @@ KINDS = {
 @functools.cache
 def trained(kind):
     return KINDS[kind]()
+
+
+def save_tokenizer(kind, folder, **options):
+    """As transformers saves it, with the family's start and end tokens."""
+    start, end = {
+        "gemma": ("<bos>", "<eos>"),
+        "llama3": ("<|begin_of_text|>", "<|eot_id|>"),
+        "qwen": (None, "<|im_end|>"),
+    }.get(kind, ("<s>", "</s>"))
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=trained(kind), bos_token=start, eos_token=end, **options
+    )
+    tokenizer.save_pretrained(folder)
+    return tokenizer
