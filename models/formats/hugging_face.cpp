@@ -45,13 +45,14 @@ bool has_head_of_its_own(const std::vector<SafetensorsFile>& files, const Family
   const auto read = [&](const std::string& wanted) {
     for (const SafetensorsFile& file : files) {
       for (const auto& [name, entry] : file.entries()) {
-        if (without_prefix(name) == wanted) return file.read(name).to(DType::f32);
+        if (without_prefix(name) == wanted) return file.read(name);
       }
     }
     return Tensor();
   };
-  const Tensor head = read(kHead), tokens = head.defined() ? read(embedding_name(family)) : Tensor();
+  Tensor head = read(kHead), tokens = head.defined() ? read(embedding_name(family)) : Tensor();
   if (!tokens.defined()) return false;
+  if (head.dtype() != tokens.dtype()) head = head.to(DType::f32), tokens = tokens.to(DType::f32);
   return head.shape() != tokens.shape() || std::memcmp(head.raw(), tokens.raw(), head.bytes()) != 0;
 }
 
