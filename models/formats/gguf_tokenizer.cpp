@@ -86,7 +86,7 @@ void set_special_tokens(GgufFile& file, const Tokenizer& tokenizer, const Compan
   };
   std::vector<int32_t> ends = companions.end_tokens(tokenizer);
   const std::optional<int32_t> named_end = companions.special_token("eos", tokenizer);
-  std::ranges::stable_partition(ends, [&](int32_t id) { return id == named_end; });
+  std::stable_partition(ends.begin(), ends.end(), [&](int32_t id) { return id == named_end; });
   for (size_t i = 0; i < std::min<size_t>(ends.size(), 3); ++i)
     set(std::array{"eos", "eot", "eom"}[i], ends[i]);
   const std::optional<int32_t> named_start = companions.special_token("bos", tokenizer);
