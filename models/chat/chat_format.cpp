@@ -140,10 +140,11 @@ std::string without_thinking(const std::string& reply) {
   return reply.substr(std::min(reply.find_first_not_of('\n', at + kEnd.size()), reply.size()));
 }
 
-void check_roles(const std::vector<Message>& messages) {
+void check_messages(const std::vector<Message>& messages) {
   const size_t first = !messages.empty() && messages[0].role == "system" ? 1 : 0;
   for (size_t i = first; i < messages.size(); ++i) {
     const char* expected = (i - first) % 2 == 0 ? "user" : "assistant";
+    explaining(join("message ", i + 1), [&] { require_utf8(messages[i].content); });
     require(messages[i].role != "tool", "message ", i + 1, " is a tool's, and tool calls are not supported");
     require(messages[i].role == expected, "message ", i + 1, " has the role ", excerpt(messages[i].role),
             ", where the ", expected, "'s turn comes");
@@ -191,7 +192,7 @@ int32_t ChatFormat::end_of_turn_id(const Tokenizer& tokenizer) const {
 }
 
 std::vector<int32_t> ChatFormat::prompt(std::vector<Message> messages, const Tokenizer& tokenizer) const {
-  check_roles(messages);
+  check_messages(messages);
   if (default_system && messages[0].role != "system")
     messages.insert(messages.begin(), {"system", *default_system});
   std::vector<Tokenizer::Part> parts{{start_token, true}};

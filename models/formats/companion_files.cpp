@@ -2,6 +2,7 @@
 
 #include "flashtape/core/files/files.h"
 #include "flashtape/core/files/json.h"
+#include "flashtape/models/sampling.h"
 
 namespace ft {
 namespace {
@@ -12,7 +13,9 @@ using namespace detail;
 template <class Read>
 auto read_from(const CompanionFiles& files, const char* name, const Read& read) {
   return explaining(join("the model's ", name, " is unusable"), [&] {
-    return read(files.texts.contains(name) ? parse_json(files.texts.at(name)) : Json::object());
+    const Json json = files.texts.contains(name) ? parse_json(files.texts.at(name)) : Json::object();
+    require(json.is_object(), "expected a JSON object, got ", excerpt(json));
+    return read(json);
   });
 }
 
@@ -22,7 +25,8 @@ std::vector<int32_t> ids_in(const CompanionFiles& files, const char* name, const
     const Json& value = member(json, key.c_str());
     std::vector<int32_t> ids;
     for (const Json& id : value.is_array() ? value : Json::array({value})) {
-      if (!id.is_null() && id != -1) ids.push_back(static_cast<int32_t>(natural(id, INT32_MAX)));
+      if (!id.is_null() && id != -1)
+        ids.push_back(static_cast<int32_t>(explaining(key, [&] { return natural(id, INT32_MAX); })));
     }
     return ids;
   });
@@ -84,11 +88,13 @@ std::vector<int32_t> CompanionFiles::end_tokens(const Tokenizer& tokenizer) cons
 SamplingOptions CompanionFiles::sampling() const {
   return read_from(*this, "generation_config.json", [](const Json& json) {
     const bool draws = get_or(json, "do_sample", false);
-    return SamplingOptions{.temperature = draws ? get_or(json, "temperature", 1.0) : 0,
-                           .top_k = get_or(json, "top_k", draws ? 50 : 0),
-                           .top_p = get_or(json, "top_p", 1.0),
-                           .min_p = get_or(json, "min_p", 0.0),
-                           .repetition_penalty = get_or(json, "repetition_penalty", 1.0)};
+    SamplingOptions options{.temperature = draws ? get_or(json, "temperature", 1.0) : 0,
+                            .top_k = get_or(json, "top_k", draws ? 50 : 0),
+                            .top_p = get_or(json, "top_p", 1.0),
+                            .min_p = get_or(json, "min_p", 0.0),
+                            .repetition_penalty = get_or(json, "repetition_penalty", 1.0)};
+    check_sampling(options);
+    return options;
   });
 }
 

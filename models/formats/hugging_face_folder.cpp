@@ -84,9 +84,10 @@ void refuse_as_model(const Path& path) {
             (path / kept).string(), " holds a model");
   }
   require(!present(path / "config.json"), "there is no ", kModelFile, " in ", path.string());
-  fail("there is no model in ", path.string(),
-       ": expected the folder of a run, a Hugging Face folder, or a hub name ORG/NAME whose ORG is no folder "
-       "here");
+  require(present(path), "there is no model in ", path.string(),
+          ": it does not exist. A name on the hub is ORG/NAME, with no other slash, where ORG is not a "
+          "folder here");
+  fail("there is no model in ", path.string(), ": expected the folder of a run, or a Hugging Face folder");
 }
 
 }  // namespace ft::detail

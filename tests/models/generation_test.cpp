@@ -90,7 +90,17 @@ TEST_CASE("a user's text cannot pose as a special token, and roles must take tur
   CHECK_ERROR(format.prompt({{"user", "a"}, {"tool", "b"}}, tokenizer), "tool calls are not supported");
   CHECK_ERROR(format.prompt({{"user", "a"}, {"user", "b"}}, tokenizer), "message 2 has the role \"user\"");
   CHECK_ERROR(format.prompt({}, tokenizer), "must end with a message of the user's");
+  CHECK_ERROR(format.prompt({{"user", "a\xFF"}}, tokenizer),
+              "message 1: the text is not UTF-8: it has an invalid byte at offset 1");
   CHECK_ERROR(ChatFormat::named("alpaca"), "unknown chat format 'alpaca'");
+}
+
+TEST_CASE("a fault in a generation config is traced to its file") {
+  const auto with = [](const char* text) { return CompanionFiles{{{"generation_config.json", text}}}; };
+  CHECK_ERROR(with(R"({"top_p": 5})").sampling(), "generation_config.json is unusable: generate: top-p");
+  CHECK_ERROR(with(R"({"eos_token_id": "2"})").end_tokens(Tokenizer::bytes()),
+              "is unusable: eos_token_id: expected");
+  CHECK_ERROR(with("[]").sampling(), "expected a JSON object, got []");
 }
 
 DEVICE_TEST("a conversation reads only what is new, and replies as if it had read everything") {

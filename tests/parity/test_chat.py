@@ -185,3 +185,11 @@ def test_a_model_of_no_known_format_is_refused_until_one_is_named(tmp_path):
     assert "no format that Flashtape knows; --chat-format names one of chatml, gemma" in attempt(*ask).stderr
     assert "needs the token <bos>" in attempt(*ask, "--chat-format", "gemma").stderr
     assert len(run(*ask, "--chat-format", "chatml")["ids"]) == 3
+
+
+def test_blank_lines_and_commands_are_no_messages(tmp_path):
+    save_random("qwen2", tmp_path, max_position_embeddings=400)
+    save_tokenizer("qwen", tmp_path, chat_template=(TEMPLATES / "qwen2.jinja").read_text())
+    lines = ["\ufeffOne\\\r", "two\r", " ", "/help", "/clear ", "One\\", "two", "/exit", "Unanswered"]
+    expected = run("chat", "--model", tmp_path, "--prompt", "One\ntwo", "--tokens", 8)
+    assert chat(tmp_path, lines, "--tokens", 8) == [expected, expected]

@@ -112,6 +112,11 @@ TEST_CASE("program: export takes a format and a type of weights, and replaces no
   CHECK(place.run("export --model run --weights f16 --out hf").code == 0);
   CHECK(SafetensorsFile(place / "hf/model.safetensors").entries().begin()->second.dtype == DType::f16);
 
+  CHECK(place.run("export --model hf --weights bf16 --out hf --overwrite").failed(1, "that it is made from"));
+  CHECK(place.run("export --model run --out b.gguf").failed(1, "is named as a GGUF file"));
+  std::filesystem::remove(place / "hf/config.json");
+  CHECK(place.run("sample --model hf").failed(1, "has no config.json beside it"));
+
   const SavedModel huge = load_model(place / "run");
   huge.model.parameters().entry("block0.qkv.weight").master.fill(1e5);
   CHECK_ERROR(export_model(place / "huge", huge, DType::f16), "too large for f16");

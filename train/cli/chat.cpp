@@ -11,6 +11,10 @@
 namespace ft::cli {
 namespace {
 
+constexpr const char* kChatHelp =
+    "End a line with \\ to go on in the next. Ctrl-C cuts a reply short, /clear starts anew, and /exit or "
+    "Ctrl-D ends.";
+
 volatile std::sig_atomic_t reply_was_interrupted = 0;
 
 // Ctrl-C ends the reply, and a second one the program.
@@ -30,7 +34,9 @@ ChatFormat choose_format(const Arguments& args, const CompanionFiles& companions
           "the model has no chat template, so it was probably not trained to chat. `sample` continues a text "
           "with it; or ",
           choices);
-  fail("the model's chat template is of no format that Flashtape knows; ", choices);
+  fail("the chat template in the model's ",
+       companions.texts.contains("chat_template.jinja") ? "chat_template.jinja" : "tokenizer_config.json",
+       " is of no format that Flashtape knows; ", choices);
 }
 
 // A line that ends with a backslash goes on in the next. Gives nothing at the end of the input.
@@ -62,10 +68,9 @@ void reply_to(const std::string& message, Conversation& conversation, SamplingOp
     print_text("\n");
   }
   if (reply.forgotten_turns > 0)
-    print_note(fmt::format("The context was full, so the model has forgotten the oldest turns: {}",
-                           reply.forgotten_turns));
+    print_note("The context was full, so the model has forgotten the start of the conversation");
   if (reply.is_cut_short)
-    print_note(fmt::format("The reply was cut at {} tokens, by {}", reply.ids.size(),
+    print_note(fmt::format("The reply was cut after token {}, by {}", reply.ids.size(),
                            std::ssize(reply.ids) == sampling.tokens ? "--tokens" : "the end of the context"));
 }
 
@@ -85,18 +90,20 @@ int chat(const Context& context) {
   print_note(fmt::format(
       "Model: {}\nChat format: {}; {}", describe(saved), format.name,
       sampling.temperature == 0 ? "greedy" : fmt::format("temperature {}", sampling.temperature)));
+  note_no_effect(context.settings.context > saved.model->context(), "--context", "beyond the model's own");
   if (args.message) return reply_to(*args.message, conversation, sampling, args.json), 0;
 
   const bool from_terminal = isatty(STDIN_FILENO) != 0;
-  if (from_terminal)
-    print_note(
-        "End a line with \\ to go on in the next. /clear starts anew, Ctrl-C cuts a reply short, and Ctrl-D "
-        "ends.");
+  if (from_terminal) print_note(kChatHelp);
   while (const std::optional<std::string> message = read_message(from_terminal)) {
+    const std::string command = message->substr(0, message->find_last_not_of(" \t\n") + 1);
+    if (command == "/exit") break;
     try {
-      if (message == "/clear") {
+      if (command == "/clear") {
         conversation.clear();
-      } else if (!message->empty()) {
+      } else if (command == "/help") {
+        print_note(kChatHelp);
+      } else if (!command.empty()) {
         reply_to(*message, conversation, sampling, args.json);
       }
     } catch (const Error& error) {

@@ -23,7 +23,7 @@ struct Arguments {
 
   // eval, export and tokenize
   std::string model, out;
-  std::string format = "hf", weights = "f32";
+  std::string format, weights = "f32";
 
   // sample and chat
   std::vector<std::string> prompts, prompt_files, stop_strings;

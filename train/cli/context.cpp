@@ -88,7 +88,6 @@ SavedLanguageModel load_to_use(const Context& context, Device device, DType dtyp
                                                           .dtype = dtype,
                                                           .attention = context.backend(),
                                                           .with_tokenizer = !name,
-                                                          .context = context.settings.context.value_or(0),
                                                           .frozen = true});
   if (name)
     print_note(detail::replace_tokenizer(saved, folder,

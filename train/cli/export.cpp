@@ -31,6 +31,10 @@ void export_hugging_face(const Context& context) {
   const Arguments& args = context.args;
   require(args.weights != "q8_0",
           "transformers does not read q8_0 weights; add --format gguf, or choose f32, bf16 or f16");
+  require(!args.format.empty() || !args.out.ends_with(".gguf"), args.out,
+          " is named as a GGUF file; add --format gguf, or --format hf for a folder of that name");
+  require(args.weights == "f32" || !detail::same_file(find_with_progress(args.model), args.out),
+          "an export in 16 bits would replace the weights that it is made from; choose another --out");
   const bool is_a_retry = detail::Transaction::finish(detail::Path(args.out) / detail::kModelFile);
   if (const std::vector<detail::Path> there = detail::all_model_files(args.out);
       !there.empty() && !is_a_retry) {
@@ -38,8 +42,6 @@ void export_hugging_face(const Context& context) {
             holds_model(args.out) ? "a model" : there[0].filename().string(),
             "; choose another --out, or pass --overwrite");
   }
-  if (args.out.ends_with(".gguf"))
-    print_note("This writes a Hugging Face folder; --format gguf writes a GGUF file");
   outlive_output();
   const SavedModel saved = load_to_export(context);
   export_model(args.out, saved, parse_dtype(args.weights));

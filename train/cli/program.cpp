@@ -275,6 +275,7 @@ class Parser {
     CLI::App& app =
         add(app_, "export", "Write a model for transformers or for llama.cpp", export_command, "tokenizer");
     add_model_folder(app);
+    app.get_option("--dtype")->description("Must be f32; --weights chooses what is written");
     app.add_option("--out", args_.out, "The folder to write, or the file NAME.gguf")->required();
     app.add_option("--format", args_.format, "A Hugging Face folder or a GGUF file; default: hf")
         ->check(CLI::IsMember({"hf", "gguf"}));

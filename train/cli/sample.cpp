@@ -84,6 +84,8 @@ int bench_generate(const Context& context) {
   constexpr int kPromptTokens = 32;
   const SavedLanguageModel saved = load_to_use(context, context.device, context.dtype);
   const int batch = context.settings.batch.value_or(1), tokens = context.args.tokens.value_or(128);
+  if (kPromptTokens + tokens > saved.model->context())
+    print_note("The texts outgrow the model's context, and each token after that costs a whole window");
   std::vector<std::vector<int32_t>> prompts(batch);
   for (std::vector<int32_t>& prompt : prompts)
     prompt = random::integers({kPromptTokens}, saved.model->vocab()).to_vector<int32_t>();
@@ -118,8 +120,8 @@ int bench_generate(const Context& context) {
                 {"threads", thread_count()}});
   } else {
     print_line(fmt::format(
-        "{}, batch {}, on {}:\n{:.1f} tokens/s, {:.2f} ms a step; {:.0f} MiB of weights, {:.0f} MiB resident "
-        "at most",
+        "{}, batch {}, on {}:\n{:.1f} tokens/s with the prompt's time, {:.2f} ms a step after it; "
+        "{:.0f} MiB of weights, {:.0f} MiB resident at most",
         describe(saved), batch, describe(context.device), tokens_per_s, step_ms, weights_mib, resident_mib));
   }
   return 0;

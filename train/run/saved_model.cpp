@@ -169,7 +169,10 @@ SavedLanguageModel load_language_model(const Path& folder, const LoadOptions& op
   if (!holds_model(folder) || !(configured || present(folder / kModelFile))) refuse_as_model(folder);
   if (present(folder / kModelFile)) {
     const SafetensorsFile file(folder / kModelFile);
-    if (!configured || file.metadata().contains(kVersionKey))
+    const bool is_ours = file.metadata().contains(kVersionKey);
+    require(is_ours || configured, "cannot load ", (folder / kModelFile).string(),
+            ": it was not saved by Flashtape, and has no config.json beside it");
+    if (is_ours)
       return explaining("cannot load " + (folder / kModelFile).string(),
                         [&] { return restore(file, options); });
   }
