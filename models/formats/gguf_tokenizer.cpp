@@ -1,5 +1,7 @@
 // llama.cpp has a tokenizer for byte-level BPE, whose way to cut words is chosen by name, and one for
 // SentencePiece, which merges by the tokens' scores.
+#include <unordered_set>
+
 #include "flashtape/models/formats/gguf_file.h"
 #include "flashtape/models/tokenizer/model.h"
 
@@ -108,14 +110,13 @@ void set_tokenizer_keys(GgufFile& file, const Tokenizer& tokenizer, const Compan
           vocab);
   std::vector<std::string> tokens;
   std::vector<int32_t> types;
+  std::unordered_set<std::string> taken;  // llama.cpp aborts on a name that two tokens have
   for (int32_t id = 0; id < vocab; ++id) {
-    const bool is_spare_row = id >= tokenizer.size() || model.spellings[id].empty();
-    const bool is_bare_space =
-        !is_spare_row && !model.byte_level && !model.spells_space_as_mark() && model.spellings[id] == " ";
-    tokens.push_back(is_spare_row    ? join("[PAD", id, "]")
-                     : is_bare_space ? std::string(kSpaceMark)
-                                     : model.spellings[id]);
-    types.push_back(is_spare_row ? kUnused : type_of_token(model, id));
+    std::string name = id < tokenizer.size() ? model.spellings[id] : "";
+    if (name == " " && !model.byte_level && !model.spells_space_as_mark()) name = kSpaceMark;
+    const bool is_usable = !name.empty() && taken.insert(name).second;
+    tokens.push_back(is_usable ? name : join("[PAD", id, "]"));
+    types.push_back(is_usable ? type_of_token(model, id) : kUnused);
   }
   model.byte_level ? set_byte_level_keys(file, model) : set_sentencepiece_keys(file, tokenizer, vocab, notes);
   file.set("tokenizer.ggml.tokens", tokens);

@@ -10,6 +10,8 @@ import pytest
 ROOT = Path(__file__).parents[2]
 PROGRAM = Path(os.environ.get("FLASHTAPE_PROGRAM", ROOT / "build" / "flashtape"))
 MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"]
+# A text that never changes, so that a near tie between two tokens cannot come and go.
+FIXED_TEXT = (ROOT / "tests" / "release" / "client.cpp").read_text()
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

@@ -14,12 +14,12 @@ import pytest
 import torch
 from compare import edit_json, ours
 from families import FAMILIES, save_random
-from program import INSTRUCT, ROOT, attempt, data_file, downloaded, run
+from program import FIXED_TEXT, INSTRUCT, attempt, data_file, downloaded, run
 from tokenizer_kinds import save_tokenizer
 
 pytestmark = pytest.mark.skipif(not shutil.which("llama-server"), reason="llama.cpp is not on the PATH")
-TEXT = (ROOT / "docs" / "training.md").read_text()[:6000].strip()
-PROMPT = "The tape records"
+TEXT = FIXED_TEXT[:6000].strip()
+PROMPT = "the loss of a tape"
 EXACT = ["--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32"]
 
 
@@ -56,7 +56,9 @@ def llama_cpp(file, *flags):
         subprocess.Popen(command, stdout=log, stderr=log) as server,
     ):
         try:
+            deadline = time.monotonic() + 120
             while True:
+                assert time.monotonic() < deadline, "llama.cpp does not answer"
                 assert server.poll() is None, file.with_suffix(".log").read_text(errors="replace")[-2000:]
                 with contextlib.suppress(OSError):
                     if "tokens" in post("/tokenize", content=""):
@@ -153,7 +155,8 @@ def test_llama_cpp_gives_the_same_probabilities(tmp_path, family, weights, toler
     ],
 )
 def test_llama_cpp_runs_a_model_trained_from_scratch(tmp_path, flags):
-    run("train", "--data", ROOT / "docs", "--steps", 60, "--out", tmp_path / "run", *flags.split())
+    (tmp_path / "a.txt").write_text(FIXED_TEXT + "llama.cpp writes a space as \u2581")
+    run("train", "--data", tmp_path / "a.txt", "--steps", 60, "--out", tmp_path / "run", *flags.split())
     check_ids_and_text(tmp_path / "run", tmp_path)
 
 

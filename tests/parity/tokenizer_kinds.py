@@ -1,9 +1,9 @@
-"""Small tokenizers with the stages of each family, which the tokenizers package trains on our docs."""
+"""Small tokenizers with the stages of each family, which the tokenizers package trains."""
 
 import functools
 import json
 
-from program import ROOT
+from program import FIXED_TEXT
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors, trainers
 from tokenizers import pre_tokenizers as pre
 from transformers import PreTrainedTokenizerFast
@@ -11,7 +11,7 @@ from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX as QW
 
 SIZE = 690
 MARK = "\u2581"
-TEXT = (ROOT / "docs" / "architecture.md").read_text() + "三国演义 " * 20 + "<a> </a> 1234567 café " * 40
+TEXT = FIXED_TEXT + "三国演义 " * 20 + "<a> </a> 1234567 café " * 40
 SENTENCEPIECE_SPECIALS = ["<unk>", "<s>", "</s>"]
 
 
