@@ -106,7 +106,7 @@ std::vector<KnownFormat> known_formats() {
            {"<<SYS>>"}}};
 }
 
-// A system message that stands whole, with its markers, in one of the template's strings.
+// Finds the default system message, if the template has it between its markers in a single string literal.
 std::optional<std::string> find_default_system(std::string_view jinja, const Markers& system) {
   const std::string text = replace_all(jinja, "\\n", "\n");
   for (size_t at = text.find(system.before); at != std::string::npos; at = text.find(system.before, at)) {

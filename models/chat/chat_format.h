@@ -34,7 +34,7 @@ struct ChatFormat {
   Markers user, assistant;
   std::string before_reply = assistant.before;
   bool trims_content = false;
-  bool forgets_thinking = false;  // earlier replies lose all up to their </think>
+  bool forgets_thinking = false;  // the model is not shown the <think> part of its earlier replies
   std::optional<std::string> default_system{};
 };
 

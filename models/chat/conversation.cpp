@@ -58,7 +58,8 @@ Conversation::Reply Conversation::say(const std::string& text, SamplingOptions s
   reply.cached_tokens = keep_common_start(prompt);
 
   StreamDecoder decoder(tokenizer_);
-  bool drops_space = tokenizer_.adds_space();  // which such a tokenizer's first word comes with
+  // A tokenizer that puts a space before every text has taught the model to start its reply with one.
+  bool drops_space = tokenizer_.adds_space();
   const auto add_text = [&](std::string piece) {
     if (std::exchange(drops_space, false) && piece.starts_with(' ')) piece.erase(0, 1);
     reply.text += piece;

@@ -46,7 +46,9 @@ class Conversation {
   int first_turn_;  // the index of the user's first message
   std::vector<Message> messages_;
   KvCache cache_;
-  std::vector<int32_t> cached_ids_;  // The cache may have fewer than these, or more.
+  // The tokens that the cache is known to start with. It may lack the last one, and after an error it may
+  // hold further ones.
+  std::vector<int32_t> cached_ids_;
 };
 
 }  // namespace ft

@@ -238,7 +238,7 @@ class CachedModel {
   Path folder_, locks_;
   std::string commit_;         // or "", until the hub has named it
   std::string why_offline_;    // or ""
-  std::string unknown_files_;  // which could not be asked for
+  std::string unknown_files_;  // the optional files that we could not ask the hub about
 };
 
 }  // namespace

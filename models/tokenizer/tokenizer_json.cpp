@@ -122,8 +122,8 @@ void read_added_tokens(const Json& json, const Vocabulary& ids, Model& model) {
     } else {
       insert(model.added_before_normalizer, content, id);
     }
-    // The other names count only beside a start token, so that data which older runs were trained on keeps
-    // its ids.
+    // These names end a document only in a tokenizer that has a start token. The first release refused all of
+    // those, so the data of the runs that it made still gets the same ids.
     const bool ends_by_other_name = content == "<|end_of_text|>" || content == "</s>" || content == "<eos>";
     if (content == kEndOfText || (ends_by_other_name && model.start_token && !model.end_of_text))
       model.end_of_text = id;
