@@ -181,6 +181,27 @@ DEVICE_TEST("training: a deterministic run repeats bit for bit") {
   set_deterministic(false);
 }
 
+// The blocks of attention's backward take turns at dQ. A fault in that shows only in a full-sized step, about
+// once in fifty calls.
+GPU_TEST("training: a hundred full-sized deterministic steps repeat bit for bit") {
+  memory::set_debug({});
+  set_deterministic(true);
+  const auto weights = [&] {
+    random::seed(1);
+    const Preset preset("modern", 6);
+    GptConfig config = preset.config();
+    config.vocab = 16384;
+    const auto model = preset.make_model(config, Device::cuda, DType::bf16);
+    const Dataset data(random::integers({1 << 20}, 500).to_vector<int32_t>());
+    Trainer trainer(model, data, data, preset.recipe(config));
+    for (int step = 0; step < 100; ++step) trainer.step();
+    return model->parameters().flat().master.clone();
+  };
+  CHECK(sum(abs(Var(weights()) - weights())).item() == 0);
+  set_deterministic(false);
+  memory::set_debug(debug_options());
+}
+
 DEVICE_TEST("steps return to the same live bytes, and take no more from the system") {
   memory::set_debug({.poison = true});
   const Learner run(device);

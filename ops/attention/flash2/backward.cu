@@ -154,7 +154,7 @@ __global__ void __launch_bounds__(S::kThreads, 256 / S::kThreads)
     });
     if (workspace.in_order) {
       __syncthreads();
-      if (threadIdx.x == 0) __threadfence(), workspace.end_turn(first_row);
+      if (threadIdx.x == 0) workspace.end_turn(first_row);
     }
   }
 

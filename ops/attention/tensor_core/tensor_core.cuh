@@ -101,8 +101,11 @@ struct BackwardWorkspace {
       asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(turns + row / 32) : "memory");
     }
   }
-  // Once the additions have landed.
-  __device__ void end_turn(int64_t row) const { atomicAdd(turns + row / 32, 1); }
+  // The release is needed even after a wait for the copy engine: without it, the next block's additions can
+  // overtake this one's.
+  __device__ void end_turn(int64_t row) const {
+    asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(turns + row / 32) : "memory");
+  }
 };
 
 // How many tiles of keys before this one add to the dQ of a tile of queries.
