@@ -46,6 +46,16 @@ DriverAnswers ask_driver() {
   return answers;
 }
 
+// Code that was compiled for an older GPU does not wait for the kernel before it, even on a newer one. Graphs
+// can hold early launches from CUDA 12.3 on.
+bool can_launch_early(const void* kernel) {
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel), "looking up a kernel");
+  int driver_version = 0;
+  check(cudaDriverGetVersion(&driver_version), "reading the driver's version");
+  return attributes.ptxVersion >= 90 && std::min(driver_version, CUDART_VERSION) >= 12030;
+}
+
 // One range of addresses, backed by physical memory piece by piece as the arena grows.
 class GpuPages final : public Pages {
  public:
@@ -131,6 +141,24 @@ cudaStream_t stream() {
     return created;
   }();
   return result;
+}
+
+void launch_with_arguments(const void* kernel, const Grid& grid, const void** arguments, bool early) {
+  if (grid.blocks == 0) return;
+  require(grid.blocks <= INT_MAX, "CUDA: a kernel needs ", grid.blocks, " blocks, over the limit of 2^31");
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchConfig_t config{unsigned(grid.blocks), grid.threads, grid.shared_bytes, stream(), &overlap, 0};
+  if (grid.shared_bytes > 48 * 1024) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, int(grid.shared_bytes)),
+          "raising a kernel's shared memory");
+  }
+  if (early) {
+    static const bool is_possible = can_launch_early(kernel);  // These kernels are all compiled alike.
+    config.numAttrs = is_possible ? 1 : 0;
+  }
+  check(cudaLaunchKernelExC(&config, kernel, const_cast<void**>(arguments)), "launching a kernel");
 }
 
 void* driver_function(const char* name) {

@@ -27,16 +27,37 @@ struct Grid {
   size_t shared_bytes = 0;
 };
 
-template <class... Params, class... Args>
-void launch(void (*kernel)(Params...), const Grid& grid, const Args&... args) {
-  if (grid.blocks == 0) return;
-  require(grid.blocks <= INT_MAX, "CUDA: a kernel needs ", grid.blocks, " blocks, over the limit of 2^31");
-  if (grid.shared_bytes > 48 * 1024) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, int(grid.shared_bytes)),
-          "raising a kernel's shared memory");
-  }
-  kernel<<<unsigned(grid.blocks), grid.threads, grid.shared_bytes, stream()>>>(args...);
-  check(cudaGetLastError(), "launching a kernel");
+void launch_with_arguments(const void* kernel, const Grid& grid, const void** arguments, bool early);
+
+template <class... Params>
+void launch(void (*kernel)(Params...), const Grid& grid, const std::type_identity_t<Params>&... args) {
+  const void* arguments[]{&args...};
+  launch_with_arguments(reinterpret_cast<const void*>(kernel), grid, arguments, /*early=*/false);
+}
+
+// From Hopper on, this kernel may start while the one before it still runs (a programmatic dependent launch),
+// which hides the gap between two small kernels. It must call await_earlier_kernels() before it reads or
+// writes global memory.
+template <class... Params>
+void launch_early(void (*kernel)(Params...), const Grid& grid, const std::type_identity_t<Params>&... args) {
+  const void* arguments[]{&args...};
+  launch_with_arguments(reinterpret_cast<const void*>(kernel), grid, arguments, /*early=*/true);
+}
+
+// Lets the next kernel start early too, and waits until the earlier ones have ended.
+__device__ inline void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;\ngriddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// The threads along x start to bring these elements into L2. That is safe before await_earlier_kernels().
+template <class T>
+__device__ void prefetch(const T* first, int count) {
+  constexpr int kLine = 128 / sizeof(T);
+#pragma unroll 1
+  for (int at = threadIdx.x * kLine; at < count; at += blockDim.x * kLine)
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(first + at));
 }
 
 // Blocks of 256 threads, one thread an item.

@@ -8,6 +8,7 @@ namespace ft::detail {
 // A thread takes V neighbouring elements.
 template <class Out, class In, int V, class Formula, size_t... I>
 __global__ void map_kernel(const __grid_constant__ Walk walk, Formula formula, std::index_sequence<I...>) {
+  gpu::await_earlier_kernels();
   const int64_t index = gpu::global_thread() * V;
   if (index >= walk.count) return;
   int64_t at[sizeof...(I) + 1];
@@ -22,7 +23,8 @@ __global__ void map_kernel(const __grid_constant__ Walk walk, Formula formula, s
 
 template <class Out, class In, int V, class Formula, size_t... I>
 void map_on_gpu(const Walk& walk, const Formula& formula, std::index_sequence<I...> inputs) {
-  gpu::launch(map_kernel<Out, In, V, Formula, I...>, gpu::threads_for(walk.count / V), walk, formula, inputs);
+  gpu::launch_early(map_kernel<Out, In, V, Formula, I...>, gpu::threads_for(walk.count / V), walk, formula,
+                    inputs);
 }
 
 template <class Formula, size_t N>

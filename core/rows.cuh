@@ -61,8 +61,15 @@ struct GpuRow {
   }
 };
 
+constexpr int kFewRows = 32;  // as in generation
+
 template <int V, class Formula>
 __global__ void __launch_bounds__(512, 2) rows_kernel(int64_t count, int width, Formula formula) {
+  // A norm's weights come from memory, unless the block of an earlier row has brought them into the cache.
+  if constexpr (requires { formula.weight; }) {
+    if (count <= kFewRows) gpu::prefetch(formula.weight, width);
+  }
+  gpu::await_earlier_kernels();
   const int64_t index = int64_t{gpu::block_from_last()} * blockDim.y + threadIdx.y;
   if (index < count) formula(GpuRow<typename Formula::Element, V>{index, width});
 }
@@ -70,9 +77,11 @@ __global__ void __launch_bounds__(512, 2) rows_kernel(int64_t count, int width, 
 template <class Formula>
 void Rows<Formula>::cuda() const {
   constexpr int kWide = kPackSize<typename Formula::Element>;
-  const dim3 threads = width <= 2048 ? dim3(32, 4) : dim3(width <= 16384 ? 256 : 512);
-  gpu::launch(width % kWide == 0 ? rows_kernel<kWide, Formula> : rows_kernel<1, Formula>,
-              {ceil_div(count, threads.y), threads}, count, width, formula);
+  dim3 threads = width <= 2048 ? dim3(32, 4) : dim3(width <= 16384 ? 256 : 512);
+  // A few rows take as long as their threads' chains of loads, so each thread gets one.
+  if (count <= kFewRows) threads = std::clamp(round_up(ceil_div(width, kWide), 32), 32, 512);
+  gpu::launch_early(width % kWide == 0 ? rows_kernel<kWide, Formula> : rows_kernel<1, Formula>,
+                    {ceil_div(count, threads.y), threads}, count, width, formula);
 }
 
 }  // namespace ft::detail

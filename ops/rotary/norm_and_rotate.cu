@@ -64,6 +64,7 @@ struct PlaceInHeads {
 
 template <class T>
 __global__ void __launch_bounds__(256) norm_and_rotate_kernel(NormAndRotate<T> kernel) {
+  gpu::await_earlier_kernels();
   const PackedHeads<T>& in = kernel.in;
   const PlaceInHeads place(in.heads, in.half);
   if (place.row >= in.tokens) return;
@@ -110,7 +111,8 @@ __global__ void __launch_bounds__(256, 2) norm_and_rotate_backward_kernel(NormAn
 
 template <class T>
 void NormAndRotate<T>::cuda() const {
-  gpu::launch(norm_and_rotate_kernel<T>, gpu::threads_for(in.tokens * in.heads * (in.half / kPairs)), *this);
+  gpu::launch_early(norm_and_rotate_kernel<T>, gpu::threads_for(in.tokens * in.heads * (in.half / kPairs)),
+                    *this);
 }
 
 template <class T>
