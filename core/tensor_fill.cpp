@@ -54,6 +54,11 @@ void Tensor::fill(double value) const {
 
 void Tensor::copy_from(const Tensor& source) const {
   require_writable("copy_from", *this);
+  if (device() == Device::cuda && source.device() == Device::cpu && source.dtype() == dtype_ &&
+      source.shape() == shape_ && is_contiguous() && numel() > 0) {
+    if (!detail::dry_run()) detail::gpu::upload(mutable_raw(), source.contiguous().raw(), bytes());
+    return;
+  }
   const bool has_gpu_form = source.dtype() != DType::f64 || device() == Device::cpu;
   const Tensor from = readable_beside(*this, has_gpu_form ? source : source.to(dtype_));
   detail::run(device(), detail::Convert{detail::Walk(*this, {&from, 1}), dtype_, from.dtype()});
