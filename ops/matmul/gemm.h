@@ -42,10 +42,10 @@ struct Gemm {
   void cuda() const;
 };
 
-// The CPU's product of a few rows with a linear layer's weights, as generation has it. Its time goes into
-// reading the weights, so it reads them once, as they are stored, and widens them in registers.
+// The product of a few rows with a linear layer's weights, as generation has it. Its time goes into reading
+// the weights, so it reads them once, as they are stored.
 struct FewRowsProduct {
-  Tensor a;  // f32 [m, k], contiguous
+  Tensor a;  // [m, k], dense: f32 on the CPU, and like b on the GPU
   Tensor b;  // [k, n], whose columns are contiguous
   Tensor c;  // like b in dtype, as are the next two, which may be undefined
   Tensor bias, residual;
@@ -53,6 +53,7 @@ struct FewRowsProduct {
 
   static bool takes(const Tensor& a, const Tensor& b, const GradTarget& c);
   void cpu() const;
+  void cuda() const;
 };
 
 void multiply_with_eigen(const Gemm& g);

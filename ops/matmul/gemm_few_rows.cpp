@@ -108,13 +108,6 @@ void multiply_few_rows(const FewRowsProduct& p) {
 
 }  // namespace
 
-// With more rows than these, packing the weights for the tuned tile pays.
-bool FewRowsProduct::takes(const Tensor& a, const Tensor& b, const GradTarget& c) {
-  const int64_t most_rows = a.dtype() == DType::f32 ? 16 : 48;
-  return a.device() == Device::cpu && a.dtype() != DType::f64 && a.rank() == 2 && b.rank() == 2 &&
-         a.dim(0) <= most_rows && b.strides()[0] == 1 && c.tensor.dtype() == a.dtype() && !c.accumulate;
-}
-
 void FewRowsProduct::cpu() const {
   dispatch_floating(b.dtype(), [&]<class T>() {
     if constexpr (!std::is_same_v<T, double>) multiply_few_rows<T>(*this);

@@ -111,6 +111,19 @@ Tensor project(const char* op, const Var& x, const Var& weight, const Var& bias,
 
 }  // namespace
 
+bool FewRowsProduct::takes(const Tensor& a, const Tensor& b, const GradTarget& c) {
+  if (a.rank() != 2 || b.rank() != 2 || b.strides()[0] != 1 || c.tensor.dtype() != a.dtype() || c.accumulate)
+    return false;
+  const int64_t rows = a.dim(0);
+  // With more rows than these, packing the weights for the CPU's tuned tile pays.
+  if (a.device() == Device::cpu)
+    return a.dtype() != DType::f64 && rows <= (a.dtype() == DType::f32 ? 16 : 48);
+  // The GPU's kernel gains a few microseconds at its start, but each block reads all of the rows. So cuBLASLt
+  // is faster on large weights.
+  return size_of(a.dtype()) == 2 && rows <= 32 && b.dim(0) % 8 == 0 && is_dense(transposed(b)) &&
+         b.numel() * std::max<int64_t>(rows, 8) <= int64_t{1} << 28;
+}
+
 void detail::gemm(const Tensor& a, const Tensor& b, const GradTarget& c, const GemmExtras& extras) {
   const Device device = a.device();
   const auto optional = [](const Tensor& x, const auto& convert) { return x.defined() ? convert(x) : x; };
@@ -127,9 +140,8 @@ void detail::gemm(const Tensor& a, const Tensor& b, const GradTarget& c, const G
   const Tensor bias = optional(extras.bias, dense), residual = optional(extras.residual, dense);
   if (FewRowsProduct::takes(a, b, c)) {
     count_flops(2 * static_cast<double>(c.tensor.numel()) * static_cast<double>(a.dim(-1)));
-    const FewRowsProduct kernel{a.to(DType::f32).contiguous(),   b, c.tensor, bias, residual,
-                                static_cast<float>(extras.scale)};
-    if (!dry_run()) kernel.cpu();
+    const Tensor rows = dense(device == Device::cpu ? a.to(DType::f32) : a);
+    run(device, FewRowsProduct{rows, b, c.tensor, bias, residual, static_cast<float>(extras.scale)});
     return extras.gelu.defined() ? gelu_pass() : void();
   }
   if (device == Device::cpu && size_of(a.dtype()) == 2) {

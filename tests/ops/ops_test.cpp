@@ -514,16 +514,18 @@ GPU_TEST("large: logits past 2^31 elements") {
   CHECK(x.grad().select(0, rows - 1).select(0, 0).item() * rows == doctest::Approx(-0.25).epsilon(0.01));
 }
 
-TEST_CASE("the product of a few rows agrees with f64, for any sizes and any dtype") {
+DEVICE_TEST("the product of a few rows agrees with f64, for any sizes and any dtype") {
   Dice dice(2);
-  for (int round = 0; round < 90; ++round) {
+  for (int round = 0; round < 120; ++round) {
     const DType dtype = std::array{DType::f32, DType::bf16, DType::f16}[round % 3];
-    const int64_t m = dice.between(1, 16), k = dice.between(1, 300), n = dice.between(1, 150);
-    const auto values = [&](const Shape& shape) { return random::normal(shape, 1, dtype); };
-    const Tensor x = values({m, k}), weight = values({n, k + 3}).slice(1, 1, k + 1), bias = values({n}),
-                 residual = values({m, n});
-    const Tensor exact =
-        linear(x.to(DType::f64), weight.to(DType::f64), bias.to(DType::f64), residual.to(DType::f64)).value();
+    // The GPU's kernel takes only weights whose rows are dense and start on 16 bytes.
+    const int64_t offset = round % 4 == 0 ? 1 : 0, m = dice.between(1, 33), n = dice.between(1, 150);
+    const int64_t k = offset == 1 ? dice.between(1, 300) : 8 * dice.between(1, 300);
+    const auto values = [&](const Shape& shape) { return random::normal(shape, 1, dtype, device); };
+    const Tensor x = values({m, k}), weight = values({n, k + 3 * offset}).slice(1, offset, k + offset),
+                 bias = values({n}), residual = values({m, n});
+    const auto wide = [](const Tensor& t) { return t.to(Device::cpu).to(DType::f64); };
+    const Tensor exact = linear(wide(x), wide(weight), wide(bias), wide(residual)).value();
     const double allowed = (dtype == DType::f32 ? 8 : 1) * epsilon_of(dtype) * 6 * std::sqrt(k + 2);
     CHECK(largest_difference(linear(x, weight, bias, residual).value(), exact) < allowed);
   }
