@@ -75,11 +75,7 @@ class Arguments {
 
  private:
   bool takes(const Tensor& x) const {
-    bool aligned =
-        x.dim(-1) == call.dim && x.strides()[-1] == 1 && reinterpret_cast<uintptr_t>(x.raw()) % 16 == 0;
-    for (int d = 0; d + 1 < x.rank(); ++d)
-      aligned = aligned && (x.dim(d) == 1 || (x.strides()[d] % 8 == 0 && x.strides()[d] > 0));
-    return aligned || call.backend == Backend::tiled;
+    return (x.dim(-1) == call.dim && has_aligned_heads(x)) || call.backend == Backend::tiled;
   }
 
   std::vector<Tensor> inputs_;

@@ -35,6 +35,14 @@ inline Strided strided(const Tensor& x) {
   return {const_cast<void*>(x.raw()), x.rank() == 4 ? strides[0] : 0, strides[-3], strides[-2], strides[-1]};
 }
 
+// Whether each head of a 16-bit tensor is contiguous and starts on 16 bytes, as the tensor-core kernels need.
+inline bool has_aligned_heads(const Tensor& x) {
+  bool aligned = x.strides()[-1] == 1 && reinterpret_cast<uintptr_t>(x.raw()) % 16 == 0;
+  for (int d = 0; d + 1 < x.rank(); ++d)
+    aligned = aligned && (x.dim(d) == 1 || (x.strides()[d] % 8 == 0 && x.strides()[d] > 0));
+  return aligned;
+}
+
 struct Problem {
   Backend backend;
   Device device;

@@ -5,35 +5,47 @@
 
 namespace ft::detail {
 
-Tensor decode(const Problem& p, const Tensor& q, const CachePages& pages, const int32_t* positions,
-              const std::vector<int>& lengths) {
-  const bool tensor_cores = p.backend != Backend::tiled && p.dim % 8 == 0;
+namespace {
+
+// Enough runs to go round the device's warps or threads about twice, but none so short that merging costs
+// more.
+int64_t runs_of_the_longest(const Problem& p, const std::vector<int>& lengths, int heads) {
   int64_t longest = 0, total = 0;
   for (const int length : lengths) {
     const int64_t seen = p.window.left < 0 ? length : std::min<int64_t>(length, p.window.left + 16);
     longest = std::max(longest, seen);
-    total += seen * (tensor_cores ? p.kv_heads : p.heads);
+    total += seen * heads;
   }
-  // Enough runs to go round the device's warps or threads about twice, but none so short that merging costs
-  // more.
   const int64_t runs = p.device == Device::cpu ? 2 * thread_count() : 32 * gpu::target().multiprocessors;
-  const int64_t run =
-      round_up(std::clamp<int64_t>(total / runs, std::min<int64_t>(64, longest), longest), 16);
-  const int64_t splits = ceil_div(longest, run);
+  return ceil_div(longest, round_up(std::max<int64_t>(total / runs, 64), 16));
+}
 
-  const Tensor queries = dense(q);
+}  // namespace
+
+Tensor decode(const Problem& p, const Tensor& q, const Tensor& k, const Tensor& v, const CachePages& pages,
+              const int32_t* positions, const std::vector<int>& lengths) {
+  const bool tensor_cores = p.backend != Backend::tiled && p.dim % 8 == 0;
+  const int64_t runs = runs_of_the_longest(p, lengths, tensor_cores ? p.kv_heads : p.heads);
+  const int64_t splits = tensor_cores ? ceil_div(runs, TensorCoreDecode::runs_of_a_split(p.dim)) : runs;
+
+  const auto aligned = [](const Tensor& x) { return has_aligned_heads(x) ? x : x.clone(); };
+  const Tensor queries = aligned(q), keys = aligned(k), values = aligned(v);
   const Tensor m = Tensor::empty({splits, p.batch, p.heads, 1}, accumulator_of(p.dtype), p.device);
-  const AttentionState parts{Tensor::empty({splits, p.batch, 1, p.heads, p.dim}, m.dtype(), p.device), m,
+  const DType o_dtype = tensor_cores && splits == 1 ? p.dtype : m.dtype();
+  const AttentionState parts{Tensor::empty({splits, p.batch, 1, p.heads, p.dim}, o_dtype, p.device), m,
                              Tensor::like(m)};
-  DecodeCall call{{p}, pages, positions, static_cast<int>(splits), static_cast<int>(run)};
-  call.q = strided(queries);
+  DecodeCall call{
+      {p, strided(queries), strided(keys), strided(values)}, pages, positions, static_cast<int>(splits)};
   call.o.data = parts.o.mutable_raw();
   call.m = parts.m.mutable_raw();
   call.l = parts.l.mutable_raw();
   if (tensor_cores) {
-    detail::run(p.device, TensorCoreDecode{call});
+    run(p.device, TensorCoreDecode{call});
   } else {
-    dispatch_floating(p.dtype, [&]<class T>() { for_each_row(parts.o, DecodeRun<T>{call}, run); });
+    move_tokens(pages, k, v, positions, 0);
+    dispatch_floating(p.dtype, [&]<class T>() {
+      for_each_row(parts.o, DecodeRun<T>{call}, ceil_div<int64_t>(std::ranges::max(lengths), splits));
+    });
   }
   return merge_stacked(parts).o.to(p.dtype);
 }

@@ -1,7 +1,8 @@
-// A block is one warp, with one run of one KV head. The query heads that share that head are the rows of its
-// products, so the cache is read once. Nothing is pipelined: many resident warps keep enough copies in
-// flight.
+// A block has one split of one KV head, and each of its warps has one run of those keys. The query heads that
+// share the KV head are the rows of the products, so the cache is read once. Nothing is pipelined: many
+// resident warps keep enough copies in flight.
 #include "flashtape/core/rows.cuh"
+#include "flashtape/ops/attention/merge.h"
 #include "flashtape/ops/attention/tensor_core/tensor_core.cuh"
 #include "flashtape/ops/kv_cache/decode.h"
 #include "flashtape/ops/tensor_cores/ampere.cuh"
@@ -12,39 +13,74 @@ namespace {
 using namespace gpu;
 using namespace gpu::ampere;
 
-constexpr int kKeys = 16;  // which never cross a page
+constexpr int kKeys = 16;   // which never cross a page
+constexpr int kHeads = 16;  // of q, at most, in a block
+
+// What a block works on.
+struct DecodePlace {
+  __device__ explicit DecodePlace(const DecodeCall& call) {
+    const unsigned head_tiles = ceil_div(call.group(), kHeads), index = blockIdx.x / head_tiles;
+    const int first_in_group = blockIdx.x % head_tiles * kHeads;
+    kv_head = index % call.kv_heads;
+    b = index / call.kv_heads % call.batch;
+    split = index / call.kv_heads / call.batch;
+    head = kv_head * call.group() + first_in_group;
+    heads = min(kHeads, call.group() - first_in_group);
+  }
+
+  int b, split, kv_head, head, heads;
+};
+
+// A warp's shared memory: its tiles while it runs, and then its result.
+template <class T, int D>
+union RunMemory {
+  struct {
+    Tile<T, kKeys, D> k, v;
+  } tiles;
+  struct {
+    float o[kHeads][D], m[kHeads], l[kHeads];
+  } result;
+};
+
+// A lane copies 8 elements of k and of v.
+template <class T>
+__device__ void store_new_token(const DecodeCall& call, const DecodePlace& place, int position) {
+  const int column = 8 * lane();
+  if (column >= call.dim) return;
+  const Pack<T, 8> k = load<8>(call.k.at<T>(place.b, 0, place.kv_head) + column);
+  const Pack<T, 8> v = load<8>(call.v.at<T>(place.b, 0, place.kv_head) + column);
+  const int64_t at = call.pages.offset(place.b, position, place.kv_head) + column;
+  store(static_cast<T*>(call.pages.k) + at, k);
+  store(static_cast<T*>(call.pages.v) + at, v);
+}
 
 template <class T, int D>
-__global__ void __launch_bounds__(32)
-    decode_kernel(const __grid_constant__ DecodeCall call, int row_tiles, float scale) {
-  __shared__ Tile<T, kKeys, D> k, v;
-  const unsigned place = blockIdx.x / row_tiles;
-  const int kv_head = place % call.kv_heads, b = place / call.kv_heads % call.batch,
-            split = place / call.kv_heads / call.batch;
-  const int first_row = blockIdx.x % row_tiles * 16, rows = min(16, call.group() - first_row);
-  const int head = kv_head * call.group() + first_row;
-  const BandedMatrix scores = call.scores(b);
-  const Range keys = call.keys_of(scores, split), seen = scores.columns_of(0);
-
-  Operand<16, D> q;
-  k.template load<32>(call.q.at<T>(b, 0, head), call.q.head, rows, call.dim);
-  int64_t at = keys.size() > 0 ? call.pages.offset(b, keys.begin, kv_head) : 0;
-  await_copies();
+__device__ void attend_to_run(const DecodeCall& call, const DecodePlace& place, float scale,
+                              RunMemory<T, D>& memory) {
+  auto& [k, v] = memory.tiles;
+  k.template load<32>(call.q.at<T>(place.b, 0, place.head), call.q.head, place.heads, call.dim);
+  const BandedMatrix scores = call.scores(place.b);
+  const Range keys = call.keys_of(scores, place.split * blockDim.y + threadIdx.y, call.splits * blockDim.y);
+  const Range seen = scores.columns_of(0);
+  int64_t at = keys.size() > 0 ? call.pages.offset(place.b, keys.begin, place.kv_head) : 0;
+  if (keys.contains(scores.columns - 1)) store_new_token<T>(call, place, scores.columns - 1);
+  await_copies_of_warp();
+  Operand<kHeads, D> q;
   unrolled<D / 16>([&](int d) { k.view().left(0, d, q.block[0][d]); });
 
-  Accumulator<16, D> o{};
-  OnlineSoftmax<16> softmax;
+  Accumulator<kHeads, D> o{};
+  OnlineSoftmax<kHeads> softmax;
   float factors[2];
   const auto rules_of = [&](int r) {
-    return call.rules.of(b, head + min(8 * r + lane_row(), rows - 1), scores.columns - 1);
+    return call.rules.of(place.b, place.head + min(8 * r + lane_row(), place.heads - 1), scores.columns - 1);
   };
   for (int key = keys.begin; key < keys.end; key += kKeys) {
     __syncwarp();
     k.template load<32>(static_cast<const T*>(call.pages.k) + at, call.dim, keys.end - key, call.dim);
     v.template load<32>(static_cast<const T*>(call.pages.v) + at, call.dim, keys.end - key, call.dim);
-    if (key + kKeys < keys.end) at = call.pages.offset(b, key + kKeys, kv_head);
-    await_copies();
-    Accumulator<16, kKeys> s{};
+    if (key + kKeys < keys.end) at = call.pages.offset(place.b, key + kKeys, place.kv_head);
+    await_copies_of_warp();
+    Accumulator<kHeads, kKeys> s{};
     multiply<T, D>(s, q, k.view().t());
     s.scale(scale);
     if (call.rules.any())
@@ -55,22 +91,52 @@ __global__ void __launch_bounds__(32)
     multiply<T, kKeys>(o, s.template rounded<T>(), v.view());
   }
 
-  const int64_t first = (int64_t{split} * call.batch + b) * call.heads + head;
-  softmax.finish(call, first, rows, 1, factors);
+  __syncwarp();
+  softmax.finish(memory.result, 0, place.heads, 1, factors);
   o.each([&](float& x, int r, int c) {
-    const int row = 8 * r + lane_row(), d = c + lane_column();
-    if (row < rows && d < call.dim)
-      static_cast<float*>(call.o.data)[(first + row) * call.dim + d] = x * factors[r];
+    if (const int row = 8 * r + lane_row(); row < place.heads)
+      memory.result.o[row][c + lane_column()] = x * factors[r];
   });
+}
+
+template <class T, int D, int kRuns>
+__device__ void merge_runs(const DecodeCall& call, const DecodePlace& place,
+                           const RunMemory<T, D> (&runs)[kRuns]) {
+  constexpr int kStride = sizeof(runs[0]) / sizeof(float);
+  const auto& first = runs[0].result;
+  for (int index = 32 * threadIdx.y + lane(); index < place.heads * D; index += 32 * kRuns) {
+    const int row = index / D, d = index % D;
+    if (d >= call.dim) continue;
+    const auto [o, m, l] =
+        merge_element(kRuns, &first.o[row][d], kStride, &first.m[row], &first.l[row], kStride);
+    const int64_t head = (int64_t{place.split} * call.batch + place.b) * call.heads + place.head + row;
+    if (call.splits == 1) {
+      static_cast<T*>(call.o.data)[head * call.dim + d] = narrow<T>(o);
+    } else {
+      static_cast<float*>(call.o.data)[head * call.dim + d] = o;
+      if (d == 0) static_cast<float*>(call.m)[head] = m, static_cast<float*>(call.l)[head] = l;
+    }
+  }
+}
+
+template <class T, int D, int kRuns>
+__global__ void __launch_bounds__(32 * kRuns)
+    decode_kernel(const __grid_constant__ DecodeCall call, float scale) {
+  __shared__ RunMemory<T, D> runs[kRuns];
+  const DecodePlace place(call);
+  await_earlier_kernels();
+  attend_to_run(call, place, scale, runs[threadIdx.y]);
+  __syncthreads();
+  merge_runs(call, place, runs);
 }
 
 }  // namespace
 
 void TensorCoreDecode::cuda() const {
-  const int row_tiles = ceil_div(call.group(), 16);
+  const int64_t blocks = int64_t{call.splits} * call.batch * call.kv_heads * ceil_div(call.group(), kHeads);
   dispatch_kernel<64, 128, 256>(call, [&]<class T, int D>() {
-    launch(decode_kernel<T, D>, {int64_t{call.splits} * call.batch * call.kv_heads * row_tiles, 32}, call,
-           row_tiles, float(call.scale));
+    constexpr int kRuns = runs_of_a_split(D);
+    launch_early(decode_kernel<T, D, kRuns>, {blocks, dim3(32, kRuns)}, call, float(call.scale));
   });
 }
 

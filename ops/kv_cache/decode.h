@@ -1,5 +1,8 @@
 // Attention of one new token for each sequence. Its cost is reading the cache, so the keys are split into
 // runs until the device is full; each run gives a partial o, m and l, and those are merged.
+//
+// The kernels read the sequences' lengths on the device. A CUDA graph of them stays right as the sequences
+// grow.
 #pragma once
 
 #include "flashtape/core/rows.h"
@@ -7,20 +10,24 @@
 
 namespace ft::detail {
 
-// The call's o is [splits, B, Hq, D], and its m and l are [splits, B, Hq], all in f32 (or f64).
+// The call's k and v are those of the new tokens. Its o is [splits, B, Hq, D], and its m and l are
+// [splits, B, Hq], all in f32 (or f64).
 struct DecodeCall : FusedCall {
   CachePages pages;
   const int32_t* positions;  // [B], of the new tokens
-  int splits, run;           // a run's length is a multiple of 16
+  int splits;
 
   // The token's scores: one row.
   FT_HOST_DEVICE BandedMatrix scores(int b) const {
     return BandedMatrix::make(1, positions[b] + 1, band(1, positions[b] + 1));
   }
-  // Starts on a multiple of 16, so perhaps a little before the window.
-  FT_HOST_DEVICE Range keys_of(const BandedMatrix& row, int split) const {
-    const int64_t begin = row.columns_of(0).begin / 16 * 16 + int64_t{split} * run;
-    return {int(math::min<int64_t>(begin, row.columns)), int(math::min<int64_t>(begin + run, row.columns))};
+  // The keys of one of `runs` even runs. They start on a multiple of 16, so perhaps a little before the
+  // window.
+  FT_HOST_DEVICE static Range keys_of(const BandedMatrix& row, int run, int runs) {
+    const int first = row.columns_of(0).begin / 16 * 16;
+    const int length = round_up(ceil_div(row.columns - first, runs), 16);
+    const int begin = math::min(first + run * length, row.columns);
+    return {begin, math::min(begin + length, row.columns)};
   }
 };
 
@@ -36,7 +43,7 @@ struct DecodeRun {
   FT_HOST_DEVICE void operator()(const Row& row) const {
     const int head = int(row.index % call.heads), b = int(row.index / call.heads % call.batch);
     const BandedMatrix scores = call.scores(b);
-    const Range keys = call.keys_of(scores, int(row.index / call.heads / call.batch));
+    const Range keys = call.keys_of(scores, int(row.index / call.heads / call.batch), call.splits);
     const HeadRules<R> rules = call.rules.template of<R>(b, head, scores.columns - 1);
     const T* q = call.q.template at<T>(b, 0, head);
     R* o = static_cast<R*>(call.o.data) + row.index * row.width;
@@ -60,14 +67,18 @@ struct DecodeRun {
   }
 };
 
-// For 16-bit types and head sizes that are multiples of 8.
+// For 16-bit types and head sizes that are multiples of 8. It also stores the new tokens in their pages. A
+// split has several runs, which its block merges. If there is only one split, o has the call's dtype.
 struct TensorCoreDecode {
   const DecodeCall& call;
+
+  FT_HOST_DEVICE static constexpr int runs_of_a_split(int dim) { return dim <= 64 ? 8 : dim <= 128 ? 4 : 2; }
   void cuda() const;
 };
 
-// q is [B, 1, Hq, D], and `lengths` count the new tokens.
-Tensor decode(const Problem& problem, const Tensor& q, const CachePages& pages, const int32_t* positions,
-              const std::vector<int>& lengths);
+// Stores k and v [B, 1, Hkv, D], and attends with q [B, 1, Hq, D]. `lengths` count the new tokens, and decide
+// only how many splits there are.
+Tensor decode(const Problem& problem, const Tensor& q, const Tensor& k, const Tensor& v,
+              const CachePages& pages, const int32_t* positions, const std::vector<int>& lengths);
 
 }  // namespace ft::detail

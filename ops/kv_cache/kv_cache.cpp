@@ -6,6 +6,7 @@
 #include <set>
 #include <span>
 
+#include "flashtape/core/storage.h"
 #include "flashtape/ops/kv_cache/decode.h"
 
 namespace ft {
@@ -14,14 +15,24 @@ using namespace detail;
 
 namespace {
 
-void move_tokens(const CachePages& pages, const Tensor& k, const Tensor& v, const int32_t* positions, int b) {
+// Copies `values` to the device: into the memory that `target` has, if they fit it and nothing else uses it.
+void send(const std::vector<int32_t>& values, const Shape& shape, Device device, Tensor& target) {
+  if (!target.defined() || target.shape() != shape || target.storage().use_count() > 1) {
+    target = Tensor::from(values, shape, device);
+  } else {
+    target.copy_from(Tensor::from(values, shape));
+  }
+}
+
+}  // namespace
+
+void detail::move_tokens(const CachePages& pages, const Tensor& k, const Tensor& v, const int32_t* positions,
+                         int b) {
   dispatch_floating(k.dtype(), [&]<class T>() {
     const MoveTokens<T> formula{pages, strided(k), strided(v), static_cast<int>(k.dim(1)), positions, b};
     run_as<T>(k.device(), Each<MoveTokens<T>>{k.numel(), formula});
   });
 }
-
-}  // namespace
 
 KvCache::KvCache(const KvCacheOptions& options)
     : options_(options), page_size_(options.page_size > 0 ? options.page_size : options.capacity) {
@@ -73,7 +84,6 @@ void KvCache::require_room(const std::vector<int>& sequences, int tokens) const 
 void KvCache::extend(const std::vector<int>& sequences, int tokens) {
   require_room(sequences, tokens);
   std::vector<int32_t> positions;
-  int64_t width = 0;
   lengths_.clear();
   for (const int index : sequences) {
     Sequence& s = sequences_[index];
@@ -84,17 +94,25 @@ void KvCache::extend(const std::vector<int>& sequences, int tokens) {
     }
     for (int t = 0; t < tokens; ++t) positions.push_back(s.length++);
     while (std::ssize(s.pages) * page_size_ < s.length) s.pages.push_back(take_page());
-    width = std::max(width, std::ssize(s.pages));
     lengths_.push_back(s.length);
   }
+  const int64_t width = ceil_div<int64_t>(rounded_length(), page_size_);
   std::vector<int32_t> table;
   for (const int index : sequences) {
     const std::vector<int32_t>& pages = sequences_[index].pages;
     table.insert(table.end(), pages.begin(), pages.end());
     table.resize(table.size() + width - pages.size());
   }
-  block_table_ = Tensor::from(table, {std::ssize(sequences), width}, options_.device);
-  positions_ = Tensor::from(positions, {std::ssize(sequences), tokens}, options_.device);
+  if (table != host_table_ || block_table_.dim(1) != width)
+    send(table, {std::ssize(sequences), width}, options_.device, block_table_);
+  host_table_ = std::move(table);
+  send(positions, {std::ssize(sequences), tokens}, options_.device, positions_);
+  is_replayable_ = true;
+}
+
+int KvCache::rounded_length() const {
+  const auto longest = static_cast<unsigned>(lengths_.empty() ? 0 : std::ranges::max(lengths_));
+  return std::min(options_.capacity, std::max(512, static_cast<int>(std::bit_ceil(longest))));
 }
 
 Tensor KvCache::attend(int layer, const Tensor& q, const Tensor& k, const Tensor& v,
@@ -119,11 +137,13 @@ Tensor KvCache::attend(int layer, const Tensor& q, const Tensor& k, const Tensor
                          options_.kv_heads,
                          page_size_,
                          options_.dim};
-  move_tokens(pages, k, v, positions_.data<int32_t>(), 0);
-  if (std::ranges::max(lengths_) == shape[1]) return attention(q, k, v, options).value();
+  const bool has_past = std::ranges::max(lengths_) > shape[1];
+  if (has_past && shape[1] == 1 && problem.backend != Backend::unfused)
+    return decode(problem, q, k, v, pages, positions_.data<int32_t>(), lengths_);
 
-  if (shape[1] == 1 && problem.backend != Backend::unfused)
-    return decode(problem, q, pages, positions_.data<int32_t>(), lengths_);
+  is_replayable_ = false;
+  move_tokens(pages, k, v, positions_.data<int32_t>(), 0);
+  if (!has_past) return attention(q, k, v, options).value();
 
   // Several tokens after a past: the work is in the products, so the past can be gathered first.
   Tensor o = Tensor::like(q);

@@ -7,6 +7,10 @@
 
 namespace ft {
 
+namespace detail {
+class DecodingStep;
+}
+
 struct KvCacheOptions {
   int layers = 1;
   int sequences = 1;
@@ -47,6 +51,8 @@ class KvCache {
   const KvCacheOptions& options() const { return options_; }
 
  private:
+  friend class detail::DecodingStep;
+
   struct Sequence {
     int length = 0;
     std::vector<int32_t> pages;
@@ -55,6 +61,8 @@ class KvCache {
   const Sequence& at(int sequence) const;
   void require_room(const std::vector<int>& sequences, int tokens) const;
   int32_t take_page();
+  // The step's longest sequence, rounded up to a power of two, so that it rarely changes.
+  int rounded_length() const;
 
   KvCacheOptions options_;
   int page_size_;
@@ -65,7 +73,9 @@ class KvCache {
 
   // Of the step: its sequences' lengths, and i32 [B, pages] that says where each has its pages.
   std::vector<int> lengths_;
-  Tensor block_table_, positions_;
+  std::vector<int32_t> host_table_;
+  Tensor block_table_, positions_;  // These keep their addresses while their shapes stay.
+  bool is_replayable_ = false;      // The step's kernels would also be right for longer sequences.
 };
 
 }  // namespace ft

@@ -42,4 +42,6 @@ struct MoveTokens {
   }
 };
 
+void move_tokens(const CachePages& pages, const Tensor& k, const Tensor& v, const int32_t* positions, int b);
+
 }  // namespace ft::detail

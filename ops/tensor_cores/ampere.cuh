@@ -18,6 +18,12 @@ __device__ inline void await_copies() {
   __syncthreads();
 }
 
+// The same for a warp that has tiles of its own.
+__device__ inline void await_copies_of_warp() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+  __syncwarp();
+}
+
 // Part of a tile as a matrix, or as its transpose, from which a product takes 16 x 16 blocks.
 template <int kStride, bool kTransposed>
 struct View {
@@ -59,7 +65,7 @@ struct alignas(16) Tile {
     return {shared_address(&at[row][column])};
   }
 
-  // The whole block starts to copy `rows` x `columns` elements; the rest becomes zeros.
+  // The kThreads threads along x start to copy `rows` x `columns` elements; the rest becomes zeros.
   template <int kThreads>
   __device__ void load(const T* from, int64_t stride, int rows, int columns) {
     constexpr int kRowsAtOnce = kThreads / kChunks;

@@ -149,15 +149,16 @@ class OnlineSoftmax {
     return __all_sync(~0U, small);
   }
 
-  // Stores m and l of the first `rows` rows, and gives what O must be multiplied by: o_scale / l.
-  __device__ void finish(const FusedCall& call, int64_t statistic, int rows, float o_scale,
+  // Stores the first `rows` rows of `to.m` and `to.l`, and gives what O must be multiplied by: o_scale / l.
+  template <class Statistics>
+  __device__ void finish(Statistics& to, int64_t statistic, int rows, float o_scale,
                          RowFactors& factors) const {
     unrolled<kRows>([&](int r) {
       const float sum = warp_reduce<4>(l_[r], Plus());
       factors[r] = sum == 0 ? 0 : __fdividef(o_scale, sum);
       if (const int row = 8 * r + lane_row(); lane_column() == 0 && row < rows) {
-        static_cast<float*>(call.m)[statistic + row] = m_[r];
-        static_cast<float*>(call.l)[statistic + row] = sum * (1.F / kBoost);
+        static_cast<float*>(to.m)[statistic + row] = m_[r];
+        static_cast<float*>(to.l)[statistic + row] = sum * (1.F / kBoost);
       }
     });
   }
