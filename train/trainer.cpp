@@ -2,8 +2,7 @@
 
 #include <cmath>
 
-#include "flashtape/autograd/observer.h"
-#include "flashtape/train/replay.h"
+#include "flashtape/autograd/replay.h"
 #include "flashtape/train/step_inputs.h"
 #include "flashtape/train/stopwatch.h"
 
@@ -98,9 +97,8 @@ void Trainer::run_step(int step) {
         detail::accumulate_and_update(*model_, optimizer_, inputs_->batches(), inputs_->shares()));
     loss_sum_.add_from(loss_);
   };
-  const bool wants_graph = options_.graph && model_->device() == Device::cuda &&
-                           options_.optimizer.group.size() == 1 && !options_.document_start &&
-                           !Observer::any() && !detail::dry_run();
+  const bool wants_graph = options_.graph && detail::Replay::is_possible(model_->device()) &&
+                           options_.optimizer.group.size() == 1 && !options_.document_start;
   replayed_ = wants_graph && replay_->run(work);
   if (!wants_graph) work();
   if (replayed_) model_->parameters().mark_modified();

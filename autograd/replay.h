@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "flashtape/autograd/observer.h"
 #include "flashtape/core/gpu.h"
 #include "flashtape/core/storage.h"
 
@@ -12,6 +13,9 @@ namespace ft::detail {
 // anything has moved in there to stay, the work is recorded anew.
 class Replay {
  public:
+  // An observer must see each op as it runs, and a dry run has no kernels to record.
+  static bool is_possible(Device device) { return device == Device::cuda && !Observer::any() && !dry_run(); }
+
   // Returns whether it ran as a graph.
   bool run(const std::function<void()>& work) {
     if (!warm_) {
