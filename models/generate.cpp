@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "flashtape/core/philox.h"
+#include "flashtape/models/decoding_step.h"
 #include "flashtape/models/sampling.h"
 
 namespace ft {
@@ -29,74 +30,91 @@ std::optional<KvCache> make_cache(const LanguageModel& model, const std::vector<
   return KvCache(layout);
 }
 
-// A row for each of the chosen texts, which ends just before its last token.
-Tensor all_but_last(const std::vector<Ids>& texts, const std::vector<int>& chosen) {
-  int64_t width = 0;
-  for (const int s : chosen) width = std::max(width, std::ssize(texts[s]) - 1);
-  Tensor rows = Tensor::zeros({std::ssize(chosen), width}, DType::i32);
-  for (int32_t* end = rows.mutable_data<int32_t>(); const int s : chosen)
-    std::copy_backward(texts[s].begin(), texts[s].end() - 1, end += width);
-  return rows;
-}
+// Several texts that grow together. Text s is the cache's sequence s.
+class Generation {
+ public:
+  Generation(const LanguageModel& model, KvCache* cache, std::vector<Ids> prompts,
+             const SamplingOptions& options)
+      : model_(model),
+        cache_(cache),
+        options_(options),
+        texts_(std::move(prompts)),
+        next_(texts_.size()),
+        decoding_(model, options.graph) {}
 
-// The logits after each of the `active` texts. Those that the cache has but for their last token go together.
-std::vector<Tensor> next_logits(const LanguageModel& model, KvCache* cache, const std::vector<Ids>& texts,
-                                const std::vector<int>& active) {
-  std::vector<Tensor> logits(texts.size());
-  std::vector<int> stepping, started;
-  Ids last_tokens;
-  for (const int s : active) {
-    const Ids& text = texts[s];
-    const int64_t size = std::ssize(text), cached = cache != nullptr ? cache->length(s) : 0;
-    const auto row = [&](int64_t begin, int64_t end) {
-      return Tensor::from<int32_t>({text.begin() + begin, text.begin() + end}, {1, end - begin});
-    };
-    const auto twin =
-        std::find_if(started.begin(), started.end(), [&](int other) { return texts[other] == text; });
-    if (cache == nullptr || size > model.context()) {
-      logits[s] = model.logits(row(std::max<int64_t>(0, size - model.context()), size), true).value();
-    } else if (cached > 0 && cached == size - 1) {
-      stepping.push_back(s);
-      last_tokens.push_back(text.back());
-    } else if (twin != started.end()) {
-      cache->fork(*twin, s);
-      logits[s] = logits[*twin];
-    } else {
-      logits[s] = model.next_logits(row(cached, size), *cache, {s}, row(0, cached));
-      started.push_back(s);
+  // The tokens that follow each prompt.
+  std::vector<Ids> run() {
+    const NoGrad no_grad;
+    std::vector<Ids> results(texts_.size());
+    std::vector<int> active(texts_.size());
+    std::iota(active.begin(), active.end(), 0);
+    for (; step_ < options_.tokens && !active.empty(); ++step_) {
+      choose_next_tokens(active);
+      for (const int s : std::exchange(active, {})) {
+        const int32_t id = next_[s];
+        if (id == options_.stop_token || std::ranges::count(options_.stop_tokens, id) > 0) continue;
+        texts_[s].push_back(id);
+        results[s].push_back(id);
+        if (options_.on_token) options_.on_token(s, id);
+        if (!options_.should_stop || !options_.should_stop(s)) active.push_back(s);
+      }
     }
+    return results;
   }
-  if (cache == nullptr || stepping.empty()) return logits;
-  const Tensor inputs = Tensor::from(last_tokens, {std::ssize(stepping), 1});
-  const Tensor rows =
-      model.next_logits(inputs, *cache, stepping, all_but_last(texts, stepping)).to(Device::cpu);
-  for (int row = 0; const int s : stepping) logits[s] = rows.select(0, row++);
-  return logits;
-}
 
-std::vector<Ids> continue_texts(const LanguageModel& model, KvCache* cache, std::vector<Ids> texts,
-                                const SamplingOptions& options) {
-  const int vocab = std::min(model.vocab(), options.vocab.value_or(model.vocab()));
-  const NoGrad no_grad;
-  std::vector<Ids> results(texts.size());
-  std::vector<int> active(texts.size());
-  std::iota(active.begin(), active.end(), 0);
-  const detail::Philox philox(options.seed);
-  for (int step = 0; step < options.tokens && !active.empty(); ++step) {
-    const std::vector<Tensor> logits = next_logits(model, cache, texts, active);
-    for (const int s : std::exchange(active, {})) {
-      const double uniform = static_cast<double>(philox.bits64(int64_t{s} << 32 | step) >> 11) * 0x1p-53;
-      const int32_t id =
-          detail::draw_token(logits[s].slice(-1, 0, vocab).to_vector<double>(), texts[s], options, uniform);
-      if (id == options.stop_token || std::ranges::count(options.stop_tokens, id) > 0) continue;
-      texts[s].push_back(id);
-      results[s].push_back(id);
-      if (options.on_token) options.on_token(s, id);
-      if (!options.should_stop || !options.should_stop(s)) active.push_back(s);
+ private:
+  void choose_next_tokens(const std::vector<int>& active) {
+    std::map<Ids, std::vector<int>> starting;  // by their prompts
+    std::vector<int> stepping;
+    for (const int s : active) {
+      const int64_t size = std::ssize(texts_[s]);
+      if (cache_ == nullptr || size > model_.context()) {
+        const Tensor window = row_of(texts_[s], std::max<int64_t>(0, size - model_.context()), size);
+        draw(model_.logits(window, /*last_only=*/true).value().select(1, 0), {s});
+      } else if (size > 1 && cache_->length(s) == size - 1) {
+        stepping.push_back(s);
+      } else {
+        starting[texts_[s]].push_back(s);
+      }
     }
+    for (const auto& [prompt, sequences] : starting) draw(read_prompt(prompt, sequences), sequences);
+    if (!stepping.empty()) draw(decoding_.run(*cache_, texts_, stepping), stepping);
   }
-  return results;
-}
+
+  // Reads what the cache lacks of a prompt, once for all of the sequences that have it.
+  Tensor read_prompt(const Ids& prompt, const std::vector<int>& sequences) {
+    const int first = sequences.front(), cached = cache_->length(first);
+    const Tensor logits = model_.next_logits(row_of(prompt, cached, std::ssize(prompt)), *cache_, {first},
+                                             row_of(prompt, 0, cached));
+    for (const int twin : std::span(sequences).subspan(1)) cache_->fork(first, twin);
+    return logits.broadcast_to(logits.shape().with(0, std::ssize(sequences)));
+  }
+
+  // A token's random number depends only on the seed, its text's number and the step.
+  void draw(const Tensor& logits, const std::vector<int>& sequences) {
+    const detail::Philox philox(options_.seed);
+    std::vector<detail::Draw> draws;
+    draws.reserve(sequences.size());
+    for (const int s : sequences)
+      draws.push_back(
+          {texts_[s], static_cast<double>(philox.bits64(int64_t{s} << 32 | step_) >> 11) * 0x1p-53});
+    const int vocab = std::min(model_.vocab(), options_.vocab.value_or(model_.vocab()));
+    const Ids ids = detail::draw_tokens(logits.slice(1, 0, vocab), draws, options_);
+    for (size_t row = 0; row < ids.size(); ++row) next_[sequences[row]] = ids[row];
+  }
+
+  static Tensor row_of(const Ids& text, int64_t begin, int64_t end) {
+    return Tensor::from<int32_t>({text.begin() + begin, text.begin() + end}, {1, end - begin});
+  }
+
+  const LanguageModel& model_;
+  KvCache* cache_;  // or null
+  const SamplingOptions& options_;
+  std::vector<Ids> texts_;
+  Ids next_;  // the token that the step has drawn for each text
+  int step_ = 0;
+  detail::DecodingStep decoding_;
+};
 
 }  // namespace
 
@@ -105,14 +123,16 @@ std::vector<Ids> generate_batch(const LanguageModel& model, const std::vector<Id
   check(prompts, options);
   if (prompts.empty()) return {};
   std::optional<KvCache> cache = make_cache(model, prompts, options.tokens);
-  return continue_texts(model, cache ? &*cache : nullptr, prompts, options);
+  return Generation(model, cache ? &*cache : nullptr, prompts, options).run();
 }
 
 Ids generate(const LanguageModel& model, const Ids& prompt, const SamplingOptions& options, KvCache& cache) {
   check({prompt}, options);
   require(cache.length(0) < std::ssize(prompt), "generate: the cache has ", cache.length(0),
           " tokens, but may have only a part of the prompt's ", prompt.size());
-  return continue_texts(model, &cache, {prompt}, options).front();
+  require(cache.options().capacity <= model.context(), "generate: the cache has room for ",
+          cache.options().capacity, " tokens, but the model's context is ", model.context());
+  return Generation(model, &cache, {prompt}, options).run().front();
 }
 
 Ids generate(const LanguageModel& model, const Ids& prompt, const SamplingOptions& options) {

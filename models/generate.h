@@ -22,6 +22,8 @@ struct SamplingOptions {
   double repetition_penalty = 1;
   std::vector<int32_t> stop_tokens{};               // more tokens like stop_token
   std::function<bool(int sequence)> should_stop{};  // asked after each on_token
+  // On the GPU, replays the step as a CUDA graph, so the model must read no value on the host.
+  bool graph = true;
 };
 
 // The tokens that follow `prompt`. A KV cache makes each cost one token's work until the context is full;

@@ -1,9 +1,10 @@
-// The steps come in transformers' order: the repetition penalty, the temperature, top-k, top-p and min-p.
 #include "flashtape/models/sampling.h"
 
 #include <cmath>
 #include <numeric>
 #include <set>
+
+#include "flashtape/core/kernel.h"
 
 namespace ft::detail {
 namespace {
@@ -23,7 +24,7 @@ double total_weight(const std::vector<Candidate>& candidates) {
                          [](double sum, const Candidate& candidate) { return sum + candidate.weight; });
 }
 
-void penalise_repeats(std::vector<double>& logits, const std::vector<int32_t>& text, double penalty) {
+void penalise_repeats(std::vector<double>& logits, std::span<const int32_t> text, double penalty) {
   for (const int32_t id : std::set(text.begin(), text.end())) {
     if (id < std::ssize(logits)) logits[id] = logits[id] < 0 ? logits[id] * penalty : logits[id] / penalty;
   }
@@ -46,6 +47,31 @@ void keep_top_p(std::vector<Candidate>& candidates, double p) {
   candidates.resize(kept);
 }
 
+// Returns -1 if a logit is not finite.
+int32_t draw_on_cpu(std::vector<double> logits, const Draw& draw, const SamplingOptions& options) {
+  if (!std::ranges::all_of(logits, [](double logit) { return std::isfinite(logit); })) return -1;
+  if (options.repetition_penalty != 1) penalise_repeats(logits, draw.text, options.repetition_penalty);
+  const auto best = std::ranges::max_element(logits);
+  if (options.temperature == 0) return static_cast<int32_t>(best - logits.begin());
+
+  std::vector<Candidate> candidates;
+  candidates.reserve(logits.size());
+  for (int32_t id = 0; id < std::ssize(logits); ++id) candidates.push_back({id, logits[id]});
+  if (options.top_k > 0) keep_top_k(candidates, options.top_k);
+  for (Candidate& candidate : candidates)
+    candidate.weight = std::exp((candidate.logit - *best) / options.temperature);
+  if (options.top_p < 1) keep_top_p(candidates, options.top_p);
+  std::erase_if(candidates, [&](const Candidate& candidate) { return candidate.weight < options.min_p; });
+
+  const double chosen = draw.uniform * total_weight(candidates);
+  double sum = 0;
+  for (const Candidate& candidate : candidates) {
+    sum += candidate.weight;
+    if (sum > chosen) return candidate.id;
+  }
+  return candidates.back().id;
+}
+
 }  // namespace
 
 void check_sampling(const SamplingOptions& options) {
@@ -59,30 +85,25 @@ void check_sampling(const SamplingOptions& options) {
   require(options.vocab.value_or(1) >= 1, "generate: the vocabulary must be positive");
 }
 
-int32_t draw_token(std::vector<double> logits, const std::vector<int32_t>& text,
-                   const SamplingOptions& options, double uniform) {
-  require(std::ranges::all_of(logits, [](double logit) { return std::isfinite(logit); }),
-          "generate: the model's logits are not finite");
-  if (options.repetition_penalty != 1) penalise_repeats(logits, text, options.repetition_penalty);
-  const auto best = std::ranges::max_element(logits);
-  if (options.temperature == 0) return static_cast<int32_t>(best - logits.begin());
-
-  std::vector<Candidate> candidates;
-  candidates.reserve(logits.size());
-  for (int32_t id = 0; id < std::ssize(logits); ++id) candidates.push_back({id, logits[id]});
-  if (options.top_k > 0) keep_top_k(candidates, options.top_k);
-  for (Candidate& candidate : candidates)
-    candidate.weight = std::exp((candidate.logit - *best) / options.temperature);
-  if (options.top_p < 1) keep_top_p(candidates, options.top_p);
-  std::erase_if(candidates, [&](const Candidate& candidate) { return candidate.weight < options.min_p; });
-
-  const double chosen = uniform * total_weight(candidates);
-  double sum = 0;
-  for (const Candidate& candidate : candidates) {
-    sum += candidate.weight;
-    if (sum > chosen) return candidate.id;
+std::vector<int32_t> draw_tokens(const Tensor& logits, std::span<const Draw> draws,
+                                 const SamplingOptions& options) {
+  const Tensor ids = Tensor::empty({logits.dim(0)}, DType::i32, logits.device());
+  if (logits.device() == Device::cpu) {
+    for (int64_t row = 0; row < logits.dim(0); ++row)
+      ids.mutable_data<int32_t>()[row] =
+          draw_on_cpu(logits.select(0, row).to_vector<double>(), draws[row], options);
+  } else {
+    constexpr int64_t kMostLogitsAtOnce = 1 << 23;  // Sorting takes about 40 bytes for each.
+    const int64_t rows = ceil_div(kMostLogitsAtOnce, logits.dim(1));
+    for (int64_t begin = 0; begin < logits.dim(0); begin += rows) {
+      const int64_t end = std::min(begin + rows, logits.dim(0));
+      run(Device::cuda, DrawOnGpu{logits.slice(0, begin, end).to(DType::f32).contiguous(),
+                                  draws.subspan(begin, end - begin), options, ids.slice(0, begin, end)});
+    }
   }
-  return candidates.back().id;
+  std::vector<int32_t> result = ids.to_vector<int32_t>();
+  require(std::ranges::count(result, -1) == 0, "generate: the model's logits are not finite");
+  return result;
 }
 
 }  // namespace ft::detail

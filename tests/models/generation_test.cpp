@@ -1,4 +1,6 @@
 // Drawing tokens, stopping, and conversations that keep their KV cache.
+#include <set>
+
 #include "flashtape/models/sampling.h"
 #include "support.h"
 
@@ -7,14 +9,29 @@ using namespace test;
 namespace {
 
 // The ids that can come, over evenly spread random numbers, with how often each does.
-std::map<int32_t, int> draws(const std::vector<double>& probabilities, const SamplingOptions& options,
-                             const std::vector<int32_t>& text = {}) {
-  std::vector<double> logits(probabilities.size());
-  std::ranges::transform(probabilities, logits.begin(), [](double p) { return std::log(p); });
+std::map<int32_t, int> count_draws(Device device, const std::vector<float>& probabilities,
+                                   const SamplingOptions& options, const std::vector<int32_t>& text) {
+  const Tensor logits = log(Tensor::from(probabilities)).value().to(device);
+  std::vector<detail::Draw> draws(100);
+  for (int i = 0; i < 100; ++i) draws[i] = {text, (i + 0.5) / 100};
   std::map<int32_t, int> counts;
-  for (int i = 0; i < 100; ++i) ++counts[detail::draw_token(logits, text, options, (i + 0.5) / 100)];
+  for (const int32_t id : detail::draw_tokens(logits.broadcast_to({100, logits.dim(0)}), draws, options))
+    ++counts[id];
   return counts;
 }
+
+// Counts the forward passes that the host runs, which a replayed step is not.
+struct CountedModel : LanguageModel {
+  explicit CountedModel(const LanguageModel& inner)
+      : LanguageModel(inner.vocab(), inner.context(), inner.parameters()), inner(inner) {}
+
+  Var hidden(const Tensor& ids, const Pass& pass) const override { return ++passes, inner.hidden(ids, pass); }
+  Var logits_of(const Var& x) const override { return inner.logits_of(x); }
+  std::optional<KvCacheOptions> cache_layout() const override { return inner.cache_layout(); }
+
+  const LanguageModel& inner;
+  mutable int passes = 0;
+};
 
 // Bytes, and then ChatML's two markers.
 Tokenizer chatml_tokenizer() {
@@ -45,21 +62,90 @@ std::shared_ptr<Gpt> babbler(Device device, int context) {
 
 }  // namespace
 
-TEST_CASE("top-k, top-p, min-p and the repetition penalty keep what they should") {
+DEVICE_TEST("top-k, top-p, min-p and the repetition penalty keep what they should") {
   using Counts = std::map<int32_t, int>;
-  const std::vector<double> p{0.1, 0.4, 0.2, 0.3};
+  const auto draws = [&](const std::vector<float>& probabilities, const SamplingOptions& options,
+                         const std::vector<int32_t>& text = {}) {
+    return count_draws(device, probabilities, options, text);
+  };
+  const std::vector<float> p{0.1F, 0.4F, 0.2F, 0.3F};
   CHECK(draws(p, {.temperature = 1}) == Counts{{0, 10}, {1, 40}, {2, 20}, {3, 30}});
   CHECK(draws(p, {.temperature = 1, .top_k = 2}) == Counts{{1, 57}, {3, 43}});
   CHECK(draws(p, {.temperature = 1, .top_p = 0.75}) == Counts{{1, 44}, {2, 22}, {3, 34}});
   CHECK(draws(p, {.temperature = 1, .top_p = 1e-9}) == Counts{{1, 100}});
   CHECK(draws(p, {.temperature = 1, .min_p = 0.6}) == Counts{{1, 57}, {3, 43}});
   CHECK(draws({1, 1, 1}, {.temperature = 1, .top_p = 1e-20}) == Counts{{0, 100}});
+  CHECK(draws({1, 1, 1, 1}, {.temperature = 1, .top_p = 0.5}) == Counts{{0, 50}, {1, 50}});
+  CHECK(draws({1, 2, 2}, {.temperature = 1e-300}) == Counts{{1, 50}, {2, 50}});
+  CHECK(draws({1}, {.temperature = 1, .top_k = 5}) == Counts{{0, 100}});
+  CHECK_ERROR(draws({1, 0}, {.temperature = 0}), "the model's logits are not finite");
+  CHECK_ERROR(draws({-1, 1}, {.top_k = 1}), "the model's logits are not finite");
   // A negative logit is multiplied, and a positive one divided, once however often the token has come.
   CHECK(draws(p, {.temperature = 0, .repetition_penalty = 1.5}, {1}) == Counts{{3, 100}});
   CHECK(draws(p, {.temperature = 0, .repetition_penalty = 1.25}, {1, 1}) == Counts{{1, 100}});
   CHECK(draws({3, 4}, {.temperature = 0, .repetition_penalty = 1.5}, {1}) == Counts{{0, 100}});
   CHECK_ERROR(detail::check_sampling({.min_p = 2}), "min-p");
   CHECK_ERROR(detail::check_sampling({.repetition_penalty = 0}), "repetition penalty");
+}
+
+GPU_TEST("the GPU draws the CPU's token, for a random number that differs by no more than rounding") {
+  Dice dice(3);
+  random::seed(3);
+  for (int trial = 0; trial < 40; ++trial) {
+    CAPTURE(trial);
+    // The last trial has more logits than the GPU takes at once. In bf16, many logits are equal.
+    const int vocab = trial == 39 ? 262144 : dice.pick({2, 33, 1025, 50257}),
+              rows = trial == 39 ? 34 : dice.between(1, 5);
+    const Tensor logits = random::normal({rows, vocab}, 4, dice.pick({DType::f32, DType::bf16}));
+    const SamplingOptions options{.temperature = dice.pick({0.0, 0.7, 1.0, 1.5}),
+                                  .top_k = dice.pick({0, 0, 1, 50, 3000}),
+                                  .top_p = dice.pick({1.0, 1.0, 0.5, 0.9}),
+                                  .min_p = dice.pick({0.0, 0.0, 0.05}),
+                                  .repetition_penalty = dice.pick({1.0, 0.5, 2.0})};
+    std::vector<std::vector<int32_t>> texts(rows);
+    std::vector<detail::Draw> draws;
+    for (std::vector<int32_t>& text : texts) {
+      text = random::integers({dice.between(1, 2 * vocab)}, vocab + 5).to_vector<int32_t>();
+      draws.push_back({text, dice.between(1, 9999) * 1e-4});
+    }
+    const std::vector<int32_t> found = detail::draw_tokens(logits.to(Device::cuda), draws, options);
+    for (int row = 0; row < rows; ++row) {
+      const auto on_cpu = [&](double change) {
+        const detail::Draw draw{draws[row].text, draws[row].uniform + change};
+        return detail::draw_tokens(logits.slice(0, row, row + 1), {&draw, 1}, options)[0] == found[row];
+      };
+      CHECK((on_cpu(0) || on_cpu(-1e-6) || on_cpu(1e-6)));
+    }
+  }
+}
+
+// The first text passes 512 tokens and then the context, and the second stops early.
+GPU_TEST("generation is replayed as a graph, which gives the tokens that launches give") {
+  for (const char* kind : {"modern", "speedrun", "unfused"}) {
+    CAPTURE(kind);
+    random::seed(4);
+    const Preset preset(kind == std::string("speedrun") ? "speedrun" : "modern", 2);
+    GptConfig config = preset.config();
+    config.vocab = 300, config.context = 560, config.kv_heads = 1, config.windows = {40, 0};
+    if (kind == std::string("unfused")) config.attention = Backend::unfused;
+    const std::shared_ptr<LanguageModel> model = preset.make_model(config, Device::cuda, DType::bf16);
+    for (const Parameters::Entry& entry : model->parameters().entries())
+      entry.var.value().copy_from(random::normal(entry.var.shape(), 0.3, DType::bf16, Device::cuda));
+
+    const CountedModel counted(*model);
+    const auto run = [&](bool graph) {
+      int second_length = 0;
+      SamplingOptions options{.tokens = 100, .temperature = 1, .top_k = 20, .graph = graph};
+      options.should_stop = [&](int sequence) { return sequence == 1 && ++second_length == 20; };
+      counted.passes = 0;
+      return generate_batch(counted, {std::vector<int32_t>(465, 7), {1, 2}, {1, 2}}, options);
+    };
+    const auto launched = run(false);
+    const int all_passes = counted.passes;
+    CHECK(run(true) == launched);
+    CHECK(std::set(launched[2].begin(), launched[2].end()).size() > 10);
+    CHECK((config.attention == Backend::unfused ? counted.passes == all_passes : counted.passes < 20));
+  }
 }
 
 TEST_CASE("a stream ends before its first stop string, however the text comes in") {

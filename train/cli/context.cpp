@@ -66,6 +66,7 @@ SamplingOptions Context::sampling_over(SamplingOptions options) const {
   options.min_p = args.min_p.value_or(options.min_p);
   options.repetition_penalty = args.repetition_penalty.value_or(options.repetition_penalty);
   options.seed = seed;
+  options.graph = settings.graph.value_or(options.graph);
   note_no_effect(options.temperature == 0 && args.top_k > 1, "--top-k", "at --temperature 0");
   note_no_effect(options.temperature == 0 && args.top_p.value_or(1) < 1, "--top-p", "at --temperature 0");
   note_no_effect(options.temperature == 0 && args.min_p > 0, "--min-p", "at --temperature 0");

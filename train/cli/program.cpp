@@ -223,7 +223,7 @@ class Parser {
   }
 
   void add_sample() {
-    CLI::App& app = add(app_, "sample", "Generate text from a model", sample, "tokenizer attention");
+    CLI::App& app = add(app_, "sample", "Generate text from a model", sample, "tokenizer attention graph");
     add_model_folder(app);
     app.add_option("--prompt", args_.prompts, "The text to continue; repeat the flag for several")
         ->allow_extra_args(false);
@@ -239,8 +239,8 @@ class Parser {
   }
 
   void add_chat() {
-    CLI::App& app =
-        add(app_, "chat", "Talk with a model that was trained to chat", chat, "tokenizer attention context");
+    CLI::App& app = add(app_, "chat", "Talk with a model that was trained to chat", chat,
+                        "tokenizer attention context graph");
     add_model_folder(app);
     app.get_option("--context")
         ->description("The most tokens to remember; default: the model's, up to 8,192");
@@ -382,11 +382,12 @@ class Parser {
   }
 
   void add_generation_benchmark(CLI::App& bench) {
-    CLI::App& app = add(bench, "generate", "Greedy tokens after a prompt of 32", bench_generate,
-                        "tokenizer attention batch");
+    CLI::App& app = add(bench, "generate", "Tokens a second, after a prompt of 32", bench_generate,
+                        "tokenizer attention batch graph");
     add_model_folder(app);
     app.get_option("--batch")->description("Texts at a time; default: 1");
-    app.add_option("--tokens", args_.tokens, "For each text; default: 128")->check(at_least(2));
+    add_sampling_flags(app, "128", "0");
+    app.get_option("--tokens")->description("For each text; default: 128")->check(at_least(2));
     app.add_option("--repeats", args_.repeats, "Default: 7")->check(at_least(1));
   }
 

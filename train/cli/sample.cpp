@@ -79,11 +79,12 @@ int sample(const Context& context) {
   return 0;
 }
 
-// Greedy tokens after a prompt of random ones, whose reading counts in the time.
+// The prompts are random tokens, and reading them counts in the time.
 int bench_generate(const Context& context) {
   constexpr int kPromptTokens = 32;
   const SavedLanguageModel saved = load_to_use(context, context.device, context.dtype);
-  const int batch = context.settings.batch.value_or(1), tokens = context.args.tokens.value_or(128);
+  SamplingOptions options = context.sampling_over({.tokens = 128, .temperature = 0});
+  const int batch = context.settings.batch.value_or(1), tokens = options.tokens;
   if (kPromptTokens + tokens > saved.model->context())
     print_note("The texts outgrow the model's context, and each token after that costs a whole window");
   std::vector<std::vector<int32_t>> prompts(batch);
@@ -95,8 +96,8 @@ int bench_generate(const Context& context) {
     show_progress("timing generation");
     const detail::Stopwatch watch;
     std::optional<double> first_token;
-    const auto on_token = [&](int, int32_t) { first_token = first_token.value_or(watch.seconds()); };
-    generate_batch(*saved.model, prompts, {.tokens = tokens, .temperature = 0, .on_token = on_token});
+    options.on_token = [&](int, int32_t) { first_token = first_token.value_or(watch.seconds()); };
+    generate_batch(*saved.model, prompts, options);
     if (repeat == 0) continue;  // which warms up
     seconds.push_back(watch.seconds());
     step_seconds.push_back((seconds.back() - first_token.value_or(0)) / (tokens - 1));
