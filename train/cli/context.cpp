@@ -70,6 +70,7 @@ SamplingOptions Context::sampling_over(SamplingOptions options) const {
   note_no_effect(options.temperature == 0 && args.top_k > 1, "--top-k", "at --temperature 0");
   note_no_effect(options.temperature == 0 && args.top_p.value_or(1) < 1, "--top-p", "at --temperature 0");
   note_no_effect(options.temperature == 0 && args.min_p > 0, "--min-p", "at --temperature 0");
+  note_no_effect(settings.graph && device == Device::cpu, "--graph or --no-graph", "on the CPU");
   return options;
 }
 
