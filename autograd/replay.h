@@ -13,8 +13,11 @@ namespace ft::detail {
 // anything has moved in there to stay, the work is recorded anew.
 class Replay {
  public:
-  // An observer must see each op as it runs, and a dry run has no kernels to record.
-  static bool is_possible(Device device) { return device == Device::cuda && !Observer::any() && !dry_run(); }
+  // An observer must see each op as it runs, a dry run has no kernels to record, and an isolated temporary is
+  // unmapped before the graph would use it.
+  static bool is_possible(Device device) {
+    return device == Device::cuda && !Observer::any() && !dry_run() && !isolates_blocks();
+  }
 
   // Returns whether it ran as a graph.
   bool run(const std::function<void()>& work) {

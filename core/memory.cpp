@@ -177,6 +177,8 @@ bool detail::disturbed_since(Device device, uint64_t mark) {
          std::ranges::any_of(ledger->blocks, [mark](const Storage* block) { return block->serial > mark; });
 }
 
+bool detail::isolates_blocks() { return debug.isolate; }
+
 namespace memory {
 
 struct DryRun::Outer {

@@ -18,6 +18,9 @@ const std::string*& current_scope();
 uint64_t ledger_mark(Device device);
 bool disturbed_since(Device device, uint64_t mark);
 
+// Whether DebugOptions::isolate is on, under which a freed block's addresses go back to the system.
+bool isolates_blocks();
+
 // Has the innermost dry run call `undo` when it ends. Later calls are undone first.
 void undo_after_dry_run(std::function<void()> undo);
 

@@ -121,13 +121,14 @@ GPU_TEST("the GPU draws the CPU's token, for a random number that differs by no 
 
 // The first text passes 512 tokens and then the context, and the second stops early.
 GPU_TEST("generation is replayed as a graph, which gives the tokens that launches give") {
-  for (const char* kind : {"modern", "speedrun", "unfused"}) {
+  for (const std::string kind : {"modern", "speedrun", "unfused", "isolated"}) {
     CAPTURE(kind);
+    memory::set_debug({.poison = true, .isolate = kind == "isolated"});
     random::seed(4);
-    const Preset preset(kind == std::string("speedrun") ? "speedrun" : "modern", 2);
+    const Preset preset(kind == "speedrun" ? "speedrun" : "modern", 2);
     GptConfig config = preset.config();
     config.vocab = 300, config.context = 560, config.kv_heads = 1, config.windows = {40, 0};
-    if (kind == std::string("unfused")) config.attention = Backend::unfused;
+    if (kind == "unfused") config.attention = Backend::unfused;
     const std::shared_ptr<LanguageModel> model = preset.make_model(config, Device::cuda, DType::bf16);
     for (const Parameters::Entry& entry : model->parameters().entries())
       entry.var.value().copy_from(random::normal(entry.var.shape(), 0.3, DType::bf16, Device::cuda));
@@ -144,8 +145,10 @@ GPU_TEST("generation is replayed as a graph, which gives the tokens that launche
     const int all_passes = counted.passes;
     CHECK(run(true) == launched);
     CHECK(std::set(launched[2].begin(), launched[2].end()).size() > 10);
-    CHECK((config.attention == Backend::unfused ? counted.passes == all_passes : counted.passes < 20));
+    const bool is_replayed = kind != "unfused" && kind != "isolated";
+    CHECK((is_replayed ? counted.passes < 20 : counted.passes == all_passes));
   }
+  memory::set_debug(debug_options());
 }
 
 TEST_CASE("a stream ends before its first stop string, however the text comes in") {

@@ -113,7 +113,7 @@ DEVICE_TEST(
     CHECK(trainer.report().train_loss ==
           doctest::Approx(train_step(twin, optimizer, source.draw({2, 0, step})).item()).epsilon(1e-4));
   }
-  CHECK(trainer.replayed() == (device == Device::cuda));
+  CHECK(trainer.replayed() == (device == Device::cuda && !debug_options().isolate));
 }
 
 GPU_TEST("a loss that reads on the host is refused under the graph, with the way out") {
@@ -123,9 +123,11 @@ GPU_TEST("a loss that reads on the host is refused under the graph, with the way
       return Regression::loss(batch, pass) + mean(batch["y"]).item();
     }
   };
+  memory::set_debug({.poison = true});
   const Task task = regression_task();
   CHECK_ERROR(train(Peeking(Device::cuda), task.training, task.held_out, {.steps = 3}), "turn the graph off");
   CHECK(train(Peeking(Device::cuda), task.training, task.held_out, {.steps = 3, .graph = false}).step == 3);
+  memory::set_debug(debug_options());
 }
 
 TEST_CASE("library: a trainer's step that runs out of memory in a later batch can be tried again") {
