@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-ENTRIES = ["--preset speedrun --minutes 0.5", "--preset modern --minutes 0.66"]
+ENTRIES = ["--preset speedrun --minutes 0.48", "--preset modern --minutes 0.66"]
 VOCAB, SCORED_CONTEXT = 16384, 1024
 
 
