@@ -38,7 +38,8 @@ void dispatch_flash3(const Problem& p, F f) {
 }
 
 // The tiles of queries that a tile of keys meets, in every head that reads it. They go from last to first,
-// so that under a causal mask the blocks of one head move in step. With kMasked, hidden ones are left out.
+// and through all of those heads at each, so that under a causal mask the blocks of a sequence move in step,
+// and none waits for another's turn at dQ. With kMasked, hidden ones are left out.
 template <int kQueries, bool kMasked>
 class QueryTiles {
  public:
@@ -47,18 +48,17 @@ class QueryTiles {
       : mask_(mask), cells_(mask.of(s.index, 0, key).cells) {
     const Range queries = s.scores.transposed().columns_of(key, keys);
     lowest_ = queries.begin / kQueries * kQueries;
-    query = highest_ = (queries.end - 1) / kQueries * kQueries;
-    head = kv_head * p.group();
-    end_head_ = queries.size() > 0 ? head + p.group() : head;
+    query = queries.size() > 0 ? (queries.end - 1) / kQueries * kQueries : lowest_ - kQueries;
+    head = first_head_ = kv_head * p.group();
+    end_head_ = head + p.group();
     if (hidden()) advance();
   }
 
-  __device__ bool done() const { return head == end_head_; }
+  __device__ bool done() const { return query < lowest_; }
   __device__ bool mixed() const { return kMasked && line().mixed(query); }
   __device__ void advance() {
     do {
-      query -= kQueries;
-      if (query < lowest_) query = highest_, ++head;
+      if (++head == end_head_) head = first_head_, query -= kQueries;
     } while (hidden());
   }
 
@@ -70,7 +70,7 @@ class QueryTiles {
 
   const MaskTiles& mask_;
   const uint8_t* cells_;
-  int lowest_, highest_, end_head_;
+  int lowest_, first_head_, end_head_;
 };
 
 // Backward's blocks each own some keys, so they all add to dQ. They do so in f32, here, and in the order of
