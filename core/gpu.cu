@@ -191,11 +191,15 @@ IndexFault* index_fault() {
   return fault;
 }
 
-// A graph would replay an upload from memory that has since been freed, and cannot wait for a download.
-static void require_no_capture() {
+bool is_capturing() {
   cudaStreamCaptureStatus status{};
   check(cudaStreamIsCapturing(stream(), &status), "asking about a graph");
-  require(status == cudaStreamCaptureStatusNone,
+  return status != cudaStreamCaptureStatusNone;
+}
+
+// A graph would replay an upload from memory that has since been freed, and cannot wait for a download.
+static void require_no_capture() {
+  require(!is_capturing(),
           "a step that is replayed as a CUDA graph cannot copy between the host and the GPU, as item(), "
           "to_vector() "
           "and Tensor::from do; put that data in the batch, or turn the graph off (--no-graph)");

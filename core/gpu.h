@@ -53,5 +53,6 @@ double milliseconds_between(const std::shared_ptr<void>& first, const std::share
 // Records the kernels that `work` launches as a CUDA graph; the result replays them. The graph keeps the
 // addresses that `work` used, so nothing that is allocated later may live through a replay.
 std::function<void()> capture(const std::function<void()>& work);
+bool is_capturing();
 
 }  // namespace ft::detail::gpu

@@ -26,6 +26,7 @@ std::shared_ptr<void> allocate_pinned(size_t) { refuse(); }
 std::unique_ptr<Pages> make_pages() { refuse(); }
 std::shared_ptr<void> mark_time() { refuse(); }
 double milliseconds_between(const std::shared_ptr<void>&, const std::shared_ptr<void>&) { refuse(); }
+bool is_capturing() { refuse(); }
 std::function<void()> capture(const std::function<void()>&) { refuse(); }
 
 }  // namespace ft::detail::gpu

@@ -67,10 +67,7 @@ struct Call {
 // tried out.
 bool can_be_timed(const Gemm& g, const Call& call) {
   const double flops = 2.0 * g.m * g.n * g.k * call.count;
-  cudaStreamCaptureStatus capturing{};
-  gpu::check(cudaStreamIsCapturing(gpu::stream(), &capturing), "asking about a graph");
-  return !deterministic() && !g.accumulate && 1e9 <= flops && flops <= 1e12 &&
-         capturing == cudaStreamCaptureStatusNone;
+  return !deterministic() && !g.accumulate && 1e9 <= flops && flops <= 1e12 && !gpu::is_capturing();
 }
 
 // The milliseconds of run(way) for each of `ways`, which take turns.
@@ -119,6 +116,7 @@ struct Plan {
         handle(), product, b, a, c, c, wishes, int(candidates.size()), candidates.data(), &found);
     FT_LT(MatmulPreferenceDestroy, wishes);
     if (status != CUBLAS_STATUS_SUCCESS) found = 0;
+    if (g.residual != nullptr) leave_out_large_clusters();
     if (g.gelu != nullptr) return;  // which has another way
     check(status, "MatmulAlgoGetHeuristic");
     require(found >= 1, "cuBLASLt has no algorithm for a ", g.m, " x ", g.k, " x ", g.n, " product in ",
@@ -131,6 +129,21 @@ struct Plan {
     FT_LT(Matmul, handle(), product, &alpha, call.data[2], b, call.data[1], a, &beta,
           g.residual != nullptr ? call.residual : result, c, result, c, &candidates[candidate].algo,
           g.workspace.mutable_raw(), g.workspace.bytes(), gpu::stream());
+  }
+
+  // In cuBLASLt 13.1 on Hopper, kernels that read a residual and run in clusters of 2 x 2 or 2 x 4 blocks now
+  // and then give wrong tiles, if another process shares the GPU. Those with pairs of blocks do not.
+  void leave_out_large_clusters() {
+    const auto has_small_cluster = [](const cublasLtMatmulHeuristicResult_t& candidate) {
+      uint16_t shape = CUBLASLT_CLUSTER_SHAPE_AUTO;
+      size_t written = 0;
+      FT_LT(MatmulAlgoConfigGetAttribute, &candidate.algo, CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID, &shape,
+            sizeof(shape), &written);
+      return shape == CUBLASLT_CLUSTER_SHAPE_AUTO || shape == CUBLASLT_CLUSTER_SHAPE_1x1x1 ||
+             shape == CUBLASLT_CLUSTER_SHAPE_2x1x1 || shape == CUBLASLT_CLUSTER_SHAPE_1x2x1;
+    };
+    const auto end = std::stable_partition(candidates.begin(), candidates.begin() + found, has_small_cluster);
+    if (end != candidates.begin()) found = int(end - candidates.begin());
   }
 
   // Puts the fastest candidate first. Without timing, the heuristic's own order stays.
