@@ -2,6 +2,7 @@
 
 #include "flashtape/ops/arithmetic/arithmetic.h"
 #include "flashtape/ops/arithmetic/formulas.h"
+#include "flashtape/ops/index/index.h"
 #include "flashtape/ops/loss/formulas.h"
 #include "flashtape/ops/matmul/gemm.h"
 #include "flashtape/ops/reduce/reduce.h"
@@ -82,6 +83,18 @@ int64_t rows_of_a_chunk(int64_t rows, int64_t row_bytes, Device device) {
   return round_up(ceil_div(rows, ceil_div(rows, most)), 128);
 }
 
+// The rows whose targets count, if leaving out the others is worth a copy, as in fine-tuning on replies. Only
+// the CPU does so: on the GPU, their number would change the sizes of a CUDA graph's kernels.
+Tensor few_counted_rows(const Tensor& targets) {
+  if (targets.device() != Device::cpu || dry_run()) return {};
+  std::vector<int32_t> rows;
+  for (int32_t row = 0; const int32_t target : targets.to_vector<int32_t>()) {
+    if (target >= 0) rows.push_back(row);
+    ++row;
+  }
+  return 8 * std::ssize(rows) < 7 * targets.numel() ? Tensor::from(rows) : Tensor();
+}
+
 }  // namespace
 
 Var cross_entropy(const Var& logits, const Tensor& targets, std::optional<int64_t> classes) {
@@ -122,6 +135,12 @@ Var linear_cross_entropy(const Var& x, const Var& weight, const Tensor& targets,
           ": expected x [..., in] and weight [C, in], got ", x.shape(), " and ", weight.shape());
   const RowLosses losses(kOp, x.shape().with(-1, weight.dim(0)), x.value(), targets, classes);
   const int64_t rows = targets.numel();
+  if (const Tensor counted = few_counted_rows(losses.ids); counted.defined()) {
+    std::vector<int32_t> ids = losses.ids.to_vector<int32_t>();
+    std::erase_if(ids, [](int32_t id) { return id < 0; });
+    return linear_cross_entropy(index_select(reshape(x, {rows, x.dim(-1)}), 0, counted), weight,
+                                Tensor::from(ids), classes, softcap);
+  }
   const Tensor inputs = x.value().reshape({rows, x.dim(-1)});
   const Tensor& w = weight.value();
   // Of the summed loss.

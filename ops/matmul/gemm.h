@@ -16,6 +16,13 @@ struct GemmExtras {
 // c = (or +=) scale * a b + bias + residual. `c` is contiguous, and may be f32 where a and b are 16-bit.
 void gemm(const Tensor& a, const Tensor& b, const GradTarget& c, const GemmExtras& extras = {});
 
+// The checked product of linear(), and its GELU if that is asked for.
+Tensor project(const char* op, const Var& x, const Var& weight, const Var& bias, const Var& residual,
+               Tensor* gelu = nullptr);
+
+inline Tensor transposed(const Tensor& x) { return x.transpose(-1, -2); }
+inline Tensor as_rows(const Tensor& x) { return x.reshape({x.shape().numel(0, x.rank() - 1), x.dim(-1)}); }
+
 // The kernel: a batch of products, none of whose sizes is 0.
 struct Gemm {
   // An operand's matrices are row-major, or column-major if `transposed`.

@@ -28,8 +28,6 @@ Gemm::Layout readable_layout(Tensor& x) {
 }
 
 Tensor corners(const Tensor& x) { return x.select(-1, 0).select(-1, 0); }
-Tensor transposed(const Tensor& x) { return x.transpose(-1, -2); }
-Tensor as_rows(const Tensor& x) { return x.reshape({x.shape().numel(0, x.rank() - 1), x.dim(-1)}); }
 
 // cuBLASLt wants 16-bit rows that start on 16 bytes. The CPU's kernel never sees 16 bits.
 bool product_takes_gelu(const Tensor& a, const Tensor& b) {
@@ -90,9 +88,10 @@ Tensor activation_backward(bool relu_squared, const Tensor& dy, const Tensor& we
   return sums;
 }
 
-// The checked product of linear(), and its GELU if that is asked for.
-Tensor project(const char* op, const Var& x, const Var& weight, const Var& bias, const Var& residual,
-               Tensor* gelu = nullptr) {
+}  // namespace
+
+Tensor detail::project(const char* op, const Var& x, const Var& weight, const Var& bias, const Var& residual,
+                       Tensor* gelu) {
   require_alike(op, x.value(), weight.value());
   require(x.rank() >= 1 && weight.rank() == 2 && x.dim(-1) == weight.dim(1), op,
           ": expected x [..., in] and weight [out, in], got ", x.shape(), " and ", weight.shape());
@@ -108,8 +107,6 @@ Tensor project(const char* op, const Var& x, const Var& weight, const Var& bias,
   gemm(as_rows(x.value()), transposed(weight.value()), {as_rows(y)}, extras);
   return y;
 }
-
-}  // namespace
 
 bool FewRowsProduct::takes(const Tensor& a, const Tensor& b, const GradTarget& c) {
   if (a.rank() != 2 || b.rank() != 2 || b.strides()[0] != 1 || c.tensor.dtype() != a.dtype() || c.accumulate)

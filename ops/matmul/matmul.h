@@ -14,6 +14,11 @@ Var matmul(const Var& a, const Var& b, double scale = 1);
 // [..., out], which the product adds as it writes.
 Var linear(const Var& x, const Var& weight, const Var& bias = {}, const Var& residual = {});
 
+// linear(x, weight + scale * b a, bias, residual), for a [rank, in] and b [out, rank]. Where x has enough
+// rows for that to be faster, the sum is made first, and is then rounded to the dtype as trained weights are.
+Var low_rank_linear(const Var& x, const Var& weight, const Var& a, const Var& b, double scale = 1,
+                    const Var& bias = {}, const Var& residual = {});
+
 // linear(gelu(linear(x, up, up_bias)), down, down_bias, residual). GELU is applied as the first product is
 // written; and its slope, on Hopper, as the second one's gradient is.
 Var gelu_mlp(const Var& x, const Var& up, const Var& up_bias, const Var& down, const Var& down_bias,

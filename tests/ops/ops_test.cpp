@@ -3,6 +3,7 @@
 
 #include "flashtape/core/gpu.h"
 #include "flashtape/ops/matmul/gelu_gradient.h"
+#include "flashtape/ops/matmul/low_rank.h"
 #include "support.h"
 
 using namespace test;
@@ -148,6 +149,17 @@ const std::vector<Case>& small_cases() {
       {"linear, residual",
        {{2, 3, 5}, {4, 5}, {4}, {2, 3, 4}},
        [](In x) { return linear(x[0], x[1], x[2], x[3]); }},
+      {"spread_into_blocks",
+       {{5, 3}},
+       [](In x) {
+         return detail::spread_into_blocks(x[0], Tensor::from<int>({0, 0, -1, 1, 1}, {5}, x[0].device()), 2);
+       }},
+      {"low_rank_linear, few rows",
+       {{2, 5}, {4, 5}, {2, 5}, {4, 2}, {4}, {2, 4}},
+       [](In x) { return low_rank_linear(x[0], x[1], x[2], x[3], 0.5, x[4], x[5]); }},
+      {"low_rank_linear, folded",
+       {{2, 3, 5}, {4, 5}, {2, 5}, {4, 2}, {4}, {2, 3, 4}},
+       [](In x) { return low_rank_linear(x[0], x[1], x[2], x[3], 0.5, x[4], x[5]); }},
       {"gelu_mlp",
        {{2, 3, 5}, {4, 5}, {4}, {5, 4}, {5}},
        [](In x) { return gelu_mlp(x[0], x[1], x[2], x[3], x[4], x[0]); }},
@@ -159,6 +171,11 @@ const std::vector<Case>& small_cases() {
        {{2, 3, 5}, {8, 5}},
        [](In x) {
          return linear_cross_entropy(x[0], x[1] / 4, ids({2, 3}, 6), 6);
+       }},
+      {"linear_cross_entropy, few targets",
+       {{2, 3, 5}, {8, 5}},
+       [](In x) {
+         return linear_cross_entropy(x[0], x[1] / 4, Tensor::from<int>({-1, 2, -1, -1, 0, 7}, {2, 3}));
        }},
       {"linear_cross_entropy, capped",
        {{2, 3, 5}, {8, 5}},
@@ -227,6 +244,9 @@ const std::vector<Case>& large_cases() {
       {"mean", {{70001}}, [](In x) { return mean(x[0]); }},
       {"sum", {{3, 700, 130}}, [](In x) { return sum(x[0], 1); }},
       {"linear", {{4, 150, 72}, {200, 72}, {200}}, [](In x) { return linear(x[0], x[1], x[2]); }},
+      {"low_rank_linear",
+       {{4, 150, 72}, {200, 72}, {16, 72}, {200, 16}},
+       [](In x) { return low_rank_linear(x[0], x[1], x[2], x[3], 0.25); }},
       {"gelu_mlp",
        {{700, 64}, {136, 64}, {136}, {72, 136}},
        [](In x) { return gelu_mlp(x[0] / 8, x[1], x[2], x[3], {}); }},
