@@ -76,4 +76,28 @@ Tensor LanguageModel::next_logits(const Tensor& inputs, KvCache& cache, const st
   return logits_of(last_token(hidden(inputs, Pass().with_cache(cache, preceding)))).value().select(1, 0);
 }
 
+bool detail::is_packed(const Model& model, const NamedTensors& batch) {
+  return batch.contains("positions") && dynamic_cast<const LanguageModel*>(&model) != nullptr;
+}
+
+std::vector<int32_t> detail::sequence_offsets(const NamedTensors& batch) {
+  const Tensor& positions = batch["positions"];
+  require(positions.dtype() == DType::i32 && positions.rank() == 2 &&
+              positions.shape() == batch["inputs"].shape(),
+          "a batch's positions must be i32 and shaped like its inputs, got ", positions);
+  std::vector<int32_t> offsets;
+  for (int32_t at = 0; const int32_t position : positions.to_vector<int32_t>()) {
+    if (at % positions.dim(1) == 0 || (position == 0 && !dry_run())) offsets.push_back(at);
+    ++at;
+  }
+  offsets.push_back(static_cast<int32_t>(positions.numel()));
+  return offsets;
+}
+
+Pass detail::pass_for_batch(const Pass& pass, const Model& model, const NamedTensors& batch) {
+  if (!is_packed(model, batch)) return pass;
+  return pass.with_sequences(Sequences(sequence_offsets(batch), model.device()),
+                             batch["positions"].to(model.device()));
+}
+
 }  // namespace ft

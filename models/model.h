@@ -16,6 +16,7 @@ class NamedTensors {
 
   // Throws, with the names that it has, if it lacks this one.
   const Tensor& operator[](const std::string& name) const;
+  bool contains(const std::string& name) const { return tensors_.contains(name); }
   void set(const std::string& name, Tensor tensor) { tensors_[name] = std::move(tensor); }
   auto begin() const { return tensors_.begin(); }
   auto end() const { return tensors_.end(); }
@@ -61,6 +62,8 @@ class Model {
 
 // A model that predicts each next token, so it can also generate text, and train on packed documents and on a
 // ring. Its batches have the i32 tensors "inputs" and "targets" [B, T], and negative targets do not count.
+// A batch whose rows are packed with several sequences has "positions" too, which are 0 where one starts. The
+// trainer and evaluate() then keep attention within each.
 class LanguageModel : public Model {
  public:
   LanguageModel(int vocab, int context, Device device = Device::cpu, DType dtype = DType::f32)
@@ -94,5 +97,13 @@ class LanguageModel : public Model {
  private:
   int vocab_, context_;
 };
+
+namespace detail {
+bool is_packed(const Model& model, const NamedTensors& batch);
+// Where each sequence of a packed batch starts, and where the last one ends.
+std::vector<int32_t> sequence_offsets(const NamedTensors& batch);
+// The pass for a batch that may be packed.
+Pass pass_for_batch(const Pass& pass, const Model& model, const NamedTensors& batch);
+}  // namespace detail
 
 }  // namespace ft

@@ -68,12 +68,15 @@ Pass Pass::with_documents(const Tensor& ids, int32_t start, Device device) const
     within_document.push_back(at++ - offsets.back());
   }
   offsets.push_back(static_cast<int32_t>(ids.numel()));
+  return with_sequences(Sequences(offsets, device), Tensor::from(within_document, ids.shape(), device));
+}
 
+Pass Pass::with_sequences(const Sequences& sequences, const Tensor& within) const {
   Pass pass = *this;
-  if (!positions.defined()) pass.positions = Tensor::from(within_document, ids.shape(), device);
-  pass.attend = [inner = attend, documents = Sequences(offsets, device)](
-                    int layer, const Var& qkv, int64_t kv_heads, AttentionOptions options) {
-    options.query_sequences = options.key_sequences = documents;
+  if (!positions.defined()) pass.positions = within;
+  pass.attend = [inner = attend, sequences](int layer, const Var& qkv, int64_t kv_heads,
+                                            AttentionOptions options) {
+    options.query_sequences = options.key_sequences = sequences;
     return inner(layer, reshape(qkv, {qkv.dim(0) * qkv.dim(1), qkv.dim(2), qkv.dim(3)}), kv_heads, options);
   };
   return pass;

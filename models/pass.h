@@ -56,6 +56,8 @@ struct Pass {
   // from which positions count unless the pass has some. The attention that was chosen before gets packed
   // rows, [B T, H, D].
   Pass with_documents(const Tensor& ids, int32_t start, Device device) const;
+  // The same for sequences that are known already, with `within` [B, T] as each token's position in its own.
+  Pass with_sequences(const Sequences& sequences, const Tensor& within) const;
 
   const Tensor& rotations_for(Window window) const {
     return window.left >= 0 && window_rotations.defined() ? window_rotations : rotations;

@@ -46,7 +46,7 @@ Evaluation evaluate(const Model& model, const BatchSource& data, const EvaluateO
   for (int64_t first = group.rank() * batch_size; first < wanted; first += group.size() * batch_size) {
     const int64_t rows = std::min(batch_size, wanted - first);
     const NamedTensors batch = data.read(context, first * every, rows, every);
-    Pass pass{.attention = options.attention};
+    Pass pass = detail::pass_for_batch({.attention = options.attention}, model, batch);
     if (options.document_start)
       pass = pass.with_documents(batch["inputs"], *options.document_start, model.device());
     if (const double count = model.count(batch); count > 0) {

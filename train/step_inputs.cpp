@@ -15,6 +15,7 @@ StepInputs::StepInputs(const Model& model, const TrainOptions& options)
     : options_(options),
       pass_{.training = true, .attention = options.attention, .recompute = options.recompute},
       batches_(options.accumulate),
+      sequences_(options.accumulate),
       shares_(shares_on_device(model, std::vector<double>(options.accumulate))) {
   const Group& group = options.optimizer.group;
   if (options.ring != 1) {
@@ -47,6 +48,27 @@ NamedTensors StepInputs::own_part(const NamedTensors& all, int batch) const {
   return rows.map([&ring = *ring_](const Tensor& x) { return x.rank() >= 2 ? ring.share_of(x) : x; });
 }
 
+// Returns whether their room had to grow. It grows with some to spare, so that a graph is seldom recorded
+// anew.
+bool StepInputs::load_sequences(const Model& model, const NamedTensors& own, int batch) {
+  require(!ring_ && !options_.document_start,
+          "examples that are packed into rows take neither a ring nor --pack; leave that out");
+  const Device device = model.device();
+  if (device == Device::cpu) {  // It has no graph, and its sums would depend on the size of the room.
+    batches_[batch].pass = pass_for_batch(pass_, model, own);
+    return false;
+  }
+  const std::vector<int32_t> offsets = sequence_offsets(own);
+  const auto count = static_cast<int>(offsets.size()) - 1,
+             row_length = static_cast<int>(own["inputs"].dim(1));
+  std::optional<Sequences>& room = sequences_[batch];
+  const bool grows = !room || room->count() < count || room->longest() != row_length;
+  if (grows) room = Sequences::with_room(count + count / 4 + 4, row_length, device);
+  room->assign(offsets);
+  batches_[batch].pass = pass_.with_sequences(*room, batches_[batch].tensors["positions"]);
+  return grows;
+}
+
 bool StepInputs::load(const Model& model, const NamedTensors& all) {
   const auto count_of = [&](const NamedTensors& batch) { return dry_run() ? 1 : model.count(batch); };
   const double count = count_of(all);
@@ -65,6 +87,7 @@ bool StepInputs::load(const Model& model, const NamedTensors& all) {
     batch.pass = options_.document_start
                      ? pass_.with_documents(own["inputs"], *options_.document_start, model.device())
                      : pass_;
+    if (is_packed(model, own) && load_sequences(model, own, i)) has_moved = true;
     shares.push_back(count > 0 ? (is_divided ? count_of(own) : count) / count : 0);
   }
   if (shares != host_shares_) shares_.copy_from(shares_on_device(model, shares));

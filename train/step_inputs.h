@@ -21,12 +21,14 @@ class StepInputs {
 
  private:
   NamedTensors own_part(const NamedTensors& all, int batch) const;
+  bool load_sequences(const Model& model, const NamedTensors& own, int batch);
 
   TrainOptions options_;
   std::optional<Ring> ring_;
   int64_t first_row_, end_row_;  // this rank's, of each batch
   Pass pass_;
   std::vector<MicroBatch> batches_;
+  std::vector<std::optional<Sequences>> sequences_;  // of each batch, if its rows are packed
   std::vector<double> host_shares_;
   Tensor shares_;
 };

@@ -36,6 +36,7 @@ Tensor step_on(const Model& model, Optimizer& optimizer, std::vector<MicroBatch>
   std::vector<double> shares;
   for (MicroBatch& batch : batches) {
     shares.push_back(is_divided ? model.count(batch.tensors.to(Device::cpu)) : 1);
+    batch.pass = detail::pass_for_batch(batch.pass, model, batch.tensors);
     batch.tensors = batch.tensors.to(model.device());
   }
   const double all = group.sum(std::accumulate(shares.begin(), shares.end(), 0.0));

@@ -46,6 +46,12 @@ class Sequences {
   // The offsets start at 0 and never fall.
   Sequences(std::vector<int32_t> offsets, Device device);
 
+  // For a CUDA graph, which keeps the sizes and the addresses that it was recorded with: room for `count`
+  // sequences of at most `longest` rows each. assign() fills it, and leaves the spare sequences empty.
+  static Sequences with_room(int count, int32_t longest, Device device);
+  void assign(std::vector<int32_t> offsets);
+
+  int count() const { return static_cast<int>(offsets_.size()) - 1; }
   const std::vector<int32_t>& offsets() const { return offsets_; }
   const Tensor& device_offsets() const { return device_offsets_; }
   int32_t longest() const { return longest_; }

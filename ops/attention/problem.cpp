@@ -175,6 +175,22 @@ Sequences::Sequences(std::vector<int32_t> offsets, Device device) : offsets_(std
   device_offsets_ = Tensor::from(offsets_, {std::ssize(offsets_)}, device);
 }
 
+Sequences Sequences::with_room(int count, int32_t longest, Device device) {
+  require(count >= 0 && longest >= 0, "the room for sequences cannot be negative");
+  Sequences sequences(std::vector<int32_t>(count + 1), device);
+  sequences.longest_ = longest;
+  return sequences;
+}
+
+void Sequences::assign(std::vector<int32_t> offsets) {
+  const Sequences given(offsets, Device::cpu);
+  require(given.count() <= count() && given.longest_ <= longest_, given.count(), " sequences of up to ",
+          given.longest_, " rows do not fit the room for ", count(), " of up to ", longest_);
+  offsets.resize(offsets_.size(), offsets.back());
+  offsets_ = std::move(offsets);
+  device_offsets_.copy_from(Tensor::from(offsets_));
+}
+
 Problem detail::make_problem(const Tensor& q, const Tensor& k, const Tensor& v,
                              const AttentionOptions& options, std::optional<bool> bias_needs_grad) {
   check_options(options);
@@ -205,9 +221,9 @@ Problem detail::make_problem(const Tensor& q, const Tensor& k, const Tensor& v,
   if (options.query_sequences && options.key_sequences) {
     const Sequences& of_queries = *options.query_sequences;
     const Sequences& of_keys = *options.key_sequences;
-    p.batch = static_cast<int>(of_queries.offsets().size()) - 1;
-    require(of_keys.offsets().size() == of_queries.offsets().size(), "attention: there are ", p.batch,
-            " sequences of queries, but ", of_keys.offsets().size() - 1, " of keys");
+    p.batch = of_queries.count();
+    require(of_keys.count() == p.batch, "attention: there are ", p.batch, " sequences of queries, but ",
+            of_keys.count(), " of keys");
     p.queries = of_queries.longest();
     p.keys = of_keys.longest();
     p.query_offsets = checked_offsets("q", of_queries, q);

@@ -1,6 +1,7 @@
 // Attention as the paper writes it. Softmax and the second product both keep P, which is Tq x Tk for each
 // head.
 #include "flashtape/autograd/tape.h"
+#include "flashtape/core/gpu.h"
 #include "flashtape/ops/activation/activation.h"
 #include "flashtape/ops/arithmetic/arithmetic.h"
 #include "flashtape/ops/attention/problem.h"
@@ -95,6 +96,10 @@ Var unfused_attention(const Var& q, const Var& k, const Var& v, const Problem& p
                       const AttentionOptions& options) {
   if (!options.query_sequences || !options.key_sequences) return attend(q, k, v, options.bias, problem, 0);
   if (problem.batch == 0) return q;
+  require(
+      problem.device == Device::cpu || dry_run() || !gpu::is_capturing(),
+      "unfused attention launches other kernels for each packing of sequences, so it cannot be replayed as "
+      "a CUDA graph; turn the graph off (--no-graph)");
   std::vector<Var> outputs;
   for (int s = 0; s < problem.batch; ++s) {
     const auto part = [s](const Var& x, const Sequences& sequences) {
