@@ -93,7 +93,10 @@ Var Mlp::add_to(const Var& stream, const Var& x, const Pass& pass) const {
       return gelu_mlp(x, up.weight, up.bias, down.weight, down.bias, residual);
     if (is_plain && options.activation == ActivationKind::relu_squared)
       return relu_squared_mlp(x, up.weight, up.bias, down.weight, down.bias, residual);
-    return down(apply_activation(options.activation, up(x)), residual);
+    const auto activation = [kind = options.activation](const Var& z) { return apply_activation(kind, z); };
+    // A frozen weight needs no input for its gradient, and an adapter on it too little to be worth keeping.
+    const bool is_adapted = !down.is_plain() && !down.weight.requires_grad();
+    return down(is_adapted ? rebuildable(activation, up(x)) : activation(up(x)), residual);
   });
 }
 

@@ -1,0 +1,201 @@
+#include "flashtape/models/lora.h"
+
+#include <cmath>
+#include <set>
+
+#include "flashtape/models/vocabulary.h"
+#include "flashtape/ops/arithmetic/arithmetic.h"
+#include "flashtape/ops/matmul/low_rank.h"
+#include "flashtape/ops/matmul/matmul.h"
+
+namespace ft {
+namespace {
+
+using detail::AdaptedLayer;
+
+// Every projection of one block.
+std::vector<AdaptedLayer> layers_of_block(const GptConfig& c, int block) {
+  using Parts = std::vector<AdaptedLayer::Part>;
+  const int64_t q = int64_t{c.heads} * c.head_size, kv = int64_t{c.kv_heads} * c.head_size, hidden = c.hidden;
+  const Parts of_qkv = c.position_kind() == PositionKind::learned
+                           ? Parts{{"qkv", {0, q + 2 * kv}}}
+                           : Parts{{"q", {0, q}}, {"k", {q, q + kv}}, {"v", {q + kv, q + 2 * kv}}};
+  const Parts of_up = is_gated(c.activation_kind())
+                          ? Parts{{"gate", {0, hidden}}, {"up", {hidden, 2 * hidden}}}
+                          : Parts{{"up", {0, hidden}}};
+  const auto layer = [&](const char* name, int64_t in, const Parts& parts) {
+    return AdaptedLayer{block, detail::join("block", block, ".", name), in, parts.back().rows.end, parts};
+  };
+  return {layer("qkv", c.width, of_qkv), layer("attention_out", q, {{"o", {0, c.width}}}),
+          layer("mlp_up", c.width, of_up), layer("mlp_down", hidden, {{"down", {0, c.width}}})};
+}
+
+Linear& linear_of(Gpt& model, const AdaptedLayer& layer) {
+  Block& block = model.blocks.at(layer.block);
+  if (layer.name.ends_with("qkv")) return block.attention.qkv;
+  if (layer.name.ends_with("attention_out")) return block.attention.out;
+  return layer.name.ends_with("mlp_up") ? block.mlp.up : block.mlp.down;
+}
+
+// Our names for what may be one of PEFT's.
+std::vector<std::string> targets_named(const std::string& name, const std::vector<std::string>& all) {
+  if (name == "all-linear") return all;
+  if (name == "c_attn") return {"qkv"};
+  if (name == "c_fc") return {"up"};
+  if (name == "c_proj") return {"o", "down"};
+  return {name.ends_with("_proj") ? name.substr(0, name.rfind('_')) : name};
+}
+
+// Throws unless the adapter has this tensor, in this shape.
+const Tensor& weight_of(const LoraAdapter& adapter, const std::string& name, const Shape& shape) {
+  const auto found = adapter.weights.find(name);
+  require(found != adapter.weights.end(), "the adapter has no '", name, "'");
+  require(found->second.shape() == shape, "the adapter's '", name, "' is ", found->second.shape(),
+          ", but the model needs ", shape);
+  return found->second;
+}
+
+struct Factors {
+  Factors(const LoraAdapter& adapter, const AdaptedLayer& layer)
+      : a(weight_of(adapter, layer.name + ".lora_a",
+                    {adapter.options.rank * std::ssize(layer.parts), layer.in})),
+        b(weight_of(adapter, layer.name + ".lora_b", {layer.out, adapter.options.rank})) {}
+
+  Tensor a, b;
+};
+
+void set_new_tokens(Gpt& model, const LoraAdapter& adapter) {
+  if (adapter.new_tokens.empty() || adapter.weights.empty()) return;
+  const Shape shape{std::ssize(adapter.new_tokens), model.config().width};
+  for (const std::string& table : detail::token_tables(model.config()))
+    detail::set_token_rows(model, table, adapter.new_tokens, weight_of(adapter, table + ".rows", shape));
+}
+
+}  // namespace
+
+void add_lora(Parameters& parameters, Linear& layer, const std::string& name, int rank, double alpha,
+              const std::vector<RowRange>& parts) {
+  const int64_t out = layer.weight.dim(0), in = layer.weight.dim(1);
+  const int64_t count = std::max<int64_t>(1, std::ssize(parts));
+  require(rank >= 1 && std::isfinite(alpha), name, ": LoRA needs a rank of 1 or more and a finite alpha");
+  require(layer.is_plain(), name, ": the layer already has a replacement");
+
+  std::vector<int32_t> numbers(out, parts.empty() ? 0 : -1);
+  for (int32_t part = 0; const auto [begin, end] : parts) {
+    require(0 <= begin && begin < end && end <= out &&
+                std::count(numbers.begin() + begin, numbers.begin() + end, -1) == end - begin,
+            name, ": the parts must lie apart within the layer's ", out, " rows");
+    std::fill(numbers.begin() + begin, numbers.begin() + end, part++);
+  }
+  const bool is_whole = std::ranges::count(numbers, 0) == out;
+  const Tensor part_of_row = is_whole ? Tensor() : Tensor::from(numbers, {out}, parameters.device());
+
+  const double bound = 1 / std::sqrt(in);  // as in PEFT
+  const Var a = parameters.add(name + ".lora_a", random::uniform({count * rank, in}, -bound, bound),
+                               Parameters::Kind::linear);
+  const Var b = parameters.add(name + ".lora_b", Tensor::zeros({out, rank}), Parameters::Kind::linear);
+  parameters.unfreeze(
+      [&](const Parameters::Entry& entry) { return entry.name.starts_with(name + ".lora_"); });
+  layer.replacement = [a, b, part_of_row, count, scale = alpha / rank](const Linear& base, const Var& x,
+                                                                       const Var& residual) {
+    const Var blocks =
+        part_of_row.defined() ? detail::spread_into_blocks(b, part_of_row, static_cast<int>(count)) : b;
+    return low_rank_linear(x, base.weight, a, blocks, scale, base.bias, residual);
+  };
+}
+
+LoraOptions LoraOptions::resolved(const GptConfig& config) const {
+  require(rank >= 1, "LoRA needs a rank of 1 or more, got ", rank);
+  std::vector<std::string> all;
+  std::string listed;
+  for (const AdaptedLayer& layer : layers_of_block(config.resolved(), 0)) {
+    for (const AdaptedLayer::Part& part : layer.parts) {
+      listed += (all.empty() ? "" : ", ") + part.target;
+      all.push_back(part.target);
+    }
+  }
+  std::set<std::string> wanted;
+  for (const std::string& name : targets) {
+    for (const std::string& target : targets_named(name, all)) {
+      require(std::ranges::count(all, target) > 0, "the model has no LoRA target '", name, "'; it has ",
+              listed);
+      wanted.insert(target);
+    }
+  }
+  std::erase_if(all, [&](const std::string& target) { return !targets.empty() && !wanted.contains(target); });
+  return {rank, alpha.value_or(2.0 * rank), all};
+}
+
+std::vector<AdaptedLayer> detail::adapted_layers(const GptConfig& config, const LoraOptions& options) {
+  const std::vector<std::string> targets = options.resolved(config).targets;
+  std::vector<AdaptedLayer> layers;
+  for (int block = 0; block < config.layers; ++block) {
+    for (AdaptedLayer& layer : layers_of_block(config.resolved(), block)) {
+      std::erase_if(layer.parts, [&](const AdaptedLayer::Part& part) {
+        return std::ranges::count(targets, part.target) == 0;
+      });
+      if (!layer.parts.empty()) layers.push_back(layer);
+    }
+  }
+  return layers;
+}
+
+void attach_adapter(Gpt& model, const LoraAdapter& adapter) {
+  model.require_as_configured("attach an adapter to");
+  const LoraOptions options = adapter.options.resolved(model.config());
+  set_new_tokens(model, adapter);
+  model.parameters().freeze();
+  for (const AdaptedLayer& layer : detail::adapted_layers(model.config(), options)) {
+    std::vector<RowRange> parts;
+    parts.reserve(layer.parts.size());
+    for (const AdaptedLayer::Part& part : layer.parts) parts.push_back(part.rows);
+    add_lora(model.parameters(), linear_of(model, layer), layer.name, options.rank, options.alpha.value_or(0),
+             parts);
+    if (adapter.weights.empty()) continue;
+    const Factors stored(adapter, layer);
+    model.parameters().assign(layer.name + ".lora_a", stored.a);
+    model.parameters().assign(layer.name + ".lora_b", stored.b);
+  }
+}
+
+LoraAdapter read_adapter(const Gpt& model, LoraAdapter attached) {
+  attached.options = attached.options.resolved(model.config());
+  attached.weights.clear();
+  for (const AdaptedLayer& layer : detail::adapted_layers(model.config(), attached.options)) {
+    for (const std::string& name : {layer.name + ".lora_a", layer.name + ".lora_b"})
+      attached.weights[name] = model.parameters().entry(name).master;
+  }
+  if (attached.new_tokens.empty()) return attached;
+  for (const std::string& table : detail::token_tables(model.config()))
+    attached.weights[table + ".rows"] = detail::token_rows(model, table, attached.new_tokens);
+  return attached;
+}
+
+void merge_adapter(Gpt& model, const LoraAdapter& adapter) {
+  model.require_as_configured("merge an adapter into");
+  const LoraOptions options = adapter.options.resolved(model.config());
+  const std::vector<AdaptedLayer> layers = detail::adapted_layers(model.config(), options);
+  std::vector<Factors> factors;  // All are checked before any weight changes.
+  factors.reserve(layers.size());
+  for (const AdaptedLayer& layer : layers) factors.emplace_back(adapter, layer);
+  set_new_tokens(model, adapter);
+
+  const auto widened = [&](const Tensor& x) {
+    return x.to(accumulator_of(model.dtype())).to(model.device());
+  };
+  const int64_t rank = options.rank;
+  for (size_t i = 0; i < layers.size(); ++i) {
+    const Tensor& weight = model.parameters().entry(layers[i].name + ".weight").master;
+    for (int64_t p = 0; p < std::ssize(layers[i].parts); ++p) {
+      const auto [begin, end] = layers[i].parts[p].rows;
+      const Var update = matmul(widened(factors[i].b.slice(0, begin, end)),
+                                widened(factors[i].a.slice(0, p * rank, (p + 1) * rank)),
+                                options.alpha.value_or(0) / options.rank);
+      const Tensor rows = weight.slice(0, begin, end);
+      rows.copy_from((widened(rows) + update).value());
+    }
+  }
+  model.parameters().refresh();
+}
+
+}  // namespace ft
