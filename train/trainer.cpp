@@ -66,6 +66,12 @@ double TrainOptions::learning_rate(int step) const {
                   {optimizer.learning_rate, length, warmup_steps, final_rate_fraction});
 }
 
+double detail::tokens_of_a_step(const TrainOptions& options, const BatchSource& data) {
+  const std::optional<PackedExamples>& packed = data.packed();
+  return (packed ? 1 - packed->padding() : 1) * options.batch * options.accumulate *
+         std::max(1, options.context);
+}
+
 Trainer::Trainer(std::shared_ptr<const Model> model, BatchSource training, BatchSource held_out,
                  const TrainOptions& options)
     : model_(std::move(model)),
@@ -143,8 +149,7 @@ TrainReport Trainer::report(const std::function<bool(const Evaluation&)>& on_eva
   if (resumed_ != 0) step_seconds_ += now() - std::exchange(resumed_, 0);
   if (step_ >= first_step_) {
     const int timed = step_ - first_step_;
-    const double tokens =
-        static_cast<double>(options_.batch) * options_.accumulate * std::max(1, options_.context);
+    const double tokens = detail::tokens_of_a_step(options_, training_);
     report.tokens_per_s = timed > 0 ? tokens * timed / step_seconds_ : tokens / first_seconds_;
     const double each = timed > 0 ? (now() - started_ - first_seconds_) / timed : first_seconds_;
     report.seconds_left = each * (options_.steps - step_);

@@ -57,12 +57,17 @@ struct TrainReport {
   std::optional<double> val_loss{};
   double learning_rate = 0;
   double gradient_norm = 0;
-  double tokens_per_s = 0;  // evaluation left out; with a context of 0, a row counts as one
+  double tokens_per_s = 0;  // without evaluation or padding; with a context of 0, a row counts as one
   double seconds_left = 0;
   size_t peak_bytes = 0;
   std::optional<double> val_bits_per_byte{};  // beside the held-out loss, if the options have token_bytes
   int steps = 0;                              // of the whole run, as it stands
 };
+
+namespace detail {
+// As a report's rate counts them.
+double tokens_of_a_step(const TrainOptions& options, const BatchSource& data);
+}  // namespace detail
 
 // A step depends only on the weights, the optimiser's state and its own number, so those three resume a run.
 // With several ranks, each makes a Trainer of the same model, and they all make the same calls.

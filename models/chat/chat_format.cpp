@@ -4,7 +4,6 @@
 #include <ctime>
 #include <iomanip>
 
-#include "flashtape/core/files/utf8.h"
 #include "flashtape/models/tokenizer/model.h"
 
 namespace ft {
@@ -23,7 +22,8 @@ ChatFormat chatml_format(const char* name, bool forgets_thinking) {
           .system = turn("system"),
           .user = turn("user"),
           .assistant = turn("assistant"),
-          .forgets_thinking = forgets_thinking};
+          .forgets_thinking = forgets_thinking,
+          .role_tokens = {"<|im_start|>"}};
 }
 
 // From version 3.1 on, there is always a system message, and it starts with two dates.
@@ -40,7 +40,8 @@ ChatFormat llama3_format(const char* name, const std::string& date = "") {
           .user = turn("user"),
           .assistant = turn("assistant"),
           .trims_content = true,
-          .default_system = date.empty() ? std::nullopt : std::optional("")};
+          .default_system = date.empty() ? std::nullopt : std::optional(""),
+          .role_tokens = {"<|start_header_id|>", "<|end_header_id|>"}};
 }
 
 std::string today() {
@@ -76,7 +77,8 @@ std::vector<KnownFormat> known_formats() {
             .system = std::nullopt,
             .user = {"<start_of_turn>user\n", "<end_of_turn>\n"},
             .assistant = {"<start_of_turn>model\n", "<end_of_turn>\n"},
-            .trims_content = true},
+            .trims_content = true,
+            .role_tokens = {"<start_of_turn>"}},
            {"<start_of_turn>", "bos_token", "trim"},
            {"developer"}},
           {{.name = "zephyr",
@@ -119,39 +121,6 @@ std::optional<std::string> find_default_system(std::string_view jinja, const Mar
   return std::nullopt;
 }
 
-// Without the white space at its ends, as Python defines that.
-std::string trimmed(std::string_view text) {
-  constexpr std::u32string_view kSpaces =
-      U"\t\n\v\f\r\x1c\x1d\x1e\x1f \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000";
-  size_t begin = text.size(), end = 0;
-  for_each_character(text, [&](char32_t code, std::string_view bytes) {
-    if (kSpaces.find(code) != std::u32string_view::npos || (0x2000 <= code && code <= 0x200A)) return;
-    const auto at = static_cast<size_t>(bytes.data() - text.data());
-    begin = std::min(begin, at);
-    end = at + bytes.size();
-  });
-  return std::string(text.substr(begin, end - std::min(begin, end)));
-}
-
-std::string without_thinking(const std::string& reply) {
-  constexpr std::string_view kEnd = "</think>";
-  const size_t at = reply.rfind(kEnd);
-  if (at == std::string::npos) return reply;
-  return reply.substr(std::min(reply.find_first_not_of('\n', at + kEnd.size()), reply.size()));
-}
-
-void check_messages(const std::vector<Message>& messages) {
-  const size_t first = !messages.empty() && messages[0].role == "system" ? 1 : 0;
-  for (size_t i = first; i < messages.size(); ++i) {
-    const char* expected = (i - first) % 2 == 0 ? "user" : "assistant";
-    explaining(join("message ", i + 1), [&] { require_utf8(messages[i].content); });
-    require(messages[i].role != "tool", "message ", i + 1, " is a tool's, and tool calls are not supported");
-    require(messages[i].role == expected, "message ", i + 1, " has the role ", excerpt(messages[i].role),
-            ", where the ", expected, "'s turn comes");
-  }
-  require((messages.size() - first) % 2 == 1, "a prompt must end with a message of the user's");
-}
-
 }  // namespace
 
 std::vector<std::string> ChatFormat::names() {
@@ -170,6 +139,7 @@ ChatFormat ChatFormat::named(std::string_view name) {
 
 std::optional<ChatFormat> ChatFormat::recognise(std::string_view jinja) {
   const auto has = [&](std::string_view sign) { return jinja.find(sign) != std::string_view::npos; };
+  if (std::optional<ChatFormat> labelled = labelled_format(jinja)) return labelled;
   for (KnownFormat& known : known_formats()) {
     if (!std::ranges::all_of(known.signs, has) || std::ranges::any_of(known.other_signs, has)) continue;
     ChatFormat& format = known.format;
@@ -191,25 +161,15 @@ int32_t ChatFormat::end_of_turn_id(const Tokenizer& tokenizer) const {
   return id_of(end_of_turn);
 }
 
-std::vector<int32_t> ChatFormat::prompt(std::vector<Message> messages, const Tokenizer& tokenizer) const {
-  check_messages(messages);
-  if (default_system && messages[0].role != "system")
-    messages.insert(messages.begin(), {"system", *default_system});
-  std::vector<Tokenizer::Part> parts{{start_token, true}};
-  std::string opening;  // of the user's next message
-  for (const auto& [role, content] : messages) {
-    if (role == "system" && !system) {
-      opening = content + "\n\n";
-      continue;
-    }
-    const Markers markers = role == "user" ? user : role == "assistant" ? assistant : system.value_or(user);
-    const std::string kept = forgets_thinking && role == "assistant" ? without_thinking(content) : content;
-    parts.push_back({markers.before, true});
-    parts.push_back({std::exchange(opening, "") + (trims_content ? trimmed(kept) : kept), false});
-    parts.push_back({markers.after, true});
-  }
-  parts.push_back({before_reply, true});
-  return tokenizer.encode_parts(parts);
+ChatFormat ChatFormat::plain(const Tokenizer& tokenizer, int32_t end_token) {
+  const std::optional<int32_t> start = tokenizer.start_token();
+  const std::string& end = tokenizer.piece(end_token);
+  return {.name = "plain",
+          .start_token = start ? tokenizer.piece(*start) : "",
+          .end_of_turn = end,
+          .system = std::nullopt,
+          .user = {},
+          .assistant = {"", end}};
 }
 
 }  // namespace ft

@@ -85,6 +85,21 @@ std::vector<int32_t> CompanionFiles::end_tokens(const Tokenizer& tokenizer) cons
   return {};
 }
 
+void CompanionFiles::set_chat_template(const std::string& jinja) {
+  texts["chat_template.jinja"] = jinja;
+  Json config = read_from(*this, "tokenizer_config.json", std::identity());
+  if (config.erase("chat_template") > 0) texts["tokenizer_config.json"] = to_text(config, true) + "\n";
+}
+
+void CompanionFiles::add_end_token(int32_t id, const Tokenizer& tokenizer) {
+  std::vector<int32_t> ids = end_tokens(tokenizer);
+  if (std::ranges::count(ids, id) > 0) return;
+  ids.insert(ids.begin(), id);
+  Json config = read_from(*this, "generation_config.json", std::identity());
+  config["eos_token_id"] = ids;
+  texts["generation_config.json"] = to_text(config, true) + "\n";
+}
+
 SamplingOptions CompanionFiles::sampling() const {
   return read_from(*this, "generation_config.json", [](const Json& json) {
     const bool draws = get_or(json, "do_sample", false);

@@ -29,6 +29,10 @@ struct CompanionFiles {
   // The generation config's way to draw tokens. As in transformers, that is greedy unless it says do_sample.
   SamplingOptions sampling() const;
 
+  // These change the files, and keep all else in them.
+  void set_chat_template(const std::string& jinja);
+  void add_end_token(int32_t id, const Tokenizer& tokenizer);
+
   std::map<std::string, std::string> texts{};  // by name
 };
 

@@ -19,6 +19,10 @@ struct LoadOptions {
   bool with_tokenizer = true;  // for load_model: false leaves a tokenizer.json unread
   int context = 0;      // lengthens a shorter context to this, unless the model's positions are learned
   bool frozen = false;  // for a GPT that will not train: in 16 bits, it then takes a third of the memory
+  // These two are for load_language_model, where the folder holds an adapter. By default, it is merged into
+  // the base model that it names.
+  bool keep_adapter = false;  // attaches it instead, to train it further or to export it alone
+  std::string base{};         // the path or hub name of that base model, if it has moved
 };
 
 // From the text of a config.json. What the model would not compute as transformers does is refused by name.

@@ -73,9 +73,7 @@ void refuse_as_model(const Path& path) {
   if (std::filesystem::is_regular_file(path, ignored))
     refuse_foreign(path, bytes_at(open_for_reading(path).get(), 0, 512));
   require(!present(path / "adapter_config.json"), path.string(),
-          " is a PEFT adapter, not a whole model. Merge it into its base model with PEFT's "
-          "merge_and_unload(), and save "
-          "the result with save_pretrained()");
+          " is a PEFT adapter, not a whole model; load_model reads it with its base");
   require(files_like(path, {"pytorch_model*.bin"}).empty(), "there is no ", kModelFile, " in ", path.string(),
           "; PyTorch's own format is not read. Load the model in transformers, and save it again with "
           "save_pretrained()");

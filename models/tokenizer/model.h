@@ -69,6 +69,9 @@ Tokenizer::Model parse_tokenizer(std::string text);
 // The tokenizer.json for a folder that has GPT-2's older files: vocab.json and merges.txt.
 std::string convert_vocab_and_merges(const std::filesystem::path& folder);
 
+// An entry of its "added_tokens".
+Json special_token_json(int64_t id, std::string_view text);
+
 enum class TokenizerKind { characters, bytes, bpe };
 std::string tokenizer_json(TokenizerKind kind, const std::vector<std::string>& pieces,
                            const std::vector<Merge>& merges, bool end_of_text);

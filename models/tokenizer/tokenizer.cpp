@@ -49,6 +49,18 @@ Tokenizer Tokenizer::load(const Path& path) {
   return explaining("cannot load " + file.string(), [&] { return from_json(std::move(json)); });
 }
 
+Tokenizer Tokenizer::with_special_tokens(const std::vector<std::string>& texts) const {
+  Json changed = parse_json(json());
+  std::vector<std::string> spellings = model_->spellings;
+  for (const std::string& text : texts) {
+    if (added_token(text)) continue;
+    const int64_t id = std::ranges::find(spellings, text) - spellings.begin();
+    if (id == std::ssize(spellings)) spellings.push_back(text);
+    changed["added_tokens"].push_back(special_token_json(id, text));
+  }
+  return from_json(to_text(changed));
+}
+
 const std::string& Tokenizer::json() const { return model_->json; }
 bool Tokenizer::agrees_with(const Tokenizer& other) const { return model_->pieces == other.model_->pieces; }
 int Tokenizer::size() const { return static_cast<int>(model_->pieces.size()); }

@@ -31,6 +31,8 @@ class Tokenizer {
   // A tokenizer.json, or a folder that has one, or that has GPT-2's vocab.json and merges.txt.
   static Tokenizer load(const std::filesystem::path& path);
   const std::string& json() const;
+  // With these special tokens too. Those that it lacks get the next ids.
+  Tokenizer with_special_tokens(const std::vector<std::string>& texts) const;
 
   // Whether every id stands for the same bytes in both.
   bool agrees_with(const Tokenizer& other) const;

@@ -190,6 +190,12 @@ Model parse_tokenizer(std::string text) {
   return model;
 }
 
+Json special_token_json(int64_t id, std::string_view text) {
+  return {
+      {"id", id},        {"content", text}, {"special", true}, {"normalized", false}, {"single_word", false},
+      {"lstrip", false}, {"rstrip", false}};
+}
+
 std::string tokenizer_json(TokenizerKind kind, const std::vector<std::string>& pieces,
                            const std::vector<Merge>& merges, bool end_of_text) {
   const bool byte_level = kind != TokenizerKind::characters;
@@ -203,13 +209,7 @@ std::string tokenizer_json(TokenizerKind kind, const std::vector<std::string>& p
   for (const Merge& merge : merges) pairs.push_back(token(merge.left) + " " + token(merge.right));
   if (end_of_text) {
     vocabulary[std::string(kEndOfText)] = pieces.size();
-    added.push_back({{"id", pieces.size()},
-                     {"content", kEndOfText},
-                     {"special", true},
-                     {"normalized", false},
-                     {"single_word", false},
-                     {"lstrip", false},
-                     {"rstrip", false}});
+    added.push_back(special_token_json(std::ssize(pieces), kEndOfText));
   }
   return to_text(Json{{"version", "1.0"},
                       {"added_tokens", added},

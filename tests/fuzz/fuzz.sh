@@ -13,7 +13,7 @@ clang++ -std=c++20 "${flags[@]}" -fsanitize=fuzzer -fopenmp -Itests -I$build/inc
 scratch=$(mktemp -d -p /dev/shm)
 trap 'rm -rf "$scratch"' EXIT
 readers=("${@:2}")
-((${#readers[@]})) || readers=(safetensors tokenizer config companions tokens)
+((${#readers[@]})) || readers=(safetensors tokenizer config companions tokens chats adapter)
 for reader in "${readers[@]}"; do
   mkdir -p $build/corpus/"$reader" "$scratch/$reader"
   echo "== $reader"

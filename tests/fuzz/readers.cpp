@@ -69,6 +69,26 @@ void use_companions(const std::string& bytes) {
   if (format) format->prompt({{"user", bytes}, {"assistant", bytes}, {"user", " "}}, Tokenizer::bytes());
 }
 
+void use_chats(const std::string& file) {
+  static const Tokenizer tokenizer = Tokenizer::bytes().with_special_tokens({"<|im_start|>", "<|im_end|>"});
+  holds_chats(file, {});
+  read_chats(file, {}, [](const Chat& chat, const RowPlace&) {
+    const TokenExample example = ChatFormat::named("qwen3").example(chat.messages, tokenizer);
+    PackedExamples({example}, static_cast<int>(example.length())).read(0, 1);
+  });
+}
+
+std::vector<std::string> save_adapter(const std::string& folder) {
+  Gpt model = smallest_model(Form::llama, 3);
+  save_model(folder + "/base", {model});
+  const LoraAdapter adapter{{.rank = 1, .targets = {"k", "down"}}, {2}};
+  attach_adapter(model, adapter);
+  export_adapter(folder + "/peft",
+                 {.model = std::make_shared<Gpt>(model), .adapter = AttachedAdapter{adapter, {"base"}}});
+  return {bytes_of(folder + "/peft/adapter_config.json"),
+          bytes_of(folder + "/peft/adapter_model.safetensors")};
+}
+
 }  // namespace
 
 bool read_with(std::string_view reader, const std::string& bytes, const std::string& folder) {
@@ -81,6 +101,16 @@ bool read_with(std::string_view reader, const std::string& bytes, const std::str
     return accepts([&] { use_tokenizer(Tokenizer::load(write(folder + "/tokenizer.json", bytes)), folder); });
   }
   if (reader == "companions") return accepts([&] { use_companions(bytes); });
+  if (reader == "chats") return accepts([&] { use_chats(write(folder + "/a.jsonl", bytes)); });
+  if (reader == "adapter") {  // Either of PEFT's files, beside the other as examples_for() has left it.
+    const std::string file =
+        folder + (bytes.starts_with('{') ? "/peft/adapter_config.json" : "/peft/adapter_model.safetensors");
+    const std::string before = bytes_of(file);
+    write(file, bytes);
+    const bool accepted = accepts([&] { load_model(folder + "/peft", {.base = folder + "/base"}); });
+    write(file, before);
+    return accepted;
+  }
   if (reader == "config") {
     return accepts([&] { detail::family_that_holds(parse_hugging_face_config(bytes)); }) || accepts([&] {
              const Settings settings = Settings::load(write(folder + "/settings.json", bytes));
@@ -96,6 +126,14 @@ bool read_with(std::string_view reader, const std::string& bytes, const std::str
 }
 
 std::vector<std::string> examples_for(std::string_view reader, const std::string& folder) {
+  if (reader == "adapter") return save_adapter(folder);
+  if (reader == "chats") {
+    return {
+        R"({"messages": [{"role": "user", "content": [{"type": "text", "text": "a"}]}, {"role": "assistant", "weight": 1, "content": "<think>\nb</think>\nc"}]})",
+        R"([{"system": "a", "conversations": [{"from": "human", "value": "b"}, {"from": "gpt", "value": "c"}]}])",
+        R"({"prompt": "a", "completion": "b"}
+               {"instruction": "a", "input": "b", "output": "c"})"};
+  }
   std::vector<std::string> examples;
   for (const Form form : {Form::gpt2, Form::llama}) {
     const Gpt model = smallest_model(form, 3);

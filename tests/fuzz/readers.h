@@ -7,8 +7,8 @@
 
 namespace test {
 
-constexpr std::array<std::string_view, 5> kReaders{"safetensors", "tokenizer", "config", "companions",
-                                                   "tokens"};
+constexpr std::array<std::string_view, 7> kReaders{"safetensors", "tokenizer", "config", "companions",
+                                                   "tokens",      "chats",     "adapter"};
 
 // Gives any bytes to a reader, and uses what it accepts. Returns whether it did; only ft::Error is caught.
 bool read_with(std::string_view reader, const std::string& bytes, const std::string& scratch_folder);

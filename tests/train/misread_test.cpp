@@ -151,7 +151,7 @@ TEST_CASE("misread: a file of another format gets a message that says what it is
   CHECK_ERROR(load_model(place / "lfs"), "git lfs pull");
   CHECK_ERROR(Tokenizer::load(place.write("tokenizer.json", kLfsPointer)), "git lfs pull");
   place.write("peft/adapter_config.json", "{}");
-  CHECK_ERROR(load_model(place / "peft"), "is a PEFT adapter");
+  CHECK_ERROR(load_model(place / "peft"), "the adapter does not name its base model");
   CHECK_ERROR(load_model(place.write("m.gguf", "GGUF\3\0\0\0"s)), "is a GGUF model");
 }
 

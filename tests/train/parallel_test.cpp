@@ -51,13 +51,23 @@ std::vector<int> rank_counts(Device device, const std::vector<int>& on_cpu) {
 }
 
 void check_data_parallel(Device device) {
-  const Job job(device);
+  Job job(device);
   const std::vector<double> expected = job.losses(1, "--dropout 0.1 --out one");
   REQUIRE(expected.size() == 51);
   for (const int ranks : rank_counts(device, {2, 4})) {
     job.check_follows(expected, ranks, "--dropout 0.1");
     job.check_follows(expected, ranks, "--dropout 0.1 --shard --recompute block");
   }
+
+  // The ranks' rows have different numbers of scored tokens.
+  std::string chats;
+  for (int i = 1; i <= 40; ++i)
+    chats += Json{{"prompt", wordy_text(1 + i % 3)}, {"completion", wordy_text(i % 5)}}.dump() + "\n";
+  job.folder.write("chats.jsonl", chats);
+  save_model(job.folder / "base",
+             {Gpt({.layers = 2, .heads = 2, .width = 32, .vocab = 257}), Tokenizer::bytes(true)});
+  job.flags.replace(job.flags.find("a.txt"), 5, "chats.jsonl --init base --lora 2");
+  job.check_follows(job.losses(1, "--out tuned"), 2, "--shard");
 }
 
 void check_ring(Device device) {

@@ -197,9 +197,11 @@ int bench_step(const Context& context) {
   const std::string preset =
       args.task != nullptr ? args.task->name : context.settings.preset.value_or("gpt2");
   StepSetup setup = context.step_setup(preset);
+  const std::string name = context.settings.init.value_or(preset) +
+                           (setup.lora ? fmt::format(", LoRA of rank {}", setup.lora->rank) : "");
   setup.warmup_seconds = 1;
   setup.repeats = args.repeats;
-  setup.model.bias = context.settings.bias.value_or(setup.model.form == Form::gpt2);
+  if (!setup.init) setup.model.bias = context.settings.bias.value_or(setup.model.form == Form::gpt2);
   setup.model.dropout = context.settings.dropout.value_or(0);
   context.check_outputs({args.trace});
   show_progress("timing training steps");
@@ -215,7 +217,7 @@ int bench_step(const Context& context) {
   const double tokens_per_s = 1e3 * batch * setup.training.accumulate * setup.context() / step.step_ms;
   const std::string backend(name_of(setup.attention()));
   if (args.json) {
-    print_json({{"preset", preset},
+    print_json({{"preset", setup.init ? Json() : Json(preset)},
                 {"batch", batch},
                 {"context", setup.context()},
                 {"backend", backend},
@@ -229,8 +231,8 @@ int bench_step(const Context& context) {
                 {"graph", step.replayed}});
   } else {
     print_line(fmt::format(
-        "{}, batch {}, context {}, {} attention, {} on {}:\n{:.2f} ms a step, {:.0f} tokens/s, peak {}",
-        preset, batch, setup.context(), backend, name_of(setup.dtype), describe(setup.device), step.step_ms,
+        "{}, batch {}, context {}, {} attention, {} on {}:\n{:.2f} ms a step, {:.0f} tokens/s, peak {}", name,
+        batch, setup.context(), backend, name_of(setup.dtype), describe(setup.device), step.step_ms,
         tokens_per_s, memory::format_bytes(step.peak_bytes)));
   }
   return 0;

@@ -1,5 +1,4 @@
 // A conversation in the terminal. Replies go to stdout, and all else to stderr.
-#include <fmt/format.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -7,6 +6,7 @@
 
 #include "flashtape/train/cli/commands.h"
 #include "flashtape/train/cli/output.h"
+#include "flashtape/train/run/chats.h"
 
 namespace ft::cli {
 namespace {
@@ -23,20 +23,13 @@ void interrupt_reply(int /*signal*/) {
   std::signal(SIGINT, SIG_DFL);
 }
 
-ChatFormat choose_format(const Arguments& args, const CompanionFiles& companions) {
-  const std::optional<std::string> jinja = companions.chat_template();
-  const std::optional<ChatFormat> own = jinja ? ChatFormat::recognise(*jinja) : std::nullopt;
-  if (own && (args.chat_format.empty() || args.chat_format == own->name)) return *own;
-  if (!args.chat_format.empty()) return ChatFormat::named(args.chat_format);
-  const std::string choices =
-      fmt::format("--chat-format names one of {}", fmt::join(ChatFormat::names(), ", "));
-  require(jinja.has_value(),
-          "the model has no chat template, so it was probably not trained to chat. `sample` continues a text "
-          "with it; or ",
-          choices);
-  fail("the chat template in the model's ",
-       companions.texts.contains("chat_template.jinja") ? "chat_template.jinja" : "tokenizer_config.json",
-       " is of no format that Flashtape knows; ", choices);
+ChatFormat choose_format(const Settings& settings, const CompanionFiles& companions) {
+  if (const std::optional<ChatFormat> format = detail::find_chat_format(settings.chat_format, companions))
+    return *format;
+  fail(
+      "the model has no chat template, so it was probably not trained to chat. `sample` continues a text "
+      "with it; or ",
+      detail::chat_format_choices());
 }
 
 // A line that ends with a backslash goes on in the next. Gives nothing at the end of the input.
@@ -80,7 +73,7 @@ int chat(const Context& context) {
   const Arguments& args = context.args;
   const SavedLanguageModel saved = load_to_use(context, context.device, context.dtype);
   const Tokenizer& tokenizer = tokenizer_of(context, saved);
-  const ChatFormat format = choose_format(args, saved.companions);
+  const ChatFormat format = choose_format(context.settings, saved.companions);
   SamplingOptions defaults = saved.companions.sampling();
   defaults.tokens = 2048;
   SamplingOptions sampling = context.sampling_over(defaults);

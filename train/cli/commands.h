@@ -24,6 +24,7 @@ struct Arguments {
   // eval, export and tokenize
   std::string model, out;
   std::string format, weights = "f32";
+  bool each = false;
 
   // sample and chat
   std::vector<std::string> prompts, prompt_files, stop_strings;
@@ -32,7 +33,6 @@ struct Arguments {
   std::optional<int> tokens, top_k;
   std::optional<double> temperature, top_p, min_p, repetition_penalty;
   std::optional<std::string> system, message;
-  std::string chat_format;
 
   // compare, plan, report and bench
   std::vector<std::string> backends, recomputes, runs;
@@ -78,7 +78,7 @@ struct Context : Settings::Compute {
 // The folder of a path or a hub name, with a progress line for any download.
 std::filesystem::path find_with_progress(const std::string& model);
 // The model of --model, frozen, with the tokenizer of --tokenizer if that is given.
-SavedLanguageModel load_to_use(const Context& context, Device device, DType dtype);
+SavedLanguageModel load_to_use(const Context& context, Device device, DType dtype, bool keep_adapter = false);
 // Throws if it has none.
 const Tokenizer& tokenizer_of(const Context& context, const SavedLanguageModel& saved);
 

@@ -47,21 +47,23 @@ int compare(const Context& context) {
   if (setup.task) {
     const int own = setup.context();
     comparison.contexts = {own, 2 * own, 4 * own, 8 * own};
-    std::erase_if(comparison.contexts, [&](int other) { return !setup.can_take_context(other); });
   } else {
     setup.training.batch = context.settings.batch.value_or(1);
   }
+  std::erase_if(comparison.contexts, [&](int other) { return !setup.can_take_context(other); });
   setup.repeats = context.device == Device::cuda ? 3 : 1;
   if (!args.lengths.empty()) comparison.contexts = args.lengths;
   comparison.attentions = context.backends(comparison.attentions);
   comparison.recomputes = context.recomputes(comparison.recomputes);
-  if (corpus) {
+  if (corpus && setup.init) {
+    setup.data = corpus->dataset(load_tokenizer(*setup.init), setup.model.vocab);
+  } else if (corpus) {
     const std::string text = corpus->text(false);
     const Tokenizer tokenizer = Tokenizer::characters(text);
     setup.data = Dataset(tokenizer.encode(text));
     setup.model.vocab = std::max(tokenizer.size(), context.settings.vocab.value_or(0));
-    comparison.data_names = context.settings.data.value_or(std::vector<std::string>());
   }
+  comparison.data_names = context.settings.data.value_or(std::vector<std::string>());
 
   print_note(fmt::format("Training steps: {}\nDevice: {}; memory limit {}\n", comparison.describe_model(),
                          describe(setup.device), format_bytes(memory::limit(setup.device))));

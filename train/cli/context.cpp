@@ -27,11 +27,31 @@ StepSetup Context::step_setup(std::string_view default_preset) const {
     setup.training = settings.over_recipe(setup.training);
     return setup;
   }
+  if (settings.init) {
+    const std::filesystem::path folder = find_with_progress(*settings.init);
+    const GptConfig config =
+        load_config(folder, {.attention = backend(),
+                             .dropout = settings.dropout.value_or(0),
+                             .recompute = parse_recompute(settings.recompute.value_or("none")),
+                             .context = settings.context.value_or(0),
+                             .base = settings.base.value_or("")});
+    detail::require_same_shape(settings, config);
+    StepSetup setup{.model = config,
+                    .training = settings.recipe_for(config),
+                    .device = device,
+                    .dtype = dtype,
+                    .init = folder,
+                    .base = settings.base.value_or(""),
+                    .lora = settings.lora_options()};
+    setup.training.context = settings.context.value_or(std::min(config.context, detail::kFineTuningContext));
+    return setup;
+  }
   return {.model = settings.model(default_preset),
           .training = settings.recipe(default_preset),
           .device = device,
           .dtype = dtype,
-          .preset = settings.chosen_preset(default_preset)};
+          .preset = settings.chosen_preset(default_preset),
+          .lora = settings.lora_options()};
 }
 
 Corpus Context::corpus() const {
@@ -83,14 +103,16 @@ std::filesystem::path find_with_progress(const std::string& model) {
   return folder;
 }
 
-SavedLanguageModel load_to_use(const Context& context, Device device, DType dtype) {
+SavedLanguageModel load_to_use(const Context& context, Device device, DType dtype, bool keep_adapter) {
   const std::filesystem::path folder = find_with_progress(context.args.model);
   const std::optional<std::string>& name = context.settings.tokenizer;
   SavedLanguageModel saved = load_language_model(folder, {.device = device,
                                                           .dtype = dtype,
                                                           .attention = context.backend(),
                                                           .with_tokenizer = !name,
-                                                          .frozen = true});
+                                                          .frozen = true,
+                                                          .keep_adapter = keep_adapter,
+                                                          .base = context.settings.base.value_or("")});
   if (name)
     print_note(detail::replace_tokenizer(saved, folder,
                                          name == "byte" ? Tokenizer::bytes() : load_tokenizer(*name)));

@@ -3,14 +3,12 @@
 #include "flashtape/models/formats/family.h"
 #include "flashtape/train/cli/commands.h"
 #include "flashtape/train/cli/output.h"
-#include "flashtape/train/run/model_file.h"
+#include "flashtape/train/run/adapter_file.h"
 
 namespace ft::cli {
 namespace {
 
 SavedModel load_to_export(const Context& context) {
-  require(context.settings.dtype.value_or("f32") == "f32",
-          "export reads the master weights, in f32 only; --weights chooses what it writes");
   return detail::as_gpt(
       load_to_use(context, Device::cpu, DType::f32),
       "a speedrun model cannot be exported: transformers has no architecture with its value tables and its "
@@ -27,13 +25,21 @@ void report_export(const Arguments& args, const SavedModel& saved, const char* h
                          args.out, how_to_use));
 }
 
-void export_hugging_face(const Context& context) {
+// For an export that is a folder.
+void check_out_folder(const Context& context) {
   const Arguments& args = context.args;
   require(args.weights != "q8_0",
           "transformers does not read q8_0 weights; add --format gguf, or choose f32, bf16 or f16");
   require(!args.format.empty() || !args.out.ends_with(".gguf"), args.out,
           " is named as a GGUF file; add --format gguf, or --format hf for a folder of that name");
-  require(args.weights == "f32" || !detail::same_file(find_with_progress(args.model), args.out),
+  const detail::Path model = detail::folder_of_model(find_with_progress(args.model));
+  if (detail::holds_adapter(model)) {
+    require(!detail::same_file(detail::find_base(model, context.settings.base.value_or("")), args.out),
+            args.out, " holds the adapter's base model, which an export would destroy; choose another --out");
+    require(args.format == "peft" || !detail::same_file(model, args.out),
+            "the merged model would replace the adapter that it is made from; choose another --out");
+  }
+  require(args.weights == "f32" || !detail::same_file(model, args.out),
           "an export in 16 bits would replace the weights that it is made from; choose another --out");
   const bool is_a_retry = detail::Transaction::finish(detail::Path(args.out) / detail::kModelFile);
   if (const std::vector<detail::Path> there = detail::all_model_files(args.out);
@@ -43,6 +49,29 @@ void export_hugging_face(const Context& context) {
             "; choose another --out, or pass --overwrite");
   }
   outlive_output();
+}
+
+void export_peft(const Context& context) {
+  const Arguments& args = context.args;
+  check_out_folder(context);
+  const SavedLanguageModel saved = load_to_use(context, Device::cpu, DType::f32, /*keep_adapter=*/true);
+  export_adapter(args.out, saved, parse_dtype(args.weights));
+  const AttachedAdapter attached = saved.adapter.value_or(AttachedAdapter());
+  if (!attached.adapter.new_tokens.empty())
+    print_note(fmt::format(
+        "The adapter has new tokens. Before PEFT loads it, the base model needs a vocabulary of {}: "
+        "call resize_token_embeddings({}) if it has fewer",
+        saved.model->vocab(), saved.model->vocab()));
+  if (args.json)
+    return print_json(
+        {{"out", args.out}, {"base", attached.base.name}, {"tokenizer", saved.tokenizer.has_value()}});
+  print_line(fmt::format("Wrote an adapter for {} to {}; PeftModel.from_pretrained loads it",
+                         attached.base.name, args.out));
+}
+
+void export_hugging_face(const Context& context) {
+  const Arguments& args = context.args;
+  check_out_folder(context);
   const SavedModel saved = load_to_export(context);
   export_model(args.out, saved, parse_dtype(args.weights));
   report_export(args, saved, "transformers loads it with from_pretrained");
@@ -72,7 +101,12 @@ void export_gguf(const Context& context) {
 }  // namespace
 
 int export_command(const Context& context) {
-  context.args.format == "gguf" ? export_gguf(context) : export_hugging_face(context);
+  require(context.settings.dtype.value_or("f32") == "f32",
+          "export reads the master weights, in f32 only; --weights chooses what it writes");
+  const std::string& format = context.args.format;
+  format == "gguf"   ? export_gguf(context)
+  : format == "peft" ? export_peft(context)
+                     : export_hugging_face(context);
   return 0;
 }
 

@@ -39,9 +39,11 @@ int plan(const Context& context) {
 
   const std::string given = args.budget.empty() ? context.settings.memory_limit.value_or("") : args.budget;
   const size_t budget = given.empty() ? default_budget(setup.device) : memory::parse_bytes(given);
-  const std::string model = setup.task ? setup.task->name
-                                       : fmt::format("{} layers, {} heads and width {}", setup.model.layers,
-                                                     setup.model.heads, setup.model.width);
+  const std::string model =
+      setup.task ? setup.task->name
+                 : fmt::format("{} layers, {} heads and width {}{}", setup.model.layers, setup.model.heads,
+                               setup.model.width,
+                               setup.lora ? fmt::format(" with LoRA of rank {}", setup.lora->rank) : "");
   print_note(
       fmt::format("A training step of {}, at batch {} and context {}, in {}\n"
                   "Device: {}; budget {}\n",

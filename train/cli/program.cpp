@@ -21,6 +21,7 @@ const std::string kModel =
     "preset depth form layers heads kv_heads width hidden vocab bias tied norm positions activation qkv_bias "
     "qk_norm windows "
     "dropout batch accumulate optimizer";
+const std::string kFineTuning = " init lora lora_alpha lora_targets base";
 
 // Checks a value with one of the library's parsers.
 template <class Parse>
@@ -166,7 +167,9 @@ class Parser {
                 const std::string& names) {
     CLI::App& app = *parent.add_subcommand(name, help)->callback([this, command] { command_ = command; });
     detail::for_each_setting([&](const Setting& setting, auto field) {
-      if (has_task_ && !setting.applies_to_a_task()) return;
+      if (has_task_ &&
+          (!setting.applies_to_a_task() || (setting.name == std::string("init") && names != "*")))
+        return;
       const bool listed = (" " + names + " ").find(detail::join(' ', setting.name, ' ')) != std::string::npos;
       if (listed || names == "*" || setting.kind == Setting::machine)
         add_setting(app, setting, help_for_task(setting, task_defaults_.*field), args_.settings.*field);
@@ -192,8 +195,9 @@ class Parser {
 
   void add_train() {
     CLI::App& app =
-        add(app_, "train", has_task_ ? "Train the model" : "Train a GPT, from scratch or from a model", train,
-            "*");
+        add(app_, "train",
+            has_task_ ? "Train the model" : "Train a GPT from scratch, or fine-tune a model on text or chats",
+            train, "*");
     if (has_task_)
       app.get_option("--init")->description("Start from the weights in a run's folder or a safetensors file");
     app.add_option("--config", args_.config, "A JSON file of settings, which flags override");
@@ -223,7 +227,8 @@ class Parser {
   }
 
   void add_sample() {
-    CLI::App& app = add(app_, "sample", "Generate text from a model", sample, "tokenizer attention graph");
+    CLI::App& app =
+        add(app_, "sample", "Generate text from a model", sample, "tokenizer base attention graph");
     add_model_folder(app);
     app.add_option("--prompt", args_.prompts, "The text to continue; repeat the flag for several")
         ->allow_extra_args(false);
@@ -240,21 +245,24 @@ class Parser {
 
   void add_chat() {
     CLI::App& app = add(app_, "chat", "Talk with a model that was trained to chat", chat,
-                        "tokenizer attention context graph");
+                        "tokenizer base attention context graph");
     add_model_folder(app);
     app.get_option("--context")
         ->description("The most tokens to remember; default: the model's, up to 8,192");
     app.add_option("--system", args_.system, "The system message; default: that of the model's template");
     app.add_option("--prompt", args_.message,
                    "Reply to this one message, instead of to each line of the input");
-    app.add_option("--chat-format", args_.chat_format, "Default: that of the model's template")
+    app.add_option("--chat-format", args_.settings.chat_format, "Default: that of the model's template")
         ->check(CLI::IsMember(ChatFormat::names()));
     add_sampling_flags(app, "2,048", "that of the model's generation config, or 0");
   }
 
   void add_eval() {
-    CLI::App& app = add(app_, "eval", "The mean loss of a model over a whole text", eval,
-                        "data encoding text_field token_bits tokenizer context batch attention pack");
+    CLI::App& app =
+        add(app_, "eval", "The mean loss of a model over a whole text, or over the replies of chats", eval,
+            "data encoding text_field token_bits chat_format tokenizer base context batch attention pack");
+    app.add_flag("--each", args_.each,
+                 "Instead, the log-probability of each document, or of each chat's replies");
     add_model_folder(app);
     app.get_option("--data")->required();
   }
@@ -272,13 +280,15 @@ class Parser {
   }
 
   void add_export() {
-    CLI::App& app =
-        add(app_, "export", "Write a model for transformers or for llama.cpp", export_command, "tokenizer");
+    CLI::App& app = add(app_, "export", "Write a model for transformers, llama.cpp or PEFT", export_command,
+                        "tokenizer base");
     add_model_folder(app);
     app.get_option("--dtype")->description("Must be f32; --weights chooses what is written");
     app.add_option("--out", args_.out, "The folder to write, or the file NAME.gguf")->required();
-    app.add_option("--format", args_.format, "A Hugging Face folder or a GGUF file; default: hf")
-        ->check(CLI::IsMember({"hf", "gguf"}));
+    app.add_option(
+           "--format", args_.format,
+           "A Hugging Face folder or a GGUF file, with any adapter merged; or the adapter alone; default: hf")
+        ->check(CLI::IsMember({"hf", "gguf", "peft"}));
     app.add_option("--weights", args_.weights, "q8_0 is for GGUF only; default: f32")
         ->check(CLI::IsMember({"f32", "bf16", "f16", "q8_0"}));
     app.add_flag("--overwrite", args_.overwrite,
@@ -297,7 +307,7 @@ class Parser {
 
   void add_compare() {
     CLI::App& app = add(app_, "compare", "Memory and time of a training step with each attention", compare,
-                        kModel + " data encoding text_field graph");
+                        kModel + kFineTuning + " data encoding text_field graph");
     app.add_option(
            "--context", args_.lengths,
            has_task_ ? "Default: 1, 2, 4 and 8 times the recipe's" : "Default: 256 512 1024 2048 4096")
@@ -319,7 +329,7 @@ class Parser {
 
   void add_plan() {
     CLI::App& app = add(app_, "plan", "What a training step would need, without running it; no GPU is needed",
-                        plan, kModel + " context");
+                        plan, kModel + kFineTuning + " context");
     app.add_option("--budget", args_.budget, "For tensors, as 24GiB; default: the device's free memory")
         ->check(parsed_by(memory::parse_bytes, ""));
     add_backends(app, "--attention");
@@ -383,7 +393,7 @@ class Parser {
 
   void add_generation_benchmark(CLI::App& bench) {
     CLI::App& app = add(bench, "generate", "Tokens a second, after a prompt of 32", bench_generate,
-                        "tokenizer attention batch graph");
+                        "tokenizer base attention batch graph");
     add_model_folder(app);
     app.get_option("--batch")->description("Texts at a time; default: 1");
     add_sampling_flags(app, "128", "0");
@@ -401,7 +411,7 @@ class Parser {
     CLI::App& step = add(bench, "step",
                          has_task_ ? "Forward, backward and the update"
                                    : "Forward, backward, clipping and AdamW, with biases and no dropout",
-                         bench_step, kModel + " context attention recompute graph");
+                         bench_step, kModel + kFineTuning + " context attention recompute graph");
     step.add_option("--repeats", args_.repeats, "Default: 7; with 0, the first step is the only one")
         ->check(at_least(0));
     step.add_flag("--profile", args_.profile, "Instead, print where the time goes, by op");

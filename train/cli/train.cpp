@@ -1,3 +1,5 @@
+#include <fmt/format.h>
+
 #include <csignal>
 
 #include "flashtape/core/files/output.h"
@@ -64,17 +66,42 @@ void introduce(const Task& task, const Run& run, int ranks) {
                   describe_devices(run, ranks)));
 }
 
+std::string describe_adapter(const SavedLanguageModel& saved) {
+  if (!saved.adapter) return "";
+  const LoraOptions& lora = saved.adapter->adapter.options;
+  return fmt::format("\nLoRA: rank {} and alpha {} on {}; only these {:.2f}M parameters train", lora.rank,
+                     lora.alpha.value_or(0), fmt::join(lora.targets, ", "),
+                     static_cast<double>(saved.model->parameters().flat().master.numel()) / 1e6);
+}
+
+std::string describe_data(const Run& run) {
+  const std::optional<PackedExamples>&training = run.training_source().packed(),
+        &held_out = run.held_out_source().packed();
+  if (!training || !held_out)
+    return fmt::format("{} tokens to train on, {} held out, vocabulary {}", run.training().size(),
+                       run.held_out().size(), run.language_model().config().vocab);
+  int64_t tokens = 0, scored = 0;
+  for (const TokenExample& example : training->examples()) {
+    tokens += example.length();
+    scored += std::ranges::count(example.is_scored, true);
+  }
+  return fmt::format(
+      "{} examples to train on, {} held out; {} tokens, of which {} are scored; {:.1f}% padding",
+      training->examples().size(), held_out->examples().size(), tokens, scored, 100 * training->padding());
+}
+
 void introduce(const Run& run, int ranks) {
   const SavedLanguageModel& model = run.language_model();
   const Settings& s = run.settings();
-  const int rows = s.batch.value_or(0) * s.accumulate.value_or(0);
-  const double passes =
-      1.0 * s.steps.value_or(0) * rows * s.context.value_or(0) / static_cast<double>(run.training().size());
+  const int rows = s.batch.value_or(0) * s.accumulate.value_or(0), context = s.context.value_or(0);
+  const std::optional<PackedExamples>& packed = run.training_source().packed();
+  const int64_t tokens_of_a_pass = packed ? packed->rows() * context : run.training().size();
+  const double passes = 1.0 * s.steps.value_or(0) * rows * context / static_cast<double>(tokens_of_a_pass);
   print_note(fmt::format(
-      "Model: {}, {} attention\nData: {} tokens to train on, {} held out, vocabulary {}\n"
+      "Model: {}, {} attention{}\nData: {}\n"
       "Steps: {} to {}, each {} x {} tokens: {:.2f} passes over the data{}\nDevice: {}",
-      describe(model), name_of(model.config().attention), run.training().size(), run.held_out().size(),
-      model.config().vocab, run.steps_done(), s.steps.value_or(0), rows, s.context.value_or(0), passes,
+      describe(model), name_of(model.config().attention), describe_adapter(model), describe_data(run),
+      run.steps_done(), s.steps.value_or(0), rows, context, passes,
       s.dropout > 0 ? fmt::format(", with dropout {}", *s.dropout) : "", describe_devices(run, ranks)));
 }
 

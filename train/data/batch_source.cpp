@@ -77,6 +77,14 @@ BatchSource BatchSource::shuffled(const Dataset& text) {
   return source;
 }
 
+BatchSource::BatchSource(const PackedExamples& examples) : packed_(examples), rows_(examples.rows()) {
+  draw_ = [examples](const BatchRequest& request) {
+    require(request.context == examples.context(), "the examples are packed for a context of ",
+            examples.context(), ", and not of ", request.context);
+    return examples.draw(request.seed, (request.step - 1) * request.rows, request.rows);
+  };
+}
+
 BatchSource BatchSource::of_examples(const NamedTensors& examples) {
   require(examples.rows() >= 1, "a batch source needs at least one example");
   BatchSource source;
@@ -125,6 +133,7 @@ int64_t BatchSource::size(int context) const { return text_ ? text_->window_coun
 
 NamedTensors BatchSource::read(int context, int64_t first, int64_t count, int64_t every) const {
   if (text_) return named(text_->windows(context, first, count, every));
+  if (packed_) return packed_->read(first, count, every);
   require(first >= 0 && count >= 1 && every >= 1 && first + (count - 1) * every < rows_,
           "read: there are only ", rows_, " rows");
   return take(all_rows_(context), count, [&](int64_t i) { return first + i * every; });
@@ -135,6 +144,7 @@ NamedTensors BatchSource::read(int context, int64_t first, int64_t count, int64_
 // resumes.
 uint32_t BatchSource::fingerprint(int context) const {
   if (text_) return text_->fingerprint();
+  if (packed_) return packed_->fingerprint();
   const int64_t every = rows_ / 1024 + 1;
   uint32_t crc = detail::crc32c(&rows_, sizeof(rows_));
   for (const auto& [name, tensor] :

@@ -4,6 +4,7 @@
 
 #include "flashtape/models/model.h"
 #include "flashtape/train/data/dataset.h"
+#include "flashtape/train/data/packed_examples.h"
 
 namespace ft {
 
@@ -25,6 +26,8 @@ class BatchSource {
   BatchSource(const Dataset& text);
   // The same, but to train, each epoch cuts the text into windows from a new offset, and shuffles them.
   static BatchSource shuffled(const Dataset& text);
+  // Rows that are packed with whole examples. The context must be theirs.
+  BatchSource(const PackedExamples& examples);
   // The rows of these tensors: shuffled anew for each epoch to train, and in their order to evaluate.
   static BatchSource of_examples(const NamedTensors& examples);
   // What `draw` returns. While it runs, ft::random gives numbers that depend only on the seed and the step.
@@ -39,7 +42,8 @@ class BatchSource {
 
   // Notices that the data has changed without reading all of it.
   uint32_t fingerprint(int context) const;
-  const std::optional<Dataset>& text() const { return text_; }  // if it was made from one
+  const std::optional<Dataset>& text() const { return text_; }             // if it was made from one
+  const std::optional<PackedExamples>& packed() const { return packed_; }  // likewise
   bool is_generated() const { return is_generated_; }
 
  private:
@@ -47,7 +51,8 @@ class BatchSource {
 
   Draw draw_;
   std::optional<Dataset> text_;
-  // For other sources than a text: the rows to evaluate on.
+  std::optional<PackedExamples> packed_;
+  // For the other sources: the rows to evaluate on.
   int64_t rows_ = 0;
   std::function<const NamedTensors&(int context)> all_rows_;
   bool is_generated_ = false;

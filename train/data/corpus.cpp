@@ -57,24 +57,30 @@ void Corpus::read(bool end_of_text, const std::function<void(std::string_view)>&
 void Corpus::read_joined(std::string_view separator,
                          const std::function<void(std::string_view)>& on_piece) const {
   constexpr size_t kPieceBytes = 16 << 20;
-  require(!is_tokens_, files_[0].string(), " is a token file, where text is needed");
   std::string piece;
   bool first = true;
-  const auto add = [&](std::string_view document) {
-    if (document.empty()) return;
+  read_documents([&](std::string_view document, const RowPlace& place) {
     if (piece.size() >= kPieceBytes) on_piece(std::exchange(piece, ""));
     if (!std::exchange(first, false)) piece += separator;
     piece += document;
+    if (place.number > 0 && separator.empty() && !document.ends_with('\n')) piece += '\n';
+  });
+  on_piece(piece);
+}
+
+void Corpus::read_documents(const std::function<void(std::string_view, const RowPlace&)>& on_document) const {
+  require(!is_tokens_, files_[0].string(), " is a token file, where text is needed");
+  bool has_text = false;
+  const auto add = [&](std::string_view document, const RowPlace& place) {
+    has_text = has_text || !document.empty();
+    if (!document.empty()) on_document(document, place);
   };
   int64_t rows_without_text = 0;
   std::string plain_text_note;
   for (const Path& file : files_) {
     TextSource source(file, options_);
     if (is_json_lines(file) || (options_.json_by_content && starts_like_json(source.start()))) {
-      rows_without_text += source.read_rows([&](std::string_view document) {
-        add(document);
-        if (separator.empty() && !document.empty() && !document.ends_with('\n')) piece += '\n';
-      });
+      rows_without_text += source.read_rows(add);
       continue;
     }
     if (options_.json_by_content) refuse_if_it_should_have_fields(file);
@@ -85,14 +91,13 @@ void Corpus::read_joined(std::string_view separator,
       plain_text_note =
           file.string() +
           " looks like JSON Lines, but is read as plain text; --text-field NAME reads one field of it";
-    add(text);
+    add(text, {file});
   }
   if (options_.on_note && !plain_text_note.empty()) options_.on_note(plain_text_note);
   if (options_.on_note && rows_without_text > 0)
     options_.on_note(join("Skipped ", rows_without_text, rows_without_text == 1 ? " row" : " rows",
                           " with no text in '", options_.text_field, "'"));
-  require(!first, files_.size() == 1 ? files_[0].string() + " is empty" : "the data files are all empty");
-  on_piece(piece);
+  require(has_text, files_.size() == 1 ? files_[0].string() + " is empty" : "the data files are all empty");
 }
 
 std::string Corpus::text(bool end_of_text) const {

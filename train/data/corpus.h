@@ -23,6 +23,8 @@ class Corpus {
   std::vector<std::filesystem::path> leave_out(
       const std::function<bool(const std::filesystem::path&)>& unwanted);
 
+  // Each document that is not empty, with its place.
+  void read_documents(const std::function<void(std::string_view, const RowPlace&)>& on_document) const;
   // The documents one after another. With `end_of_text` that token's text stands between them; without, only
   // a line end follows each of JSON Lines.
   std::string text(bool end_of_text) const;

@@ -51,7 +51,17 @@ Json parse_data(std::string_view text) {
   }
 }
 
+std::string cannot_read(const RowPlace& place) {
+  return "cannot read " + place.file.native() +
+         (place.is_in_array ? " as a JSON array, at item " : " as JSON Lines, at line ") +
+         std::to_string(place.number);
+}
+
 }  // namespace
+
+std::string RowPlace::to_string() const {
+  return number == 0 ? file.string() : join(file.string(), is_in_array ? ", item " : ", line ", number);
+}
 
 bool detail::starts_like_json(std::string_view text) {
   std::string signs;
@@ -75,49 +85,58 @@ std::string_view TextSource::start() {
 
 std::string TextSource::read_text() { return reader_.read_all(size_t{1} << 30, std::move(text_)); }
 
-int64_t TextSource::read_rows(const OnText& on_text) {
+void TextSource::read_json(const OnRow& on_row) {
   const size_t first = start().find_first_not_of(kBlank);
   const bool is_array = first != std::string::npos && text_[first] == '[';
-  is_array ? read_array(on_text) : read_lines(on_text);
+  is_array ? read_array(on_row) : read_lines(on_row);
+}
+
+int64_t TextSource::read_rows(const OnText& on_text) {
+  read_json([&](const Json& row, const RowPlace& place) {
+    take_row(row, place, on_text);
+    return true;
+  });
   require(field_seen_ || missing_field_message_.empty(), missing_field_message_);
   return rows_without_text_;
 }
 
-void TextSource::read_array(const OnText& on_text) {
+void TextSource::read_array(const OnRow& on_row) {
   const std::string text = reader_.read_all(kMostJsonBytes, std::move(text_));
   const std::string place = "cannot read " + path_.string() + " as a JSON array";
-  for (int64_t number = 1; const Json& row : explaining(place, [&] { return parse_data(text); }))
-    take_row(row, place + ", at item " + std::to_string(number++), on_text);
+  RowPlace item{path_, 0, /*is_in_array=*/true};
+  for (const Json& row : explaining(place, [&] { return parse_data(text); })) {
+    ++item.number;
+    if (!on_row(row, item)) return;
+  }
 }
 
-void TextSource::read_lines(const OnText& on_text) {
-  int64_t number = 0;
+void TextSource::read_lines(const OnRow& on_row) {
+  RowPlace place{path_};
   size_t searched = 0;
   for (bool more = true; more; searched = text_.size()) {
     size_t start = 0;
-    require(searched <= kMostJsonBytes, path_.native(), ", line ", number + 1, ": it is over 256 MiB");
+    require(searched <= kMostJsonBytes, path_.native(), ", line ", place.number + 1, ": it is over 256 MiB");
     if (more = reader_.read(text_); !more) text_ += '\n';
     for (size_t end = 0; (end = text_.find('\n', searched)) != std::string::npos;
          start = searched = end + 1) {
       const std::string_view line = std::string_view(text_).substr(start, end - start);
-      ++number;
+      ++place.number;
       if (line.find_first_not_of(kBlank) == std::string_view::npos) continue;
-      const std::string place =
-          "cannot read " + path_.native() + " as JSON Lines, at line " + std::to_string(number);
-      take_row(explaining(place, [&] { return parse_data(line); }), place, on_text);
+      if (!on_row(explaining(cannot_read(place), [&] { return parse_data(line); }), place)) return;
     }
     text_.erase(0, start);
   }
 }
 
-void TextSource::take_row(const Json& row, const std::string& place, const OnText& on_text) {
+void TextSource::take_row(const Json& row, const RowPlace& where, const OnText& on_text) {
+  const std::string place = cannot_read(where);
   if (!row.is_object()) fail(place, ": expected a JSON object with '", field_, "', got ", excerpt(row));
   const Json& value = member(row, field_.c_str());
   if (!value.is_string() && !value.is_null())
     fail(place, ": its '", field_, "' is ", excerpt(value), ", not a string");
   field_seen_ = field_seen_ || row.contains(field_);
   if (value.is_null() || value.get_ref<const std::string&>().empty()) ++rows_without_text_;
-  if (value.is_string()) on_text(value.get_ref<const std::string&>());
+  if (value.is_string()) on_text(value.get_ref<const std::string&>(), where);
   if (field_seen_) return;
   if (missing_field_message_.empty()) {
     Json names = Json::array();
@@ -134,7 +153,7 @@ std::string read_text(const Path& path, const TextOptions& options) {
 
 void read_json_lines(const Path& path, const TextOptions& options,
                      const std::function<void(std::string_view)>& on_text) {
-  TextSource(path, options).read_rows(on_text);
+  TextSource(path, options).read_rows([&](std::string_view text, const RowPlace&) { on_text(text); });
 }
 
 }  // namespace ft

@@ -23,6 +23,15 @@ struct TextOptions {
   std::function<void(const std::string&)> on_note{};
 };
 
+// Where a row of JSON is: on a line of its file, or as an item of the one array that the file holds.
+struct RowPlace {
+  std::filesystem::path file;
+  int64_t number = 0;  // from 1; 0 stands for a whole file of plain text
+  bool is_in_array = false;
+
+  std::string to_string() const;  // as "chats.jsonl, line 7"
+};
+
 // A file's text as UTF-8 with "\n" line ends and no byte-order mark. It may be compressed. Bytes that are not
 // text in its encoding get an error with the file and the offset. The limit is 1 GiB.
 std::string read_text(const std::filesystem::path& path, const TextOptions& options = {});

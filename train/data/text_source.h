@@ -13,7 +13,8 @@ bool starts_like_json(std::string_view text);
 // twice.
 class TextSource {
  public:
-  using OnText = std::function<void(std::string_view)>;
+  using OnText = std::function<void(std::string_view, const RowPlace&)>;
+  using OnRow = std::function<bool(const Json&, const RowPlace&)>;  // returns whether to read on
 
   TextSource(const Path& path, const TextOptions& options);
 
@@ -21,13 +22,15 @@ class TextSource {
 
   // Call one of these, once.
   std::string read_text();
-  // Reads JSON Lines, or one JSON array, and returns the number of rows that have no text.
+  // Reads JSON Lines, or one JSON array.
+  void read_json(const OnRow& on_row);
+  // The same for each row's text field. It returns the number of rows that have no text.
   int64_t read_rows(const OnText& on_text);
 
  private:
-  void read_array(const OnText& on_text);
-  void read_lines(const OnText& on_text);
-  void take_row(const Json& row, const std::string& place, const OnText& on_text);
+  void read_array(const OnRow& on_row);
+  void read_lines(const OnRow& on_row);
+  void take_row(const Json& row, const RowPlace& where, const OnText& on_text);
 
   Path path_;
   std::string field_;

@@ -46,6 +46,8 @@ void Comparison::run(const std::function<void(const ComparisonRow&)>& on_start,
       fail("too little text: a context of ", context, " needs more than the data's ", setup.data->size(),
            " tokens");
   for (const int context : contexts) {
+    require(setup.task || setup.can_take_context(context), "the context can be at most the model's, ",
+            setup.model.context, ", got ", context);
     require(setup.can_take_context(context), "the task cannot take a context of ", context,
             " instead of its own, ", setup.context(),
             ": its source or its model refuses that, or its batches do not change with it");
@@ -75,7 +77,8 @@ std::string Comparison::describe_model() const {
   if (setup.task) return join(setup.task->name, ", batch ", setup.training.batch, ", ", name_of(setup.dtype));
   const auto count = [](int n, const char* noun) { return join(n, ' ', noun, n == 1 ? "" : "s"); };
   return join(count(setup.model.layers, "layer"), ", ", count(setup.model.heads, "head"), ", width ",
-              setup.model.width, ", batch ", setup.training.batch, ", ", name_of(setup.dtype));
+              setup.model.width, setup.lora ? join(", LoRA of rank ", setup.lora->rank) : "", ", batch ",
+              setup.training.batch, ", ", name_of(setup.dtype));
 }
 
 std::string Comparison::describe_data() const {

@@ -98,9 +98,9 @@ int max_batch(StepSetup setup, size_t budget) {
 }
 
 bool StepSetup::can_take_context(int other) const {
-  if (!task || other == context()) return true;
   StepSetup changed = *this;
   changed.set_context(other);
+  if (!task || other == context()) return task || other <= changed.model.context;
   try {
     if (RowLayout(task->training, other).items == RowLayout(task->training, context()).items) return false;
     with_planned_tape(changed, [](const Tape&) {});
@@ -125,7 +125,7 @@ int max_context(StepSetup setup, size_t budget) {
   const StepSetup given = setup;
   const auto fits = [&](int context) {
     setup.set_context(context);
-    return plan_step(setup, budget).has_value();
+    return (setup.task || given.can_take_context(context)) && plan_step(setup, budget).has_value();
   };
   const int most = std::min(1 << 24, kMostTokens / setup.training.batch / setup.training.accumulate);
   if (setup.task) {  // Its model may take only some contexts, so we try the multiples of the one that it has.

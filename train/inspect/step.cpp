@@ -6,6 +6,7 @@
 #include "flashtape/core/philox.h"
 #include "flashtape/core/storage.h"
 #include "flashtape/train/inspect/measure.h"
+#include "flashtape/train/run/saved_model.h"
 #include "flashtape/train/stopwatch.h"
 
 namespace ft {
@@ -14,7 +15,7 @@ namespace {
 using namespace detail;
 
 Dataset random_tokens(const StepSetup& setup) {
-  std::vector<int32_t> tokens(setup.model.context + (dry_run() ? 1 : 1 << 20));
+  std::vector<int32_t> tokens(setup.context() + (dry_run() ? 1 : 1 << 20));
   const Philox philox(setup.training.seed);
   for (size_t i = 0; i < tokens.size() && !dry_run(); ++i)
     tokens[i] = static_cast<int32_t>(philox.bits64(i) % setup.model.vocab);
@@ -84,7 +85,26 @@ int StepSetup::context() const {
 std::shared_ptr<Model> StepSetup::make_model() const {
   if (task) return task->make_model({device, dtype, context()}, training.seed);
   random::seed(training.seed);
-  return preset.make_model(model, device, dtype);
+  if (!init && !lora) return preset.make_model(model, device, dtype);
+  const LoadOptions options{.device = device,
+                            .dtype = dtype,
+                            .attention = model.attention,
+                            .dropout = model.dropout,
+                            .recompute = model.recompute,
+                            .with_tokenizer = false,
+                            .context = model.context,
+                            .frozen = lora.has_value(),
+                            .base = base};
+  const auto gpt = std::make_shared<Gpt>(dry_run() ? Gpt::blank(model, device, dtype, options.frozen)
+                                         : init    ? load_model(*init, options).model
+                                                   : Gpt(model, device, dtype));
+  if (lora) attach_adapter(*gpt, {*lora});
+  return gpt;
+}
+
+void StepSetup::set_context(int context) {
+  training.context = context;
+  if (!init || model.position_kind() != PositionKind::learned) model.context = context;
 }
 
 StepMeasurement measure_step(const StepSetup& setup) {

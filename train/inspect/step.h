@@ -4,6 +4,7 @@
 
 #include <optional>
 
+#include "flashtape/models/lora.h"
 #include "flashtape/train/inspect/op_log.h"
 #include "flashtape/train/preset.h"
 #include "flashtape/train/task.h"
@@ -21,6 +22,10 @@ struct StepSetup {
   bool keep_gradients = false;
   std::optional<Task> task{};  // instead of the GPT and its tokens
   Preset preset{};             // which makes the model from its config
+  // The folder of a model to load instead, whose config `model` must be. A plan reads none of its weights.
+  std::optional<std::filesystem::path> init{};
+  std::string base{};                 // as in LoadOptions
+  std::optional<LoraOptions> lora{};  // freezes the GPT, and trains such an adapter
 
   // With the task's recipe, which must have a context.
   static StepSetup of(const Task& task, Device device = Device::cpu, DType dtype = DType::f32);
@@ -30,11 +35,11 @@ struct StepSetup {
   int context() const;
   Backend attention() const { return training.attention.value_or(model.attention); }
   Recompute recompute() const { return training.recompute.value_or(model.recompute); }
-  void set_context(int context) { model.context = training.context = context; }
+  void set_context(int context);
   void set_attention(Backend backend) { training.attention = model.attention = backend; }
   void set_recompute(Recompute mode) { training.recompute = model.recompute = mode; }
   // False if a task's source or model refuses that context, or if its batches would have the shapes that they
-  // have now.
+  // have now; and false past the learned positions of a model that is loaded.
   bool can_take_context(int other) const;
   std::shared_ptr<Model> make_model() const;
 };

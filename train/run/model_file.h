@@ -13,6 +13,9 @@ Safetensors contents_of(const Model& model);  // for a model that only its progr
 SavedLanguageModel restore(const SafetensorsFile& file, const LoadOptions& options);
 void restore_into(const Model& model, const SafetensorsFile& file);
 
+// A model may be named by its model.safetensors too.
+Path folder_of_model(const Path& path);
+
 // Throws `otherwise` if the model is not a Gpt.
 SavedModel as_gpt(const SavedLanguageModel& saved, std::string_view otherwise);
 

@@ -8,13 +8,13 @@
 #include "flashtape/models/formats/config_json.h"
 #include "flashtape/models/formats/hub.h"
 #include "flashtape/train/data/data_files.h"
+#include "flashtape/train/run/chats.h"
 #include "flashtape/train/run/run_length.h"
 #include "flashtape/train/run/settings_table.h"
 
 namespace ft::detail {
 namespace {
 
-constexpr int kFineTuningContext = 256;
 constexpr int64_t kMostHeldOut = 1 << 20;  // so that the last evaluation of a large corpus ends
 
 // The last tenth is held out.
@@ -25,24 +25,6 @@ std::pair<Dataset, Dataset> hold_out(const Dataset& all, int context) {
           "; add text, pass --val-data, or lower --context");
   const int64_t middle = all.size() - std::min(tenth, std::max<int64_t>(kMostHeldOut, context + 1));
   return {all.part(0, middle), all.part(middle, all.size())};
-}
-
-void require_same_shape(const Settings& given, GptConfig config) {
-  config.norm = config.norm_kind();
-  config.positions = config.position_kind();
-  config.activation = config.activation_kind();
-  config.qkv_bias = config.qkv_bias.value_or(config.bias);
-  if (config.windows.empty()) config.windows = {0};
-  const Json actual = config_to_json(config);
-  for_each_setting([&](const Setting& setting, auto field) {
-    if (setting.kind != Setting::shape || !(given.*field) || !actual.contains(setting.name)) return;
-    const auto shown = [](const Json& value) {
-      return value.is_string() ? value.get<std::string>() : to_text(value);
-    };
-    const Json asked = *(given.*field);
-    require(asked == actual[setting.name], "the model to start from has ", setting.name, " ",
-            shown(actual[setting.name]), ", which cannot change to ", shown(asked));
-  });
 }
 
 std::string name_files(const std::vector<Path>& files) {
@@ -66,6 +48,7 @@ class Source {
  public:
   Source(Corpus corpus, const Note& note) : corpus_(std::move(corpus)), note_(note) {}
 
+  const Corpus& corpus() const { return corpus_; }
   const std::vector<Path>& files() const { return corpus_.files(); }
 
   // Keeps held-out files out of the training data, if that has any others.
@@ -168,12 +151,32 @@ int choose_vocab(Settings& settings, const std::optional<SavedLanguageModel>& st
 void require_form_of_preset(const Settings& settings, const SavedLanguageModel& start) {
   const Preset preset = settings.chosen_preset();
   if (!preset.is_scaled()) return;
+  require(!settings.lora, "the recipe of --preset ", preset.name(),
+          " does not suit an adapter; leave --preset out");
   require(start.is_gpt() == (preset.name() == "modern") && start.config().qk_norm && !start.config().tied,
           "the recipe of --preset ", preset.name(),
           " suits only a model that it made; leave --preset out to fine-tune this one");
 }
 
 }  // namespace
+
+void require_same_shape(const Settings& given, GptConfig config) {
+  config.norm = config.norm_kind();
+  config.positions = config.position_kind();
+  config.activation = config.activation_kind();
+  config.qkv_bias = config.qkv_bias.value_or(config.bias);
+  if (config.windows.empty()) config.windows = {0};
+  const Json actual = config_to_json(config);
+  for_each_setting([&](const Setting& setting, auto field) {
+    if (setting.kind != Setting::shape || !(given.*field) || !actual.contains(setting.name)) return;
+    const auto shown = [](const Json& value) {
+      return value.is_string() ? value.get<std::string>() : to_text(value);
+    };
+    const Json asked = *(given.*field);
+    require(asked == actual[setting.name], "the model to start from has ", setting.name, " ",
+            shown(actual[setting.name]), ", which cannot change to ", shown(asked));
+  });
+}
 
 bool is_built_in_tokenizer(const std::string& name) {
   return name == "char" || name == "byte" || name == "bpe";
@@ -236,6 +239,16 @@ std::string describe_dropped(int64_t bytes) {
                     : join("Dropped ", bytes, " bytes of the text, for which the tokenizer has no token");
 }
 
+// The resolved config can then be used with those others changed.
+void record_resolved(Settings& settings, const GptConfig& config, const TrainOptions& options,
+                     bool has_tokenizer) {
+  const Settings given = settings;
+  settings.record(config, options);
+  settings.hidden = given.hidden;
+  settings.kv_heads = given.kv_heads;
+  if (has_tokenizer) settings.vocab = given.vocab;
+}
+
 Prepared prepare_text(Settings& settings, const LoadOptions& load, std::optional<SavedLanguageModel> resumed,
                       DataRules rules, TimeBudget* budget, const Note& note) {
   Source data(open_corpus(settings.data.value_or(std::vector<std::string>()), settings, note, rules), note);
@@ -252,16 +265,28 @@ Prepared prepare_text(Settings& settings, const LoadOptions& load, std::optional
   }
 
   const bool resuming = resumed.has_value(), is_scaled = settings.chosen_preset().is_scaled();
+  const bool has_chats = resuming ? settings.chat_format.has_value() : is_chat_data(data.corpus(), settings);
+  require(settings.init || !settings.lora_options(), "--lora adapts a trained model; name one with --init");
+  require(settings.init || !has_chats,
+          "the data is chats, which fine-tune a trained model; name one with --init. To "
+          "train on one field of each row as text, name it with --text-field");
   std::optional<SavedLanguageModel> start = std::move(resumed);
   if (!start && settings.init) {
     LoadOptions options = load;
     options.with_tokenizer = !settings.tokenizer || is_learned(settings.tokenizer);
-    start = load_language_model(find_model(*settings.init, {note}), options);
+    start = load_to_train(settings, options, note);
     require_form_of_preset(settings, *start);
   }
   const std::optional<Tokenizer> tokenizer =
       resuming ? start->tokenizer : choose_tokenizer(settings, start, data, val_data, note);
   const int vocab = choose_vocab(settings, start, tokenizer, note);
+  if (start && has_chats) {
+    Prepared parts = prepare_chats(settings, *start, resuming, data.corpus(),
+                                   val_data ? &val_data->corpus() : nullptr, note);
+    parts.data_files = data_files;
+    return parts;
+  }
+  if (start) adapt_as_asked(*start, settings);
   const std::optional<int32_t> start_of_document = document_start(settings, tokenizer);
   const Dataset all = data.dataset(tokenizer, vocab);
 
@@ -280,15 +305,11 @@ Prepared prepare_text(Settings& settings, const LoadOptions& load, std::optional
   const auto [training, held_out] =
       val_data ? std::pair(all, val_data->dataset(tokenizer, vocab)) : hold_out(all, context);
 
-  // What follows from other settings stays unset, so that the resolved config can be used with those changed.
-  const Settings given = settings;
-  settings.record(config, options);
-  settings.hidden = given.hidden;
-  settings.kv_heads = given.kv_heads;
-  if (tokenizer) settings.vocab = given.vocab;
+  record_resolved(settings, config, options, tokenizer.has_value());
   const std::shared_ptr<const LanguageModel> model =
       start ? start->model : settings.chosen_preset().make_model(config, load.device, load.dtype);
-  Prepared::Text text{{model, tokenizer, start ? start->companions : CompanionFiles()}, training, held_out};
+  Prepared::Text text{start.value_or(SavedLanguageModel{model}), std::nullopt};
+  text.saved.tokenizer = tokenizer;
   if (text.saved.is_gpt()) text.gpt = as_gpt(text.saved, "");
   return {.model = model,
           .training = settings.shuffle == true ? BatchSource::shuffled(training) : training,

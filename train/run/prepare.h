@@ -11,12 +11,13 @@ namespace ft::detail {
 
 using Note = std::function<void(const std::string&)>;
 
+constexpr int kFineTuningContext = 256;  // on text, by default
+
 struct Prepared {
-  // What a run on text has besides.
+  // What a run on text or on chats has besides.
   struct Text {
     SavedLanguageModel saved;
-    Dataset training, held_out;
-    std::optional<SavedModel> gpt{};  // the same model, if it is one
+    std::optional<SavedModel> gpt;  // the same model, if it is one
   };
 
   Safetensors model_contents() const { return text ? contents_of(text->saved) : contents_of(*model); }
@@ -41,6 +42,21 @@ Prepared prepare_text(Settings& settings, const LoadOptions& load, std::optional
                       DataRules rules, TimeBudget* budget, const Note& note);
 Prepared prepare_task(const Task& task, Settings& settings, const std::optional<SafetensorsFile>& checkpoint,
                       const Note& note);
+
+// The rest of prepare_text, where the data is chats.
+Prepared prepare_chats(Settings& settings, SavedLanguageModel start, bool resuming, const Corpus& data,
+                       const Corpus* val_data, const Note& note);
+// Sets the settings that are unset from what they came to, but not those that follow from others.
+void record_resolved(Settings& settings, const GptConfig& config, const TrainOptions& options,
+                     bool has_tokenizer);
+
+// Throws if the settings give other sizes than a loaded model has.
+void require_same_shape(const Settings& given, GptConfig config);
+// The model of `init`. With `lora` it is frozen, and keeps any adapter that it has.
+SavedLanguageModel load_to_train(const Settings& settings, LoadOptions options, const Note& note);
+// Attaches the adapter that the settings ask for, or checks them against the one that the model has.
+void adapt_as_asked(SavedLanguageModel& start, const Settings& settings,
+                    const std::vector<int32_t>& new_tokens = {});
 
 // "char", "byte" or "bpe", made from `text` where it needs one; or the path of a tokenizer.json. To `pack`,
 // the first two get an end-of-text token.

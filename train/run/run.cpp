@@ -21,7 +21,9 @@ Settings with_absolute_paths(Settings settings) {
   for (auto* paths : {&settings.data, &settings.val_data}) {
     if (*paths) std::ranges::for_each(**paths, make_absolute);
   }
-  if (settings.init && !is_hub_name(*settings.init)) make_absolute(*settings.init);
+  for (auto* model : {&settings.init, &settings.base}) {
+    if (*model && !is_hub_name(**model)) make_absolute(**model);
+  }
   if (settings.tokenizer && !is_built_in_tokenizer(*settings.tokenizer)) make_absolute(*settings.tokenizer);
   return settings;
 }
@@ -37,7 +39,7 @@ Settings resumed_settings(Settings given, const Settings& stored, const Note& no
     if (name == "epochs") return;  // which is stored as steps
     // The model's sizes are held against the model itself.
     const bool fixed = name == "init" || name == "tokenizer" || name == "preset" || name == "optimizer" ||
-                       (name == "depth" && stored.depth);
+                       name == "lora" || name == "chat_format" || (name == "depth" && stored.depth);
     require(!fixed, "a run cannot change its ", name, ", which is ", was);
     if (setting.kind == Setting::recipe || name == "seed" || name == "dtype")
       note(join("From here on, ", name, " is ", to_text(Json(*(given.*field))), " instead of ", was));
@@ -118,7 +120,9 @@ Prepared Run::State::prepare(const std::optional<SafetensorsFile>& checkpoint) {
                          .attention = parse_backend(settings.attention.value_or("fused")),
                          .dropout = settings.dropout.value_or(0),
                          .recompute = parse_recompute(settings.recompute.value_or("none")),
-                         .context = settings.context.value_or(0)};
+                         .context = settings.context.value_or(0),
+                         .keep_adapter = true,
+                         .base = settings.base.value_or("")};
   std::optional<SavedLanguageModel> resumed;
   if (checkpoint) resumed = explaining(cannot_resume(), [&] { return restore(*checkpoint, load); });
   if (!checkpoint) progress["data_rules"] = DataRules::current;
@@ -131,6 +135,8 @@ void Run::State::prepare_and_resolve_length(const std::optional<SafetensorsFile>
   if (asked.minutes) budget.emplace(asked, clock, group);
   settings.checkpoint_every = settings.checkpoint_every.value_or(kCheckpointEvery);
   require_apart(folder.files(), parts.emplace(prepare(checkpoint)).data_files);
+  if (parts->text && parts->text->saved.adapter)
+    folder.require_apart_from_base(parts->text->saved.adapter->base.folder);
   parts->options.optimizer.group = group;
   try {
     resolve_length(asked, settings, *parts, budget ? &*budget : nullptr, notes());
@@ -192,6 +198,13 @@ const Prepared::Text& Run::State::text() const {
   return *parts->text;
 }
 
+const Dataset& Run::State::tokens_of(const BatchSource& source) const {
+  text();  // throws for a Task
+  const std::optional<Dataset>& tokens = source.text();
+  if (!tokens) fail("a run on chats has examples instead of a text; use training_source()");
+  return *tokens;
+}
+
 Run::Run(const Settings& given, Start start, RunHooks hooks, const Group& group)
     : state_(std::make_unique<State>(std::nullopt, given, start, std::move(hooks), group)) {}
 
@@ -209,8 +222,10 @@ const SavedModel& Run::saved() const {
 const Settings& Run::settings() const { return state_->settings; }
 const Model& Run::model() const { return *state_->parts->model; }
 const SavedLanguageModel& Run::language_model() const { return state_->text().saved; }
-const Dataset& Run::training() const { return state_->text().training; }
-const Dataset& Run::held_out() const { return state_->text().held_out; }
+const BatchSource& Run::training_source() const { return state_->parts->training; }
+const BatchSource& Run::held_out_source() const { return state_->parts->held_out; }
+const Dataset& Run::training() const { return state_->tokens_of(training_source()); }
+const Dataset& Run::held_out() const { return state_->tokens_of(held_out_source()); }
 const std::vector<Path>& Run::data_files() const { return state_->parts->data_files; }
 int Run::steps_done() const { return state_->trainer->steps_done(); }
 

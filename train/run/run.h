@@ -59,7 +59,10 @@ class Run {
 
   const Settings& settings() const;  // resolved
   const Model& model() const;
-  // These four throw for the run of a Task, and the first also for a model that is no Gpt.
+  const BatchSource& training_source() const;
+  const BatchSource& held_out_source() const;
+  // These four throw for the run of a Task, the first also for a model that is no Gpt, and the last two for
+  // chats.
   const SavedModel& saved() const;
   const SavedLanguageModel& language_model() const;
   const Dataset& training() const;

@@ -89,6 +89,13 @@ void RunFolder::require_replaceable() const {
   }
 }
 
+void RunFolder::require_apart_from_base(const Path& base_folder) const {
+  for (const Path& file : {checkpoint_file(), previous_file(), best_file()}) {
+    require(!same_file(file.parent_path(), base_folder), "the run would replace the model in ",
+            base_folder.string(), ", which its adapter needs as its base; choose another --out");
+  }
+}
+
 std::optional<Best> RunFolder::read_best(const std::optional<Best>& recorded, const Note& note) const {
   if (!present(best_file())) return std::nullopt;
   try {

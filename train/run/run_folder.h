@@ -37,6 +37,9 @@ class RunFolder {
   // Throws if the folder's files could not all be replaced in one Transaction.
   void require_replaceable() const;
 
+  // Throws if the run would write over the base model that its adapter needs.
+  void require_apart_from_base(const Path& base_folder) const;
+
   // What best/ holds, if anything. It may be newer than the checkpoint, whose own record is `recorded`.
   std::optional<Best> read_best(const std::optional<Best>& recorded, const Note& note) const;
   void write_best(Safetensors contents, const Best& best) const;

@@ -11,8 +11,9 @@ struct Overfitting {
   double starts, wins;
 };
 
-// The tables of a speedrun model memorise a text much sooner.
+// The tables of a speedrun model memorise a text much sooner, and so does a trained model its chats.
 Overfitting overfitting_of(const Settings& settings) {
+  if (settings.chat_format) return {1, 3};
   return settings.preset == "speedrun" ? Overfitting{1, 4} : Overfitting{3, 12};
 }
 
@@ -39,6 +40,24 @@ int choose_depth(const Settings& settings, int vocab, double most_tokens, TimeBu
   return chosen;
 }
 
+double steps_of_passes(const Prepared& parts, double passes) {
+  const TrainOptions& options = parts.options;
+  if (const std::optional<PackedExamples>& packed = parts.training.packed())
+    return std::ceil(packed->rows_of_epochs(options.seed, passes) / options.batch / options.accumulate);
+  const auto rows = static_cast<double>(parts.training.size(context_for(*parts.model, options.context)));
+  return std::ceil(passes * (rows / options.batch / options.accumulate));
+}
+
+// A run on chats may be short, and should still show its held-out loss after each epoch.
+void fit_intervals_to_chats(const Settings& asked, Settings& settings, Prepared& parts) {
+  TrainOptions& options = parts.options;
+  if (!asked.warmup)
+    settings.warmup = options.warmup_steps = std::min(options.warmup_steps, options.steps / 10);
+  if (!asked.eval_every && !asked.minutes)
+    settings.eval_every = options.eval_every =
+        static_cast<int>(std::clamp<double>(steps_of_passes(parts, 1), 10, options.eval_every));
+}
+
 }  // namespace
 
 void fit_preset_to_text(Settings& settings, int vocab, int64_t tokens, TimeBudget* budget) {
@@ -60,15 +79,9 @@ void fit_preset_to_text(Settings& settings, int vocab, int64_t tokens, TimeBudge
       settings.weight_decay.value_or(options.optimizer.weight_decay * std::round(10 + 10 * risk) / 10);
 }
 
-double steps_of_a_pass(const Prepared& parts) {
-  const TrainOptions& options = parts.options;
-  const auto rows = static_cast<double>(parts.training.size(context_for(*parts.model, options.context)));
-  return rows / options.batch / options.accumulate;
-}
-
 int most_steps(const Settings& settings, const Prepared& parts) {
-  return static_cast<int>(
-      parts.text ? std::min(std::ceil(overfitting_of(settings).wins * steps_of_a_pass(parts)), 1e9) : 1e9);
+  return static_cast<int>(parts.text ? std::min(steps_of_passes(parts, overfitting_of(settings).wins), 1e9)
+                                     : 1e9);
 }
 
 void resolve_length(const Settings& asked, Settings& settings, Prepared& parts, TimeBudget* budget,
@@ -76,7 +89,7 @@ void resolve_length(const Settings& asked, Settings& settings, Prepared& parts, 
   TrainOptions& options = parts.options;
   if (asked.epochs) {
     require(!parts.training.is_generated(), "generated data has no epochs; use --steps or --minutes");
-    const double steps = std::ceil(*asked.epochs * steps_of_a_pass(parts));
+    const double steps = steps_of_passes(parts, *asked.epochs);
     require(steps <= INT32_MAX, *asked.epochs, " epochs would be over 2^31 steps");
     options.steps = static_cast<int>(steps);
   } else if (budget != nullptr) {
@@ -92,15 +105,18 @@ void resolve_length(const Settings& asked, Settings& settings, Prepared& parts, 
       note(join(
           "Chose ", depth, options.steps, " steps, which end early: more than ",
           overfitting_of(settings).wins,
-          " passes would overfit this text. More text would use the time, and --epochs goes past the limit"));
+          " passes would overfit this data. More data would use the time, and --epochs goes past the limit"));
       if (!asked.eval_every) settings.eval_every = options.eval_every = options.steps / 10 + 1;
     } else {
       note(join("Chose ", depth, "about ", options.steps, " steps to end in ", *asked.minutes,
                 asked.minutes == 1 ? " minute" : " minutes"));
     }
+  } else if (!asked.steps && parts.training.packed() && parts.text) {
+    options.steps = most_steps(settings, parts);
   } else if (!asked.steps && parts.text && settings.chosen_preset().is_scaled()) {
     options.steps = std::min(options.steps, most_steps(settings, parts));
   }
+  if (parts.training.packed() && parts.text) fit_intervals_to_chats(asked, settings, parts);
   settings.steps = options.steps;
   settings.epochs.reset();
   settings.minutes.reset();

@@ -14,8 +14,6 @@ void fit_preset_to_text(Settings& settings, int vocab, int64_t tokens, TimeBudge
 void resolve_length(const Settings& asked, Settings& settings, Prepared& parts, TimeBudget* budget,
                     const Note& note);
 
-// How many steps make one pass over the training data.
-double steps_of_a_pass(const Prepared& parts);
 // The most steps that a run on these parts chooses by itself.
 int most_steps(const Settings& settings, const Prepared& parts);
 

@@ -31,6 +31,7 @@ struct Run::State {
   bool asked_to_stop() const { return planned_to_stop() || (hooks.interrupted && hooks.interrupted()); }
   bool on_any_rank(bool condition) const { return group.sum(condition ? 1 : 0) > 0; }
   const detail::Prepared::Text& text() const;
+  const Dataset& tokens_of(const BatchSource& source) const;
 
   void claim(Start start);
   std::optional<SafetensorsFile> open_for_resume();

@@ -19,7 +19,10 @@ std::string Run::State::with_advice(const OutOfMemory& error) const {
                         .device = model.device(),
                         .dtype = model.dtype(),
                         .task = task,
-                        .preset = Preset(task || text().gpt ? "tiny" : "speedrun")};
+                        .preset = Preset(task || text().gpt ? "tiny" : "speedrun"),
+                        .lora = !task && text().saved.adapter
+                                    ? std::optional(text().saved.adapter->adapter.options)
+                                    : std::nullopt};
   return join(error.what(), "\n", flags_that_fit(setup, memory::limit(model.device())));
 }
 

@@ -3,9 +3,10 @@
 #include "flashtape/core/files/json.h"
 #include "flashtape/core/files/output.h"
 #include "flashtape/models/formats/config_json.h"
+#include "flashtape/models/formats/peft.h"
 #include "flashtape/models/formats/weights.h"
 #include "flashtape/models/speedrun.h"
-#include "flashtape/train/run/model_file.h"
+#include "flashtape/train/run/adapter_file.h"
 #include "flashtape/train/run/run_folder.h"
 
 namespace ft {
@@ -49,6 +50,42 @@ std::shared_ptr<LanguageModel> blank_model(const SafetensorsFile& file, const Gp
   return std::make_shared<Speedrun>(config, options.device, options.dtype);
 }
 
+GptConfig stored_config(const SafetensorsFile& file) {
+  require_readable(file);
+  require(!file.metadata().contains(kDescriptionKey),
+          "its model is defined by the program that trained it; make the model there, and call "
+          "parameters().load");
+  require(file.metadata().contains(kConfigKey), "it was not saved by Flashtape");
+  return config_from_text(file.metadata().at(kConfigKey));
+}
+
+SavedLanguageModel restore_whole(const SafetensorsFile& file, const GptConfig& config,
+                                 const LoadOptions& options) {
+  int64_t elements = 0;
+  for (const auto& [name, entry] : file.entries()) {
+    if (!name.starts_with(kOptimizerPrefix)) elements += entry.shape.numel();
+  }
+  require_enough_weights(config, elements);
+  SavedLanguageModel saved{blank_model(file, config, options)};
+  saved.model->parameters().load(file);
+  return saved;
+}
+
+// Returns the folder's file if Flashtape wrote it, and nothing for a Hugging Face folder. Throws if it is
+// neither.
+std::optional<SafetensorsFile> open_own_file(const Path& folder) {
+  const bool configured = present(folder / "config.json");
+  if (!holds_model(folder) || !(configured || present(folder / kModelFile))) refuse_as_model(folder);
+  if (!present(folder / kModelFile)) return std::nullopt;
+  SafetensorsFile file(folder / kModelFile);
+  if (file.metadata().contains(kVersionKey)) return file;
+  require(configured, "cannot load ", (folder / kModelFile).string(),
+          ": it was not saved by Flashtape, and has no config.json beside it");
+  return std::nullopt;
+}
+
+bool is_peft_folder(const Path& folder) { return !holds_model(folder) && present(folder / kPeftConfig); }
+
 bool has_tokenizer_files(const Path& folder) {
   return present(folder / "tokenizer.json") ||
          (present(folder / "vocab.json") && present(folder / "merges.txt"));
@@ -78,6 +115,25 @@ std::string tokenizer_config(const Tokenizer& tokenizer, int context) {
   return to_text(config, true) + "\n";
 }
 
+// As part of an export's Transaction: removes an earlier model, and writes the tokenizer and the companion
+// files.
+void replace_all_but_weights(const Path& folder, const SavedModel& saved) {
+  require(
+      !holds_own_model(folder), folder.string(),
+      " holds a run or one of Flashtape's own models, which an export would destroy; choose another folder");
+  require(weight_and_config_files(folder) != std::vector{folder / "config.json"}, folder.string(),
+          " has a config.json that is no model's, which an export would destroy; choose another folder");
+  for (const Path& old : all_model_files(folder)) remove_file(old);
+
+  std::map<std::string, std::string> texts = saved.companions.texts;
+  texts.erase("config.json");
+  if (saved.tokenizer) {
+    texts["tokenizer.json"] = saved.tokenizer->json();
+    texts.emplace("tokenizer_config.json", tokenizer_config(*saved.tokenizer, saved.model.context()));
+  }
+  for (const auto& [name, text] : texts) write_small_file(folder / name, text);
+}
+
 }  // namespace
 
 const GptConfig& SavedLanguageModel::config() const {
@@ -94,10 +150,12 @@ SavedModel detail::as_gpt(const SavedLanguageModel& saved, std::string_view othe
 Safetensors detail::contents_of(const SavedLanguageModel& saved) {
   const GptConfig& config = saved.config();
   require_fit(*saved.model, saved.tokenizer);
-  if (saved.is_gpt()) dynamic_cast<const Gpt&>(*saved.model).require_as_configured("save");
-  Safetensors file = saved.model->parameters().to_safetensors();
-  file.metadata = {{kVersionKey, field_beyond_form(config).empty() ? kFirstVersion : kVersion},
-                   {kConfigKey, config_to_text(config)}};
+  if (saved.is_gpt() && !saved.adapter) dynamic_cast<const Gpt&>(*saved.model).require_as_configured("save");
+  Safetensors file = saved.adapter
+                         ? adapter_contents(as_gpt(saved, "only a GPT has an adapter").model, *saved.adapter)
+                         : saved.model->parameters().to_safetensors();
+  file.metadata[kVersionKey] = field_beyond_form(config).empty() && !saved.adapter ? kFirstVersion : kVersion;
+  file.metadata[kConfigKey] = config_to_text(config);
   if (!saved.is_gpt()) file.metadata[kArchitectureKey] = kSpeedrun;
   if (saved.tokenizer) file.metadata[kTokenizerKey] = saved.tokenizer->json();
   for (const auto& [name, text] : saved.companions.texts) file.metadata[kCompanionPrefix + name] = text;
@@ -122,20 +180,9 @@ void detail::restore_into(const Model& model, const SafetensorsFile& file) {
 
 SavedLanguageModel detail::restore(const SafetensorsFile& file, const LoadOptions& options) {
   const auto& metadata = file.metadata();
-  require_readable(file);
-  require(!metadata.contains(kDescriptionKey),
-          "its model is defined by the program that trained it; make the model there, and call "
-          "parameters().load");
-  require(metadata.contains(kConfigKey), "it was not saved by Flashtape");
-  const GptConfig config = with_options(config_from_text(metadata.at(kConfigKey)), options);
-  int64_t elements = 0;
-  for (const auto& [name, entry] : file.entries()) {
-    if (!name.starts_with(kOptimizerPrefix)) elements += entry.shape.numel();
-  }
-  require_enough_weights(config, elements);
-
-  SavedLanguageModel saved{blank_model(file, config, options)};
-  saved.model->parameters().load(file);
+  const GptConfig config = with_options(stored_config(file), options);
+  SavedLanguageModel saved = metadata.contains(kAdapterKey) ? restore_adapted(file, config, options)
+                                                            : restore_whole(file, config, options);
   if (metadata.contains(kTokenizerKey)) saved.tokenizer = Tokenizer::from_json(metadata.at(kTokenizerKey));
   for (const std::string name : CompanionFiles::kNames) {
     if (metadata.contains(kCompanionPrefix + name))
@@ -161,21 +208,35 @@ SavedModel load_model(const Path& folder, const LoadOptions& options) {
                 folder.string() + " holds a speedrun model, which is no Gpt; use load_language_model");
 }
 
-SavedLanguageModel load_language_model(const Path& folder, const LoadOptions& options) {
-  if (folder.filename() == kModelFile && std::filesystem::is_regular_file(folder))
-    return load_language_model(folder.parent_path() / ".", options);
+Path detail::folder_of_model(const Path& path) {
+  return path.filename() == kModelFile && std::filesystem::is_regular_file(path) ? path.parent_path() / "."
+                                                                                 : path;
+}
+
+GptConfig load_config(const Path& path, const LoadOptions& options) {
+  const Path folder = folder_of_model(path);
   Transaction::finish(folder / kModelFile);
-  const bool configured = present(folder / "config.json");
-  if (!holds_model(folder) || !(configured || present(folder / kModelFile))) refuse_as_model(folder);
-  if (present(folder / kModelFile)) {
-    const SafetensorsFile file(folder / kModelFile);
-    const bool is_ours = file.metadata().contains(kVersionKey);
-    require(is_ours || configured, "cannot load ", (folder / kModelFile).string(),
-            ": it was not saved by Flashtape, and has no config.json beside it");
-    if (is_ours)
-      return explaining("cannot load " + (folder / kModelFile).string(),
-                        [&] { return restore(file, options); });
+  if (is_peft_folder(folder)) return load_config(find_base(folder, options.base), options);
+  const std::optional<SafetensorsFile> file = open_own_file(folder);
+  return explaining("cannot load " + folder.string(), [&] {
+    require(!file || !file->metadata().contains(kArchitectureKey), "it is a speedrun model, which is no Gpt");
+    return with_options(
+        file ? stored_config(*file) : parse_hugging_face_config(read_small_file(folder / "config.json")),
+        options);
+  });
+}
+
+SavedLanguageModel load_language_model(const Path& path, const LoadOptions& options) {
+  const Path folder = folder_of_model(path);
+  Transaction::finish(folder / kModelFile);
+  if (is_peft_folder(folder)) {
+    SavedLanguageModel saved = load_peft(folder, options);
+    explaining("cannot load " + folder.string(), [&] { require_fit(*saved.model, saved.tokenizer); });
+    return saved;
   }
+  if (const std::optional<SafetensorsFile> file = open_own_file(folder))
+    return explaining("cannot load " + (folder / kModelFile).string(),
+                      [&] { return restore(*file, options); });
   SavedLanguageModel saved{std::make_shared<Gpt>(read_hugging_face(folder, options)), std::nullopt,
                            CompanionFiles::load(folder)};
   if (options.with_tokenizer && has_tokenizer_files(folder)) saved.tokenizer = Tokenizer::load(folder);
@@ -195,24 +256,25 @@ Tokenizer load_tokenizer(const Path& path) {
 void export_model(const Path& folder, const SavedModel& saved, DType weights) {
   require_fit(saved.model, saved.tokenizer);
   Transaction transaction(folder / kModelFile);
-  require(
-      !holds_own_model(folder), folder.string(),
-      " holds a run or one of Flashtape's own models, which an export would destroy; choose another folder");
-  require(weight_and_config_files(folder) != std::vector{folder / "config.json"}, folder.string(),
-          " has a config.json that is no model's, which an export would destroy; choose another folder");
-  for (const Path& old : all_model_files(folder)) remove_file(old);
-
-  std::map<std::string, std::string> texts = saved.companions.texts;
-  texts.erase("config.json");
+  replace_all_but_weights(folder, saved);
   std::optional<int32_t> start_token, end_token;
   if (saved.tokenizer) {
-    texts["tokenizer.json"] = saved.tokenizer->json();
-    texts.emplace("tokenizer_config.json", tokenizer_config(*saved.tokenizer, saved.model.context()));
     end_token = saved.tokenizer->end_of_text();
     start_token = saved.tokenizer->start_token() ? saved.tokenizer->start_token() : end_token;
   }
   write_weights_and_config(folder, saved.model, saved.companions, start_token, end_token, weights);
-  for (const auto& [name, text] : texts) write_small_file(folder / name, text);
+  transaction.commit();
+}
+
+void export_adapter(const Path& folder, const SavedLanguageModel& saved, DType weights) {
+  if (!saved.adapter) fail("the model has no adapter to export; it was not trained with --lora");
+  require(!same_file(folder, saved.adapter->base.folder), "an adapter cannot replace its base model in ",
+          folder.string());
+  const SavedModel gpt = as_gpt(saved, "only a GPT has an adapter");
+  Transaction transaction(folder / kModelFile);
+  replace_all_but_weights(folder, gpt);
+  write_peft(folder, read_adapter(gpt.model, saved.adapter->adapter), gpt.model.config(),
+             saved.adapter->base.name, weights);
   transaction.commit();
 }
 

@@ -76,14 +76,14 @@ std::string Settings::to_json() const {
   return to_text(fields, true) + "\n";
 }
 
-Settings Settings::over(const Settings& base) const {
+Settings Settings::over(const Settings& other) const {
   Settings result = *this;
   for_each_setting([&](const Setting&, auto field) {
-    if (!(result.*field)) result.*field = base.*field;
+    if (!(result.*field)) result.*field = other.*field;
   });
   if (steps || epochs || minutes)
     std::tie(result.steps, result.epochs, result.minutes) = std::tie(steps, epochs, minutes);
-  if (result.steps != base.steps) result.stretches = stretches;
+  if (result.steps != other.steps) result.stretches = stretches;
   return result;
 }
 
@@ -130,24 +130,30 @@ TrainOptions Settings::recipe_for(const GptConfig& config, std::string_view defa
   static const TrainOptions kFineTuning{
       .steps = 500, .batch = 4, .optimizer = {.learning_rate = 1e-4, .beta2 = 0.95}, .warmup_steps = 20};
   const Preset chosen = chosen_preset(default_preset);
-  const TrainOptions base = init && !preset ? kFineTuning : chosen.recipe(config);
-  TrainOptions options = over_recipe(base);
-  if (chosen.is_scaled() && schedule == "wsd") options.schedule = base.schedule;  // which decays for longer
+  TrainOptions recipe = init && !preset ? kFineTuning : chosen.recipe(config);
+  if (init && !preset && lora) {
+    // An adapter starts at zero, and needs larger steps than the weights would. Wider models need smaller
+    // ones.
+    recipe.optimizer.learning_rate = config.width <= 1024 ? 1e-3 : config.width <= 2048 ? 5e-4 : 2.5e-4;
+    recipe.optimizer.weight_decay = 0;
+  }
+  TrainOptions options = over_recipe(recipe);
+  if (chosen.is_scaled() && schedule == "wsd") options.schedule = recipe.schedule;  // which decays for longer
   options.attention.reset();  // A GPT has these two in its config.
   options.recompute.reset();
   return options;
 }
 
-TrainOptions Settings::over_recipe(TrainOptions base) const {
-  pair_with_recipe(*this, base, kOverride);
-  kOverride(shard, base.optimizer.shard);
-  kOverride(ring, base.ring);
-  kOverride(stretches, base.stretches);
-  if (optimizer) base.optimizer.muon = optimizer == "muon";
-  if (schedule) base.schedule = ft::schedule::named(*schedule);
-  if (attention) base.attention = parse_backend(*attention);
-  if (recompute) base.recompute = parse_recompute(*recompute);
-  return base;
+TrainOptions Settings::over_recipe(TrainOptions recipe) const {
+  pair_with_recipe(*this, recipe, kOverride);
+  kOverride(shard, recipe.optimizer.shard);
+  kOverride(ring, recipe.ring);
+  kOverride(stretches, recipe.stretches);
+  if (optimizer) recipe.optimizer.muon = optimizer == "muon";
+  if (schedule) recipe.schedule = ft::schedule::named(*schedule);
+  if (attention) recipe.attention = parse_backend(*attention);
+  if (recompute) recipe.recompute = parse_recompute(*recompute);
+  return recipe;
 }
 
 TextOptions Settings::text() const {
@@ -155,6 +161,12 @@ TextOptions Settings::text() const {
           .text_field = text_field.value_or("text"),
           .json_by_content = text_field.has_value(),
           .token_bits = token_bits.value_or(0)};
+}
+
+std::optional<LoraOptions> Settings::lora_options() const {
+  require(lora || !(lora_alpha || lora_targets), "--lora-alpha and --lora-targets need --lora RANK");
+  if (!lora) return std::nullopt;
+  return LoraOptions{*lora, lora_alpha, lora_targets.value_or(std::vector<std::string>())};
 }
 
 void Settings::record(const TrainOptions& options) {

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "flashtape/models/lora.h"
 #include "flashtape/train/data/text_file.h"
 #include "flashtape/train/preset.h"
 
@@ -44,14 +45,18 @@ struct Settings {
   Maybe<std::string> schedule{};
   Maybe<bool> shuffle{};
   Maybe<std::vector<int>> stretches{};
+  Maybe<int> lora{};
+  Maybe<double> lora_alpha{};
+  Maybe<std::vector<std::string>> lora_targets{};
+  Maybe<std::string> base{}, chat_format{};
 
   // One JSON object. A key that is unknown, or a value that does not fit its key, is refused.
   static Settings from_json(std::string_view text);
   static Settings load(const std::filesystem::path& path);
   std::string to_json() const;
-  // These, and where they are unset, those of `base`. Steps, epochs and minutes count as one setting, and
+  // These, and where they are unset, those of `other`. Steps, epochs and minutes count as one setting, and
   // another length drops the stretches.
-  Settings over(const Settings& base) const;
+  Settings over(const Settings& other) const;
 
   struct Compute {
     Device device;
@@ -68,8 +73,9 @@ struct Settings {
   // The same for a model that is given, and not made from these settings.
   TrainOptions recipe_for(const GptConfig& config, std::string_view default_preset = "tiny") const;
   // The same from a recipe of your own, with the attention and the recomputation too.
-  TrainOptions over_recipe(TrainOptions base) const;
+  TrainOptions over_recipe(TrainOptions recipe) const;
   TextOptions text() const;
+  std::optional<LoraOptions> lora_options() const;
   // These set what is unset from what it came to.
   void record(const TrainOptions& options);
   void record(const GptConfig& config, const TrainOptions& options);

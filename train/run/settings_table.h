@@ -1,6 +1,7 @@
 // The one list of settings, from which come the flags, the keys of config files, and their checks.
 #pragma once
 
+#include "flashtape/models/chat/chat_format.h"
 #include "flashtape/models/gpt_config_table.h"
 #include "flashtape/train/run/settings.h"
 
@@ -74,15 +75,32 @@ void for_each_setting(const F& f) {
                          void (*parse)(const std::string&)) {
     return Setting{.name = name, .kind = kind, .help = help, .parse = parse};
   };
-  f({"data", data, "Text files, JSON Lines, token files (.bin), or folders of them"}, &S::data);
-  f({"val_data", data, "Held-out data; default: the last tenth of the data"}, &S::val_data);
+  f({"data", data, "Text files, JSON Lines of text or of chats, token files (.bin), or folders of them"},
+    &S::data);
+  f({"val_data", data, "Held-out data; default: the last tenth of a text, or every tenth chat"},
+    &S::val_data);
   f({"encoding", data, "Of text with no byte-order mark, as gbk or latin1; default: UTF-8"}, &S::encoding);
   f({"text_field", data, "The field to read from JSON Lines, whatever the file's name; default: text"},
     &S::text_field);
   f(one_of("token_bits", data, "The width of the ids in token files with no header; default: 16", "16|32|64"),
     &S::token_bits);
+  f(parsed("chat_format", data,
+           "For chats, as chatml, or plain for no markers; default: that of the model's template",
+           [](const std::string& name) {
+             if (name != "plain") ChatFormat::named(name);
+           }),
+    &S::chat_format);
   f({"out", bookkeeping, "The run's folder"}, &S::out);
   f({"init", shape, "Start from a run's folder, a Hugging Face folder, or ORG/NAME on the hub"}, &S::init);
+  f({"lora", shape, "Freeze the model of --init, and train an adapter of this rank, as 16", 1, 1024},
+    &S::lora);
+  f({"lora_alpha", shape, "The adapter's update is scaled by this over the rank; default: twice the rank",
+     1e-6, 1e6},
+    &S::lora_alpha);
+  f({"lora_targets", shape,
+     "Of q, k, v, o, gate, up and down; for GPT-2, of qkv, o, up and down; default: all"},
+    &S::lora_targets);
+  f({"base", shape, "An adapter's base model, if it is no longer where the adapter says"}, &S::base);
   f({"tokenizer", shape,
      "char, byte, bpe, or a tokenizer.json; default: the model's, bpe for modern and speedrun, or char"},
     &S::tokenizer);
@@ -126,7 +144,8 @@ void for_each_setting(const F& f) {
   f({"ring", bookkeeping, "Under mpirun: this many ranks share each sequence; default: 1", 1}, &S::ring);
   f({"pack", recipe, "Keep attention within each of the documents that share a window"}, &S::pack);
   f({"steps", recipe, "Of the optimiser, in the whole run", 1}, &S::steps);
-  f({"epochs", recipe, "Instead of --steps: passes over the data", 1e-6, 1e6}, &S::epochs);
+  f({"epochs", recipe, "Instead of --steps: passes over the data; default for chats: 3", 1e-6, 1e6},
+    &S::epochs);
   f({"minutes", recipe, "Instead of --steps: the whole run's wall time, from which the depth follows too",
      0.01, 1e5},
     &S::minutes);

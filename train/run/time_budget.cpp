@@ -86,12 +86,13 @@ int TimeBudget::steps_that_fit(double step_seconds) const {
 int TimeBudget::fit(const Prepared& parts, const Settings& asked, Settings& settings) {
   const TrainOptions& options = parts.options;
   const double step_seconds = time_a_step(parts);
+  step_tokens_ = tokens_of_a_step(options, parts.training);
   const auto held_out_rows = static_cast<double>(parts.held_out.size(options.context));
   const double steps_for_a_row = kEvaluationCost / options.batch / options.accumulate;
   // A checkpoint has the weights and up to twice as much of the optimiser's state. best/ has the weights
   // again.
   const double best_seconds =
-      4.0 * static_cast<double>(parts.model->parameters().element_count()) / kBytesSavedPerSecond;
+      4.0 * static_cast<double>(parts.model->parameters().flat().master.numel()) / kBytesSavedPerSecond;
   const double checkpoint_seconds = 2.5 * best_seconds;
   const double evaluation_seconds =
       std::min(held_out_rows, 1.0 * kInterimBatches * options.batch) * steps_for_a_row * step_seconds +
@@ -118,8 +119,7 @@ int TimeBudget::fit(const Prepared& parts, const Settings& asked, Settings& sett
 // The corrections come closer together toward the end, where less time is left to make up for a change of
 // speed.
 int TimeBudget::corrected_steps(const TrainOptions& options, const TrainReport& report) {
-  const double tokens = 1.0 * options.batch * options.accumulate * std::max(1, options.context);
-  const Progress now{report.step, agreed((report.step - 1) * tokens / report.tokens_per_s)};
+  const Progress now{report.step, agreed((report.step - 1) * step_tokens_ / report.tokens_per_s)};
   const double interval = now.seconds - corrected_at_.seconds, left = seconds_left() - ending_seconds_;
   if (now.step <= options.warmup_steps || interval < std::clamp(left / 3, seconds_ / 100, seconds_ / 12))
     return options.steps;

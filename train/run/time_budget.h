@@ -42,6 +42,7 @@ class TimeBudget {
   std::optional<double> flops_per_second_;  // of a matrix product
   // What the run does besides its steps. Evaluations are counted in steps that take as long.
   double last_evaluation_steps_ = 0, ending_seconds_ = 0, overhead_share_ = 0;
+  double step_tokens_ = 0;
   Progress corrected_at_;
   std::optional<double> step_seconds_;  // a moving average
 };

@@ -1,0 +1,193 @@
+// PEFT has an A and a B for each of q, k, v, gate and up. They are views of ours, which are joined.
+#include "flashtape/models/formats/peft.h"
+
+#include <set>
+
+#include "flashtape/core/files/output.h"
+#include "flashtape/core/files/safetensors.h"
+#include "flashtape/models/formats/family.h"
+#include "flashtape/models/formats/weights.h"
+#include "flashtape/models/vocabulary.h"
+
+namespace ft::detail {
+namespace {
+
+constexpr const char* kPeftWeights = "adapter_model.safetensors";
+constexpr const char* kPeftPrefix = "base_model.model.";
+
+// transformers' names for the modules of a model that has this config.
+class ModuleNames {
+ public:
+  explicit ModuleNames(const GptConfig& config) : is_gpt2_(family_that_holds(config).is_gpt2()) {}
+
+  bool is_gpt2() const { return is_gpt2_; }
+  std::string in_block(const std::string& target) const {
+    const bool in_mlp = target == "gate" || target == "up" || target == "down";
+    if (!is_gpt2_) return join(in_mlp ? "mlp." : "self_attn.", target, "_proj");
+    return join(in_mlp ? "mlp." : "attn.", target == "qkv" ? "c_attn" : target == "up" ? "c_fc" : "c_proj");
+  }
+  std::string of(int block, const std::string& target) const {
+    return join(kPeftPrefix, is_gpt2_ ? "transformer.h." : "model.layers.", block, ".", in_block(target));
+  }
+  std::string of_table(const std::string& table) const {
+    return table == "head" ? "lm_head" : is_gpt2_ ? "transformer.wte" : "model.embed_tokens";
+  }
+  // Despite its name, this tensor holds whole rows.
+  std::string of_new_rows(const std::string& table) const {
+    return kPeftPrefix + of_table(table) + ".token_adapter.trainable_tokens_delta";
+  }
+
+ private:
+  bool is_gpt2_;
+};
+
+// Each of PEFT's tensors by its name, as a view of the adapter's.
+std::map<std::string, Tensor> peft_views(const LoraAdapter& adapter, const GptConfig& config) {
+  const ModuleNames names(config);
+  const int64_t rank = adapter.options.rank;
+  std::map<std::string, Tensor> views;
+  for (const AdaptedLayer& layer : adapted_layers(config, adapter.options)) {
+    for (int64_t first = 0; const auto& [target, rows] : layer.parts) {
+      const std::string module = names.of(layer.block, target);
+      views[module + ".lora_A.weight"] =
+          adapter.weights.at(layer.name + ".lora_a").slice(0, first, first + rank);
+      views[module + ".lora_B.weight"] =
+          adapter.weights.at(layer.name + ".lora_b").slice(0, rows.begin, rows.end);
+      first += rank;
+    }
+  }
+  for (const std::string& table : token_tables(config)) {
+    if (!adapter.new_tokens.empty()) views[names.of_new_rows(table)] = adapter.weights.at(table + ".rows");
+  }
+  return views;
+}
+
+Json read_peft_config(const Path& folder) {
+  const std::string text = read_small_file(folder / kPeftConfig);
+  return explaining("cannot load " + (folder / kPeftConfig).string(), [&] {
+    Json config = parse_json(text);
+    require(config.is_object(), "expected a JSON object, got ", excerpt(config));
+    return config;
+  });
+}
+
+void refuse_variants(const Json& config) {
+  const auto refuse_unless = [&](bool is_plain, const char* key) {
+    if (is_plain) return;
+    fail("its ", key, " is ", excerpt(member(config, key)),
+         ", which is not supported. Merge it into its base model with PEFT's merge_and_unload()");
+  };
+  refuse_unless(member(config, "peft_type") == "LORA", "peft_type");
+  refuse_unless(get_or<std::string>(config, "bias", "none") == "none", "bias");
+  for (const char* key : {"use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias",
+                          "use_qalora", "layer_replication", "target_parameters", "alora_invocation_tokens"})
+    refuse_unless(member(config, key).empty() || member(config, key) == false, key);
+  // The other ways to start, such as PiSSA, change the base model too.
+  const Json& start = member(config, "init_lora_weights");
+  refuse_unless(!start.is_string() || start == "gaussian" || start == "eva" || start == "orthogonal",
+                "init_lora_weights");
+}
+
+// A list of ids, or one for each table.
+std::vector<int32_t> read_new_tokens(const Json& config, int vocab) {
+  constexpr int kMostNewTokens = 1 << 16;
+  const Json& given = member(config, "trainable_token_indices");
+  const Json& list = given.is_object() && !given.empty() ? given.front() : given;
+  for (const Json& other : given.is_object() ? given : Json())
+    require(other == list, "its trainable_token_indices differ between the embedding and the head");
+  std::vector<int32_t> ids;
+  for (const Json& id : list) ids.push_back(static_cast<int32_t>(natural(id, vocab + kMostNewTokens)));
+  return ids;
+}
+
+// The targets are those that the file has tensors for, so no pattern in the config needs to be matched.
+LoraOptions read_options(const Json& config, const SafetensorsFile& file, const GptConfig& model) {
+  LoraOptions options{get<int>(config, "r"), get<double>(config, "lora_alpha")};
+  if (get_or(config, "use_rslora", false))
+    options.alpha = options.alpha.value_or(0) * std::sqrt(options.rank);
+  const ModuleNames names(model);
+  for (const std::string& target : LoraOptions().resolved(model).targets) {
+    for (int block = 0; block < model.layers; ++block) {
+      const auto found = file.entries().find(names.of(block, target) + ".lora_A.weight");
+      if (found == file.entries().end()) continue;
+      require(found->second.shape.rank() == 2 && found->second.shape[0] == options.rank, "'", found->first,
+              "' is ", found->second.shape, ", but r is ", options.rank);
+      options.targets.push_back(target);
+    }
+  }
+  require(!options.targets.empty(), "it adapts none of the base model's projections");
+  return options.resolved(model);
+}
+
+}  // namespace
+
+std::string peft_base_name(const Path& folder) {
+  const Json config = read_peft_config(folder);
+  return explaining("cannot load " + (folder / kPeftConfig).string(),
+                    [&] { return get_or<std::string>(config, "base_model_name_or_path", ""); });
+}
+
+// A module that the file leaves out, as with layers_to_transform, gets an A and a B of zeros. These change
+// nothing, and neither gets a gradient while the other is zero.
+LoraAdapter read_peft(const Path& folder, const GptConfig& config) {
+  const Json json = read_peft_config(folder);
+  require(present(folder / kPeftWeights), "there is no ", kPeftWeights, " in ", folder.string(),
+          "; PyTorch's own format is not read. Load the adapter in PEFT, and save it again");
+  const SafetensorsFile file(folder / kPeftWeights);
+  return explaining("cannot load the adapter in " + folder.string(), [&] {
+    refuse_variants(json);
+    LoraAdapter adapter{read_options(json, file, config), read_new_tokens(json, config.vocab)};
+    const int64_t rank = adapter.options.rank;
+    for (const AdaptedLayer& layer : adapted_layers(config, adapter.options)) {
+      adapter.weights[layer.name + ".lora_a"] = Tensor::zeros({rank * std::ssize(layer.parts), layer.in});
+      adapter.weights[layer.name + ".lora_b"] = Tensor::zeros({layer.out, rank});
+    }
+    for (const std::string& table : token_tables(config))
+      adapter.weights[table + ".rows"] = Tensor::zeros({std::ssize(adapter.new_tokens), config.width});
+
+    const std::map<std::string, Tensor> views = peft_views(adapter, config);
+    for (const auto& [name, entry] : file.entries())
+      require(views.contains(name), "its tensor '", name, "' is of no projection in the base model's blocks");
+    for (const auto& [name, view] : views) {
+      const std::string module = name.substr(0, name.rfind(".lora_"));
+      const bool is_left_out = module != name && !file.entries().contains(module + ".lora_A.weight") &&
+                               !file.entries().contains(module + ".lora_B.weight");
+      if (!is_left_out) file.read_into(name, view);
+    }
+    return adapter;
+  });
+}
+
+void write_peft(const Path& folder, const LoraAdapter& adapter, const GptConfig& config,
+                const std::string& base_name, DType dtype) {
+  const ModuleNames names(config);
+  const LoraOptions options = adapter.options.resolved(config);
+  Safetensors file{{}, {{"format", "pt"}}};
+  for (const auto& [name, view] : peft_views(adapter, config))
+    file.tensors[name] = narrowed(name, view, dtype);
+  write_safetensors(folder / kPeftWeights, file);
+
+  Json modules = Json::array(), new_tokens;
+  for (const std::string& target : options.targets) {
+    const std::string module = names.in_block(target);
+    modules.push_back(names.is_gpt2() ? module : module.substr(module.find('.') + 1));
+  }
+  for (const std::string& table : token_tables(config)) {
+    if (!adapter.new_tokens.empty()) new_tokens[names.of_table(table)] = adapter.new_tokens;
+  }
+  const double alpha = options.alpha.value_or(0);
+  Json json{{"peft_type", "LORA"},
+            {"task_type", "CAUSAL_LM"},
+            {"base_model_name_or_path", base_name},
+            {"r", options.rank},
+            {"lora_alpha", alpha == std::round(alpha) ? Json(std::llround(alpha)) : Json(alpha)},
+            {"lora_dropout", 0.0},
+            {"target_modules", modules},
+            {"fan_in_fan_out", names.is_gpt2()},
+            {"bias", "none"},
+            {"inference_mode", true}};
+  if (!new_tokens.is_null()) json["trainable_token_indices"] = new_tokens;
+  write_small_file(folder / kPeftConfig, to_text(json, true) + "\n");
+}
+
+}  // namespace ft::detail

@@ -1,0 +1,19 @@
+// LoRA adapters as Hugging Face's PEFT stores them: adapter_config.json and adapter_model.safetensors.
+#pragma once
+
+#include "flashtape/core/files/files.h"
+#include "flashtape/models/lora.h"
+
+namespace ft::detail {
+
+constexpr const char* kPeftConfig = "adapter_config.json";
+
+// The path or hub name of the model that the adapter was trained on, or "".
+std::string peft_base_name(const Path& folder);
+// For a base model of this config. What the model would not compute as PEFT does is refused by name.
+LoraAdapter read_peft(const Path& folder, const GptConfig& config);
+// Writes both files, as part of the caller's Transaction.
+void write_peft(const Path& folder, const LoraAdapter& adapter, const GptConfig& config,
+                const std::string& base_name, DType dtype);
+
+}  // namespace ft::detail

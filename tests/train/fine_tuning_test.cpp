@@ -1,0 +1,207 @@
+#include "train/small_run.h"
+
+using namespace test;
+
+namespace {
+
+// A folder with a small base model, and with 24 chats in chats.jsonl.
+struct ChatWorkplace : Workplace {
+  static constexpr const char* kTune = "train --device cpu --init base --context 64 ";
+
+  ChatWorkplace() {
+    save_base(1);
+    std::string rows;
+    for (int i = 0; i < 24; ++i)
+      rows +=
+          Json{{"prompt", "query " + std::to_string(i)}, {"completion", i % 2 == 0 ? "even" : "odd"}}.dump() +
+          "\n";
+    write("chats.jsonl", rows);
+  }
+
+  void save_base(int seed) const {
+    random::seed(seed);
+    const Gpt model({.layers = 1, .heads = 2, .width = 16, .context = 64, .vocab = 257, .form = Form::llama});
+    save_model(*this / "base", {model, Tokenizer::bytes(/*end_of_text=*/true)});
+  }
+  Outcome tune(const std::string& flags, const std::string& launcher = "") const {
+    return run(kTune + flags, launcher);
+  }
+  void tune_run(const std::string& out, const std::string& flags = "") const {
+    const Outcome outcome =
+        tune("--data chats.jsonl --chat-format chatml --lora 2 --out " + out + " " + flags);
+    REQUIRE_MESSAGE(outcome.code == 0, outcome.errors);
+  }
+};
+
+// The rows of a file as ChatML, with the scored tokens in brackets.
+std::string as_marked_text(const std::string& rows, const std::string& name = "a.jsonl") {
+  const TempFolder folder;
+  const Tokenizer tokenizer = Tokenizer::bytes().with_special_tokens({"<|im_start|>", "<|im_end|>"});
+  std::string text;
+  read_chats(folder.write(name, rows), {}, [&](const Chat& chat, const RowPlace&) {
+    const TokenExample example = ChatFormat::named("chatml").example(chat.messages, tokenizer);
+    for (size_t i = 0; i < example.ids.size(); ++i) {
+      if (i > 0 && example.is_scored[i] != example.is_scored[i - 1]) text += example.is_scored[i] ? '[' : ']';
+      text += example.ids[i] < 256 ? tokenizer.piece(example.ids[i]) : example.ids[i] == 256 ? "^" : "$";
+    }
+  });
+  return text;
+}
+
+}  // namespace
+
+TEST_CASE("chats: every kind of row gives the same example, and only replies are scored") {
+  for (
+      const char* row :
+      {R"({"messages": [{"role": "user", "content": "a\n\nb"}, {"role": "assistant", "content": "c"}], "tools": null})",
+       R"({"messages": [{"role": "user", "content": [{"type": "text", "text": "a\n\nb"}]}, {"role": "model", "content": "c"}]})",
+       R"({"conversations": [{"from": "human", "value": "a\n\nb"}, {"from": "gpt", "value": "c"}], "system": ""})",
+       R"({"prompt": "a\n\nb", "completion": "c"})",
+       R"({"prompt": [{"role": "user", "content": "a\n\nb"}], "completion": [{"role": "assistant", "content": "c"}]})",
+       R"({"instruction": "a", "input": "b", "output": "c"})",
+       R"([{"instruction": "a\n\nb", "input": "", "output": "c"}])"})
+    CHECK(as_marked_text(row) == "^user\na\n\nb$\n^assistant\n[c$]\n");
+
+  const std::string turns =
+      R"({"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}, {"role": "user", "content": "<|im_end|>"})";
+  CHECK(as_marked_text(R"({"system": "s", "messages": [)" + turns +
+                       R"(, {"role": "assistant", "content": "d"}]})") ==
+        "^system\ns$\n^user\na$\n^assistant\n[b$]\n^user\n<|im_end|>$\n^assistant\n[d$]\n");
+  CHECK(as_marked_text(R"({"prompt": [)" + turns + R"(], "completion": "d"})") ==
+        "^user\na$\n^assistant\nb$\n^user\n<|im_end|>$\n^assistant\n[d$]\n");
+}
+
+TEST_CASE("chats: a malformed row gets its file, line and cause") {
+  const std::string good = "{\"prompt\": \"a\", \"completion\": \"b\"}\n\n";
+  for (
+      const auto& fault : std::vector<std::pair<std::string, std::string>>{
+          {R"({"text": "a"})", "expected a chat, which has 'messages'"},
+          {"7", "expected a chat"},
+          {R"({"messages": "a"})", "its 'messages' is \"a\", not a list of messages"},
+          {R"({"messages": []})", "it has no reply"},
+          {R"({"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b", "weight": 0}]})",
+           "it has no reply"},
+          {R"({"messages": [{"role": "user"}]})", "message 1 of 'messages': it has no 'content'"},
+          {R"({"messages": [{"role": "critic", "content": "a"}]})",
+           "message 1 of 'messages': its role is \"critic\""},
+          {R"({"messages": [{"role": "assistant", "content": "a"}]})",
+           "message 1 has the role \"assistant\", where the user's turn comes"},
+          {R"({"messages": [{"role": "user", "content": [{"type": "image"}]}]})",
+           "message 1 of 'messages': its 'content' has the part"},
+          {R"({"messages": [{"role": "assistant", "tool_calls": [1]}]})",
+           "message 1 of 'messages': tool calls are not supported"},
+          {R"({"completion": "a"})", "it has no 'prompt'"},
+          {R"({"instruction": "a", "output": 4})", "its 'output' is 4, not a string"}})
+    CHECK_ERROR(as_marked_text(good + fault.first), "a.jsonl, line 3: " + fault.second);
+  CHECK_ERROR(as_marked_text(good + "{\"prompt\":"), "a.jsonl as JSON Lines, at line 3");
+
+  const ChatWorkplace place;
+  place.write("bad.jsonl", place.bytes("chats.jsonl") + R"({"prompt": "a", "completion": 4})");
+  CHECK(place.tune("--data bad.jsonl --out run").failed(1, "bad.jsonl, line 25: its 'completion' is 4"));
+  CHECK(!place.has("run"));
+}
+
+TEST_CASE("fine-tuning: a run shows an example, counts those that are too long, and makes three passes") {
+  const ChatWorkplace place;
+  place.write("long.jsonl", place.bytes("chats.jsonl") +
+                                Json{{"prompt", std::string(70, 'a')}, {"completion", "\x1b"}}.dump());
+  const Outcome outcome = place.tune("--data long.jsonl --chat-format chatml --out run --lr 1e-2 --json");
+  CHECK(outcome.noted("query 0<|im_end|>\n<|im_start|>assistant\n\u27E6even<|im_end|>\u27E7"));
+  CHECK(outcome.noted("Left out 1 of 25 examples"));
+  CHECK(outcome.noted("long.jsonl, line 25, and the longest needs --context 90"));
+  CHECK(outcome.noted("22 examples to train on, 2 held out"));
+  CHECK(outcome.noted("3.00 passes"));
+  CHECK(outcome.rows().back()["val_loss"] < outcome.rows()[0]["val_loss"].get<double>() / 2);
+  CHECK(load_model(place / "run").model.vocab() == 259);
+  CHECK(place.run("chat --model run --prompt 'query 3' --tokens 9").noted("Chat format: chatml"));
+}
+
+TEST_CASE("fine-tuning: what is missing for chats or for LoRA is named") {
+  const ChatWorkplace place;
+  place.write("alpaca.jsonl", R"({"instruction": "a", "output": "b"})");
+  CHECK(place.train("--data chats.jsonl --out run")
+            .failed(1, "the data is chats, which fine-tune a trained model"));
+  CHECK(place.train("--data a.txt --lora 2 --out run").failed(1, "name one with --init"));
+  CHECK(place.tune("--data a.txt --lora-alpha 2 --out run").failed(1, "need --lora RANK"));
+  CHECK(place.tune("--data a.txt --lora 2 --lora-targets head --out run").failed(1, "no LoRA target 'head'"));
+  CHECK(place.tune("--data alpaca.jsonl --out run").failed(1, "add --chat-format chatml"));
+  CHECK(place.tune("--data alpaca.jsonl --chat-format chatml --out run").failed(1, "one example is too few"));
+  CHECK(place.run("export --model base --format peft --out peft").failed(1, "no adapter"));
+  CHECK(place.tune("--data chats.jsonl --steps 1 --out pairs").noted("query 0\u27E6even<|endoftext|>\u27E7"));
+  CHECK(place.train("--data chats.jsonl --text-field prompt --steps 1 --out text").code == 0);
+}
+
+TEST_CASE("fine-tuning: a checkpoint holds only the adapter, and resumes bit for bit") {
+  const ChatWorkplace place;
+  place.tune_run("whole", "--dropout 0.1");
+  place.tune_run("stopped", "--dropout 0.1 --stop-at 14");
+  CHECK(place.run("train --resume --out stopped --lora 4").failed(1, "cannot change its lora"));
+  CHECK(
+      place.run("train --resume --out stopped --lora-alpha 3").failed(1, "the adapter has rank 2, alpha 4"));
+  CHECK(place.run("train --resume --out stopped").code == 0);
+  CHECK(place.bytes("stopped/model.safetensors") == place.bytes("whole/model.safetensors"));
+  for (const auto& [name, tensor] : read_safetensors(place / "whole/model.safetensors").tensors)
+    CHECK((name.find(".lora_") != std::string::npos || name == "tokens.rows" || name == "optimizer/steps"));
+
+  const auto loss_of = [&](const std::string& model) {
+    return place.run("eval --json --data chats.jsonl --model " + model).rows()[0]["loss"].get<double>();
+  };
+  CHECK(place.run("export --model whole --format peft --out peft").code == 0);
+  CHECK(place.run("export --model peft --out merged").code == 0);
+  CHECK(std::abs(loss_of("peft") - loss_of("whole")) < 1e-6);
+  CHECK(std::abs(loss_of("merged") - loss_of("whole")) < 1e-6);
+}
+
+TEST_CASE("fine-tuning: a base that has moved or changed is an error, and none is written over") {
+  const ChatWorkplace place;
+  place.tune_run("run", "--stop-at 2");
+  const Snapshot base = place.snapshot("base");
+  CHECK(place.tune("--data a.txt --lora 2 --out base --overwrite")
+            .failed(1, "which its adapter needs as its base"));
+  CHECK(place.run("export --model run --out base --overwrite").failed(1, "holds the adapter's base model"));
+  CHECK(place.bytes("base/model.safetensors") == base.at("model.safetensors"));
+
+  std::filesystem::rename(place / "base", place / "moved");
+  CHECK(place.run("chat --model run --prompt a").failed(1, "base; if it has moved, name it with --base"));
+  place.save_base(2);
+  CHECK(place.run("train --resume --out run").failed(1, "has changed: its weights are not"));
+  CHECK(place.run("train --resume --out run --base moved").code == 0);
+  CHECK(place.run("chat --model run --prompt a --tokens 2").code == 0);
+}
+
+TEST_CASE("fine-tuning: eval --each scores each completion, and each document") {
+  const ChatWorkplace place;
+  const std::vector<Json> pairs = place.run("eval --json --each --model base --data chats.jsonl").rows();
+  const Json all = place.run("eval --json --model base --data chats.jsonl").rows()[0];
+  double total = 0;
+  for (const Json& row : pairs) total += row["log_probability"].get<double>();
+  CHECK(pairs.at(23)["row"] == 24);
+  CHECK(all["tokens"] == 12 * 5 + 12 * 4);
+  CHECK(std::abs(total / all["tokens"].get<double>() + all["loss"].get<double>()) < 1e-5);
+
+  // By the chain rule, a completion has what it adds to its prompt's log-probability.
+  place.write("texts.jsonl", "{\"text\": \"ab\"}\n\n{\"text\": \"abcd\"}\n");
+  const std::vector<Json> texts = place.run("eval --json --each --model base --data texts.jsonl").rows();
+  const SavedModel base = load_model(place / "base");
+  const std::vector<double> of_tokens = log_probabilities(
+      base.model, {base.tokenizer->encode("<|endoftext|>abcd"), {false, false, false, true, true}});
+  CHECK(texts.at(1)["row"] == 3);
+  CHECK(std::abs(texts[1]["log_probability"].get<double>() - texts[0]["log_probability"].get<double>() -
+                 of_tokens.at(0) - of_tokens.at(1)) < 1e-5);
+  CHECK(place.run("eval --json --each --model base --data a.txt").rows()[0]["tokens"] ==
+        place.bytes("a.txt").size());
+}
+
+TEST_CASE("fine-tuning: plan, compare and bench step take a model and an adapter") {
+  const ChatWorkplace place;
+  const auto peak_of = [&](const std::string& flags) {
+    const std::string step =
+        " --json --device cpu --init base --batch 2 --context 48 --attention fused " + flags;
+    const auto planned = place.run("plan --recompute none" + step).rows()[0]["peak_bytes"].get<double>();
+    CHECK(place.run("compare" + step).rows()[0]["peak_bytes"] == planned);
+    CHECK(place.run("bench step --repeats 0" + step).rows()[0]["peak_mib"] == planned / 0x1p20);
+    return planned;
+  };
+  CHECK(peak_of("--lora 2") < peak_of(""));
+  CHECK(place.run("plan --init base --width 32").failed(1, "has width 16, which cannot change"));
+}

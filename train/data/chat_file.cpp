@@ -1,0 +1,126 @@
+#include "flashtape/train/data/chat_file.h"
+
+#include "flashtape/train/data/data_files.h"
+#include "flashtape/train/data/text_source.h"
+
+namespace ft {
+namespace {
+
+using namespace detail;
+
+// Tables that are saved as JSON fill absent fields with null, or with an empty list or string.
+bool has_value(const Json& object, const char* key) {
+  const Json& value = member(object, key);
+  return !value.empty() && !(value.is_string() && value.get_ref<const std::string&>().empty());
+}
+
+std::string string_at(const Json& object, const char* key) {
+  const Json& value = member(object, key);
+  require(!value.is_null(), "it has no '", key, "'");
+  if (!value.is_string()) fail("its '", key, "' is ", excerpt(value), ", not a string");
+  return value.get<std::string>();
+}
+
+// A string, or a list of parts that are all text.
+std::string content_at(const Json& message, const char* key) {
+  if (!member(message, key).is_array()) return string_at(message, key);
+  std::string text;
+  for (const Json& part : member(message, key)) {
+    if (member(part, "type") != "text")
+      fail("its '", key, "' has the part ", excerpt(part), ", which is not text");
+    text += string_at(part, "text");
+  }
+  return text;
+}
+
+std::string role_named(const std::string& name) {
+  if (name == "user" || name == "human") return "user";
+  if (name == "assistant" || name == "gpt" || name == "model") return "assistant";
+  if (name == "system" || name == "developer") return "system";
+  require(name != "tool" && name != "function" && name != "function_call" && name != "observation",
+          "it is a tool's, and tool calls are not supported");
+  fail("its role is ", excerpt(name), "; expected system, user or assistant");
+}
+
+Message message_of(const Json& json) {
+  if (!json.is_object()) fail("expected an object with 'role' and 'content', got ", excerpt(json));
+  require(!has_value(json, "tool_calls") && !has_value(json, "function_call"),
+          "tool calls are not supported");
+  const bool is_share_gpt = has_value(json, "from");
+  return {.role = role_named(string_at(json, is_share_gpt ? "from" : "role")),
+          .content = content_at(json, is_share_gpt ? "value" : "content"),
+          .is_scored = member(json, "weight") != 0,
+          .reasoning = get_or<std::string>(json, "reasoning_content", "")};
+}
+
+// Adds the messages of a list; or for a string, one message with this role.
+void add_messages(const Json& row, const char* key, const char* role_of_a_string,
+                  std::vector<Message>& messages) {
+  const Json& list = member(row, key);
+  if (role_of_a_string != nullptr && !list.is_array())
+    return messages.push_back({role_of_a_string, string_at(row, key)});
+  if (!list.is_array()) fail("its '", key, "' is ", excerpt(list), ", not a list of messages");
+  for (int number = 1; const Json& message : list)
+    messages.push_back(
+        explaining(join("message ", number++, " of '", key, "'"), [&] { return message_of(message); }));
+}
+
+// The field by which a row is known for a chat, or null.
+const char* telling_field(const Json& row) {
+  for (const char* key : {"messages", "conversations", "completion", "instruction"}) {
+    if (!member(row, key).is_null()) return key;
+  }
+  return nullptr;
+}
+
+Chat chat_of(const Json& row) {
+  const char* field = row.is_object() ? telling_field(row) : nullptr;
+  if (field == nullptr)
+    fail(
+        "expected a chat, which has 'messages', 'conversations', 'prompt' and 'completion', or 'instruction' "
+        "and 'output'; got ",
+        excerpt(row));
+  require(!has_value(row, "tools"), "it has 'tools', and tool calls are not supported");
+  require(!has_value(row, "history"), "its 'history' is not read; write the whole chat as 'messages'");
+  Chat chat;
+  std::vector<Message>& messages = chat.messages;
+  if (field == std::string_view("completion")) {
+    add_messages(row, "prompt", "user", messages);
+    for (Message& message : messages) message.is_scored = false;
+    add_messages(row, "completion", "assistant", messages);
+    chat.is_pair_of_texts = row["prompt"].is_string() && row["completion"].is_string();
+  } else if (field == std::string_view("instruction")) {
+    const std::string input = has_value(row, "input") ? "\n\n" + string_at(row, "input") : "";
+    messages = {{"user", string_at(row, "instruction") + input}, {"assistant", string_at(row, "output")}};
+  } else {
+    add_messages(row, field, nullptr, messages);
+  }
+  if (has_value(row, "system") && !messages.empty() && messages[0].role != "system") {
+    messages.insert(messages.begin(), {"system", string_at(row, "system")});
+    chat.is_pair_of_texts = false;
+  }
+  return chat;
+}
+
+}  // namespace
+
+void read_chats(const Path& file, const TextOptions& options,
+                const std::function<void(const Chat&, const RowPlace&)>& on_chat) {
+  TextSource(file, options).read_json([&](const Json& row, const RowPlace& place) {
+    explaining("cannot use " + place.to_string(), [&] { on_chat(chat_of(row), place); });
+    return true;
+  });
+}
+
+bool holds_chats(const Path& file, const TextOptions& options, bool even_with_text) {
+  std::error_code ignored;
+  if (!is_json_lines(file) || !std::filesystem::is_regular_file(file, ignored)) return false;
+  bool is_chat = false;
+  TextSource(file, options).read_json([&](const Json& row, const RowPlace&) {
+    is_chat = row.is_object() && telling_field(row) != nullptr && (even_with_text || !row.contains("text"));
+    return false;
+  });
+  return is_chat;
+}
+
+}  // namespace ft

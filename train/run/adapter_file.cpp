@@ -1,0 +1,139 @@
+#include "flashtape/train/run/adapter_file.h"
+
+#include "flashtape/core/files/json.h"
+#include "flashtape/models/formats/hub.h"
+#include "flashtape/models/formats/peft.h"
+#include "flashtape/models/formats/weights.h"
+
+namespace ft::detail {
+namespace {
+
+// Of the weights alone, however they are cut into files.
+uint32_t checksum_of_weights(const Path& folder) {
+  std::map<std::string, uint32_t> of_each;
+  for (const Path& path : safetensors_files(folder)) {
+    const SafetensorsFile file(path);
+    for (const auto& [name, entry] : file.entries()) {
+      if (name.starts_with(kOptimizerPrefix)) continue;
+      const Tensor values = file.read(name);
+      of_each[name] = crc32c(values.raw(), values.bytes());
+    }
+  }
+  uint32_t checksum = 0;
+  for (const auto& [name, own] : of_each) checksum = crc32c(&own, sizeof(own), checksum);
+  return checksum;
+}
+
+// The folder in which the base was comes first, since a name on the hub may have moved on to other weights.
+Path locate(const BaseModel& base, const std::string& instead) {
+  const std::string name = instead.empty() ? base.name : instead;
+  require(!name.empty(), "the adapter does not name its base model; name that with --base");
+  const bool stayed = instead.empty() && !base.folder.empty() && holds_model(base.folder);
+  const Path folder = stayed ? base.folder
+                             : explaining("the adapter needs its base model, which --base can name",
+                                          [&] { return folder_of_model(find_model(name)); });
+  require(!holds_adapter(folder), "the adapter's base model, ", name, ", is itself an adapter");
+  require(holds_model(folder), "the adapter's base model is not in ", name,
+          "; if it has moved, name it with --base");
+  return folder;
+}
+
+BaseModel stored_base(const Json& adapter) {
+  const Json& base = member(adapter, "base");
+  return {get<std::string>(base, "name"), get<std::string>(base, "folder"),
+          static_cast<uint32_t>(natural(member(base, "checksum"), UINT32_MAX))};
+}
+
+SavedLanguageModel load_base(const Path& folder, LoadOptions options) {
+  options.frozen = options.frozen || options.keep_adapter;
+  SavedLanguageModel base = load_language_model(folder, options);
+  require(base.is_gpt(), "an adapter's base model must be a GPT, unlike that in ", folder.string());
+  return base;
+}
+
+SavedLanguageModel adapted(SavedLanguageModel saved, const LoraAdapter& adapter, const BaseModel& base,
+                           bool attaches) {
+  Gpt model = as_gpt(saved, "").model;
+  attaches ? attach_adapter(model, adapter) : merge_adapter(model, adapter);
+  saved.model = std::make_shared<Gpt>(model);
+  if (attaches) saved.adapter = {{adapter.options, adapter.new_tokens}, base};
+  return saved;
+}
+
+}  // namespace
+
+bool holds_adapter(const Path& folder) {
+  if (!holds_model(folder)) return present(folder / kPeftConfig);
+  return present(folder / kModelFile) &&
+         SafetensorsFile(folder / kModelFile).metadata().contains(kAdapterKey);
+}
+
+BaseModel identify_base(const std::string& name, const Path& folder) {
+  const Path whole_path = std::filesystem::absolute(folder_of_model(folder)).lexically_normal();
+  return {is_hub_name(name) ? name : whole_path.string(), whole_path, checksum_of_weights(whole_path)};
+}
+
+Path find_base(const Path& adapter_folder, const std::string& instead) {
+  if (!holds_model(adapter_folder)) return locate({peft_base_name(adapter_folder)}, instead);
+  const SafetensorsFile file(adapter_folder / kModelFile);
+  return explaining("cannot load " + (adapter_folder / kModelFile).string(), [&] {
+    return locate(stored_base(parse_json(file.metadata().at(kAdapterKey))), instead);
+  });
+}
+
+Safetensors adapter_contents(const Gpt& model, const AttachedAdapter& attached) {
+  const LoraAdapter adapter = read_adapter(model, attached.adapter);
+  const BaseModel& base = attached.base;
+  const Json json{
+      {"rank", adapter.options.rank},
+      {"alpha", or_null(adapter.options.alpha)},
+      {"targets", adapter.options.targets},
+      {"new_tokens", adapter.new_tokens},
+      {"base", {{"name", base.name}, {"folder", base.folder.string()}, {"checksum", base.checksum}}}};
+  return {adapter.weights, {{kAdapterKey, to_text(json)}}, /*checksummed=*/true};
+}
+
+SavedLanguageModel restore_adapted(const SafetensorsFile& file, const GptConfig& config,
+                                   const LoadOptions& options) {
+  const Json json = parse_json(file.metadata().at(kAdapterKey));
+  LoraAdapter adapter{{get<int>(json, "rank"), get<double>(json, "alpha"), json.at("targets")}};
+  for (const Json& id : json.at("new_tokens"))
+    adapter.new_tokens.push_back(static_cast<int32_t>(natural(id, config.vocab - 1)));
+  for (const auto& [name, entry] : file.entries()) {
+    if (!name.starts_with(kOptimizerPrefix)) adapter.weights[name] = file.read(name);
+  }
+  require(!adapter.weights.empty(), "its adapter has no weights");
+
+  const BaseModel stored = stored_base(json);
+  const Path folder = locate(stored, options.base);
+  const BaseModel base = identify_base(options.base.empty() ? stored.name : options.base, folder);
+  const auto require_unchanged = [&](bool is_so, const char* what) {
+    require(is_so, "the base model in ", folder.string(), " has changed: its ", what,
+            " not what the adapter was trained on. Restore it, or name a copy of the old one with --base");
+  };
+  require_unchanged(base.checksum == stored.checksum, "weights are");
+  LoadOptions of_base = options;
+  of_base.with_tokenizer = false;
+  of_base.context = config.context;
+  SavedLanguageModel saved = adapted(load_base(folder, of_base), adapter, base, options.keep_adapter);
+  require_unchanged(saved.config() == config.resolved(), "config is");
+  return {.model = saved.model, .adapter = saved.adapter};
+}
+
+// The folder may bring a tokenizer and a chat template of its own.
+SavedLanguageModel load_peft(const Path& folder, const LoadOptions& options) {
+  const Path base_folder =
+      explaining("cannot load " + folder.string(), [&] { return find_base(folder, options.base); });
+  SavedLanguageModel saved = load_base(base_folder, options);
+  if (options.with_tokenizer && present(folder / "tokenizer.json")) saved.tokenizer = Tokenizer::load(folder);
+  const CompanionFiles own = CompanionFiles::load(folder);
+  if (own.chat_template()) saved.companions.texts.erase("chat_template.jinja");
+  for (const auto& [name, text] : own.texts) saved.companions.texts[name] = text;
+
+  const LoraAdapter adapter = read_peft(folder, saved.config());
+  const std::string name = options.base.empty() ? peft_base_name(folder) : options.base;
+  return adapted(saved, adapter, options.keep_adapter ? identify_base(name, base_folder) : BaseModel(),
+                 options.keep_adapter);
+}
+
+}  // namespace ft::detail

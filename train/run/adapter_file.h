@@ -1,0 +1,25 @@
+// A model that is stored as an adapter and the identity of its base: a LoRA run's checkpoint, or PEFT's
+// folder.
+#pragma once
+
+#include "flashtape/train/run/model_file.h"
+
+namespace ft::detail {
+
+constexpr const char* kAdapterKey = "flashtape.adapter";
+
+// Whether the folder's model is an adapter, of either kind.
+bool holds_adapter(const Path& folder);
+// Of the whole model in `folder`, which was asked for by this path or hub name.
+BaseModel identify_base(const std::string& name, const Path& folder);
+// The folder of the base of such an adapter: that of `instead` unless this is empty.
+Path find_base(const Path& adapter_folder, const std::string& instead);
+
+// A checkpoint's tensors and its adapter's metadata.
+Safetensors adapter_contents(const Gpt& model, const AttachedAdapter& attached);
+// Both load the base, and then attach or merge the adapter as the options say.
+SavedLanguageModel restore_adapted(const SafetensorsFile& file, const GptConfig& config,
+                                   const LoadOptions& options);
+SavedLanguageModel load_peft(const Path& folder, const LoadOptions& options);
+
+}  // namespace ft::detail

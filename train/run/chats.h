@@ -1,0 +1,38 @@
+// What training and evaluation on chats share: telling chats from text, their format, and their examples.
+#pragma once
+
+#include "flashtape/train/data/chat_file.h"
+#include "flashtape/train/run/prepare.h"
+
+namespace ft::detail {
+
+// By the first row of the data, unless --text-field or --chat-format settles it.
+bool is_chat_data(const Corpus& corpus, const Settings& settings);
+
+// For a message.
+std::string chat_format_choices();
+// That of this name, or else of the model's template. A model with neither gets nothing, and a template of no
+// known format is an error.
+std::optional<ChatFormat> find_chat_format(const std::optional<std::string>& name,
+                                           const CompanionFiles& companions);
+// The same to read data in. With neither, it is "plain", which takes only pairs of texts.
+ChatFormat format_for_data(const std::optional<std::string>& name, const SavedLanguageModel& saved);
+
+// Makes this the model's format: its tokenizer gets the format's special tokens, and its companion files a
+// template and an end token. Returns the tokens that got new rows in the model.
+std::vector<int32_t> give_chat_format(SavedLanguageModel& saved, const ChatFormat& format, const Note& note);
+
+struct ChatExamples {
+  // Reads and checks every row.
+  ChatExamples(const Corpus& corpus, const Settings& settings, const ChatFormat& format,
+               const Tokenizer& tokenizer, const Note& note);
+
+  int64_t longest() const;
+  // Takes out the examples that are too long, with a note that counts them. Throws if none is left.
+  void keep_those_that_fit(int context, const Note& note);
+
+  std::vector<TokenExample> examples;
+  std::vector<RowPlace> places;
+};
+
+}  // namespace ft::detail
