@@ -1,5 +1,6 @@
-// flashtape_parity_chat FOLDER: the format of the folder's chat template, and the prompt's ids for each line
-// of the input, which is a JSON list of messages.
+// flashtape_parity_chat FOLDER: the format of the folder's chat template, Flashtape's own template for it,
+// and the ids for each line of the input, which is a JSON list of messages. If those end with a reply, they
+// are an example to train on, and "scored" has its mask; otherwise they are a prompt.
 #include <iostream>
 
 #include "flashtape/core/files/json.h"
@@ -11,14 +12,22 @@ int main(int argc, char** argv) try {
   ft::require(argc == 2, "usage: flashtape_parity_chat FOLDER");
   const auto format =
       ft::ChatFormat::recognise(ft::CompanionFiles::load(argv[1]).chat_template().value_or(""));
-  Json prompts = Json::array();
+  Json ids = Json::array(), scored = Json::array();
   for (std::string line; format && std::getline(std::cin, line);) {
     std::vector<ft::Message> messages;
     for (const Json& message : ft::detail::parse_json(line))
       messages.push_back({message.at("role"), message.at("content")});
-    prompts.push_back(format->prompt(messages, ft::Tokenizer::load(argv[1])));
+    const ft::Tokenizer tokenizer = ft::Tokenizer::load(argv[1]);
+    const ft::TokenExample example = messages.back().role == "assistant"
+                                         ? format->example(messages, tokenizer)
+                                         : ft::TokenExample{format->prompt(messages, tokenizer), {}};
+    ids.push_back(example.ids);
+    scored.push_back(example.is_scored);
   }
-  std::cout << ft::detail::to_text(Json{{"format", format ? Json(format->name) : Json()}, {"ids", prompts}});
+  std::cout << ft::detail::to_text(Json{{"format", format ? Json(format->name) : Json()},
+                                        {"template", format ? format->jinja() : ""},
+                                        {"ids", ids},
+                                        {"scored", scored}});
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

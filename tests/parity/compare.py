@@ -15,10 +15,10 @@ def theirs(folder):
     return model.eval()
 
 
-def ours(folder, scratch, **tensors):
+def ours(folder, scratch, dtype="f32", **tensors):
     save_file({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, scratch / "in")
     subprocess.run(
-        [PROGRAM.with_name("flashtape_parity"), folder, scratch / "in", scratch / "out"], check=True
+        [PROGRAM.with_name("flashtape_parity"), folder, scratch / "in", scratch / "out", dtype], check=True
     )
     return load_file(scratch / "out")
 

@@ -1,13 +1,15 @@
-// flashtape_parity MODEL IN OUT: the logits of IN's `ids` [B, T]; 30 greedy tokens after its `prompt`, if it
-// has one; and then the losses of one AdamW step on each of its `batches` [steps, B, T + 1], if it has them.
-// All in f32.
+// flashtape_parity MODEL IN OUT DTYPE: the logits of IN's `ids` [B, T]; 30 greedy tokens after its `prompt`,
+// if it has one; and then the losses of one AdamW step on each of its `batches` [steps, B, T + 1], if it has
+// them.
 #include <flashtape/flashtape.h>
 
 #include <iostream>
 
 int main(int argc, char** argv) try {
-  ft::require(argc == 4, "usage: flashtape_parity MODEL IN OUT");
-  const ft::Gpt model = ft::load_model(argv[1], {.device = ft::best_device()}).model;
+  ft::require(argc == 5, "usage: flashtape_parity MODEL IN OUT DTYPE");
+  const ft::DType dtype = ft::parse_dtype(argv[4]);
+  const ft::Device device = dtype == ft::DType::f64 ? ft::Device::cpu : ft::best_device();
+  const ft::Gpt model = ft::load_model(argv[1], {.device = device, .dtype = dtype}).model;
   const auto in = ft::read_safetensors(argv[2]).tensors;
   ft::Safetensors out{{{"logits", model.logits(in.at("ids")).value()}}};
   if (in.contains("prompt")) {

@@ -1,8 +1,10 @@
 """Chat formats against the families' real templates, and conversations against transformers'."""
 
 import importlib.util
+import itertools
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -57,6 +59,9 @@ TURNS = [
     {"role": "assistant", "content": "<think>\nAdd one.\n</think>\n\n It is 12346. "},
     {"role": "user", "content": "And in 中文, cafe\u0301?"},
 ]
+LAST_REPLY = {"role": "assistant", "content": "Yes."}
+# Each with its end of turn. What is kept of the thinking and of the spaces depends on the format.
+SCORED_REPLIES = r"\s*(<think>.*</think>)?\s*It is 12346\. ?(<[^<>]+>)\s*(<think>\s*</think>\s*)?Yes\.\2"
 SYSTEM = {"role": "system", "content": " Be brief.\n"}
 QUESTIONS = ["What is the capital of France?", "And of Germany?", "Name a river in each of the two."]
 
@@ -68,7 +73,8 @@ def our_prompts(folder, conversations):
 
 
 def their_prompt(tokenizer, messages, **options):
-    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, **options)["input_ids"]
+    is_prompt = messages[-1]["role"] == "user"
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=is_prompt, **options)["input_ids"]
 
 
 @pytest.fixture(scope="module")
@@ -89,13 +95,22 @@ def test_each_real_template_is_refused_or_gives_the_same_ids(tokenizers):
         if formats[name] is None:
             continue
         folder, tokenizer = tokenizers[KIND_OF_FORMAT[formats[name]]]
-        conversations = [TURNS[:1], TURNS, [SYSTEM, *TURNS]]
-        for messages, found in zip(conversations, our_prompts(folder, conversations)["ids"], strict=True):
+        conversations = [TURNS[:1], TURNS, [SYSTEM, *TURNS], TURNS[:2], [*TURNS, LAST_REPLY]]
+        result = our_prompts(folder, conversations)
+        scored = itertools.compress(result["ids"][-1], result["scored"][-1])
+        replies = tokenizer.decode(list(scored))
+        assert re.fullmatch(SCORED_REPLIES, replies, re.DOTALL), (name, replies)
+        assert (
+            their_prompt(tokenizer, conversations[2], chat_template=result["template"]) == result["ids"][2]
+        ), name
+        for messages, found in zip(conversations, result["ids"], strict=True):
             try:
                 expected = their_prompt(tokenizer, messages, chat_template=template)
             except TemplateError:
                 assert messages[0] is SYSTEM  # which some templates refuse
                 continue
+            if messages[-1]["role"] == "assistant" and "add_generation_prompt" not in template:
+                expected = expected[: len(found)]  # Some templates always start another reply.
             if found != expected:
                 wrong.append(name)
                 print(name, repr(tokenizer.decode(found)), repr(tokenizer.decode(expected)), sep="\n")
