@@ -61,10 +61,10 @@ flashtape_forward_header(train/tokenizer/tokenizer.h models/tokenizer/tokenizer.
 
 # These files are compiled together, which saves most of their time. The CPU's kernels stay apart, because what the
 # compiler inlines depends on the size of the unit.
-flashtape_unit(files.cxx "(core/files|train/data)/.*[.]cpp" -O2)
-flashtape_unit(formats.cxx "models/(chat|formats)/.*[.]cpp" -O1)
-flashtape_unit(tokenizer.cxx "models/tokenizer/.*[.]cpp" -O2)
-flashtape_unit(runs.cxx "train/(inspect|run)/.*[.]cpp" -O1)
+flashtape_unit(files.cxx "(core/files|train/data)/.*[.]cpp" $<$<CONFIG:Release>:-O2>)
+flashtape_unit(formats.cxx "models/(chat|formats)/.*[.]cpp" ${FLASHTAPE_PLUMBING_OPTIONS})
+flashtape_unit(tokenizer.cxx "models/tokenizer/.*[.]cpp" $<$<CONFIG:Release>:-O2>)
+flashtape_unit(runs.cxx "train/(inspect|run)/.*[.]cpp" ${FLASHTAPE_PLUMBING_OPTIONS})
 flashtape_unit(model.cxx "(autograd|models|ops/parallel)/[^/]*[.]cpp")
 flashtape_unit(train.cxx "train/(optimizer/)?[^/]*[.]cpp")
 flashtape_unit(elementwise.cu "(core|ops/(activation|arithmetic|compare|dropout|rotary))/.*[.]cu")

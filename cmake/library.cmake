@@ -75,7 +75,7 @@ function(flashtape_forward_header path target)
   install(FILES ${header} DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/flashtape/${folder})
 endfunction()
 
-# Compiles the library's sources whose paths match `pattern` as one unit. A third argument replaces a release
+# Compiles the library's sources whose paths match `pattern` as one unit. A third argument replaces the
 # build's -O3, for code that gains nothing from it.
 function(flashtape_unit name pattern)
   get_target_property(sources flashtape SOURCES)
@@ -88,7 +88,7 @@ function(flashtape_unit name pattern)
   endforeach()
   if(members)
     flashtape_compile_together(flashtape ${name} ${members})
-    set_source_files_properties(${PROJECT_BINARY_DIR}/unity_${name} PROPERTIES COMPILE_OPTIONS "$<$<CONFIG:Release>:${ARGN}>")
+    set_source_files_properties(${PROJECT_BINARY_DIR}/unity_${name} PROPERTIES COMPILE_OPTIONS "${ARGN}")
   endif()
 endfunction()
 

@@ -6,7 +6,7 @@ add_library(flashtape::program ALIAS flashtape_commands)
 set_target_properties(flashtape_commands PROPERTIES EXPORT_NAME program)
 flashtape_compile_options(flashtape_commands)
 flashtape_compile_together(flashtape_commands commands.cxx ${sources})
-target_compile_options(flashtape_commands PRIVATE -O1)  # the work is all in the library; this builds faster
+target_compile_options(flashtape_commands PRIVATE ${FLASHTAPE_PLUMBING_OPTIONS})
 target_compile_definitions(flashtape_commands PRIVATE FLASHTAPE_VERSION="${PROJECT_VERSION}")
 flashtape_use_libraries(flashtape_commands cli11 fmt json)
 target_link_libraries(flashtape_commands PUBLIC flashtape)
