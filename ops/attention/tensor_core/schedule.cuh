@@ -5,7 +5,8 @@
 namespace ft::detail::gpu {
 
 // Orders the tiles of all heads. Heads go in groups whose streamed tensors fill a quarter of L2, and within a
-// group rank 0 of every head comes first, then rank 1: kernels give low ranks their longest tiles.
+// group rank 0 of every head comes first, then rank 1: kernels give low ranks their longest tiles. A call of
+// at most two waves is one group, since a long tile that started late would outlast all the others.
 class Schedule {
  public:
   struct Work {
@@ -18,6 +19,7 @@ class Schedule {
     const int64_t fitting = int64_t(properties().l2_bytes) / 4 / std::max<int64_t>(bytes_a_head, 1);
     all_heads_ = unsigned(all_heads);
     together_ = unsigned(std::max<int64_t>(1, ceil_div(all_heads, ceil_div(all_heads + 1, fitting + 1))));
+    if (size() <= 2 * properties().multiprocessors) together_ = std::max(1U, all_heads_);
   }
 
   __host__ __device__ int size() const { return int(all_heads_ * tiles_); }
