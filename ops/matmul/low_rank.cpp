@@ -22,8 +22,7 @@ Tensor folded(const Tensor& weight, const Tensor& a, const Tensor& b, double sca
   return product(b, a, {.scale = scale, .residual = weight});
 }
 
-// dx = dy (weight + scale b a), da = scale (dy b)^T x, and db = scale dy^T (x a^T). The sum is made again,
-// since saving it would double the memory of the weights.
+// dx = dy (weight + scale b a), da = scale (dy b)^T x, and db = scale dy^T (x a^T).
 void folded_backward(Backward& pass, double scale) {
   enum Input { kX, kWeight, kA, kB, kBias, kResidual };
   const Tensor dy = as_rows(pass.output_grad()), &a = pass.saved("a"), &b = pass.saved("b");
@@ -33,7 +32,8 @@ void folded_backward(Backward& pass, double scale) {
   if (pass.needs_grad(kWeight)) gemm(transposed(dy), x(), pass.input_grad(kWeight));
   if (pass.needs_grad(kX)) {
     const auto [dx, accumulate] = pass.input_grad(kX);
-    gemm(dy, folded(pass.saved("weight"), a, b, scale), {as_rows(dx), accumulate});
+    const Tensor& sum = pass.saved("sum");
+    gemm(dy, sum.defined() ? sum : folded(pass.saved("weight"), a, b, scale), {as_rows(dx), accumulate});
   }
   add_broadcast_grad(pass, kBias, dy);
   pass.add_grad(kResidual, pass.output_grad());
@@ -74,15 +74,22 @@ Var low_rank_linear(const Var& x, const Var& weight, const Var& a, const Var& b,
           kOp, ": expected x [..., in], weight [out, in], a [rank, in] and b [out, rank], got ", x.shape(),
           ", ", weight.shape(), ", ", a.shape(), " and ", b.shape());
   const int64_t rows = x.shape().numel(0, x.rank() - 1), out = weight.dim(0), in = weight.dim(1);
-  if (rows * (in + out) <= 2 * in * out)
+  const int64_t activations = rows * (in + out), weights = in * out;
+  if (activations <= 2 * weights)
     return linear(linear(x, a) * scale, b, {}, linear(x, weight, bias, residual));
 
-  const Tensor y = project(kOp, x, folded(weight.value(), a.value(), b.value(), scale), bias, residual);
+  const Tensor sum = folded(weight.value(), a.value(), b.value(), scale),
+               y = project(kOp, x, sum, bias, residual);
+  // In a large batch memory is scarce, and making the sum again in backward is a small part of the work.
+  const bool saves_sum = x.requires_grad() && activations < 8 * weights;
   const bool needs_x = weight.requires_grad() || a.requires_grad() || b.requires_grad();
-  return record(
-      kOp, {x, weight, a, b, bias, residual}, y,
-      {{"x", needs_x ? x.value() : Tensor()}, {"weight", weight.value()}, {"a", a.value()}, {"b", b.value()}},
-      [scale](Backward& pass) { folded_backward(pass, scale); });
+  return record(kOp, {x, weight, a, b, bias, residual}, y,
+                {{"x", needs_x ? x.value() : Tensor()},
+                 {"weight", weight.value()},
+                 {"sum", saves_sum ? sum : Tensor()},
+                 {"a", a.value()},
+                 {"b", b.value()}},
+                [scale](Backward& pass) { folded_backward(pass, scale); });
 }
 
 }  // namespace ft
