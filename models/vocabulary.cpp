@@ -47,8 +47,8 @@ void set_token_rows(Gpt& model, const std::string& table, const std::vector<int3
 
 bool looks_untrained(const Gpt& model, int32_t id) {
   constexpr int64_t kRowsAtATime = 4096;
-  // Of the mean squared distance. In SmolLM2 and GPT-2 a twin is within 0.002, and a chat token that was
-  // trained beyond 0.01.
+  // Twins are closer than this share of the mean squared distance between rows. In SmolLM2, the nearest row
+  // to an untrained chat token is within 0.001 of that, and to a trained one, beyond 0.01.
   constexpr double kTwinShare = 0.004;
   const Tensor head = model.head.weight.value().slice(0, 0, model.vocab()),
                own = head.select(0, id).to(DType::f32);

@@ -48,13 +48,13 @@ NamedTensors StepInputs::own_part(const NamedTensors& all, int batch) const {
   return rows.map([&ring = *ring_](const Tensor& x) { return x.rank() >= 2 ? ring.share_of(x) : x; });
 }
 
-// Returns whether their room had to grow. It grows with some to spare, so that a graph is seldom recorded
-// anew.
+// Puts the offsets of a packed batch's sequences where a graph finds them. Returns whether they needed a
+// larger buffer, which gets some spare capacity, so that the graph is seldom recorded anew.
 bool StepInputs::load_sequences(const Model& model, const NamedTensors& own, int batch) {
   require(!ring_ && !options_.document_start,
           "examples that are packed into rows take neither a ring nor --pack; leave that out");
   const Device device = model.device();
-  if (device == Device::cpu) {  // It has no graph, and its sums would depend on the size of the room.
+  if (device == Device::cpu) {  // It has no graph, and spare capacity would change how it rounds its sums.
     batches_[batch].pass = pass_for_batch(pass_, model, own);
     return false;
   }

@@ -13,6 +13,8 @@ namespace ft::detail {
 namespace {
 
 constexpr const char* kPeftWeights = "adapter_model.safetensors";
+constexpr const char* kMergeInPeft =
+    "Merge it into its base model with PEFT's merge_and_unload(), and save that";
 constexpr const char* kPeftPrefix = "base_model.model.";
 
 // transformers' names for the modules of a model that has this config.
@@ -74,8 +76,7 @@ Json read_peft_config(const Path& folder) {
 void refuse_variants(const Json& config) {
   const auto refuse_unless = [&](bool is_plain, const char* key) {
     if (is_plain) return;
-    fail("its ", key, " is ", excerpt(member(config, key)),
-         ", which is not supported. Merge it into its base model with PEFT's merge_and_unload()");
+    fail("its ", key, " is ", excerpt(member(config, key)), ", which is not supported. ", kMergeInPeft);
   };
   refuse_unless(member(config, "peft_type") == "LORA", "peft_type");
   refuse_unless(get_or<std::string>(config, "bias", "none") == "none", "bias");
@@ -147,7 +148,8 @@ LoraAdapter read_peft(const Path& folder, const GptConfig& config) {
 
     const std::map<std::string, Tensor> views = peft_views(adapter, config);
     for (const auto& [name, entry] : file.entries())
-      require(views.contains(name), "its tensor '", name, "' is of no projection in the base model's blocks");
+      require(views.contains(name), "its tensor '", name,
+              "' belongs to no projection in the base model's blocks. ", kMergeInPeft);
     for (const auto& [name, view] : views) {
       const std::string module = name.substr(0, name.rfind(".lora_"));
       const bool is_left_out = module != name && !file.entries().contains(module + ".lora_A.weight") &&

@@ -71,7 +71,7 @@ void use_companions(const std::string& bytes) {
 
 void use_chats(const std::string& file) {
   static const Tokenizer tokenizer = Tokenizer::bytes().with_special_tokens({"<|im_start|>", "<|im_end|>"});
-  holds_chats(file, {});
+  detail::kind_of_first_row(file, {});
   read_chats(file, {}, [](const Chat& chat, const RowPlace&) {
     const TokenExample example = ChatFormat::named("qwen3").example(chat.messages, tokenizer);
     PackedExamples({example}, static_cast<int>(example.length())).read(0, 1);

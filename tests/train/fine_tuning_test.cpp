@@ -59,6 +59,7 @@ TEST_CASE("chats: every kind of row gives the same example, and only replies are
        R"({"prompt": "a\n\nb", "completion": "c"})",
        R"({"prompt": [{"role": "user", "content": "a\n\nb"}], "completion": [{"role": "assistant", "content": "c"}]})",
        R"({"instruction": "a", "input": "b", "output": "c"})",
+       R"({"instruction": "a", "context": "b", "response": "c"})",
        R"([{"instruction": "a\n\nb", "input": "", "output": "c"}])"})
     CHECK(as_marked_text(row) == "^user\na\n\nb$\n^assistant\n[c$]\n");
 
@@ -90,6 +91,8 @@ TEST_CASE("chats: a malformed row gets its file, line and cause") {
            "message 1 of 'messages': its 'content' has the part"},
           {R"({"messages": [{"role": "assistant", "tool_calls": [1]}]})",
            "message 1 of 'messages': tool calls are not supported"},
+          {R"({"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]})",
+           "message 1 of 'messages': its weight is 0.5"},
           {R"({"completion": "a"})", "it has no 'prompt'"},
           {R"({"instruction": "a", "output": 4})", "its 'output' is 4, not a string"}})
     CHECK_ERROR(as_marked_text(good + fault.first), "a.jsonl, line 3: " + fault.second);
@@ -124,11 +127,26 @@ TEST_CASE("fine-tuning: what is missing for chats or for LoRA is named") {
   CHECK(place.train("--data a.txt --lora 2 --out run").failed(1, "name one with --init"));
   CHECK(place.tune("--data a.txt --lora-alpha 2 --out run").failed(1, "need --lora RANK"));
   CHECK(place.tune("--data a.txt --lora 2 --lora-targets head --out run").failed(1, "no LoRA target 'head'"));
-  CHECK(place.tune("--data alpaca.jsonl --out run").failed(1, "add --chat-format chatml"));
+  CHECK(place.tune("--data alpaca.jsonl --out run").failed(1, "--chat-format chatml gives a model one"));
   CHECK(place.tune("--data alpaca.jsonl --chat-format chatml --out run").failed(1, "one example is too few"));
   CHECK(place.run("export --model base --format peft --out peft").failed(1, "no adapter"));
   CHECK(place.tune("--data chats.jsonl --steps 1 --out pairs").noted("query 0\u27E6even<|endoftext|>\u27E7"));
   CHECK(place.train("--data chats.jsonl --text-field prompt --steps 1 --out text").code == 0);
+}
+
+TEST_CASE("fine-tuning: data that could be text or chats gets a note on how it is read") {
+  const ChatWorkplace place;
+  const std::string row = R"({"prompt": "a", "completion": "b", "text": "a b"})"
+                          "\n";
+  place.write("both.jsonl", row + row);
+  place.write("chats.txt", place.bytes("chats.jsonl"));
+  place.write("set/README.md", "About the data");
+  place.write("set/a.jsonl", place.bytes("chats.jsonl"));
+  place.write("other.jsonl", R"({"question": "a", "answer": "b"})");
+  CHECK(place.run("eval --model base --data both.jsonl").noted("The rows' 'text' is read"));
+  CHECK(place.tune("--data both.jsonl --lora 2 --out a").noted("The rows are read as chats"));
+  CHECK(place.tune("--data chats.txt set --lora 2 --steps 1 --out b").noted("44 examples to train on"));
+  CHECK(place.tune("--data other.jsonl --lora 2 --out c").failed(1, "read chats, which have 'messages'"));
 }
 
 TEST_CASE("fine-tuning: a checkpoint holds only the adapter, and resumes bit for bit") {
@@ -138,6 +156,7 @@ TEST_CASE("fine-tuning: a checkpoint holds only the adapter, and resumes bit for
   CHECK(place.run("train --resume --out stopped --lora 4").failed(1, "cannot change its lora"));
   CHECK(
       place.run("train --resume --out stopped --lora-alpha 3").failed(1, "the adapter has rank 2, alpha 4"));
+  CHECK(place.run("train --resume --out stopped --context 48").failed(1, "cannot change its context"));
   CHECK(place.run("train --resume --out stopped").code == 0);
   CHECK(place.bytes("stopped/model.safetensors") == place.bytes("whole/model.safetensors"));
   for (const auto& [name, tensor] : read_safetensors(place / "whole/model.safetensors").tensors)
@@ -148,6 +167,7 @@ TEST_CASE("fine-tuning: a checkpoint holds only the adapter, and resumes bit for
   };
   CHECK(place.run("export --model whole --format peft --out peft").code == 0);
   CHECK(place.run("export --model peft --out merged").code == 0);
+  CHECK(place.tune("--data a.txt --out peft").failed(1, "holds a PEFT adapter"));
   CHECK(std::abs(loss_of("peft") - loss_of("whole")) < 1e-6);
   CHECK(std::abs(loss_of("merged") - loss_of("whole")) < 1e-6);
 }

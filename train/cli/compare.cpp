@@ -51,6 +51,7 @@ int compare(const Context& context) {
     setup.training.batch = context.settings.batch.value_or(1);
   }
   std::erase_if(comparison.contexts, [&](int other) { return !setup.can_take_context(other); });
+  if (comparison.contexts.empty()) comparison.contexts = {setup.model.context};
   setup.repeats = context.device == Device::cuda ? 3 : 1;
   if (!args.lengths.empty()) comparison.contexts = args.lengths;
   comparison.attentions = context.backends(comparison.attentions);

@@ -2,6 +2,7 @@
 #include "flashtape/models/formats/hugging_face_folder.h"
 #include "flashtape/train/cli/commands.h"
 #include "flashtape/train/cli/output.h"
+#include "flashtape/train/run/adapter_file.h"
 #include "flashtape/train/run/prepare.h"
 
 namespace ft::cli {
@@ -27,6 +28,8 @@ StepSetup Context::step_setup(std::string_view default_preset) const {
     setup.training = settings.over_recipe(setup.training);
     return setup;
   }
+  require(!settings.lora || !settings.chosen_preset(default_preset).is_scaled(), "the recipe of --preset ",
+          settings.preset.value_or(""), " does not suit an adapter; leave --preset out");
   if (settings.init) {
     const std::filesystem::path folder = find_with_progress(*settings.init);
     const GptConfig config =
@@ -105,6 +108,8 @@ std::filesystem::path find_with_progress(const std::string& model) {
 
 SavedLanguageModel load_to_use(const Context& context, Device device, DType dtype, bool keep_adapter) {
   const std::filesystem::path folder = find_with_progress(context.args.model);
+  note_no_effect(context.settings.base && !detail::holds_adapter(detail::folder_of_model(folder)), "--base",
+                 "on a model that is no adapter");
   const std::optional<std::string>& name = context.settings.tokenizer;
   SavedLanguageModel saved = load_language_model(folder, {.device = device,
                                                           .dtype = dtype,

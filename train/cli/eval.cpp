@@ -63,11 +63,13 @@ void print_score(const Context& context, const std::vector<double>& of_tokens, c
 
 void evaluate_chats(const Context& context, const SavedLanguageModel& saved, const Corpus& corpus,
                     int window) {
+  require(saved.is_gpt() || context.args.each,
+          "a speedrun model would look back from one packed chat into another; add --each");
   const ChatFormat format = detail::format_for_data(context.settings.chat_format, saved);
   print_note("Chat format: " + format.name);
   note_no_effect(context.settings.pack == true, "--pack", "on chats, which are always packed");
   detail::ChatExamples chats(corpus, context.settings, format, tokenizer_of(context, saved), print_note);
-  chats.keep_those_that_fit(window, print_note);
+  chats.keep_those_that_fit(window, saved.model->context(), print_note);
   if (!context.args.each) {
     // Rows need be no longer than the examples make worthwhile.
     const auto row = static_cast<int>(std::min<int64_t>(window, std::max<int64_t>(1024, chats.longest())));
@@ -104,7 +106,7 @@ int eval(const Context& context) {
   const SavedLanguageModel saved = load_to_use(context, context.device, context.dtype);
   const Corpus corpus = context.corpus();
   const int window = detail::context_for(*saved.model, context.settings.context.value_or(0));
-  if (detail::is_chat_data(corpus, context.settings)) {
+  if (detail::is_chat_data(corpus, context.settings, print_note)) {
     evaluate_chats(context, saved, corpus, window);
   } else if (context.args.each) {
     score_documents(context, saved, corpus, window);

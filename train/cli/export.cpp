@@ -57,6 +57,8 @@ void export_peft(const Context& context) {
   const SavedLanguageModel saved = load_to_use(context, Device::cpu, DType::f32, /*keep_adapter=*/true);
   export_adapter(args.out, saved, parse_dtype(args.weights));
   const AttachedAdapter attached = saved.adapter.value_or(AttachedAdapter());
+  if (!detail::present(attached.base.folder / "config.json"))
+    print_note("The base is one of Flashtape's own models. Export it too, and give that to PEFT as the base");
   if (!attached.adapter.new_tokens.empty())
     print_note(fmt::format(
         "The adapter has new tokens. Before PEFT loads it, the base model needs a vocabulary of {}: "

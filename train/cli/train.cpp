@@ -69,7 +69,7 @@ void introduce(const Task& task, const Run& run, int ranks) {
 std::string describe_adapter(const SavedLanguageModel& saved) {
   if (!saved.adapter) return "";
   const LoraOptions& lora = saved.adapter->adapter.options;
-  return fmt::format("\nLoRA: rank {} and alpha {} on {}; only these {:.2f}M parameters train", lora.rank,
+  return fmt::format("\nLoRA: rank {} and alpha {} on {}; only these {:.3g}M parameters train", lora.rank,
                      lora.alpha.value_or(0), fmt::join(lora.targets, ", "),
                      static_cast<double>(saved.model->parameters().flat().master.numel()) / 1e6);
 }
@@ -86,8 +86,9 @@ std::string describe_data(const Run& run) {
     scored += std::ranges::count(example.is_scored, true);
   }
   return fmt::format(
-      "{} examples to train on, {} held out; {} tokens, of which {} are scored; {:.1f}% padding",
-      training->examples().size(), held_out->examples().size(), tokens, scored, 100 * training->padding());
+      "{} example{} to train on, {} held out; {} tokens, of which {} are scored; {:.1f}% padding",
+      training->examples().size(), training->examples().size() == 1 ? "" : "s", held_out->examples().size(),
+      tokens, scored, 100 * training->padding());
 }
 
 void introduce(const Run& run, int ranks) {

@@ -46,10 +46,14 @@ Message message_of(const Json& json) {
   if (!json.is_object()) fail("expected an object with 'role' and 'content', got ", excerpt(json));
   require(!has_value(json, "tool_calls") && !has_value(json, "function_call"),
           "tool calls are not supported");
+  const Json& weight = member(json, "weight");
+  const bool is_scored = weight.is_null() || weight == 1 || weight == true;
+  if (!is_scored && weight != 0 && weight != false)
+    fail("its weight is ", excerpt(weight), "; expected 0 or 1");
   const bool is_share_gpt = has_value(json, "from");
   return {.role = role_named(string_at(json, is_share_gpt ? "from" : "role")),
           .content = content_at(json, is_share_gpt ? "value" : "content"),
-          .is_scored = member(json, "weight") != 0,
+          .is_scored = is_scored,
           .reasoning = get_or<std::string>(json, "reasoning_content", "")};
 }
 
@@ -65,8 +69,8 @@ void add_messages(const Json& row, const char* key, const char* role_of_a_string
         explaining(join("message ", number++, " of '", key, "'"), [&] { return message_of(message); }));
 }
 
-// The field by which a row is known for a chat, or null.
-const char* telling_field(const Json& row) {
+// The field that shows which kind of chat a row is, or null if it is none.
+const char* chat_field_of(const Json& row) {
   for (const char* key : {"messages", "conversations", "completion", "instruction"}) {
     if (!member(row, key).is_null()) return key;
   }
@@ -74,12 +78,8 @@ const char* telling_field(const Json& row) {
 }
 
 Chat chat_of(const Json& row) {
-  const char* field = row.is_object() ? telling_field(row) : nullptr;
-  if (field == nullptr)
-    fail(
-        "expected a chat, which has 'messages', 'conversations', 'prompt' and 'completion', or 'instruction' "
-        "and 'output'; got ",
-        excerpt(row));
+  const char* field = row.is_object() ? chat_field_of(row) : nullptr;
+  if (field == nullptr) fail("expected a chat, which has ", kChatFields, "; got ", excerpt(row));
   require(!has_value(row, "tools"), "it has 'tools', and tool calls are not supported");
   require(!has_value(row, "history"), "its 'history' is not read; write the whole chat as 'messages'");
   Chat chat;
@@ -90,8 +90,11 @@ Chat chat_of(const Json& row) {
     add_messages(row, "completion", "assistant", messages);
     chat.is_pair_of_texts = row["prompt"].is_string() && row["completion"].is_string();
   } else if (field == std::string_view("instruction")) {
-    const std::string input = has_value(row, "input") ? "\n\n" + string_at(row, "input") : "";
-    messages = {{"user", string_at(row, "instruction") + input}, {"assistant", string_at(row, "output")}};
+    std::string request = string_at(row, "instruction");
+    for (const char* key : {"context", "input"})
+      request += has_value(row, key) ? "\n\n" + string_at(row, key) : "";
+    const char* reply = row.contains("response") && !row.contains("output") ? "response" : "output";
+    messages = {{"user", request}, {"assistant", string_at(row, reply)}};
   } else {
     add_messages(row, field, nullptr, messages);
   }
@@ -112,15 +115,18 @@ void read_chats(const Path& file, const TextOptions& options,
   });
 }
 
-bool holds_chats(const Path& file, const TextOptions& options, bool even_with_text) {
+RowKind detail::kind_of_first_row(const Path& file, const TextOptions& options) {
   std::error_code ignored;
-  if (!is_json_lines(file) || !std::filesystem::is_regular_file(file, ignored)) return false;
-  bool is_chat = false;
-  TextSource(file, options).read_json([&](const Json& row, const RowPlace&) {
-    is_chat = row.is_object() && telling_field(row) != nullptr && (even_with_text || !row.contains("text"));
+  RowKind kind = RowKind::other;
+  if (!std::filesystem::is_regular_file(file, ignored) || is_token_file(file)) return kind;
+  TextSource source(file, options);
+  if (!starts_like_json(source.start())) return kind;
+  source.read_json([&](const Json& row, const RowPlace&) {
+    if (row.is_object() && chat_field_of(row) != nullptr)
+      kind = row.contains("text") ? RowKind::either : RowKind::chat;
     return false;
   });
-  return is_chat;
+  return kind;
 }
 
 }  // namespace ft

@@ -2,7 +2,7 @@
 //   messages                      a list of `role` and `content`
 //   conversations                 a list of `from` and `value`, as in ShareGPT
 //   prompt, completion            two strings, or two lists of messages; only the completion is scored
-//   instruction, input, output    as in Alpaca
+//   instruction, input, output    as in Alpaca; or `context` and `response` for the last two, as in Dolly
 #pragma once
 
 #include "flashtape/models/chat/chat_format.h"
@@ -20,8 +20,11 @@ struct Chat {
 void read_chats(const std::filesystem::path& file, const TextOptions& options,
                 const std::function<void(const Chat& chat, const RowPlace& place)>& on_chat);
 
-// Whether the first row of a regular file of JSON Lines is a chat. One that has a "text" field too counts
-// only if `even_with_text`.
-bool holds_chats(const std::filesystem::path& file, const TextOptions& options, bool even_with_text = false);
+namespace detail {
+// What the first row of a file is. A row with a "text" field and a chat's fields too is `either`. Only a
+// regular file is looked at, since a pipe cannot be read twice.
+enum class RowKind : uint8_t { other, chat, either };
+RowKind kind_of_first_row(const std::filesystem::path& file, const TextOptions& options);
+}  // namespace detail
 
 }  // namespace ft

@@ -90,7 +90,8 @@ void Corpus::read_documents(const std::function<void(std::string_view, const Row
     if (plain_text_note.empty() && starts_like_json(text))
       plain_text_note =
           file.string() +
-          " looks like JSON Lines, but is read as plain text; --text-field NAME reads one field of it";
+          " looks like JSON Lines, but is read as plain text; --text-field NAME reads one field of it, and "
+          "--chat-format NAME reads it as chats";
     add(text, {file});
   }
   if (options_.on_note && !plain_text_note.empty()) options_.on_note(plain_text_note);

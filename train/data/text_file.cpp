@@ -141,8 +141,9 @@ void TextSource::take_row(const Json& row, const RowPlace& where, const OnText& 
   if (missing_field_message_.empty()) {
     Json names = Json::array();
     for (const auto& item : row.items()) names.push_back(item.key());
-    missing_field_message_ =
-        join(place, ": it has no field '", field_, "'; name one of ", excerpt(names), " with --text-field");
+    missing_field_message_ = join(place, ": it has no field '", field_, "'; name one of ", excerpt(names),
+                                  " with --text-field. Only train and eval read chats, which have ",
+                                  kChatFields, ", and are not mixed with text");
   }
   require(rows_without_text_ < kMostRowsBeforeTheField, missing_field_message_);
 }

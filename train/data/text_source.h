@@ -6,6 +6,9 @@
 
 namespace ft::detail {
 
+constexpr const char* kChatFields =
+    "'messages', 'conversations', 'prompt' and 'completion', or 'instruction' and 'output'";
+
 // Whether a text starts with a JSON object, or with an array of them.
 bool starts_like_json(std::string_view text);
 

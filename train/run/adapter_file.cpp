@@ -53,7 +53,7 @@ SavedLanguageModel load_base(const Path& folder, LoadOptions options) {
 
 SavedLanguageModel adapted(SavedLanguageModel saved, const LoraAdapter& adapter, const BaseModel& base,
                            bool attaches) {
-  Gpt model = as_gpt(saved, "").model;
+  Gpt model = as_gpt(saved).model;
   attaches ? attach_adapter(model, adapter) : merge_adapter(model, adapter);
   saved.model = std::make_shared<Gpt>(model);
   if (attaches) saved.adapter = {{adapter.options, adapter.new_tokens}, base};
@@ -108,8 +108,11 @@ SavedLanguageModel restore_adapted(const SafetensorsFile& file, const GptConfig&
   const Path folder = locate(stored, options.base);
   const BaseModel base = identify_base(options.base.empty() ? stored.name : options.base, folder);
   const auto require_unchanged = [&](bool is_so, const char* what) {
-    require(is_so, "the base model in ", folder.string(), " has changed: its ", what,
-            " not what the adapter was trained on. Restore it, or name a copy of the old one with --base");
+    require(
+        is_so, "the model in ", folder.string(), options.base.empty() ? " has changed" : " is not the base",
+        ": its ", what,
+        " not what the adapter was trained on. Name a copy of the right model with --base; a run that has "
+        "trained on may still have it in previous/ or best/");
   };
   require_unchanged(base.checksum == stored.checksum, "weights are");
   LoadOptions of_base = options;

@@ -6,10 +6,15 @@
 namespace ft::detail {
 namespace {
 
-// The README of a published data set is no chat. With no file that is named as JSON, all are taken for that.
-std::vector<Path> chat_files(const Corpus& corpus) {
-  std::vector<Path> files;
-  std::ranges::copy_if(corpus.files(), std::back_inserter(files), is_json_lines);
+// A folder's other files, such as the README of a published data set, are no chats.
+std::vector<Path> chat_files(const Corpus& corpus, const Settings& settings) {
+  std::vector<Path> files = corpus.files();
+  std::erase_if(files, [&](const Path& file) {
+    const auto names_it = [&](const auto& paths) {
+      return paths && std::ranges::count(*paths, file.string()) > 0;
+    };
+    return !is_json_lines(file) && !names_it(settings.data) && !names_it(settings.val_data);
+  });
   return files.empty() ? corpus.files() : files;
 }
 
@@ -24,12 +29,13 @@ const Tokenizer& tokenizer_for_chats(const SavedLanguageModel& saved) {
 }
 
 // A base model's tokenizer may have a format's tokens, although the model was never trained on them.
-std::vector<int32_t> tokens_without_rows(const Gpt& model, const Tokenizer& before, const Tokenizer& after,
-                                         const std::vector<std::string>& texts, bool has_chatted) {
+std::vector<int32_t> new_or_untrained_tokens(const Gpt& model, const Tokenizer& before,
+                                             const Tokenizer& after, const std::vector<std::string>& texts,
+                                             bool ends_turns) {
   std::vector<int32_t> ids;
   for (const std::string& text : texts) {
     const int32_t id = after.added_token(text).value_or(0);
-    if (id >= std::min(before.size(), model.vocab()) || (!has_chatted && looks_untrained(model, id)))
+    if (id >= std::min(before.size(), model.vocab()) || (!ends_turns && looks_untrained(model, id)))
       ids.push_back(id);
   }
   return ids;
@@ -43,11 +49,20 @@ std::string chat_format_choices() {
   return "--chat-format names one of " + names;
 }
 
-bool is_chat_data(const Corpus& corpus, const Settings& settings) {
+bool is_chat_data(const Corpus& corpus, const Settings& settings, const Note& note) {
   require(!settings.text_field || !settings.chat_format,
           "--text-field reads the data as text, and --chat-format as chats; give only one of them");
   if (settings.text_field || settings.chat_format) return settings.chat_format.has_value();
-  return holds_chats(chat_files(corpus)[0], settings.text(), /*even_with_text=*/settings.lora.has_value());
+  // The first release read a file of another name as plain text, and a row that has a text as that text.
+  const Path first = chat_files(corpus, settings)[0];
+  if (!is_json_lines(first) && !settings.lora) return false;
+  const RowKind kind = kind_of_first_row(first, settings.text());
+  if (kind != RowKind::either) return kind == RowKind::chat;
+  note(
+      settings.lora
+          ? "The rows are read as chats; --text-field text would read their 'text' instead"
+          : "The rows' 'text' is read, and all of it is scored; --chat-format NAME would read them as chats");
+  return settings.lora.has_value();
 }
 
 std::optional<ChatFormat> find_chat_format(const std::optional<std::string>& name,
@@ -90,19 +105,17 @@ std::vector<int32_t> give_chat_format(SavedLanguageModel& saved, const ChatForma
       std::ranges::all_of(texts, [&](const auto& text) { return before.added_token(text).has_value(); });
   const Tokenizer after = has_all ? before : before.with_special_tokens(texts);
   const int32_t end_of_turn = format.end_of_turn_id(after);
-  const bool has_chatted = std::ranges::count(saved.companions.end_tokens(before), end_of_turn) > 0;
+  // A model that stops at this token has been trained on the format.
+  const bool ends_turns = std::ranges::count(saved.companions.end_tokens(before), end_of_turn) > 0;
 
-  Gpt model =
-      as_gpt(saved, "a speedrun model cannot train on chats, since it would look back from one into another")
-          .model;
-  std::vector<int32_t> ids = tokens_without_rows(model, before, after, texts, has_chatted);
-  require(
-      ids.empty() || !saved.adapter, "the chat format ", format.name,
-      " needs new tokens, which an adapter cannot get later on; export it to merge it, and start from that");
+  Gpt model = as_gpt(saved).model;
+  std::vector<int32_t> ids = new_or_untrained_tokens(model, before, after, texts, ends_turns);
+  require(ids.empty() || !saved.adapter, "the chat format ", format.name,
+          " needs new tokens, which an adapter cannot get later on. ", kMergeFirst);
   draw_token_rows(model, ids);
   std::string listed;
   for (const int32_t id : ids) listed += " " + after.piece(id);
-  if (!ids.empty()) note("New rows in the embedding for the tokens" + listed);
+  if (!ids.empty()) note("The model gets new embeddings for the tokens" + listed);
 
   if (const std::optional<ChatFormat> own = own_format(saved.companions); !own || own->name != format.name) {
     note(join("The model gets the chat format ", format.name,
@@ -118,15 +131,16 @@ std::vector<int32_t> give_chat_format(SavedLanguageModel& saved, const ChatForma
 ChatExamples::ChatExamples(const Corpus& corpus, const Settings& settings, const ChatFormat& format,
                            const Tokenizer& tokenizer, const Note& note) {
   format.end_of_turn_id(tokenizer);  // checks that the tokenizer has the format's tokens
-  const std::vector<Path> files = chat_files(corpus);
-  for (const Path& file : corpus.files()) {
-    if (is_json_lines(files[0]) && !is_json_lines(file))
-      note("Skipped " + file.string() + ", which is not JSON Lines");
-  }
+  const std::vector<Path> files = chat_files(corpus, settings);
+  if (files.size() < corpus.files().size())
+    note("Skipped a folder's files that are not named .jsonl or .ndjson");
   for (const Path& file : files) {
     read_chats(file, settings.text(), [&](const Chat& chat, const RowPlace& place) {
       if (format.name == "plain" && !chat.is_pair_of_texts)
-        fail("it is a chat, and the model has no chat format. To train it in one, add --chat-format chatml");
+        fail(
+            "without a chat format, only a 'prompt' and a 'completion' that are strings can be read. "
+            "Training with "
+            "--chat-format chatml gives a model one");
       examples.push_back(format.example(chat.messages, tokenizer));
       places.push_back(place);
       require(examples.back().length() >= 1, "it has no token to predict");
@@ -142,7 +156,7 @@ int64_t ChatExamples::longest() const {
   return most;
 }
 
-void ChatExamples::keep_those_that_fit(int context, const Note& note) {
+void ChatExamples::keep_those_that_fit(int context, int longest_context, const Note& note) {
   const int64_t most = longest();
   if (most <= context) return;
   const size_t all = examples.size();
@@ -157,10 +171,13 @@ void ChatExamples::keep_those_that_fit(int context, const Note& note) {
   }
   examples.resize(kept);
   places.resize(kept);
-  require(kept > 0, "every example is longer than the context of ", context,
-          " tokens; the longest needs --context ", most);
+  const std::string remedy =
+      most <= longest_context
+          ? join("the longest needs --context ", most)
+          : join("the longest has ", most, ", and this model reads at most ", longest_context);
+  require(kept > 0, "every example is longer than the context of ", context, " tokens; ", remedy);
   note(join("Left out ", all - kept, " of ", all, " examples, which are longer than the context of ", context,
-            " tokens. The first is at ", first, ", and the longest needs --context ", most));
+            " tokens. The first is at ", first, ", and ", remedy));
 }
 
 }  // namespace ft::detail

@@ -7,9 +7,9 @@
 namespace ft::detail {
 
 // By the first row of the data, unless --text-field or --chat-format settles it.
-bool is_chat_data(const Corpus& corpus, const Settings& settings);
+bool is_chat_data(const Corpus& corpus, const Settings& settings, const Note& note);
 
-// For a message.
+// The part of an error message that lists the formats.
 std::string chat_format_choices();
 // That of this name, or else of the model's template. A model with neither gets nothing, and a template of no
 // known format is an error.
@@ -28,8 +28,9 @@ struct ChatExamples {
                const Tokenizer& tokenizer, const Note& note);
 
   int64_t longest() const;
-  // Takes out the examples that are too long, with a note that counts them. Throws if none is left.
-  void keep_those_that_fit(int context, const Note& note);
+  // Takes out the examples that are too long, with a note that counts them. Throws if none is left. The note
+  // advises a longer context only up to `longest_context`.
+  void keep_those_that_fit(int context, int longest_context, const Note& note);
 
   std::vector<TokenExample> examples;
   std::vector<RowPlace> places;

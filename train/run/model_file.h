@@ -17,6 +17,7 @@ void restore_into(const Model& model, const SafetensorsFile& file);
 Path folder_of_model(const Path& path);
 
 // Throws `otherwise` if the model is not a Gpt.
-SavedModel as_gpt(const SavedLanguageModel& saved, std::string_view otherwise);
+SavedModel as_gpt(const SavedLanguageModel& saved,
+                  std::string_view otherwise = "this needs a Gpt, and the model is none");
 
 }  // namespace ft::detail

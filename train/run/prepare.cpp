@@ -249,8 +249,9 @@ void record_resolved(Settings& settings, const GptConfig& config, const TrainOpt
   if (has_tokenizer) settings.vocab = given.vocab;
 }
 
-Prepared prepare_text(Settings& settings, const LoadOptions& load, std::optional<SavedLanguageModel> resumed,
-                      DataRules rules, TimeBudget* budget, const Note& note) {
+Prepared prepare_language_model(Settings& settings, const LoadOptions& load,
+                                std::optional<SavedLanguageModel> resumed, DataRules rules,
+                                TimeBudget* budget, const Note& note) {
   Source data(open_corpus(settings.data.value_or(std::vector<std::string>()), settings, note, rules), note);
   std::vector<Path> data_files = data.files();
   std::optional<Source> val_data;
@@ -265,7 +266,8 @@ Prepared prepare_text(Settings& settings, const LoadOptions& load, std::optional
   }
 
   const bool resuming = resumed.has_value(), is_scaled = settings.chosen_preset().is_scaled();
-  const bool has_chats = resuming ? settings.chat_format.has_value() : is_chat_data(data.corpus(), settings);
+  const bool has_chats =
+      resuming ? settings.chat_format.has_value() : is_chat_data(data.corpus(), settings, note);
   require(settings.init || !settings.lora_options(), "--lora adapts a trained model; name one with --init");
   require(settings.init || !has_chats,
           "the data is chats, which fine-tune a trained model; name one with --init. To "
@@ -310,7 +312,7 @@ Prepared prepare_text(Settings& settings, const LoadOptions& load, std::optional
       start ? start->model : settings.chosen_preset().make_model(config, load.device, load.dtype);
   Prepared::Text text{start.value_or(SavedLanguageModel{model}), std::nullopt};
   text.saved.tokenizer = tokenizer;
-  if (text.saved.is_gpt()) text.gpt = as_gpt(text.saved, "");
+  if (text.saved.is_gpt()) text.gpt = as_gpt(text.saved);
   return {.model = model,
           .training = settings.shuffle == true ? BatchSource::shuffled(training) : training,
           .held_out = held_out,

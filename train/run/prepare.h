@@ -13,6 +13,8 @@ using Note = std::function<void(const std::string&)>;
 
 constexpr int kFineTuningContext = 256;  // on text, by default
 
+constexpr const char* kMergeFirst = "Merge it with `export --format hf`, and start from that folder";
+
 struct Prepared {
   // What a run on text or on chats has besides.
   struct Text {
@@ -38,12 +40,13 @@ enum class DataRules : uint8_t { first_release = 1, current = 2 };
 
 // Both resolve the settings. The model is `resumed`, or the checkpoint's, if there is one; else that of
 // `init`; else new. The budget is null unless the run has `minutes`.
-Prepared prepare_text(Settings& settings, const LoadOptions& load, std::optional<SavedLanguageModel> resumed,
-                      DataRules rules, TimeBudget* budget, const Note& note);
+Prepared prepare_language_model(Settings& settings, const LoadOptions& load,
+                                std::optional<SavedLanguageModel> resumed, DataRules rules,
+                                TimeBudget* budget, const Note& note);
 Prepared prepare_task(const Task& task, Settings& settings, const std::optional<SafetensorsFile>& checkpoint,
                       const Note& note);
 
-// The rest of prepare_text, where the data is chats.
+// The rest of prepare_language_model, where the data is chats.
 Prepared prepare_chats(Settings& settings, SavedLanguageModel start, bool resuming, const Corpus& data,
                        const Corpus* val_data, const Note& note);
 // Sets the settings that are unset from what they came to, but not those that follow from others.

@@ -12,9 +12,8 @@ void require_same_adapter(const Settings& settings, const LoraOptions& own, cons
                   settings.lora_targets.value_or(own.targets)}
           .resolved(config);
   require(asked == own, "the adapter has rank ", own.rank, ", alpha ", own.alpha.value_or(0),
-          " and the targets ", to_text(Json(own.targets)),
-          ", which cannot change. For a new adapter on top of it, export it to merge it, "
-          "and start from that");
+          " and the targets ", to_text(Json(own.targets)), ", which cannot change. ", kMergeFirst,
+          " for another adapter");
 }
 
 }  // namespace
@@ -24,6 +23,7 @@ SavedLanguageModel load_to_train(const Settings& settings, LoadOptions options, 
   options.keep_adapter = options.frozen = settings.lora.has_value();
   SavedLanguageModel start = load_language_model(folder, options);
   if (start.adapter) note("Training goes on with the adapter in " + folder.string());
+  if (settings.base && !holds_adapter(folder)) note("--base has no effect on a model that is no adapter");
   if (!settings.lora && holds_adapter(folder))
     note("The adapter is merged, and all weights train; with --lora, only the adapter would");
   return start;

@@ -57,6 +57,8 @@ std::string shown(const TokenExample& example, const Tokenizer& tokenizer) {
 
 Prepared prepare_chats(Settings& settings, SavedLanguageModel start, bool resuming, const Corpus& data,
                        const Corpus* val_data, const Note& note) {
+  require(start.is_gpt(),
+          "a speedrun model cannot train on chats, since it would look back from one into another");
   const ChatFormat format = format_for_data(settings.chat_format, start);
   settings.chat_format = format.name;
   const std::vector<int32_t> new_tokens =
@@ -75,8 +77,10 @@ Prepared prepare_chats(Settings& settings, SavedLanguageModel start, bool resumi
       static_cast<int>(std::clamp<uint64_t>(std::bit_ceil<uint64_t>(longest), kShortestRow, kLongestRow));
   const int context =
       context_for(*start.model, settings.context.value_or(std::min(suitable, start.model->context())));
-  training.keep_those_that_fit(context, note);
-  if (held_out) held_out->keep_those_that_fit(context, note);
+  const int limit =
+      start.config().position_kind() == PositionKind::learned ? start.model->context() : INT32_MAX;
+  training.keep_those_that_fit(context, limit, note);
+  if (held_out) held_out->keep_those_that_fit(context, limit, note);
   if (!resuming)
     note(join("The first example, in the chat format ", format.name,
               ". The loss counts what is between \u27E6 and \u27E7:\n\n",
@@ -98,7 +102,7 @@ Prepared prepare_chats(Settings& settings, SavedLanguageModel start, bool resumi
           .held_out = to_evaluate,
           .options = options,
           .fingerprint = {to_train.fingerprint(), to_evaluate.fingerprint()},
-          .text = Prepared::Text{start, as_gpt(start, "")}};
+          .text = Prepared::Text{start, as_gpt(start)}};
 }
 
 }  // namespace ft::detail

@@ -3,6 +3,7 @@
 
 #include "flashtape/core/files/output.h"
 #include "flashtape/models/formats/hub.h"
+#include "flashtape/models/formats/peft.h"
 #include "flashtape/train/run/run_length.h"
 #include "flashtape/train/run/run_state.h"
 #include "flashtape/train/run/settings_table.h"
@@ -39,7 +40,8 @@ Settings resumed_settings(Settings given, const Settings& stored, const Note& no
     if (name == "epochs") return;  // which is stored as steps
     // The model's sizes are held against the model itself.
     const bool fixed = name == "init" || name == "tokenizer" || name == "preset" || name == "optimizer" ||
-                       name == "lora" || name == "chat_format" || (name == "depth" && stored.depth);
+                       name == "lora" || name == "chat_format" || (name == "depth" && stored.depth) ||
+                       (name == "context" && stored.chat_format);
     require(!fixed, "a run cannot change its ", name, ", which is ", was);
     if (setting.kind == Setting::recipe || name == "seed" || name == "dtype")
       note(join("From here on, ", name, " is ", to_text(Json(*(given.*field))), " instead of ", was));
@@ -57,6 +59,8 @@ void Run::State::claim(Start start) {
   const bool is_new_to_us = !present(path / kRunLock);
   require(!is_new_to_us || !holds_model(path) || !present(path / "config.json"), path.string(),
           " is a Hugging Face folder, whose weights a run would destroy; choose another --out");
+  require(!is_new_to_us || !present(path / kPeftConfig), path.string(),
+          " holds a PEFT adapter, which PEFT would go on loading instead of the run's; choose another --out");
   require(!is_new_to_us || start != Start::fresh || folder.has_model() || !present(path / kMetricsFile),
           path.string(), " has a ", kMetricsFile,
           " that a run would replace; pass --overwrite, or choose another --out");
@@ -127,7 +131,8 @@ Prepared Run::State::prepare(const std::optional<SafetensorsFile>& checkpoint) {
   if (checkpoint) resumed = explaining(cannot_resume(), [&] { return restore(*checkpoint, load); });
   if (!checkpoint) progress["data_rules"] = DataRules::current;
   const DataRules rules = progress.contains("data_rules") ? DataRules::current : DataRules::first_release;
-  return prepare_text(settings, load, std::move(resumed), rules, budget ? &*budget : nullptr, notes());
+  return prepare_language_model(settings, load, std::move(resumed), rules, budget ? &*budget : nullptr,
+                                notes());
 }
 
 void Run::State::prepare_and_resolve_length(const std::optional<SafetensorsFile>& checkpoint) {

@@ -151,9 +151,8 @@ Safetensors detail::contents_of(const SavedLanguageModel& saved) {
   const GptConfig& config = saved.config();
   require_fit(*saved.model, saved.tokenizer);
   if (saved.is_gpt() && !saved.adapter) dynamic_cast<const Gpt&>(*saved.model).require_as_configured("save");
-  Safetensors file = saved.adapter
-                         ? adapter_contents(as_gpt(saved, "only a GPT has an adapter").model, *saved.adapter)
-                         : saved.model->parameters().to_safetensors();
+  Safetensors file = saved.adapter ? adapter_contents(as_gpt(saved).model, *saved.adapter)
+                                   : saved.model->parameters().to_safetensors();
   file.metadata[kVersionKey] = field_beyond_form(config).empty() && !saved.adapter ? kFirstVersion : kVersion;
   file.metadata[kConfigKey] = config_to_text(config);
   if (!saved.is_gpt()) file.metadata[kArchitectureKey] = kSpeedrun;
@@ -270,7 +269,7 @@ void export_adapter(const Path& folder, const SavedLanguageModel& saved, DType w
   if (!saved.adapter) fail("the model has no adapter to export; it was not trained with --lora");
   require(!same_file(folder, saved.adapter->base.folder), "an adapter cannot replace its base model in ",
           folder.string());
-  const SavedModel gpt = as_gpt(saved, "only a GPT has an adapter");
+  const SavedModel gpt = as_gpt(saved);
   Transaction transaction(folder / kModelFile);
   replace_all_but_weights(folder, gpt);
   write_peft(folder, read_adapter(gpt.model, saved.adapter->adapter), gpt.model.config(),

@@ -1,6 +1,7 @@
 // The one list of settings, from which come the flags, the keys of config files, and their checks.
 #pragma once
 
+#include "flashtape/core/files/json.h"
 #include "flashtape/models/chat/chat_format.h"
 #include "flashtape/models/gpt_config_table.h"
 #include "flashtape/train/run/settings.h"
@@ -87,7 +88,8 @@ void for_each_setting(const F& f) {
   f(parsed("chat_format", data,
            "For chats, as chatml, or plain for no markers; default: that of the model's template",
            [](const std::string& name) {
-             if (name != "plain") ChatFormat::named(name);
+             require(name == "plain" || std::ranges::count(ChatFormat::names(), name) > 0,
+                     "expected plain or one of ", to_text(Json(ChatFormat::names())), ", got '", name, "'");
            }),
     &S::chat_format);
   f({"out", bookkeeping, "The run's folder"}, &S::out);
