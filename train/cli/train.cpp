@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 
+#include <cmath>
 #include <csignal>
 
 #include "flashtape/core/files/output.h"
@@ -91,13 +92,18 @@ std::string describe_data(const Run& run) {
       tokens, scored, 100 * training->padding());
 }
 
+double passes_over_data(const Run& run, double rows) {
+  const std::optional<PackedExamples>& packed = run.training_source().packed();
+  if (!packed) return rows * run.settings().context.value_or(0) / static_cast<double>(run.training().size());
+  const double epochs = std::max(1.0, std::round(rows / static_cast<double>(packed->rows())));
+  return epochs * rows / packed->rows_of_epochs(run.settings().seed.value_or(0), epochs);
+}
+
 void introduce(const Run& run, int ranks) {
   const SavedLanguageModel& model = run.language_model();
   const Settings& s = run.settings();
   const int rows = s.batch.value_or(0) * s.accumulate.value_or(0), context = s.context.value_or(0);
-  const std::optional<PackedExamples>& packed = run.training_source().packed();
-  const int64_t tokens_of_a_pass = packed ? packed->rows() * context : run.training().size();
-  const double passes = 1.0 * s.steps.value_or(0) * rows * context / static_cast<double>(tokens_of_a_pass);
+  const double passes = passes_over_data(run, 1.0 * s.steps.value_or(0) * rows);
   print_note(fmt::format(
       "Model: {}, {} attention{}\nData: {}\n"
       "Steps: {} to {}, each {} x {} tokens: {:.2f} passes over the data{}\nDevice: {}",
