@@ -7,12 +7,16 @@
 
 namespace ft::detail {
 
+constexpr const char* kVersionKey = "flashtape.version";
+
 Safetensors contents_of(const SavedLanguageModel& saved);
 Safetensors contents_of(const Model& model);  // for a model that only its program can make
 // These two are the reverse. Their errors do not name the file.
 SavedLanguageModel restore(const SafetensorsFile& file, const LoadOptions& options);
 void restore_into(const Model& model, const SafetensorsFile& file);
 
+// Throws unless the model has a row for each of the tokenizer's tokens.
+void require_fit(const LanguageModel& model, const std::optional<Tokenizer>& tokenizer);
 // A model may be named by its model.safetensors too.
 Path folder_of_model(const Path& path);
 

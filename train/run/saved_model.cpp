@@ -7,7 +7,6 @@
 #include "flashtape/models/formats/weights.h"
 #include "flashtape/models/speedrun.h"
 #include "flashtape/train/run/adapter_file.h"
-#include "flashtape/train/run/run_folder.h"
 
 namespace ft {
 namespace {
@@ -17,7 +16,6 @@ using namespace detail;
 // A GPT in GPT-2's or Llama's form is still stored as version 1, so that the first release reads it.
 constexpr const char* kFirstVersion = "1";
 constexpr const char* kVersion = "2";
-constexpr const char* kVersionKey = "flashtape.version";
 constexpr const char* kConfigKey = "flashtape.config";
 constexpr const char* kDescriptionKey = "flashtape.description";    // instead of a config, for a Task's model
 constexpr const char* kArchitectureKey = "flashtape.architecture";  // only where that is not a Gpt
@@ -31,12 +29,6 @@ void require_readable(const SafetensorsFile& file) {
   const std::string& version = metadata.at(kVersionKey);
   require(version == kFirstVersion || version == kVersion, "its format is version ", version,
           ", and this Flashtape reads versions up to ", kVersion);
-}
-
-void require_fit(const LanguageModel& model, const std::optional<Tokenizer>& tokenizer) {
-  if (!tokenizer) return;
-  require(tokenizer->fits(model.vocab()), "the tokenizer has ", tokenizer->size(),
-          " tokens, but the model only ", model.vocab());
 }
 
 std::shared_ptr<LanguageModel> blank_model(const SafetensorsFile& file, const GptConfig& config,
@@ -91,55 +83,18 @@ bool has_tokenizer_files(const Path& folder) {
          (present(folder / "vocab.json") && present(folder / "merges.txt"));
 }
 
-// A file that is too damaged to tell is taken for ours, unless a config.json lies beside it.
-bool holds_own_model(const Path& folder) {
-  if (RunFolder(folder).has_files_of_a_run()) return true;
-  if (!present(folder / kModelFile)) return false;
-  try {
-    return SafetensorsFile(folder / kModelFile).metadata().contains(kVersionKey);
-  } catch (const Error&) {
-    return !present(folder / "config.json");
-  }
-}
-
-// For a model that did not come with one.
-std::string tokenizer_config(const Tokenizer& tokenizer, int context) {
-  // Under GPT2Tokenizer, transformers 5 would discard any pre-tokenizer but GPT-2's.
-  Json config{{"tokenizer_class", "PreTrainedTokenizerFast"},
-              {"model_max_length", context},
-              {"model_input_names", {"input_ids", "attention_mask"}},
-              {"clean_up_tokenization_spaces", false}};
-  if (const auto end = tokenizer.end_of_text())
-    config["bos_token"] = config["eos_token"] = tokenizer.piece(*end);
-  if (const auto start = tokenizer.start_token()) config["bos_token"] = tokenizer.piece(*start);
-  return to_text(config, true) + "\n";
-}
-
-// As part of an export's Transaction: removes an earlier model, and writes the tokenizer and the companion
-// files.
-void replace_all_but_weights(const Path& folder, const SavedModel& saved) {
-  require(
-      !holds_own_model(folder), folder.string(),
-      " holds a run or one of Flashtape's own models, which an export would destroy; choose another folder");
-  require(weight_and_config_files(folder) != std::vector{folder / "config.json"}, folder.string(),
-          " has a config.json that is no model's, which an export would destroy; choose another folder");
-  for (const Path& old : all_model_files(folder)) remove_file(old);
-
-  std::map<std::string, std::string> texts = saved.companions.texts;
-  texts.erase("config.json");
-  if (saved.tokenizer) {
-    texts["tokenizer.json"] = saved.tokenizer->json();
-    texts.emplace("tokenizer_config.json", tokenizer_config(*saved.tokenizer, saved.model.context()));
-  }
-  for (const auto& [name, text] : texts) write_small_file(folder / name, text);
-}
-
 }  // namespace
 
 const GptConfig& SavedLanguageModel::config() const {
   if (const auto* gpt = dynamic_cast<const Gpt*>(model.get())) return gpt->config();
   if (const auto* speedrun = dynamic_cast<const Speedrun*>(model.get())) return speedrun->config();
   fail("only a Gpt or a Speedrun can be saved whole; for another model, use parameters().save");
+}
+
+void detail::require_fit(const LanguageModel& model, const std::optional<Tokenizer>& tokenizer) {
+  if (!tokenizer) return;
+  require(tokenizer->fits(model.vocab()), "the tokenizer has ", tokenizer->size(),
+          " tokens, but the model only ", model.vocab());
 }
 
 SavedModel detail::as_gpt(const SavedLanguageModel& saved, std::string_view otherwise) {
@@ -250,31 +205,6 @@ Tokenizer load_tokenizer(const Path& path) {
   require(file.metadata().contains(kTokenizerKey), "the model in ", path.string(), " has no tokenizer");
   return explaining("cannot load " + (path / kModelFile).string(),
                     [&] { return Tokenizer::from_json(file.metadata().at(kTokenizerKey)); });
-}
-
-void export_model(const Path& folder, const SavedModel& saved, DType weights) {
-  require_fit(saved.model, saved.tokenizer);
-  Transaction transaction(folder / kModelFile);
-  replace_all_but_weights(folder, saved);
-  std::optional<int32_t> start_token, end_token;
-  if (saved.tokenizer) {
-    end_token = saved.tokenizer->end_of_text();
-    start_token = saved.tokenizer->start_token() ? saved.tokenizer->start_token() : end_token;
-  }
-  write_weights_and_config(folder, saved.model, saved.companions, start_token, end_token, weights);
-  transaction.commit();
-}
-
-void export_adapter(const Path& folder, const SavedLanguageModel& saved, DType weights) {
-  if (!saved.adapter) fail("the model has no adapter to export; it was not trained with --lora");
-  require(!same_file(folder, saved.adapter->base.folder), "an adapter cannot replace its base model in ",
-          folder.string());
-  const SavedModel gpt = as_gpt(saved);
-  Transaction transaction(folder / kModelFile);
-  replace_all_but_weights(folder, gpt);
-  write_peft(folder, read_adapter(gpt.model, saved.adapter->adapter), gpt.model.config(),
-             saved.adapter->base.name, weights);
-  transaction.commit();
 }
 
 }  // namespace ft
