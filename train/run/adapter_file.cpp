@@ -29,9 +29,9 @@ Path locate(const BaseModel& base, const std::string& instead) {
   const std::string name = instead.empty() ? base.name : instead;
   require(!name.empty(), "the adapter does not name its base model; name that with --base");
   const bool stayed = instead.empty() && !base.folder.empty() && holds_model(base.folder);
-  const Path folder = stayed ? base.folder
-                             : explaining("the adapter needs its base model, which --base can name",
-                                          [&] { return folder_of_model(find_model(name)); });
+  Path folder = stayed ? base.folder
+                       : explaining("the adapter needs its base model, which --base can name",
+                                    [&] { return folder_of_model(find_model(name)); });
   require(!holds_adapter(folder), "the adapter's base model, ", name, ", is itself an adapter");
   require(holds_model(folder), "the adapter's base model is not in ", name,
           "; if it has moved, name it with --base");

@@ -46,9 +46,9 @@ void save_language_model(const std::filesystem::path& folder, const SavedLanguag
 // From a folder that one of those or a run wrote, or from a Hugging Face folder, which may hold a PEFT
 // adapter. The first takes only a Gpt.
 SavedModel load_model(const std::filesystem::path& folder, const LoadOptions& options = {});
-SavedLanguageModel load_language_model(const std::filesystem::path& folder, const LoadOptions& options = {});
+SavedLanguageModel load_language_model(const std::filesystem::path& path, const LoadOptions& options = {});
 // The config alone, of a Gpt. That of an adapter is its base's.
-GptConfig load_config(const std::filesystem::path& folder, const LoadOptions& options = {});
+GptConfig load_config(const std::filesystem::path& path, const LoadOptions& options = {});
 // From a tokenizer.json, or from either kind of folder.
 Tokenizer load_tokenizer(const std::filesystem::path& path);
 bool holds_model(const std::filesystem::path& folder);
