@@ -12,30 +12,6 @@ using namespace detail;
 
 namespace {
 
-constexpr int64_t kGpuWorkspaceBytes = 32 << 20;  // what cuBLAS asks for on Hopper
-
-// The layout of x's matrices. If a library could not read them in place, x becomes a copy.
-Gemm::Layout readable_layout(Tensor& x) {
-  for (const bool transposed : {false, true}) {
-    const int along = transposed ? -2 : -1;
-    const int across = transposed ? -1 : -2;
-    if (x.dim(along) != 1 && x.strides()[along] != 1) continue;
-    if (x.dim(across) == 1) return {transposed, x.dim(along)};
-    if (x.strides()[across] >= x.dim(along)) return {transposed, x.strides()[across]};
-  }
-  x = x.clone();
-  return {false, x.dim(-1)};
-}
-
-Tensor corners(const Tensor& x) { return x.select(-1, 0).select(-1, 0); }
-
-// cuBLASLt wants 16-bit rows that start on 16 bytes. The CPU's kernel never sees 16 bits.
-bool product_takes_gelu(const Tensor& a, const Tensor& b) {
-  if (a.dim(-1) == 0) return false;
-  if (a.device() == Device::cpu) return size_of(a.dtype()) != 2;
-  return size_of(a.dtype()) == 2 && is_dense(a) && is_dense(transposed(b)) && (b.dim(0) | b.dim(1)) % 8 == 0;
-}
-
 Tensor empty_product(const Tensor& a, const Tensor& b) {
   Shape shape =
       broadcast_shapes("matmul", a.shape().without(-1).without(-1), b.shape().without(-1).without(-1));
@@ -106,74 +82,6 @@ Tensor detail::project(const char* op, const Var& x, const Var& weight, const Va
   if (gelu != nullptr) extras.gelu = as_rows(*gelu = Tensor::like(y));
   gemm(as_rows(x.value()), transposed(weight.value()), {as_rows(y)}, extras);
   return y;
-}
-
-bool FewRowsProduct::takes(const Tensor& a, const Tensor& b, const GradTarget& c) {
-  if (a.rank() != 2 || b.rank() != 2 || b.strides()[0] != 1 || c.tensor.dtype() != a.dtype() || c.accumulate)
-    return false;
-  const int64_t rows = a.dim(0);
-  // With more rows than these, packing the weights for the CPU's tuned tile pays.
-  if (a.device() == Device::cpu)
-    return a.dtype() != DType::f64 && rows <= (a.dtype() == DType::f32 ? 16 : 48);
-  // The GPU's kernel gains a few microseconds at its start, but each block reads all of the rows. So cuBLASLt
-  // is faster on large weights.
-  return size_of(a.dtype()) == 2 && rows <= 32 && b.dim(0) % 8 == 0 && is_dense(transposed(b)) &&
-         b.numel() * std::max<int64_t>(rows, 8) <= int64_t{1} << 28;
-}
-
-void detail::gemm(const Tensor& a, const Tensor& b, const GradTarget& c, const GemmExtras& extras) {
-  const Device device = a.device();
-  const auto optional = [](const Tensor& x, const auto& convert) { return x.defined() ? convert(x) : x; };
-  if (c.tensor.numel() == 0) return;
-  const auto gelu_pass = [&] { map_into(extras.gelu, Activation<Gelu>(), c.tensor); };
-  if (extras.gelu.defined() && !product_takes_gelu(a, b)) {
-    gemm(a, b, c, {extras.scale, extras.bias, extras.residual});
-    return gelu_pass();
-  }
-  if (a.dim(-1) == 0) {
-    c.put(extras.bias.defined() ? extras.bias : Tensor::zeros({}, a.dtype(), device));
-    return extras.residual.defined() ? c.tensor.add_from(extras.residual) : void();
-  }
-  const Tensor bias = optional(extras.bias, dense), residual = optional(extras.residual, dense);
-  if (FewRowsProduct::takes(a, b, c)) {
-    count_flops(2 * static_cast<double>(c.tensor.numel()) * static_cast<double>(a.dim(-1)));
-    const Tensor rows = dense(device == Device::cpu ? a.to(DType::f32) : a);
-    run(device, FewRowsProduct{rows, b, c.tensor, bias, residual, static_cast<float>(extras.scale)});
-    return extras.gelu.defined() ? gelu_pass() : void();
-  }
-  if (device == Device::cpu && size_of(a.dtype()) == 2) {
-    const auto widened = [](const Tensor& x) {  // in the order of its memory
-      return x.rank() >= 2 && x.strides()[-2] == 1 ? transposed(transposed(x).to(DType::f32))
-                                                   : x.to(DType::f32);
-    };
-    const Tensor wide = Tensor::empty(c.tensor.shape());
-    gemm(widened(a), widened(b), {wide},
-         {extras.scale, optional(extras.bias, widened), optional(extras.residual, widened)});
-    return c.put(wide);
-  }
-  std::array operands{a, b};
-  const Gemm::Layout a_layout = readable_layout(operands[0]);
-  const Gemm::Layout b_layout = readable_layout(operands[1]);
-  const std::array firsts{corners(operands[0]), corners(operands[1])};
-  count_flops(2 * static_cast<double>(c.tensor.numel()) * static_cast<double>(a.dim(-1)));
-  const auto address = [](const Tensor& x) { return x.defined() ? x.raw() : nullptr; };
-  Gemm kernel{Walk(corners(c.tensor), firsts),
-              a.dim(-2),
-              b.dim(-1),
-              a.dim(-1),
-              a_layout,
-              b_layout,
-              a.dtype(),
-              c.tensor.dtype(),
-              extras.scale,
-              c.accumulate,
-              address(bias),
-              address(residual),
-              extras.gelu.defined() ? extras.gelu.mutable_raw() : nullptr};
-  kernel.workspace = device == Device::cpu ? kernel.cpu_workspace()
-                                           : Tensor::empty({kGpuWorkspaceBytes}, DType::boolean, device);
-  kernel.gelu_pass = gelu_pass;
-  run(device, kernel);
 }
 
 // da = dy b^T, and db = a^T dy.
