@@ -3,6 +3,10 @@
 // AVX2, SSE and NEON.
 #pragma once
 
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
 #include <utility>
 
 #include "flashtape/core/kernel.h"
@@ -44,13 +48,41 @@ constexpr int kWidth = kVectorBytes / sizeof(R);
 template <class R>
 constexpr int kPanel = 2 * kWidth<R>;
 
-template <class R>
-[[gnu::always_inline]] inline Vector<R> load_vector(const R* from) {
-  return *reinterpret_cast<const Vector<R>*>(from);
+// A vector holds the type that arithmetic is done in, so a load widens 16-bit elements.
+template <class T>
+[[gnu::always_inline]] inline Vector<Real<T>> load_vector(const T* from) {
+  if constexpr (std::is_same_v<T, Real<T>>) {
+    return *reinterpret_cast<const Vector<T>*>(from);
+  } else {
+    // On x86, GCC makes slow code of the portable loop.
+#if defined(__AVX512F__)
+    const __m256i bits = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
+    if constexpr (std::is_same_v<T, Float16>) return _mm512_maskz_cvtph_ps(0xFFFF, bits);
+    return _mm512_castsi512_ps(
+        _mm512_maskz_slli_epi32(0xFFFF, _mm512_maskz_cvtepu16_epi32(0xFFFF, bits), 16));
+#elif defined(__AVX2__) && defined(__F16C__)
+    const __m128i bits = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
+    if constexpr (std::is_same_v<T, Float16>) return _mm256_cvtph_ps(bits);
+    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16));
+#else
+    Vector<float> lanes;
+    for (int lane = 0; lane < kWidth<float>; ++lane) lanes[lane] = widen(from[lane]);
+    return lanes;
+#endif
+  }
 }
-template <class R>
-[[gnu::always_inline]] inline void store_vector(R* to, Vector<R> vector) {
-  *reinterpret_cast<Vector<R>*>(to) = vector;
+
+// A store rounds to 16-bit elements as narrow() does.
+template <class T>
+[[gnu::always_inline]] inline void store_vector(T* to, Vector<Real<T>> vector) {
+  if constexpr (std::is_same_v<T, Real<T>>) {
+    *reinterpret_cast<Vector<T>*>(to) = vector;
+  } else {
+    float lanes[kWidth<float>];
+    store_vector(lanes, vector);
+#pragma omp simd
+    for (int lane = 0; lane < kWidth<float>; ++lane) to[lane] = narrow<T>(lanes[lane]);
+  }
 }
 
 // Contiguous rows.
@@ -100,8 +132,8 @@ template <class R, int kSize, size_t... J>
 
 // The part of copy() that is whole vectors, or whole squares of them. Returns its rows and columns. The rows
 // that it reads are short and far apart, so it asks for them ahead of time itself.
-template <class R>
-std::pair<int, int> copy_vectors(Tile<R> to, Scalars<R> from, int rows, int columns, R scale) {
+template <class To, class From, class R>
+std::pair<int, int> copy_vectors(Tile<To> to, Scalars<From> from, int rows, int columns, R scale) {
   constexpr int kSide = kWidth<R>, kAhead = 16;
   columns -= columns % kSide;
   if (from.step == 1) {
@@ -134,8 +166,7 @@ std::pair<int, int> copy_vectors(Tile<R> to, Scalars<R> from, int rows, int colu
 // to[i][j] = scale * from(i, j).
 template <class To, class From>
 [[gnu::noinline]] void copy(Tile<To> to, Scalars<From> from, int rows, int columns, Real<To> scale = 1) {
-  std::pair done{0, 0};
-  if constexpr (std::is_same_v<To, From>) done = copy_vectors(to, from, rows, columns, scale);
+  const std::pair<int, int> done = copy_vectors(to, from, rows, columns, scale);
   for (int i = done.second == columns ? done.first : 0; i < rows; ++i) {
     To* __restrict out = to[i];
     const From* in = from.from(i).data;

@@ -1,7 +1,3 @@
-#ifdef __AVX2__
-#include <immintrin.h>
-#endif
-
 #include "flashtape/ops/matmul/cpu_tile.h"
 #include "flashtape/ops/matmul/gemm.h"
 
@@ -14,29 +10,6 @@ constexpr int kLanes = kWidth<float>;
 // A tile of sums is these rows of a by these columns of b. They fill half of the registers.
 constexpr int kTileRows = kBlockRows / 2, kTileColumns = 4;
 constexpr size_t kPrefetchBytes = 2048;
-
-template <class T>
-[[gnu::always_inline]] inline Vector<float> load_widened(const T* from) {
-  if constexpr (std::is_same_v<T, float>) {
-    return load_vector(from);
-  } else {
-    // On x86, GCC makes the portable loop slower than reading the weights from memory.
-#if defined(__AVX512F__)
-    const __m256i bits = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
-    if constexpr (std::is_same_v<T, Float16>) return _mm512_maskz_cvtph_ps(0xFFFF, bits);
-    return _mm512_castsi512_ps(
-        _mm512_maskz_slli_epi32(0xFFFF, _mm512_maskz_cvtepu16_epi32(0xFFFF, bits), 16));
-#elif defined(__AVX2__) && defined(__F16C__)
-    const __m128i bits = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
-    if constexpr (std::is_same_v<T, Float16>) return _mm256_cvtph_ps(bits);
-    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16));
-#else
-    Vector<float> lanes;
-    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = widen(from[lane]);
-    return lanes;
-#endif
-  }
-}
 
 // Adds the two halves of the vector until one lane is left.
 template <int kHalf = kLanes / 2, size_t... J>
@@ -74,7 +47,7 @@ struct Operands {
         for (int column = 0; column < kColumns; ++column) {
           const T* from = b + (j + column * gap) * b_stride + at;
           __builtin_prefetch(from + kPrefetchBytes / sizeof(T));
-          const Vector<float> weights = load_widened(from);
+          const Vector<float> weights = load_vector(from);
 #pragma GCC unroll 4
           for (int row = 0; row < kRows; ++row)
             sums[row][column] += load_vector(a + (i + row) * k + at) * weights;
