@@ -3,6 +3,7 @@
 
 #include "flashtape/autograd/observer.h"
 #include "flashtape/ops/activation/formulas.h"
+#include "flashtape/ops/matmul/gemm_cpu.h"
 
 namespace ft::detail {
 namespace {
@@ -24,10 +25,10 @@ Gemm::Layout readable_layout(Tensor& x) {
 
 Tensor corners(const Tensor& x) { return x.select(-1, 0).select(-1, 0); }
 
-// cuBLASLt wants 16-bit rows that start on 16 bytes. The CPU's kernel never sees 16 bits.
+// cuBLASLt wants 16-bit rows that start on 16 bytes.
 bool product_takes_gelu(const Tensor& a, const Tensor& b) {
   if (a.dim(-1) == 0) return false;
-  if (a.device() == Device::cpu) return size_of(a.dtype()) != 2;
+  if (a.device() == Device::cpu) return true;
   return size_of(a.dtype()) == 2 && is_dense(a) && is_dense(transposed(b)) && (b.dim(0) | b.dim(1)) % 8 == 0;
 }
 
@@ -38,8 +39,10 @@ bool FewRowsProduct::takes(const Tensor& a, const Tensor& b, const GradTarget& c
     return false;
   const int64_t rows = a.dim(0);
   // With more rows than these, packing the weights for the CPU's tuned tile pays.
-  if (a.device() == Device::cpu)
-    return a.dtype() != DType::f64 && rows <= (a.dtype() == DType::f32 ? 16 : 48);
+  if (a.device() == Device::cpu) {
+    if (size_of(a.dtype()) == 2) return rows <= cpu::few_rows_in_16_bits(a.dtype());
+    return a.dtype() == DType::f32 && rows <= 16;
+  }
   // The GPU's kernel gains a few microseconds at its start, but each block reads all of the rows. So cuBLASLt
   // is faster on large weights.
   return size_of(a.dtype()) == 2 && rows <= 32 && b.dim(0) % 8 == 0 && is_dense(transposed(b)) &&
@@ -65,16 +68,6 @@ void gemm(const Tensor& a, const Tensor& b, const GradTarget& c, const GemmExtra
     const Tensor rows = dense(device == Device::cpu ? a.to(DType::f32) : a);
     run(device, FewRowsProduct{rows, b, c.tensor, bias, residual, static_cast<float>(extras.scale)});
     return extras.gelu.defined() ? gelu_pass() : void();
-  }
-  if (device == Device::cpu && size_of(a.dtype()) == 2) {
-    const auto widened = [](const Tensor& x) {  // in the order of its memory
-      return x.rank() >= 2 && x.strides()[-2] == 1 ? transposed(transposed(x).to(DType::f32))
-                                                   : x.to(DType::f32);
-    };
-    const Tensor wide = Tensor::empty(c.tensor.shape());
-    gemm(widened(a), widened(b), {wide},
-         {extras.scale, optional(extras.bias, widened), optional(extras.residual, widened)});
-    return c.put(wide);
   }
   std::array operands{a, b};
   const Gemm::Layout a_layout = readable_layout(operands[0]);

@@ -1,30 +1,16 @@
 // The tuned f32 product. Each thread computes its own tiles of c, so results repeat exactly. It packs a block
 // of b into panels that stay in the second-level cache, and runs a few rows of a at a time past all of them.
-#include <unistd.h>
-
-#include "flashtape/ops/activation/formulas.h"
-#include "flashtape/ops/matmul/cpu_tile.h"
-#include "flashtape/ops/matmul/gemm.h"
+#include "flashtape/ops/matmul/gemm_cpu.h"
 
 namespace ft::detail {
 namespace {
 
 using namespace cpu;
 
-constexpr int kMostDepth = 384;  // of a block: its rows of a stay in the first-level cache
-constexpr int kPackedRows = 96;  // of a at a time, where it must be transposed
-constexpr int kLine = 16;        // at least a cache line of elements
-
-// The largest piece, in whole units, when `size` is cut evenly into pieces of about `most` or less.
-int64_t even_piece(int64_t size, int64_t most, int64_t unit) {
-  return round_up(ceil_div(size, ceil_div(size, std::max(most, unit))), unit);
-}
-
 // How a product is cut into tiles for the threads, and a tile into blocks for the caches.
 struct Cuts {
   // By rows while they are many: other ops divide by rows too, so a thread finds its own in its cache.
   explicit Cuts(const Gemm& g) {
-    static const int64_t cache_bytes = std::clamp<int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE), 1 << 19, 1 << 21);
     const auto element_bytes = static_cast<int64_t>(size_of(g.in));
     const int64_t panel = kPanel<std::byte> / element_bytes;
     const int64_t parts = ceil_div<int64_t>(thread_count(), g.batch.count);
@@ -34,7 +20,7 @@ struct Cuts {
     height = round_up(ceil_div(g.m, parts / across), kBlockRows);
     width = round_up(ceil_div(g.n, across), panel);
     depth = even_piece(g.k, kMostDepth, kLine);
-    block_width = even_piece(width, cache_bytes * 3 / 8 / element_bytes / depth, panel);
+    block_width = even_piece(width, cache_bytes() * 3 / 8 / element_bytes / depth, panel);
     tiles = g.batch.count * ceil_div(g.m, height) * ceil_div(g.n, width);
     threads = std::min<int64_t>(thread_count(), tiles);
     workspace = depth * block_width + (g.a.transposed ? kPackedRows * (depth + kLine) : 0);
@@ -42,11 +28,6 @@ struct Cuts {
 
   int64_t height, width, depth, block_width, tiles, threads, workspace;
 };
-
-template <class R>
-Scalars<R> scalars_of(const R* data, Gemm::Layout layout) {
-  return layout.transposed ? Scalars<R>{data, 1, layout.leading} : Scalars<R>{data, layout.leading, 1};
-}
 
 // c = scale * sums + addend + bias, where either may be null.
 template <class R>
@@ -95,25 +76,11 @@ template <class R>
   }
 }
 
-template <class R>
-void apply_gelu(Tile<R> to, Tile<R> from, int rows, int columns) {
-  for (int i = 0; i < rows; ++i) {
-#pragma omp simd
-    for (int j = 0; j < columns; ++j) to[i][j] = Gelu<R>::value(from[i][j]);
-  }
-}
-
 // a [rows, depth] times b [depth, columns], into `out` and, if it is not null, `gelu`.
 template <class R>
 void multiply_block(const Output<R>& out, R* gelu, Scalars<R> a, Scalars<R> b, int64_t rows, int columns,
                     int depth, R* workspace) {
-  const int band = b.step == 1 ? kLine : depth;  // so that b is read in the order of its memory
-  for (int k = 0; k < depth; k += band) {
-    for (int j = 0; j < columns; j += kPanel<R>) {
-      pack(Tile<R>{workspace + j * depth, kPanel<R>}.from(k), b.from(k, j), std::min(band, depth - k),
-           std::min(kPanel<R>, columns - j));
-    }
-  }
+  pack_panels(workspace, b, depth, columns);
   const Tile<R> packed_a{workspace + round_up(columns, kPanel<R>) * depth, round_up(depth, kLine) + kLine};
   for (int64_t i = 0; i < rows; i += kBlockRows) {
     const auto at_most = [&](int64_t most) { return static_cast<int>(std::min(most, rows - i)); };
@@ -166,11 +133,15 @@ bool tile_takes(const Gemm& g) { return kTileIsTuned && g.in == DType::f32; }
 }  // namespace
 
 Tensor Gemm::cpu_workspace() const {
+  if (size_of(in) == 2) return workspace_for_16_bits(*this);
   if (!tile_takes(*this)) return {};
   const Cuts cuts(*this);
   return Tensor::empty({cuts.threads, cuts.workspace}, in);
 }
 
-void Gemm::cpu() const { tile_takes(*this) ? multiply_all<float>(*this) : multiply_with_eigen(*this); }
+void Gemm::cpu() const {
+  if (size_of(in) == 2) return multiply_16_bits(*this);
+  tile_takes(*this) ? multiply_all<float>(*this) : multiply_with_eigen(*this);
+}
 
 }  // namespace ft::detail
