@@ -17,6 +17,9 @@ namespace {
 [[gnu::constructor(101), gnu::target("arch=x86-64")]] void check_processor() {
   __builtin_cpu_init();
   const char* missing = nullptr;
+#ifdef __AVX512BF16__
+  if (!__builtin_cpu_supports("avx512bf16")) missing = "AVX-512 BF16";
+#endif
 #ifdef __AVX512VBMI__
   if (!__builtin_cpu_supports("avx512vbmi")) missing = "AVX-512 VBMI";
 #endif

@@ -2,9 +2,10 @@
 // and then rounds it once. The order of a sum depends on k alone, so results are the same on any number of
 // threads.
 //
-// A multiplier says how operands are packed and multiplied.
+// A multiplier says how operands are packed and multiplied: Widening below, or one from cpu_bf16.h.
 #include <numeric>
 
+#include "flashtape/ops/matmul/cpu_bf16.h"
 #include "flashtape/ops/matmul/gemm_cpu.h"
 
 namespace ft::detail::cpu {
@@ -44,6 +45,12 @@ struct Widening {
 template <class F>
 void dispatch_multiplier(DType dtype, const F& f) {
   if (dtype == DType::f16) return f.template operator()<Widening<Float16>>();
+#if FLASHTAPE_HAS_AMX
+  if (Amx::is_permitted()) return f.template operator()<Amx>();
+#endif
+#if FLASHTAPE_HAS_AVX512_BF16
+  if (Avx512Bf16::beats_f32()) return f.template operator()<Avx512Bf16>();
+#endif
   f.template operator()<Widening<BFloat16>>();
 }
 
@@ -188,6 +195,7 @@ void multiply_16_bits(const Gemm& g) {
     const Cuts<Multiplier> cuts(g);
     const int64_t cost = cuts.blocks / cuts.threads * cuts.height * cuts.width * g.k / 16;
     parallel_for(cuts.threads, cost, [&](int64_t begin, int64_t end) {
+      [[maybe_unused]] const Multiplier registers{};  // AMX sets up this thread's tile registers here.
       for (int64_t i = cuts.blocks * begin / cuts.threads; i < cuts.blocks * end / cuts.threads; ++i)
         multiply_block(g, cuts, cuts.block(g, i), workspace + begin * cuts.workspace);
     });
