@@ -18,11 +18,6 @@ Var add_branch(const Var& stream, const std::optional<Norm>& norm, double probab
   return dropout(norm ? (*norm)(result) : result, probability, stream);
 }
 
-Var geglu(const Var& x) {
-  const std::vector<Var> gate_and_up = split(x, {x.dim(-1) / 2, x.dim(-1) / 2}, -1);
-  return gelu(gate_and_up[0]) * gate_and_up[1];
-}
-
 AttentionLayerOptions with_sizes(const std::string& name, AttentionLayerOptions options) {
   require(options.width >= 1 && options.heads >= 1, name, ": attention needs a width and a number of heads");
   require(options.head_size != 0 || options.width % options.heads == 0, name, ": ", options.heads,
@@ -45,6 +40,17 @@ Var apply_activation(ActivationKind kind, const Var& x) {
     case ActivationKind::relu_squared: return relu_squared(x);
     case ActivationKind::geglu: return geglu(x);
     default: return swiglu(x);
+  }
+}
+
+// The op that does a whole MLP with this activation, or null.
+auto fused_mlp_for(ActivationKind kind) -> decltype(&gelu_mlp) {
+  switch (kind) {
+    case ActivationKind::gelu: return gelu_mlp;
+    case ActivationKind::relu_squared: return relu_squared_mlp;
+    case ActivationKind::swiglu: return swiglu_mlp;
+    case ActivationKind::geglu: return geglu_mlp;
+    default: return nullptr;
   }
 }
 
@@ -72,13 +78,20 @@ Var Attention::add_to(const Var& stream, const Var& x, const Pass& pass) const {
 }
 
 Var Attention::heads(const Var& x, const Tensor& rotations) const {
+  const bool has_norms = q_norm && k_norm;
+  const bool norms_can_join = has_norms && q_norm->options.rms && k_norm->options.rms &&
+                              q_norm->options.epsilon == k_norm->options.epsilon;
+  const bool in_one_pass =
+      rotations.defined() && can_norm_and_rotate(options.head_size) && has_norms == norms_can_join;
+  const QkNorm norm =
+      norms_can_join ? QkNorm{q_norm->weight, k_norm->weight, q_norm->options.epsilon} : QkNorm();
+  if (in_one_pass && qkv.is_plain())
+    return linear_and_rotate(x, qkv.weight, qkv.bias, options.kv_heads, rotations, norm);
+
   Var all = reshape(qkv(x), {x.dim(0), x.dim(1), options.heads + 2 * options.kv_heads, options.head_size});
-  if (q_norm && k_norm) {
-    const NormOptions &of_q = q_norm->options, &of_k = k_norm->options;
-    if (rotations.defined() && of_q.rms && of_k.rms && of_q.epsilon == of_k.epsilon &&
-        can_norm_and_rotate(options.head_size))
-      return rms_norm_and_rotate(all, options.kv_heads, q_norm->weight, k_norm->weight, rotations,
-                                 of_q.epsilon);
+  if (has_norms && in_one_pass)
+    return rms_norm_and_rotate(all, options.kv_heads, norm.q_weight, norm.k_weight, rotations, norm.epsilon);
+  if (has_norms) {
     const std::vector<Var> parts = split(all, {options.heads, options.kv_heads, options.kv_heads}, 2);
     all = concat({(*q_norm)(parts[0]), (*k_norm)(parts[1]), parts[2]}, 2);
   }
@@ -88,11 +101,9 @@ Var Attention::heads(const Var& x, const Tensor& rotations) const {
 Var Mlp::add_to(const Var& stream, const Var& x, const Pass& pass) const {
   const Scope scope("mlp");
   return add_branch(stream, out_norm, pass.dropout(options.dropout), [&](const Var& residual) {
-    const bool is_plain = up.is_plain() && down.is_plain();
-    if (is_plain && options.activation == ActivationKind::gelu)
-      return gelu_mlp(x, up.weight, up.bias, down.weight, down.bias, residual);
-    if (is_plain && options.activation == ActivationKind::relu_squared)
-      return relu_squared_mlp(x, up.weight, up.bias, down.weight, down.bias, residual);
+    const auto fused = fused_mlp_for(options.activation);
+    if (fused != nullptr && up.is_plain() && down.is_plain())
+      return fused(x, up.weight, up.bias, down.weight, down.bias, residual);
     const auto activation = [kind = options.activation](const Var& z) { return apply_activation(kind, z); };
     // A frozen weight needs no input for its gradient, and an adapter on it too little to be worth keeping.
     const bool is_adapted = !down.is_plain() && !down.weight.requires_grad();

@@ -20,8 +20,15 @@ Var activate(const char* op, const Var& x) {
   return elementwise(op, x, detail::Activation<Function>());
 }
 
-Tensor gate_of(const Tensor& x) { return x.slice(-1, 0, x.dim(-1) / 2); }
-Tensor up_of(const Tensor& x) { return x.slice(-1, x.dim(-1) / 2, x.dim(-1)); }
+template <template <class> class Function>
+Var gate(const char* op, const Var& x) {
+  require_floating(op, x.value());
+  require(x.rank() >= 1 && x.dim(-1) % 2 == 0, op, ": expected x [..., 2 N], got ", x.shape());
+  return record(op, {x}, detail::apply_gates<Function>(x.value()), {{"x", x.value()}}, [](Backward& pass) {
+    pass.add_grad(0, detail::gates_backward<Function>(detail::dense(pass.saved("x")),
+                                                      detail::dense(pass.output_grad())));
+  });
+}
 
 }  // namespace
 
@@ -46,19 +53,7 @@ Var clamp(const Var& x, double low, double high) {
   return elementwise("clamp", x, detail::Clamp{low, high});
 }
 
-Var swiglu(const Var& x) {
-  require_floating("swiglu", x.value());
-  require(x.rank() >= 1 && x.dim(-1) % 2 == 0, "swiglu: expected x [..., 2 N], got ", x.shape());
-  const Tensor y = detail::map(detail::GatedSilu(), gate_of(x.value()), up_of(x.value()));
-  return record("swiglu", {x}, y, {{"x", x.value()}}, [](Backward& pass) {
-    const Tensor in = detail::dense(pass.saved("x")), dy = detail::dense(pass.output_grad()),
-                 dx = Tensor::like(in);
-    detail::dispatch_floating(dx.dtype(), [&]<class T>() {
-      detail::for_each_row(dy,
-                           detail::GatedSiluBackward<T>{in.data<T>(), dy.data<T>(), dx.mutable_data<T>()});
-    });
-    pass.add_grad(0, dx);
-  });
-}
+Var swiglu(const Var& x) { return gate<detail::Silu>("swiglu", x); }
+Var geglu(const Var& x) { return gate<detail::Gelu>("geglu", x); }
 
 }  // namespace ft

@@ -24,7 +24,14 @@ FT_BOTH_PASSES(Activation<Gelu>);
 FT_BOTH_PASSES(Activation<GeluErf>);
 FT_BOTH_PASSES(Power);
 FT_BOTH_PASSES(Clamp);
-template void Map<GatedSilu, 2>::cuda() const;
-FT_INSTANTIATE_FOR_GPU(Rows, GatedSiluBackward);
+
+template <class T>
+using SwigluBackward = GatedBackward<Silu, T>;
+template <class T>
+using GegluBackward = GatedBackward<Gelu, T>;
+template void Map<Gated<Silu>, 2>::cuda() const;
+template void Map<Gated<Gelu>, 2>::cuda() const;
+FT_INSTANTIATE_FOR_GPU(Rows, SwigluBackward);
+FT_INSTANTIATE_FOR_GPU(Rows, GegluBackward);
 
 }  // namespace ft::detail

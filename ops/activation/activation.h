@@ -29,5 +29,7 @@ Var gelu(const Var& x);
 Var gelu_erf(const Var& x);
 // silu(gate) * up, where x [..., 2 N] holds the gates and then the ups.
 Var swiglu(const Var& x);
+// gelu(gate) * up, likewise.
+Var geglu(const Var& x);
 
 }  // namespace ft

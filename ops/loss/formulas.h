@@ -106,18 +106,27 @@ struct AtLeastOne {
   }
 };
 
-// In place, by a factor that keeps its precision.
+// to = (or +=) from * factor * the row's factor, where either may be null. `to` may be `from`.
 template <class T>
 struct ScaleRows {
   using Element = T;
-  const Real<T>* factor;
-  T* x;
+  using R = Real<T>;
+  const R *factor, *row_factors;
+  const T* from;
+  bool accumulate;
+  T* to;
 
   template <class Row>
   FT_HOST_DEVICE void operator()(const Row& row) const {
-    T* at = x + row.index * row.width;
-    row.map(
-        at, [by = *factor](int, Real<T> value) { return value * by; }, at);
+    const int64_t at = row.index * row.width;
+    const R by = (factor != nullptr ? *factor : 1) * (row_factors != nullptr ? row_factors[row.index] : 1);
+    if (accumulate) {
+      row.map(
+          to + at, [by](int, R value, R before) { return before + value * by; }, from + at, to + at);
+    } else {
+      row.map(
+          to + at, [by](int, R value) { return value * by; }, from + at);
+    }
   }
 };
 

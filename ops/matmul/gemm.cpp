@@ -8,8 +8,6 @@
 namespace ft::detail {
 namespace {
 
-constexpr int64_t kGpuWorkspaceBytes = 32 << 20;  // what cuBLAS asks for on Hopper
-
 // The layout of x's matrices. If a library could not read them in place, x becomes a copy.
 Gemm::Layout readable_layout(Tensor& x) {
   for (const bool transposed : {false, true}) {
@@ -88,8 +86,9 @@ void gemm(const Tensor& a, const Tensor& b, const GradTarget& c, const GemmExtra
               address(bias),
               address(residual),
               extras.gelu.defined() ? extras.gelu.mutable_raw() : nullptr};
-  kernel.workspace = device == Device::cpu ? kernel.cpu_workspace()
-                                           : Tensor::empty({kGpuWorkspaceBytes}, DType::boolean, device);
+  kernel.workspace = device == Device::cpu
+                         ? kernel.cpu_workspace()
+                         : Tensor::empty({Gemm::kGpuWorkspaceBytes}, DType::boolean, device);
   kernel.gelu_pass = gelu_pass;
   run(device, kernel);
 }

@@ -54,6 +54,10 @@ cudaDataType cuda_type(DType dtype) {
   return dtype == DType::f32 ? CUDA_R_32F : dtype == DType::bf16 ? CUDA_R_16BF : CUDA_R_16F;
 }
 
+cudaDataType cuda_type(Fp8Format format) {
+  return format == Fp8Format::e4m3 ? CUDA_R_8F_E4M3 : CUDA_R_8F_E5M2;
+}
+
 // One call: the products along one dimension of the batch. Arrays are in the order c, a, b.
 struct Call {
   int32_t count;
@@ -96,10 +100,13 @@ struct Plan {
           g.bias != nullptr ? CUBLASLT_EPILOGUE_GELU_AUX_BIAS : CUBLASLT_EPILOGUE_GELU_AUX);
       set(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, g.n);
     }
+    if (g.fp8) set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t{g.fp8->short_sums});
     set_addresses(g, call);
-    describe(c, g.out, g.m, g.n, {false, g.n}, call.count, call.strides[0]);
-    describe(a, g.in, g.m, g.k, g.a, call.count, call.strides[1]);
-    describe(b, g.in, g.k, g.n, g.b, call.count, call.strides[2]);
+    describe(c, cuda_type(g.out), g.m, g.n, {false, g.n}, call.count, call.strides[0]);
+    describe(a, g.fp8 ? cuda_type(g.fp8->a_format) : cuda_type(g.in), g.m, g.k, g.a, call.count,
+             call.strides[1]);
+    describe(b, g.fp8 ? cuda_type(g.fp8->b_format) : cuda_type(g.in), g.k, g.n, g.b, call.count,
+             call.strides[2]);
 
     cublasLtMatmulPreference_t wishes;
     FT_LT(MatmulPreferenceCreate, &wishes);
@@ -120,7 +127,7 @@ struct Plan {
     if (g.gelu != nullptr) return;  // which has another way
     check(status, "MatmulAlgoGetHeuristic");
     require(found >= 1, "cuBLASLt has no algorithm for a ", g.m, " x ", g.k, " x ", g.n, " product in ",
-            g.in);
+            g.fp8 ? "FP8" : name_of(g.in));
   }
 
   void run(const Gemm& g, const Call& call, size_t candidate = 0) {
@@ -156,6 +163,10 @@ struct Plan {
   // Returns what the library calls the result. Where that is GELU's, c is its "auxiliary" output.
   void* set_addresses(const Gemm& g, const Call& call) {
     if (g.bias != nullptr) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, g.bias);
+    if (g.fp8) {
+      set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, g.fp8->b_scale);
+      set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, g.fp8->a_scale);
+    }
     if (g.gelu == nullptr) return call.data[0];
     set(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, call.data[0]);
     return g.gelu;
@@ -166,10 +177,10 @@ struct Plan {
     FT_LT(MatmulDescSetAttribute, product, what, &value, sizeof(value));
   }
 
-  static void describe(cublasLtMatrixLayout_t& out, DType dtype, int64_t rows, int64_t columns,
+  static void describe(cublasLtMatrixLayout_t& out, cudaDataType type, int64_t rows, int64_t columns,
                        Gemm::Layout layout, int32_t count, int64_t stride) {
     if (!layout.transposed) std::swap(rows, columns);
-    FT_LT(MatrixLayoutCreate, &out, cuda_type(dtype), rows, columns, layout.leading);
+    FT_LT(MatrixLayoutCreate, &out, type, rows, columns, layout.leading);
     FT_LT(MatrixLayoutSetAttribute, out, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, &count, 4);
     FT_LT(MatrixLayoutSetAttribute, out, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, &stride, 8);
   }
@@ -182,25 +193,27 @@ struct Plan {
 };
 
 Plan& plan_for(const Gemm& g, const Call& call) {
-  static std::map<std::array<int64_t, 18>, Plan> plans;
-  const std::array<int64_t, 18> key{4 * deterministic() + 2 * (g.gelu != nullptr) + (g.residual != nullptr),
-                                    g.m,
-                                    g.n,
-                                    g.k,
-                                    g.a.transposed,
-                                    g.a.leading,
-                                    g.b.transposed,
-                                    g.b.leading,
-                                    int64_t(g.in),
-                                    int64_t(g.out),
-                                    g.bias != nullptr,
-                                    call.count,
-                                    call.strides[0],
-                                    call.strides[1],
-                                    call.strides[2],
-                                    call.alignments[0],
-                                    call.alignments[1],
-                                    call.alignments[2]};
+  static std::map<std::array<int64_t, 19>, Plan> plans;
+  const std::array<int64_t, 19> key{
+      4 * deterministic() + 2 * (g.gelu != nullptr) + (g.residual != nullptr),
+      g.fp8 ? 4 * int(g.fp8->a_format) + 2 * int(g.fp8->b_format) + g.fp8->short_sums : -1,
+      g.m,
+      g.n,
+      g.k,
+      g.a.transposed,
+      g.a.leading,
+      g.b.transposed,
+      g.b.leading,
+      int64_t(g.in),
+      int64_t(g.out),
+      g.bias != nullptr,
+      call.count,
+      call.strides[0],
+      call.strides[1],
+      call.strides[2],
+      call.alignments[0],
+      call.alignments[1],
+      call.alignments[2]};
   const auto [plan, is_new] = plans.try_emplace(key, g, call);
   if (is_new) plan->second.tune(g, call);
   return plan->second;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "flashtape/autograd/tape.h"
 #include "flashtape/core/map.h"
 
@@ -10,15 +12,16 @@ struct GemmExtras {
   Tensor bias{};  // [n]
   // These are like c, which must then be overwritten.
   Tensor residual{};
-  Tensor gelu{};  // gets gelu(c), where c is one matrix
+  Tensor gelu{};            // gets gelu(c), where c is one matrix
+  bool is_forward = false;  // If so, an FP8 product may keep its sums in the tensor cores' 14 bits.
 };
 
 // c = (or +=) scale * a b + bias + residual. `c` is contiguous, and may be f32 where a and b are 16-bit.
 void gemm(const Tensor& a, const Tensor& b, const GradTarget& c, const GemmExtras& extras = {});
 
-// The checked product of linear(), and its GELU if that is asked for.
-Tensor project(const char* op, const Var& x, const Var& weight, const Var& bias, const Var& residual,
-               Tensor* gelu = nullptr);
+// By their bits of exponent and of mantissa. The first is the more precise, and the second has the wider
+// range.
+enum class Fp8Format : uint8_t { e4m3, e5m2 };
 
 inline Tensor transposed(const Tensor& x) { return x.transpose(-1, -2); }
 inline Tensor as_rows(const Tensor& x) { return x.reshape({x.shape().numel(0, x.rank() - 1), x.dim(-1)}); }
@@ -30,6 +33,15 @@ struct Gemm {
     bool transposed;
     int64_t leading;  // elements between rows (or columns)
   };
+
+  // On the GPU, a and b can be bytes of FP8, each with an f32 scale in memory.
+  struct Fp8Inputs {
+    Fp8Format a_format, b_format;
+    const float *a_scale, *b_scale;
+    bool short_sums;  // as GemmExtras::is_forward allows
+  };
+
+  static constexpr int64_t kGpuWorkspaceBytes = 32 << 20;  // what cuBLAS asks for on Hopper
 
   Walk batch;  // over the first elements of the matrices of c, a and b
   int64_t m, n, k;
@@ -43,6 +55,7 @@ struct Gemm {
   Tensor workspace{};
   std::function<void()>
       gelu_pass{};  // fills `gelu` from c, for a GPU on which that beats doing it in the product
+  std::optional<Fp8Inputs> fp8{};
 
   Tensor cpu_workspace() const;
   void cpu() const;

@@ -2,7 +2,7 @@
 #include "flashtape/ops/matmul/low_rank.h"
 
 #include "flashtape/ops/arithmetic/arithmetic.h"
-#include "flashtape/ops/matmul/gemm.h"
+#include "flashtape/ops/matmul/factor.h"
 #include "flashtape/ops/matmul/matmul.h"
 #include "flashtape/ops/reduce/sum.h"
 
@@ -79,7 +79,7 @@ Var low_rank_linear(const Var& x, const Var& weight, const Var& a, const Var& b,
     return linear(linear(x, a) * scale, b, {}, linear(x, weight, bias, residual));
 
   const Tensor sum = folded(weight.value(), a.value(), b.value(), scale),
-               y = project(kOp, x, sum, bias, residual);
+               y = LinearInputs(kOp, x, sum, bias, residual, /*fp8=*/false).result();
   // In a large batch memory is scarce, and making the sum again in backward is a small part of the work.
   const bool saves_sum = x.requires_grad() && activations < 8 * weights;
   const bool needs_x = weight.requires_grad() || a.requires_grad() || b.requires_grad();

@@ -19,12 +19,18 @@ Var linear(const Var& x, const Var& weight, const Var& bias = {}, const Var& res
 Var low_rank_linear(const Var& x, const Var& weight, const Var& a, const Var& b, double scale = 1,
                     const Var& bias = {}, const Var& residual = {});
 
-// linear(gelu(linear(x, up, up_bias)), down, down_bias, residual). GELU is applied as the first product is
-// written; and its slope, on Hopper, as the second one's gradient is.
+// linear(gelu(linear(x, up, up_bias)), down, down_bias, residual). On Hopper in bf16, the activation is
+// applied as the first product is written, and its slope as the second one's gradient is.
 Var gelu_mlp(const Var& x, const Var& up, const Var& up_bias, const Var& down, const Var& down_bias,
              const Var& residual = {});
-// The same with relu_squared, whose slope Hopper applies in that way.
+// The same with relu_squared.
 Var relu_squared_mlp(const Var& x, const Var& up, const Var& up_bias, const Var& down, const Var& down_bias,
                      const Var& residual = {});
+// The same with swiglu, so `up` is [2 hidden, in].
+Var swiglu_mlp(const Var& x, const Var& up, const Var& up_bias, const Var& down, const Var& down_bias,
+               const Var& residual = {});
+// The same with gates that go through gelu instead of silu.
+Var geglu_mlp(const Var& x, const Var& up, const Var& up_bias, const Var& down, const Var& down_bias,
+              const Var& residual = {});
 
 }  // namespace ft

@@ -2,9 +2,13 @@
 
 #include <bit>
 
+#include "flashtape/ops/matmul/fp8.h"
+#include "flashtape/ops/matmul/matmul.h"
 #include "flashtape/ops/reduce/sum.h"
 #include "flashtape/ops/rotary/formulas.h"
+#include "flashtape/ops/rotary/heads_product.h"
 #include "flashtape/ops/rotary/norm_and_rotate.h"
+#include "flashtape/ops/view/view.h"
 
 namespace ft {
 
@@ -58,9 +62,12 @@ PackedHeads<T> packed_heads(const Tensor& qkv, int kv_heads, const Tensor& q_wei
           .table = table.data<Real<T>>()};
 }
 
+// Returns the gradient of qkv, and adds those of the two weights, which are the op's inputs from `q_weight`
+// on.
 template <class T>
-void norm_and_rotate_backward(Backward& pass, int kv_heads, double epsilon) {
-  const Tensor &qkv = pass.saved("qkv"), dy = dense(pass.output_grad()), dx = Tensor::like(qkv);
+Tensor norm_and_rotate_backward(Backward& pass, int q_weight, int kv_heads, double epsilon) {
+  const Tensor &qkv = pass.saved("qkv"), dy = dense(pass.output_grad());
+  Tensor dx = Tensor::like(qkv);
   const PackedHeads<T> in = packed_heads<T>(qkv, kv_heads, pass.saved("q_weight"), pass.saved("k_weight"),
                                             pass.saved("table"), epsilon);
   // On the GPU a thread takes 16 elements of a part, and this many threads fill an H100 twice.
@@ -70,12 +77,68 @@ void norm_and_rotate_backward(Backward& pass, int kv_heads, double epsilon) {
   const Tensor sums = Tensor::empty({parts, qkv.dim(2), qkv.dim(3)}, dtype_of<Real<T>>(), qkv.device());
   run_as<T>(qkv.device(), NormAndRotateBackward<T>{in, dy.data<T>(), dx.mutable_data<T>(), parts,
                                                    sums.mutable_data<Real<T>>()});
-  pass.add_grad(0, dx);
-  if (!pass.needs_grad(1) && !pass.needs_grad(2)) return;
+  if (!pass.needs_grad(q_weight) && !pass.needs_grad(q_weight + 1)) return dx;
   const Tensor of_heads = sum_to(sums, sums.shape().without(0));
   const int q_heads = in.heads - 2 * kv_heads;
-  add_broadcast_grad(pass, 1, of_heads.slice(0, 0, q_heads));
-  add_broadcast_grad(pass, 2, of_heads.slice(0, q_heads, q_heads + kv_heads));
+  add_broadcast_grad(pass, q_weight, of_heads.slice(0, 0, q_heads));
+  add_broadcast_grad(pass, q_weight + 1, of_heads.slice(0, q_heads, q_heads + kv_heads));
+  return dx;
+}
+
+void check_packed_heads(const char* op, const Var& qkv, int64_t kv_heads, const Tensor& table) {
+  check_heads_and_table(op, qkv, table);
+  require(can_norm_and_rotate(qkv.dim(3)), op, ": the head size must be 16, 32, 64, 128 or 256, got ",
+          qkv.dim(3));
+  require(1 <= kv_heads && 2 * kv_heads < qkv.dim(2), op, ": ", kv_heads, " heads of k and of v do not fit ",
+          qkv.shape());
+}
+
+Tensor checked_norm_weight(const char* op, const Var& qkv, const Var& weight) {
+  require_alike(op, qkv.value(), weight.value());
+  require(weight.shape() == Shape{qkv.dim(3)}, op, ": a weight is ", weight.shape(),
+          ", but must match the last dimension of ", qkv.shape());
+  return dense(weight.value());
+}
+
+Var rotate_in_product(const Var& x, const Var& weight, const Var& bias, const Shape& heads, int kv_heads,
+                      const Tensor& table, const QkNorm& norm) {
+  constexpr const char* kOp = "linear_and_rotate";
+  enum Input { kX, kWeight, kBias, kQWeight };
+  const LinearInputs in(kOp, x, weight, bias, {}, Fp8Products::takes(weight));
+  const std::vector<Var> inputs{x, weight, bias, norm.q_weight, norm.k_weight};
+  HeadsProduct kernel{.product = {in.x, in.weight.t()},
+                      .kv_heads = kv_heads,
+                      .epsilon = static_cast<float>(norm.epsilon),
+                      .bias = bias.defined() ? dense(in.bias) : Tensor(),
+                      .y = in.empty_result().reshape(heads)};
+  check_packed_heads(kOp, kernel.y, kv_heads, table);
+  kernel.table = dense(table);
+  if (norm.q_weight.defined()) {
+    kernel.q_weight = checked_norm_weight(kOp, kernel.y, norm.q_weight);
+    kernel.k_weight = checked_norm_weight(kOp, kernel.y, norm.k_weight);
+    if (Tape::records(inputs)) kernel.qkv = Tensor::like(kernel.y);
+  }
+  run_fused_product(kernel);
+
+  const auto derivative = [kv_heads, epsilon = norm.epsilon](Backward& pass) {
+    const Tensor& dy = pass.output_grad();
+    const Tensor dheads = pass.saved("qkv").defined()
+                              ? norm_and_rotate_backward<BFloat16>(pass, kQWeight, kv_heads, epsilon)
+                              : turn(dy, pass.saved("table"), static_cast<int>(dy.dim(2)) - kv_heads, -1);
+    const Tensor dqkv = dheads.reshape({dy.dim(0) * dy.dim(1), -1});
+    add_broadcast_grad(pass, kBias, dqkv);
+    linear_backward(pass, dqkv);
+  };
+  return record(kOp, inputs, kernel.y,
+                {{"x", in.x.by_columns},
+                 {"weight", in.weight.by_columns},
+                 {"qkv", kernel.qkv},
+                 {"q_weight", kernel.q_weight},
+                 {"k_weight", kernel.k_weight},
+                 {"table", kernel.table},
+                 {"x scale", in.x.scale},
+                 {"weight scale", in.weight.scale}},
+                derivative);
 }
 
 }  // namespace
@@ -132,18 +195,9 @@ bool can_norm_and_rotate(int64_t head_size) {
 Var rms_norm_and_rotate(const Var& qkv, int64_t kv_heads, const Var& q_weight, const Var& k_weight,
                         const Tensor& table, double epsilon) {
   constexpr const char* kOp = "rms_norm_and_rotate";
-  check_heads_and_table(kOp, qkv, table);
-  require(can_norm_and_rotate(qkv.dim(3)), kOp, ": the head size must be 16, 32, 64, 128 or 256, got ",
-          qkv.dim(3));
-  require(1 <= kv_heads && 2 * kv_heads < qkv.dim(2), kOp, ": ", kv_heads, " heads of k and of v do not fit ",
-          qkv.shape());
-  for (const Var& weight : {q_weight, k_weight}) {
-    require_alike(kOp, qkv.value(), weight.value());
-    require(weight.shape() == Shape{qkv.dim(3)}, kOp, ": a weight is ", weight.shape(),
-            ", but must match the last dimension of ", qkv.shape());
-  }
-  const Tensor x = dense(qkv.value()), q = dense(q_weight.value()), k = dense(k_weight.value()),
-               rows = dense(table), y = Tensor::like(x);
+  check_packed_heads(kOp, qkv, kv_heads, table);
+  const Tensor q = checked_norm_weight(kOp, qkv, q_weight), k = checked_norm_weight(kOp, qkv, k_weight);
+  const Tensor x = dense(qkv.value()), rows = dense(table), y = Tensor::like(x);
   const auto kv = static_cast<int>(kv_heads);
   dispatch_floating(x.dtype(), [&]<class T>() {
     run_as<T>(x.device(), NormAndRotate<T>{packed_heads<T>(x, kv, q, k, rows, epsilon), y.mutable_data<T>()});
@@ -151,9 +205,29 @@ Var rms_norm_and_rotate(const Var& qkv, int64_t kv_heads, const Var& q_weight, c
   return record(kOp, {qkv, q_weight, k_weight}, y,
                 {{"qkv", x}, {"q_weight", q}, {"k_weight", k}, {"table", rows}},
                 [kv, epsilon](Backward& pass) {
-                  dispatch_floating(pass.saved("qkv").dtype(),
-                                    [&]<class T>() { norm_and_rotate_backward<T>(pass, kv, epsilon); });
+                  dispatch_floating(pass.saved("qkv").dtype(), [&]<class T>() {
+                    pass.add_grad(0, norm_and_rotate_backward<T>(pass, 1, kv, epsilon));
+                  });
                 });
+}
+
+Var linear_and_rotate(const Var& x, const Var& weight, const Var& bias, int64_t kv_heads, const Tensor& table,
+                      const QkNorm& norm) {
+  require(
+      x.rank() == 3 && weight.rank() == 2 && table.defined() && table.rank() >= 2 &&
+          can_norm_and_rotate(table.dim(-1)) && weight.dim(0) % table.dim(-1) == 0,
+      "linear_and_rotate: expected x [B, T, C], weight [H D, C] and a table [..., D] with D 16, 32, 64, 128 "
+      "or 256, got ",
+      x.shape(), ", ", weight.shape(), " and ", table);
+  const Shape heads{x.dim(0), x.dim(1), weight.dim(0) / table.dim(-1), table.dim(-1)};
+  require(1 <= kv_heads && 2 * kv_heads < heads[2], "linear_and_rotate: ", kv_heads,
+          " heads of k and of v do not fit ", heads);
+  require(norm.q_weight.defined() == norm.k_weight.defined(), "linear_and_rotate: a norm needs both weights");
+  if (FusedProduct::takes(x.value(), weight.value()))
+    return rotate_in_product(x, weight, bias, heads, static_cast<int>(kv_heads), table, norm);
+  const Var qkv = reshape(linear(x, weight, bias), heads);
+  if (!norm.q_weight.defined()) return rotate(qkv, table, heads[2] - kv_heads);
+  return rms_norm_and_rotate(qkv, kv_heads, norm.q_weight, norm.k_weight, table, norm.epsilon);
 }
 
 }  // namespace ft

@@ -37,4 +37,16 @@ Var rms_norm_and_rotate(const Var& qkv, int64_t kv_heads, const Var& q_weight, c
 // True for 16, 32, 64, 128 and 256.
 bool can_norm_and_rotate(int64_t head_size);
 
+// The RMS norms of each head of q and of k. With undefined weights, there are none.
+struct QkNorm {
+  Var q_weight{}, k_weight{};
+  double epsilon = 1e-5;
+};
+
+// linear(x, weight, bias) for x [B, T, C], as heads [B, T, Hq + 2 Hkv, D], followed by rms_norm_and_rotate,
+// or with no norm by rotate on q and k. D is the table's, and must be one that can_norm_and_rotate accepts.
+// On Hopper in bf16, the product does all of this as it writes.
+Var linear_and_rotate(const Var& x, const Var& weight, const Var& bias, int64_t kv_heads, const Tensor& table,
+                      const QkNorm& norm = {});
+
 }  // namespace ft

@@ -9,6 +9,14 @@
 
 namespace ft::detail::gpu {
 
+constexpr float kLog2E = 1.44269504F;
+
+__device__ inline float fast_exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 __device__ inline int lane() { return threadIdx.x % 32; }
 __device__ inline int lane_row() { return lane() / 4; }
 __device__ inline int lane_column() { return lane() % 4 * 2; }

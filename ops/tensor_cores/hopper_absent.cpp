@@ -1,6 +1,8 @@
 // Stands in for Hopper's kernels in a build for other GPUs only.
 #include "flashtape/ops/attention/problem.h"
-#include "flashtape/ops/matmul/gelu_gradient.h"
+#include "flashtape/ops/loss/logits_product.h"
+#include "flashtape/ops/matmul/mlp_kernels.h"
+#include "flashtape/ops/rotary/heads_product.h"
 
 namespace ft::detail {
 namespace {
@@ -14,6 +16,9 @@ namespace {
 void Flash3Forward::cuda() const { refuse(); }
 void Flash3Backward::cuda() const { refuse(); }
 void Fp8Quantization::cuda() const { refuse(); }
-void GeluProduct::cuda() const { refuse(); }
+void HiddenProduct::cuda() const { refuse(); }
+void HiddenGradientProduct::cuda() const { refuse(); }
+void HeadsProduct::cuda() const { refuse(); }
+void LogitsProduct::cuda() const { refuse(); }
 
 }  // namespace ft::detail

@@ -9,6 +9,12 @@ namespace ft::detail::gpu::hopper {
 // The same in every lane, in a way that the compiler can see.
 __device__ inline int warp_index() { return __shfl_sync(~0U, threadIdx.x / 32, 0); }
 
+// Waits for every thread of the cluster. After this, a block can use the barriers that another has set up.
+__device__ inline void await_cluster() {
+  asm volatile("fence.mbarrier_init.release.cluster;\nbarrier.cluster.arrive;\nbarrier.cluster.wait;" ::
+                   : "memory");
+}
+
 // A block is one producer warpgroup and then the consumers, to whom it gives most of its registers.
 // Calls producer(warp) or consumer(index, warp), with the warp's number in its group.
 template <int kConsumers, int kProducerRegisters, class Producer, class Consumer>
@@ -37,6 +43,14 @@ class Barrier {
   __device__ void arrive_as_warp() {
     __syncwarp();
     if (lane() == 0) arrive();
+  }
+  // On the same barrier of another block of the cluster, or of this one.
+  __device__ void arrive_in_block(int rank) {
+    asm volatile(
+        "{\n.reg .b32 there;\nmapa.shared::cluster.u32 there, %0, %1;\n"
+        "mbarrier.arrive.shared::cluster.b64 _, [there];\n}" ::"r"(address()),
+        "r"(rank)
+        : "memory");
   }
   __device__ Barrier& expecting(int bytes) {  // arrives, too
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
@@ -78,13 +92,17 @@ class Pipeline {
   __device__ void release(unsigned count) {
     kByLane ? empty_[stage(count)].arrive() : empty_[stage(count)].arrive_as_warp();
   }
+  // For a buffer that both blocks of a cluster write to.
+  __device__ void release_in_pair(unsigned count) {
+    if (lane() < 2) empty_[stage(count)].arrive_in_block(lane());
+  }
 
  private:
   Barrier full_[kStages], empty_[kStages];
 };
 
 // Blocks are persistent: each producer takes the next tile of the schedule, and hands its consumers a Work.
-template <class Work>
+template <class Work, int kDepth = 2>
 class WorkQueue {
  public:
   __device__ void init(int consumer_warps) { pipeline_.init(1, consumer_warps); }
@@ -123,8 +141,8 @@ class WorkQueue {
     bool last;
   };
 
-  Pipeline<2, true> pipeline_;
-  Slot slots_[2];
+  Pipeline<kDepth, true> pipeline_;
+  Slot slots_[kDepth];
 };
 
 // Lets the consumers start their products in rotation, so that one's softmax runs under another's products.

@@ -95,11 +95,11 @@ struct alignas(1024) Tile {
   __device__ uint4& chunk(int row, int index) { return chunks[index / 8][row][(index ^ row) % 8]; }
 
   __device__ View<kSlabBytes, false> rows(int first = 0) const {
-    return {(shared_address(this) + first * 128) / 16};
+    return {(address_in_block() + first * 128) / 16};
   }
   // Of 16-bit elements.
   __device__ View<kSlabBytes, true> columns(int first = 0) const {
-    return {(shared_address(this) + first / 64 * kSlabBytes + first % 64 * 2) / 16};
+    return {(address_in_block() + first / 64 * kSlabBytes + first % 64 * 2) / 16};
   }
 
   // Starts a copy, which `ready` must be expecting.
@@ -113,45 +113,41 @@ struct alignas(1024) Tile {
     });
   }
 
-  // Starts a copy the other way, to be awaited like a block.
-  __device__ void store(const CUtensorMap& map, Corner at, int column) const {
+  // The same into this tile of both blocks of a cluster, each of whose `ready` must be expecting it.
+  __device__ void load_for_pair(const CUtensorMap& map, Corner at, Barrier& ready, int column) {
     unrolled<kSlabs>([&](int slab) {
       asm volatile(
-          "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(&map),
-          "r"(column + 64 * slab), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(shared_address(chunks[slab]))
+          "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+          "[%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(chunks[slab])),
+          "l"(&map), "r"(column + 64 * slab), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(ready.address()),
+          "h"(uint16_t{3})
           : "memory");
     });
-    asm volatile("cp.async.bulk.commit_group;");
   }
 
   // Brings a tile to L2, for a load that cannot start yet.
-  __device__ static void prefetch(const CUtensorMap& map, Corner at) {
+  __device__ static void prefetch(const CUtensorMap& map, Corner at, int column = 0) {
     unrolled<kSlabs>([&](int slab) {
       asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
-                   "r"(64 * slab), "r"(at.row), "r"(at.head), "r"(at.batch));
+                   "r"(column + 64 * slab), "r"(at.row), "r"(at.head), "r"(at.batch));
     });
   }
 
   // A warp stores 16 whole rows.
   __device__ void put(const Operand<16, kBytes / 2>& x, int row) {
-    unrolled<kBytes / 32>([&](int n) { put(x.block[0][n], row, n); });
-  }
-
-  // A warp stores, or reads, the n-th block of 16 columns of 16 rows.
-  __device__ void put(const uint32_t (&block)[4], int row, int n) {
-    asm volatile(
-        "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(lane_address(row, n)),
-        "r"(block[0]), "r"(block[1]), "r"(block[2]), "r"(block[3])
-        : "memory");
-  }
-  __device__ void get(uint32_t (&block)[4], int row, int n) const {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(block[0]), "=r"(block[1]), "=r"(block[2]), "=r"(block[3])
-                 : "r"(lane_address(row, n))
-                 : "memory");
+    unrolled<kBytes / 32>([&](int n) {
+      const auto& block = x.block[0][n];
+      asm volatile(
+          "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(lane_address(row, n)),
+          "r"(block[0]), "r"(block[1]), "r"(block[2]), "r"(block[3])
+          : "memory");
+    });
   }
 
  private:
+  // In a cluster, the high bits of a shared address are the block's rank.
+  __device__ uint32_t address_in_block() const { return shared_address(this) % (1 << 18); }
+
   __device__ uint32_t lane_address(int row, int n) const {
     return shared_address(&chunks[n / 4][row + lane() % 16][(2 * n % 8 + lane() / 16) ^ lane() % 8]);
   }

@@ -15,10 +15,15 @@ struct Float8 {};  // e4m3
 #define FT_D32 FT_D16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define FT_D64 FT_D32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
                       ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define FT_D128 FT_D64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
+                       ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95" \
+                       ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
+                       ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 #define FT_OUT4(n) "+f"(d[n][0]), "+f"(d[n][1]), "+f"(d[n][2]), "+f"(d[n][3])
 #define FT_OUT16(n) FT_OUT4(n), FT_OUT4(n + 1), FT_OUT4(n + 2), FT_OUT4(n + 3)
 #define FT_OUT32(n) FT_OUT16(n), FT_OUT16(n + 4)
 #define FT_OUT64(n) FT_OUT32(n), FT_OUT32(n + 8)
+#define FT_OUT128(n) FT_OUT64(n), FT_OUT64(n + 16)
 #define FT_ASM(count, add, instruction, operands)                                                          \
   asm volatile("{\n.reg .pred add;\nsetp.ne.b32 add, %" #add ", 0;\nwgmma.mma_async.sync.aligned."         \
                instruction " {" FT_D##count "}, " operands ";\n}"                                          \
@@ -46,10 +51,11 @@ struct Float8 {};  // e4m3
 template <class T, int N, bool kFromRegisters, int kATransposed, int kBTransposed>
 __device__ void wgmma(float (&d)[N / 8][4], const uint32_t (&a)[4], uint64_t a_tile, uint64_t b_tile,
                       bool accumulate) {
-  static_assert(N == 32 || N == 64 || N == 128);
+  static_assert(N == 32 || N == 64 || N == 128 || N == 256);
   FT_WIDTH(32, 16, 16, 17, 18, 19, 20, 21, 22, 23, 24)
   FT_WIDTH(64, 32, 32, 33, 34, 35, 36, 37, 38, 39, 40)
   FT_WIDTH(128, 64, 64, 65, 66, 67, 68, 69, 70, 71, 72)
+  FT_WIDTH(256, 128, 128, 129, 130, 131, 132, 133, 134, 135, 136)
 }
 // clang-format on
 

@@ -1,8 +1,6 @@
 // One table of cases drives the gradient check, and the parity of every dtype and device with f64.
 #include <numeric>
 
-#include "flashtape/core/gpu.h"
-#include "flashtape/ops/matmul/gelu_gradient.h"
 #include "flashtape/ops/matmul/low_rank.h"
 #include "support.h"
 
@@ -29,6 +27,11 @@ Var normed_and_turned(In x, const Shape& positions, int kv_heads) {
   const Tensor table =
       rotary_table(ids(positions, 100'000).to(x[0].device()), x[0].dim(3), 1e4, x[0].dtype());
   return rms_norm_and_rotate(x[0], kv_heads, x[1], x[2], table);
+}
+
+Var projected_and_turned(In x, const QkNorm& norm) {
+  const Tensor table = rotary_table(ids({x[0].dim(1)}, 100'000).to(x[0].device()), 16, 1e4, x[0].dtype());
+  return linear_and_rotate(x[0], x[1], x[2], 1, table, norm);
 }
 
 Var with_rules(In x, Backend backend) {
@@ -107,6 +110,13 @@ const std::vector<Case>& small_cases() {
        }},
       {"squeeze", {{2, 1, 3}}, [](In x) { return unsqueeze(squeeze(x[0], 1), -1); }},
       {"swiglu", {{2, 3, 16}}, [](In x) { return swiglu(x[0]); }},
+      {"geglu", {{2, 3, 16}}, [](In x) { return geglu(x[0]); }},
+      {"linear_and_rotate", {{2, 2, 3}, {48, 3}, {48}}, [](In x) { return projected_and_turned(x, {}); }},
+      {"linear_and_rotate, with norms",
+       {{1, 3, 3}, {48, 3}, {48}, {16}, {16}},
+       [](In x) {
+         return projected_and_turned(x, {x[3], x[4]});
+       }},
       {"rotate",
        {{2, 3, 3, 6}},
        [](In x) {
@@ -169,6 +179,10 @@ const std::vector<Case>& small_cases() {
       {"relu_squared_mlp",
        {{2, 3, 5}, {4, 5}, {4}, {5, 4}, {5}},
        [](In x) { return relu_squared_mlp(x[0] / 2, x[1], x[2], x[3], x[4], x[0]); }},
+      {"swiglu_mlp",
+       {{2, 3, 5}, {8, 5}, {8}, {5, 4}, {5}},
+       [](In x) { return swiglu_mlp(x[0] / 2, x[1], x[2], x[3], x[4], x[0]); }},
+      {"geglu_mlp", {{3, 5}, {8, 5}, {2, 4}}, [](In x) { return geglu_mlp(x[0] / 2, x[1], {}, x[2], {}); }},
       {"gelu_mlp, no bias", {{3, 8}, {8, 8}}, [](In x) { return gelu_mlp(x[0] / 2, x[1], {}, x[1], {}); }},
       {"linear_cross_entropy",
        {{2, 3, 5}, {8, 5}},
@@ -397,28 +411,6 @@ DEVICE_TEST("every op agrees with its f64 result on larger inputs") {
   for (const Case& c : large_cases()) {
     SUBCASE(c.name) { check_parity(c, device, 1); }
   }
-}
-
-// By itself, so that racecheck can follow it. Each block takes several tiles.
-TEST_CASE("the Hopper product that takes GELU's slope gives the tape's gradient [gpu]" *
-          doctest::skip(!cuda_available() || detail::gpu::target().capability != 90)) {
-  random::seed(3);
-  const auto draw = [](const Shape& shape) { return random::normal(shape, 1, DType::bf16, Device::cuda); };
-  const auto exact = [](const Tensor& x) { return x.to(Device::cpu).to(DType::f64); };
-  const Tensor dy = draw({6000, 136}), weight = draw({136, 1032}), z = draw({6000, 1032}),
-               dz = Tensor::like(z);
-  const Tensor sums = Tensor::empty({4 * 47, 1032}, DType::f32, Device::cuda);
-  detail::run(Device::cuda, detail::GeluProduct{dy, weight, z, dz, sums});
-
-  const Var input = Var::parameter(exact(z));
-  Tape tape;
-  tape.backward(gelu(input), matmul(exact(dy), exact(weight)).value());
-  const auto check = [](const Var& found, const Var& wanted, double tolerance) {
-    const auto expected = wanted.value().to_vector<double>();
-    CHECK(largest_difference(found.value().to_vector<double>(), expected) <= tolerance * scale_of(expected));
-  };
-  check(dz, input.grad(), epsilon_of(DType::bf16));
-  check(sum(exact(sums), 0), sum(input.grad(), 0), 1e-5);
 }
 
 DEVICE_TEST("ops give values worked by hand") {

@@ -12,14 +12,7 @@
 
 namespace ft::detail::gpu {
 
-constexpr float kLog2E = 1.44269504F;
 constexpr float kHugeScore = 512;
-
-__device__ inline float fast_exp2(float x) {
-  float y;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
-  return y;
-}
 
 // A bit for each of a lane's elements of each of its rows.
 template <int M>

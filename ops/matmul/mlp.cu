@@ -1,4 +1,4 @@
-#include "flashtape/ops/matmul/gelu_gradient.h"
+#include "flashtape/ops/matmul/mlp_kernels.h"
 #include "flashtape/ops/reduce/sum.cuh"
 
 namespace ft::detail {

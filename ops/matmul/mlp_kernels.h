@@ -1,0 +1,51 @@
+// The kernels of a fused MLP. Below, z is the first layer's result and h the activation of z. With a gated
+// activation, a row of z has the gates and then the values that they multiply.
+#pragma once
+
+#include "flashtape/ops/activation/formulas.h"
+#include "flashtape/ops/matmul/fused_product.h"
+
+namespace ft::detail {
+
+enum class MlpKind : uint8_t { gelu, relu_squared, swiglu, geglu };
+
+inline bool has_gates(MlpKind kind) { return kind == MlpKind::swiglu || kind == MlpKind::geglu; }
+
+// A term for sum_terms: dz, from z and dh. Its sums down the columns are the bias's gradient.
+template <class T>
+struct GeluGradient {
+  using Element = T;
+  static constexpr int kInputs = 2;
+  const T* in[kInputs];
+  T* stored;
+
+  FT_HOST_DEVICE Real<T> operator()(int64_t /*row*/, Real<T> z, Real<T> dh) const {
+    return Activation<Gelu>()(z, dh);
+  }
+};
+
+// On Hopper: h, from z = x up^T + bias. In place of each element of z, it stores the slope of h by it.
+struct HiddenProduct {
+  FusedProduct product;
+  MlpKind kind;
+  Tensor bias, slopes;  // either may be undefined
+  Tensor h;
+  Tensor largest;  // if it is defined, one f32 that is raised to h's largest magnitude
+
+  void cuda() const;
+};
+
+// On Hopper: dz, from dh = dy down.
+struct HiddenGradientProduct {
+  FusedProduct product;
+  MlpKind kind;
+  Tensor slopes, dz;
+  Tensor largest;  // likewise, for dz
+  // If it is defined, f32 rows that add up to the sum of dz's rows: one for each warp of the epilogue and
+  // each tile of rows. A gated activation gives none.
+  Tensor sums;
+
+  void cuda() const;
+};
+
+}  // namespace ft::detail
