@@ -76,7 +76,7 @@ struct ShortRowsBackward {
   R* sums;  // [2, parts, width]
 
   static bool takes(Device device, int64_t width) {
-    return device == Device::cpu || (width % kPackSize<T> == 0 && width <= 128 * kPackSize<T>);
+    return device == Device::cpu || (width % kPackSize<T> == 0 && width <= 192 * kPackSize<T>);
   }
 
   void cpu() const {

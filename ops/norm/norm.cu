@@ -91,7 +91,8 @@ void ShortRowsBackward<T>::cuda() const {
   const int packs = ceil_div(width, 32 * kPackSize<T>);
   launch(packs <= 2   ? short_rows_kernel<T, 2>
          : packs == 3 ? short_rows_kernel<T, 3>
-                      : short_rows_kernel<T, 4>,
+         : packs == 4 ? short_rows_kernel<T, 4>
+                      : short_rows_kernel<T, 6>,
          {parts, 32 * kWarps}, *this);
 }
 
