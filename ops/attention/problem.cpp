@@ -19,7 +19,9 @@ constexpr std::array<std::string_view, 6> kBackendNames{"fused",  "unfused", "ti
 // What flash3 lacks of the rules for scores, or "".
 std::string_view beyond_flash3(const Problem& p) {
   const detail::Broadcast& bias = p.rules.bias;
-  if (p.dim > 128) return "head sizes over 128";
+  if (p.dim > 128 && (!p.plain_scores() || p.dropout.threshold > 0))
+    return "head sizes over 128 together with dropout, a mask, a bias, softcap, ALiBi or a scale that is not "
+           "positive";
   if (p.plain_scores()) return "";
   if (p.dropout.threshold > 0)
     return "dropout together with a mask, a bias, softcap, ALiBi or a scale that is not positive";
@@ -44,6 +46,7 @@ std::string why_not(Backend backend, const Problem& p) {
   if (gpu.capability != 90) return "it needs a Hopper GPU, not " + describe(p.device);
   if (backend == Backend::flash3_fp8 && !p.plain_scores())
     return "it needs a positive scale, and takes no mask, bias, softcap or ALiBi";
+  if (backend == Backend::flash3_fp8 && p.dim > 128) return "it does not take head sizes over 128";
   return beyond_flash3(p).empty() ? "" : detail::join("it does not take ", beyond_flash3(p));
 }
 

@@ -18,51 +18,71 @@ __device__ inline void await_copies() {
   __syncthreads();
 }
 
-// The same for a warp that has tiles of its own.
+// The same for the copies that were started before the last end_copy_group().
+__device__ inline void end_copy_group() { asm volatile("cp.async.commit_group;"); }
+__device__ inline void await_earlier_copy_groups() {
+  end_copy_group();
+  asm volatile("cp.async.wait_group 1;" ::: "memory");
+  __syncthreads();
+}
+
+// await_copies for a warp that has tiles of its own.
 __device__ inline void await_copies_of_warp() {
   asm volatile("cp.async.wait_all;" ::: "memory");
   __syncwarp();
 }
 
-// Part of a tile as a matrix, or as its transpose, from which a product takes 16 x 16 blocks.
-template <int kStride, bool kTransposed>
-struct View {
-  uint32_t corner;  // a shared address
+// The 16-byte chunks of a tile's row are permuted, so that 8 rows of a column lie in different banks. This is
+// what the offset of a chunk in its row is XORed with.
+template <int kRowBytes>
+__device__ int swizzle(int row) {
+  return 16 * (kRowBytes >= 128 ? row % 8 : row % 8 / 2);
+}
 
-  __device__ View<kStride, !kTransposed> t() const { return {corner}; }
+// Part of a tile as a matrix, or as its transpose, from which a product takes 16 x 16 blocks.
+template <int kRowBytes, bool kTransposed>
+struct View {
+  uint32_t corner;  // a shared address, before the swizzle
+
+  __device__ View<kRowBytes, !kTransposed> t() const { return {corner}; }
 
   // ldmatrix reads four 8 x 8 quarters, and each lane points at one stored row of one of them.
   __device__ void left(int m, int k, uint32_t (&out)[4]) const { read<kTransposed>(m, k, out); }
   __device__ void right(int k, int n, uint32_t (&out)[4]) const { read<!kTransposed>(k, n, out); }
 
  private:
+  __device__ uint32_t address(int block_row, int block_column, int lower, int right) const {
+    const int row = 8 * lower + lane() % 8;
+    const uint32_t of_lane = (corner + row * kRowBytes + 16 * right) ^ swizzle<kRowBytes>(lane());
+    return (of_lane ^ block_column % 4 * 32) + block_column / 4 * 128 + 16 * block_row * kRowBytes;
+  }
+
   template <bool kFlip>
   __device__ void read(int row, int column, uint32_t (&out)[4]) const {
-    const int down = 16 * row + lane() / 8 % 2 * 8;
-    const int across = 16 * column + lane() / 16 * 8;
-    const int element =
-        kTransposed ? (across + lane() % 8) * kStride + down : (down + lane() % 8) * kStride + across;
+    const int lower = lane() / 8 % 2, right = lane() / 16;
+    const uint32_t from =
+        kTransposed ? address(column, row, right, lower) : address(row, column, lower, right);
     if constexpr (kFlip) {
       asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                    : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
-                   : "r"(corner + 2 * element));
+                   : "r"(from));
     } else {
       asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                    : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
-                   : "r"(corner + 2 * element));
+                   : "r"(from));
     }
   }
 };
 
-// Rows are padded by 16 bytes, so that the 8 rows of a quarter lie in different banks.
 template <class T, int kRows, int kColumns>
-struct alignas(16) Tile {
-  static constexpr int kStride = kColumns + 8;
+struct alignas(128) Tile {
+  static constexpr int kRowBytes = 2 * kColumns;
   static constexpr int kChunks = kColumns / 8;  // of 16 bytes, in a row
-  T at[kRows][kStride];
+  char bytes[kRows][kRowBytes];
 
-  __device__ View<kStride, false> view(int row = 0, int column = 0) const {
-    return {shared_address(&at[row][column])};
+  // `row` is a multiple of 8, and `column` one of 64 or of the width that is read.
+  __device__ View<kRowBytes, false> view(int row = 0, int column = 0) const {
+    return {shared_address(&bytes[row][2 * column])};
   }
 
   // The kThreads threads along x start to copy `rows` x `columns` elements; the rest becomes zeros.
@@ -72,18 +92,21 @@ struct alignas(16) Tile {
     const int row = threadIdx.x / kChunks;
     const int column = threadIdx.x % kChunks * 8;
     const int rows_left = column < columns ? rows - row : 0;
+    const int offset = 2 * column ^ swizzle<kRowBytes>(row);
     from += row * stride + column;
     unrolled<kRows / kRowsAtOnce>([&](int i) {
-      copy_16_bytes(&at[row + i * kRowsAtOnce][column], from, i * kRowsAtOnce < rows_left);
+      const int down = i * kRowsAtOnce;
+      copy_16_bytes(&bytes[row + down][offset ^ swizzle<kRowBytes>(down)], from, down < rows_left);
       from += kRowsAtOnce * stride;
     });
   }
 
   template <int M, int N>
   __device__ void put(Operand<M, N> x, int row, int column) {
+    const int offset = 2 * (column + lane_column()) ^ swizzle<kRowBytes>(lane_row());
     unrolled<M / 8>([&](int r) {
-      T* to = &at[row + 8 * r + lane_row()][column + lane_column()];
-      unrolled<N / 8>([&](int n) { *reinterpret_cast<uint32_t*>(to + 8 * n) = x.pair(r, n); });
+      char* to = bytes[row + 8 * r + lane_row()];
+      unrolled<N / 8>([&](int n) { *reinterpret_cast<uint32_t*>(to + (offset ^ 16 * n)) = x.pair(r, n); });
     });
   }
 };

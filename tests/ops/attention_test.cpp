@@ -172,7 +172,7 @@ DEVICE_TEST("attention: a maximum that keeps rising is followed, to beyond where
 
 GPU_TEST("attention: long packed sequences, with scores that jump late in a row") {
   random::seed(12);
-  for (const int64_t dim : {40, 128}) {
+  for (const int64_t dim : {40, 128, 256}) {
     const auto in = AttentionInputs::draw({2300, 2, dim}, 1000, 1, DType::bf16, Device::cuda);
     for (const auto& [key, size] : {std::pair(300, 3.0), {450, 40.0}}) in.k.select(0, key).fill(size);
     check_accuracy(in, {.window = {-1, 1900},
@@ -223,7 +223,8 @@ DEVICE_TEST("attention: fused saves two numbers a row, and unfused every probabi
 DEVICE_TEST("attention: backward repeats bit for bit in deterministic mode, and without a tape") {
   random::seed(8);
   set_deterministic(true);
-  for (const int64_t dim : {64, 128}) {
+  for (const int64_t dim : {64, 128, 256}) {
+    if (dim == 256 && device == Device::cpu) continue;  // which has one kernel for all sizes
     const auto in = AttentionInputs::draw({2, 700, 4, dim}, 900, 2, DType::bf16, device);
     for (AttentionOptions options :
          {AttentionOptions{}, {.causal = Causal::bottom_right, .window = {300, -1}}}) {
@@ -327,7 +328,7 @@ HOPPER_TEST(
   for (int seed = 0; seed < 150; ++seed) {
     CAPTURE(seed);
     auto [in, options] = random_call(seed, Device::cuda, false);
-    if (fused_backends(in, options).back() != Backend::flash3 || in.q.numel() == 0 ||
+    if (fused_backends(in, options).back() != Backend::flash3 || in.q.numel() == 0 || in.q.dim(-1) > 128 ||
         options.scale.value_or(1) < 0 || in.q.dim(-1) < 8)
       continue;
     ++checked;
@@ -369,8 +370,8 @@ GPU_TEST("attention: each fused kernel agrees with the CPU") {
 // Far more tiles than blocks, so that each persistent block goes from one to the next many times.
 GPU_TEST("attention: the tensor-core backends agree with the tiled one on many long heads") {
   random::seed(11);
-  for (const int64_t dim : {64, 128}) {
-    const auto in = AttentionInputs::draw({2, 2100, 16, dim}, 1100, 8, DType::f16, Device::cuda);
+  for (const auto& [dim, kv_heads] : {std::pair(64, 16), {64, 4}, {128, 8}, {256, 8}}) {
+    const auto in = AttentionInputs::draw({2, 2100, 16, dim}, 1100, kv_heads, DType::f16, Device::cuda);
     for (const Causal causal : kCausals) {
       const std::vector<Tensor> expected = run_attention(in, {.causal = causal, .backend = Backend::tiled});
       for (const Backend backend : fused_backends(in, {})) {

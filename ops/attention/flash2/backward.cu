@@ -1,6 +1,6 @@
 // FlashAttention-2 backward. A block owns 128 keys, with their dK and dV in registers, and streams Q and dO
-// past them. It computes S^T and dP^T, keys down and queries across, so that P^T and dS^T feed dV and dK
-// straight from the registers. Only dS passes through shared memory, for dQ, which sums over all the warps.
+// past them. It computes S^T and dP^T, keys down and queries across, so that each warp has the P^T and dS^T
+// of its own keys. dS passes through shared memory for dQ, which sums over all the warps.
 #include "flashtape/ops/attention/tensor_core/scores.cuh"
 #include "flashtape/ops/attention/tensor_core/tensor_core.cuh"
 #include "flashtape/ops/tensor_cores/ampere.cuh"
@@ -11,30 +11,35 @@ namespace {
 using namespace gpu;
 using namespace gpu::ampere;
 
-constexpr int kStep = 32;  // queries scored at a time, in the registers that dK and dV leave
+struct Nothing {};
 
-// Up to a head size of 128, this is under 99 KiB, the most that Ada gives a block. At 256 two warps share
-// their keys, with half of dK and dV each, and V stays here.
+// Ada gives a block at most 99 KiB. This fits twice at a head size of 64, and once at 128. At 256 two warps
+// share their keys, with half of dK and dV each, and V stays here.
 template <class T, int D, bool kGeneral>
 struct Shared {
   static constexpr int kParts = D == 256 ? 2 : 1;
   static constexpr int kKeys = 128 / kParts, kQueries = 64 / kParts;
   static constexpr int kWarpKeys = D >= 128 || kGeneral ? 16 : 32;
   static constexpr int kThreads = 128 / kWarpKeys * 32;
+  static constexpr int kStep =
+      D == 128 && !kGeneral ? 64 : 32;  // queries scored at a time, as registers allow
+  static constexpr bool kSharesP = D == 128;
 
   Tile<T, kKeys, D> k;
   union {
     Tile<T, kKeys, D> v;  // with one part, only on its way to the registers
     struct {
-      char kept[kParts == 2 ? sizeof(Tile<T, kKeys, D>) : 1];
+      std::conditional_t<kParts == 2, Tile<T, kKeys, D>, Nothing> kept;
       Tile<T, kQueries, D> q, d_o;
     } streamed;
   };
   Tile<T, kKeys, kQueries> ds_t;
+  std::conditional_t<kSharesP, Tile<T, kKeys, kQueries>, Nothing> p_t;
   RowTerms<kQueries> terms;
 };
 
-__device__ void add_four(float* to, const float (&x)[4]) {
+// Adds a block of an accumulator to the workspace.
+__device__ inline void add_four(float* to, const float (&x)[4]) {
 #if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12010
   atomicAdd(reinterpret_cast<float4*>(to), make_float4(x[0], x[1], x[2], x[3]));
 #else
@@ -42,12 +47,72 @@ __device__ void add_four(float* to, const float (&x)[4]) {
 #endif
 }
 
+// Where a warp stores a gradient of the block's keys, and what it multiplies that by.
+template <class T>
+struct KeyOutput {
+  T* first_key;
+  int64_t stride;
+  int rows, columns;
+  float factor;
+
+  template <int M, int N>
+  __device__ void write(Accumulator<M, N>& sums, int row, int column) const {
+    sums.scale(factor);
+    sums.template rounded<T>().write(first_key + row * stride + column, stride, rows - row, columns - column);
+  }
+};
+
+// dV += P^T dO and dK += dS^T Q for a warp's own keys, with P^T and dS^T straight from its registers.
+template <class T, int D, class S>
+struct OwnGradients {
+  using Scores = Operand<S::kWarpKeys, S::kStep>;
+  S& shared;
+  int row, column;
+  Accumulator<S::kWarpKeys, D / S::kParts> dk{}, dv{};
+
+  __device__ void add_step(const Scores& p_t, const Scores& ds_t, int query) {
+    multiply<T, S::kStep>(dv, p_t, shared.streamed.d_o.view(query, column));
+    multiply<T, S::kStep>(dk, ds_t, shared.streamed.q.view(query, column));
+  }
+  __device__ void finish_tile() {}
+  __device__ void write(const KeyOutput<T>& to_dk, const KeyOutput<T>& to_dv) {
+    to_dk.write(dk, row, column);
+    to_dv.write(dv, row, column);
+  }
+};
+
+// The same where a warp has only 16 keys, for which it would read all of Q and dO again. Instead P^T joins
+// dS^T in shared memory, and each warp takes a square of either dK or dV, which halves those reads.
+template <class T, int D, class S>
+struct SquareGradients {
+  using Scores = Operand<S::kWarpKeys, S::kStep>;
+  static constexpr int kSide = 64;
+  S& shared;
+  int row, column;  // of the warp's scores
+  Accumulator<kSide, kSide> sums{};
+
+  __device__ static bool has_dk() { return threadIdx.x >= 128; }
+  __device__ static int first_row() { return threadIdx.x / 64 % 2 * kSide; }
+  __device__ static int first_column() { return threadIdx.x / 32 % 2 * kSide; }
+
+  __device__ void add_step(const Scores& p_t, const Scores&, int query) { shared.p_t.put(p_t, row, query); }
+  __device__ void finish_tile() {
+    __syncthreads();
+    multiply<T, S::kQueries>(sums, (has_dk() ? shared.ds_t : shared.p_t).view(first_row()),
+                             (has_dk() ? shared.streamed.q : shared.streamed.d_o).view(0, first_column()));
+  }
+  __device__ void write(const KeyOutput<T>& to_dk, const KeyOutput<T>& to_dv) {
+    (has_dk() ? to_dk : to_dv).write(sums, first_row(), first_column());
+  }
+};
+
 template <class T, int D, bool kGeneral, class S = Shared<T, D, kGeneral>>
 __global__ void __launch_bounds__(S::kThreads, 256 / S::kThreads)
     flash2_backward_kernel(const __grid_constant__ FusedCall call,
                            const __grid_constant__ BackwardWorkspace workspace, Schedule schedule,
                            float scale) {
-  constexpr int kBlock = S::kThreads, kKeys = S::kKeys, kQueries = S::kQueries, kWarpKeys = S::kWarpKeys;
+  constexpr int kBlock = S::kThreads, kKeys = S::kKeys, kQueries = S::kQueries, kWarpKeys = S::kWarpKeys,
+                kStep = S::kStep;
   auto& shared = shared_memory<S>();
   auto& q = shared.streamed.q;
   auto& d_o = shared.streamed.d_o;
@@ -85,6 +150,7 @@ __global__ void __launch_bounds__(S::kThreads, 256 / S::kThreads)
   const auto load_queries = [&](int head, int query) {
     const int rows = scores_t.columns - query;
     q.template load<kBlock>(call.q.at<T>(b, sequence.first_query + query, head), call.q.row, rows, call.dim);
+    end_copy_group();
     d_o.template load<kBlock>(call.d_o.at<T>(b, sequence.first_query + query, head), call.d_o.row, rows,
                               call.dim);
     if (threadIdx.x < sizeof(shared.terms) / 16) {
@@ -95,18 +161,20 @@ __global__ void __launch_bounds__(S::kThreads, 256 / S::kThreads)
     }
   };
 
-  Accumulator<kWarpKeys, D / S::kParts> dk{}, dv{};
+  std::conditional_t<S::kSharesP, SquareGradients<T, D, S>, OwnGradients<T, D, S>> gradients{shared, warp_row,
+                                                                                             warp_column};
   const float keep_scale = call.dropout.keep_scale();
   QueryTiles<kQueries, kGeneral> tile(call, workspace.mask, sequence, work.head, block_key, kKeys);
   if (!tile.done()) load_queries(tile.head, tile.query);
   while (!tile.done()) {
     const int head = tile.head, query = tile.query;
-    await_copies();
-    const bool huge = __any_sync(~0U, shared.terms.lane_shifts() != 0);
+    await_earlier_copy_groups();  // Q, while dO is still on its way
 #pragma unroll 1
     for (int i = 0; i < kQueries; i += kStep) {
       Accumulator<kWarpKeys, kStep> p_t{}, ds_t{};
       multiply<T, D>(p_t, shared.k.view(warp_row), q.view(i).t());
+      if (i == 0) await_copies();
+      const bool huge = __any_sync(~0U, shared.terms.lane_shifts() != 0);
       multiply<T, D>(ds_t, v, d_o.view(i).t());
       const auto exponentiate = [&](float tile_scale) {
         if (huge) shared.terms.shift(p_t, i, tile_scale);
@@ -133,9 +201,9 @@ __global__ void __launch_bounds__(S::kThreads, 256 / S::kThreads)
       }
       const auto ds_rounded = ds_t.template rounded<T>();
       if (warp_column == 0) shared.ds_t.put(ds_rounded, warp_row, i);
-      multiply<T, kStep>(dv, p_t.template rounded<T>(), d_o.view(i, warp_column));
-      multiply<T, kStep>(dk, ds_rounded, q.view(i, warp_column));
+      gradients.add_step(p_t.template rounded<T>(), ds_rounded, i);
     }
+    gradients.finish_tile();
     const int64_t first_row = workspace.layout.first_row(call, sequence, head) + query;
     if (workspace.in_order && threadIdx.x == 0) {
       workspace.await_turn(first_row, turn_of<kQueries, kKeys>(sequence, query, block_key));
@@ -158,22 +226,19 @@ __global__ void __launch_bounds__(S::kThreads, 256 / S::kThreads)
     }
   }
 
-  dk.scale(scale);
-  dv.scale(keep_scale);
-  dk.template rounded<T>().write(key_rows(call.dk, key) + warp_column, call.dk.row, scores_t.rows - key,
-                                 call.dim - warp_column);
-  dv.template rounded<T>().write(key_rows(call.dv, key) + warp_column, call.dv.row, scores_t.rows - key,
-                                 call.dim - warp_column);
+  const auto output = [&](const Strided& x, float factor) {
+    return KeyOutput<T>{key_rows(x, block_key), x.row, scores_t.rows - block_key, call.dim, factor};
+  };
+  gradients.write(output(call.dk, scale), output(call.dv, keep_scale));
 }
 
 }  // namespace
 
 void Flash2Backward::cuda() const {
-  const int64_t streamed_bytes = int64_t{8} * call.queries * call.dim * call.group();  // Q, dO and dQ
   dispatch_flash2(call, [&]<class T, int D, bool kGeneral>() {
     using S = Shared<T, D, kGeneral>;
-    static_assert(sizeof(S) <= (D == 256 ? 128 : 99) * 1024);
-    const Schedule schedule(call.batch, call.kv_heads, ceil_div(call.keys, S::kKeys), streamed_bytes);
+    static_assert(sizeof(S) <= (D == 256 ? 128 : D == 128 ? 99 : 49) * 1024);
+    const Schedule schedule = schedule_of_keys(call, S::kKeys);
     with_backward_workspace(
         call, memory, S::kQueries, S::kKeys, /*zero_dq=*/true, [&](const BackwardWorkspace& workspace) {
           launch(flash2_backward_kernel<T, D, kGeneral>, {schedule.size(), S::kThreads, sizeof(S)}, call,

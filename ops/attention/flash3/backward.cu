@@ -3,39 +3,21 @@
 // neither waits for the other, a tile's dQ is computed one step late, and the two drift apart to share the
 // tensor cores. Each consumer computes half of that dQ, and a helper warp carries it from shared memory to
 // the workspace.
+#include "flashtape/ops/attention/flash3/backward.cuh"
 #include "flashtape/ops/attention/flash3/staged_bias.cuh"
-#include "flashtape/ops/attention/flash3/tensor_map.cuh"
-#include "flashtape/ops/attention/tensor_core/tensor_core.cuh"
-#include "flashtape/ops/tensor_cores/wgmma.cuh"
 
 namespace ft::detail {
 namespace {
 
 using namespace gpu;
 using namespace gpu::hopper;
-
-constexpr int kKeys = 128;
-constexpr int kWarps = 8;  // that consume
-
-struct TensorMaps {
-  CUtensorMap q, k, v, d_o;
-};
-
-struct Work {
-  Sequence sequence;
-  int kv_head, key;
-};
+using namespace gpu::hopper::backward;
 
 template <int kHeadSize, Extra kWith>
 struct Shared {
   static constexpr bool kDropout = kWith == Extra::dropout, kRules = kWith == Extra::rules;
-  static constexpr int D = kHeadSize;
+  static constexpr int D = kHeadSize, kKeys = 128;
   static constexpr int kQueries = 8192 / D;  // S^T and dP^T get the registers that dK and dV leave
-
-  __device__ static auto tiles_of(const FusedCall& call, const BackwardWorkspace& workspace,
-                                  const Work& work) {
-    return QueryTiles<kQueries, kRules>(call, workspace.mask, work.sequence, work.kv_head, work.key, kKeys);
-  }
 
   // A consumer's half of dQ has 64 rows.
   static constexpr int kDqColumns = kQueries == 128 ? D : D / 2;
@@ -52,45 +34,6 @@ struct Shared {
   Pipeline<1> v_pipeline, dq_pipeline[2];
   WorkQueue<Work> queue;
 };
-
-__device__ unsigned next_tile = 0;
-
-template <class Shared>
-__device__ void produce(Shared& shared, const FusedCall& call, const TensorMaps& maps,
-                        const BackwardWorkspace& workspace, const Schedule& schedule) {
-  constexpr int kQueries = Shared::kQueries;
-  const auto describe = [&](unsigned index, Work& work) {
-    const Schedule::Work tile = schedule[index];
-    work = {call.sequence(tile.sequence), tile.head, tile.rank * kKeys};
-    return work.key < work.sequence.scores.columns;
-  };
-  unsigned works = 0, steps = 0;
-  shared.queue.produce(&next_tile, schedule.size(), describe, [&](const Work& work) {
-    const Sequence& s = work.sequence;
-    auto tile = Shared::tiles_of(call, workspace, work);
-    if (tile.done()) return;
-    const auto keys = [&] {
-      return Corner{call.packed() ? 0 : s.index, work.kv_head, s.first_key + work.key};
-    };
-    shared.v.prefetch(maps.v, keys());
-    shared.k[shared.k_pipeline.stage(works)].load(
-        maps.k, keys(), shared.k_pipeline.acquire(works).expecting(sizeof(shared.v)));
-    for (bool first = true; !tile.done(); tile.advance(), ++steps, first = false) {
-      const int stage = shared.q_pipeline.stage(steps);
-      const Corner queries{call.packed() ? 0 : s.index, tile.head, s.first_query + tile.query};
-      Barrier& ready =
-          shared.q_pipeline.acquire(steps).expecting(2 * sizeof(shared.q[0]) + sizeof(shared.terms[0]));
-      shared.q[stage].load(maps.q, queries, ready);
-      shared.d_o[stage].load(maps.d_o, queries, ready);
-      load_block(shared.terms[stage],
-                 workspace.terms_at<kQueries>(workspace.layout.first_row(call, s, tile.head) + tile.query),
-                 ready);
-      // V comes last, because its one buffer is freed last.
-      if (first)
-        shared.v.load(maps.v, keys(), shared.v_pipeline.acquire(works++).expecting(sizeof(shared.v)));
-    }
-  });
-}
 
 // Follows a consumer through its steps. The first block to reach a tile stores, which spares a pass of zeros;
 // the others wait for that one, or in deterministic mode for all before them, and add. Under a mask none
@@ -121,147 +64,193 @@ __device__ void carry_dq(Shared& shared, const FusedCall& call, const BackwardWo
     }
   };
   shared.queue.consume([&](const Work& work) {
-    auto tile = Shared::tiles_of(call, workspace, work);
+    auto tile = tiles_of<Shared>(call, workspace, work);
     for (; !tile.done(); tile.advance()) {
       carry();
       row = workspace.layout.first_row(call, work.sequence, tile.head) + tile.query;
-      turn = turn_of<Shared::kQueries, kKeys>(work.sequence, tile.query, work.key);
+      turn = turn_of<Shared::kQueries, Shared::kKeys>(work.sequence, tile.query, work.key);
     }
   });
   carry();
   await_blocks_written();
 }
 
+// One warp of a consumer, with its 16 keys.
 template <class T, class Shared>
-__device__ void consume(Shared& shared, const FusedCall& call, const BackwardWorkspace& workspace,
-                        float scale, int consumer, int warp) {
-  constexpr int D = Shared::D, kQueries = Shared::kQueries;
-  constexpr bool kDropout = Shared::kDropout;
+struct Consumer {
+  static constexpr int D = Shared::D, kQueries = Shared::kQueries;
+  static constexpr bool kDropout = Shared::kDropout;
+  using Scores = Accumulator<16, kQueries>;  // transposed: keys down, and queries across
   using Dq = Accumulator<16, Shared::kDqColumns>;
-  const int warp_row = 64 * consumer + 16 * warp;
-  const float keep_scale = kDropout ? call.dropout.keep_scale() : 1;
+
+  // The gradients of the Work at hand.
+  struct KeyGradients {
+    Accumulator<16, D> dk{}, dv{};
+  };
+
+  // One tile of queries of one head.
+  struct Step {
+    int head, query;
+    bool mixed;        // whether a mask hides part of it
+    bool first, last;  // of its Work
+  };
+
+  Shared& shared;
+  const FusedCall& call;
+  const BackwardWorkspace& workspace;
+  float scale;
+  int consumer, warp;
+  int warp_row = 64 * consumer + 16 * warp;
+  float keep_scale = kDropout ? call.dropout.keep_scale() : 1;
   unsigned works = 0, steps = 0;
 
   // Step n reads the dS that step n - 1 stored. Step 0 reads whatever is there, and its dQ goes nowhere.
-  shared.ds_pipeline.acquire(0).arrive_as_warp();
-  const auto start_dq = [&](Dq& dq, unsigned work) {
+  __device__ void run() {
+    shared.ds_pipeline.acquire(0).arrive_as_warp();
+    shared.queue.consume([&](const Work& work) { take(work); });
+
+    Dq dq;
+    shared.ds_pipeline.wait(steps);
+    start_dq(dq, works - 1);
+    await_products<0>(dq);
+    hand_over(dq, shared.dq_pipeline[consumer].acquire(steps));
+  }
+
+  __device__ void take(const Work& work) {
+    const int key = work.key + warp_row;
+    const Range unmasked = work.sequence.scores.transposed().columns_of_all(key, 16);
+    KeyGradients sums;
+    auto tile = tiles_of<Shared>(call, workspace, work);
+    const bool has_steps = !tile.done();
+    if (has_steps) shared.k_pipeline.wait(works);
+    for (bool first = true; !tile.done(); ++steps, first = false) {
+      Scores p_t, ds_t;
+      const uint32_t shifts = start_scores(p_t, ds_t, first);
+      Step step{tile.head, tile.query, tile.mixed(), first};
+      tile.advance();
+      step.last = tile.done();
+      const bool huge = __any_sync(~0U, shifts != 0);
+      Barrier& ds_stored = shared.ds_pipeline.acquire(steps + 1);
+      recompute(p_t, ds_t, work.sequence, key, unmasked, step, huge);
+      add_gradients(sums, p_t, ds_t, step, ds_stored);
+    }
+    works += has_steps ? 1 : 0;
+
+    sums.dk.scale(scale);
+    if constexpr (kDropout) sums.dv.scale(keep_scale);
+    write_keys<T>(sums.dk, call, call.dk, work, key);
+    write_keys<T>(sums.dv, call, call.dv, work, key);
+  }
+
+  __device__ int stage() const { return shared.q_pipeline.stage(steps); }
+  __device__ auto& next_ds() const { return shared.ds_t[shared.ds_pipeline.stage(steps + 1)]; }
+
+  // Starts S^T = K Q^T and dP^T = V dO^T. Returns RowTerms::lane_shifts, read before the products keep shared
+  // memory busy.
+  __device__ uint32_t start_scores(Scores& s_t, Scores& dp_t, bool first) const {
+    shared.q_pipeline.wait(steps);
+    const uint32_t shifts = shared.terms[stage()].lane_shifts();
+    start_product<T, 2 * D, false>(s_t, shared.k[shared.k_pipeline.stage(works)].rows(64 * consumer),
+                                   shared.q[stage()].rows());
+    if (first) shared.v_pipeline.wait(works);
+    start_product<T, 2 * D, false>(dp_t, shared.v.rows(64 * consumer), shared.d_o[stage()].rows());
+    return shifts;
+  }
+
+  // Waits for S^T and dP^T, and turns them into P^T and dS^T.
+  __device__ void recompute(Scores& p_t, Scores& ds_t, const Sequence& sequence, int key, Range unmasked,
+                            const Step& step, bool huge) const {
+    const auto& terms = shared.terms[stage()];
+    float tile_scale = scale;
+    if constexpr (Shared::kRules) {
+      tile_scale = await_and_apply_rules(p_t, ds_t, sequence, key, step);
+    } else {
+      await_products<1>(p_t);
+      if (!unmasked.covers(step.query, kQueries)) mask(p_t, sequence.scores.transposed(), key, step.query);
+    }
+    if (huge) terms.shift(p_t, 0, tile_scale);
+    terms.exponentiate(p_t, 0, huge ? 1 : tile_scale);
+    if constexpr (kDropout) {
+      for_dropped<true>(p_t, DropoutMask(call.dropout, sequence.index, step.head), key, step.query,
+                        [](float& p) { p = -p; });
+    }
+    await_products<0>(ds_t);
+    terms.template score_gradients<kDropout>(p_t, ds_t, 0, keep_scale);
+  }
+
+  // Returns the scale that the scores then stand under.
+  __device__ float await_and_apply_rules(Scores& s_t, Scores& dp_t, const Sequence& sequence, int key,
+                                         const Step& step) const {
+    // The bias lands where this warp's dS will, which is free from here on.
+    const auto bias = [&](int slab) { return StagedBias<64, 16>(next_ds().chunks[slab][warp_row]); };
+    FragmentRules<true, 16, kQueries> rules{s_t,
+                                            call.rules.of(sequence.index, step.head, sequence.diagonal),
+                                            sequence.scores.transposed(),
+                                            key,
+                                            step.query,
+                                            scale};
+    if (call.rules.bias) {
+      unrolled<kQueries / 64>([&](int slab) {
+        bias(slab).start(rules.rules.bias, sequence.scores, step.query + 64 * slab, key);
+      });
+    }
+    await_products<0>(s_t, dp_t);
+    // No registers are left for the cap's slopes, so they go into dP - delta at once.
+    const auto& terms = shared.terms[stage()];
+    rules.cap([&](int r, int c, float slope) {
+      const float delta = terms.of_column(terms.kDelta, 0, c);
+      dp_t.at(r, c) = fmaf(dp_t.at(r, c) - delta, slope, delta);
+    });
+    if (call.rules.bias) {
+      unrolled<kQueries / 64>([&](int slab) { bias(slab).template add_to<T>(s_t, 64 * slab, rules.scale); });
+      rules.scale = 1;
+      __syncwarp();
+    }
+    rules.finish(step.mixed);
+    return rules.scale;
+  }
+
+  // dV += P^T dO and dK += dS^T Q, with the dQ of the step before between them.
+  __device__ void add_gradients(KeyGradients& sums, Scores& p_t, Scores& ds_t, const Step& step,
+                                Barrier& ds_stored) const {
+    auto p_rounded = p_t.template rounded<T>();
+    auto ds_rounded = ds_t.template rounded<T>();
+    pin(p_rounded);
+    next_ds().put(ds_rounded, warp_row);
+    if (step.last) shared.v_pipeline.release(works);
+
+    Dq dq;
+    start_product<T, 2 * kQueries, true>(sums.dv, p_rounded, shared.d_o[stage()].columns());
+    shared.ds_pipeline.wait(steps);
+    start_dq(dq, step.first ? works - 1 : works);
+    start_product<T, 2 * kQueries, true>(sums.dk, ds_rounded, shared.q[stage()].columns());
+
+    publish_shared_stores();
+    ds_stored.arrive_as_warp();
+    Barrier& dq_stored = shared.dq_pipeline[consumer].acquire(steps);
+    await_products<1>(dq);
+    hand_over(dq, dq_stored);
+    shared.ds_pipeline.release(steps);
+    if (step.first && works > 0) shared.k_pipeline.release(works - 1);
+    await_products<0>(sums.dv, sums.dk, p_rounded, ds_rounded);
+    shared.q_pipeline.release(steps);
+  }
+
+  // This consumer's half of dQ = dS K, with the K of the Work that has this number.
+  __device__ void start_dq(Dq& dq, unsigned work) const {
     const auto ds = shared.ds_t[shared.ds_pipeline.stage(steps)].columns(Shared::dq_row(consumer));
-    start_product<T, 2 * kKeys, false>(
+    start_product<T, 2 * Shared::kKeys, false>(
         dq, ds, shared.k[shared.k_pipeline.stage(work)].columns(Shared::dq_column(consumer)));
-  };
-  const auto hand_over = [&](const Dq& dq, Barrier& ready) {
+  }
+
+  __device__ void hand_over(const Dq& dq, Barrier& ready) const {
     unrolled<Shared::kDqColumns / 8>([&](int n) {
       const auto& x = dq.block[0][n];
       shared.dq[consumer][warp][n][lane()] = {x[0], x[1], x[2], x[3]};
     });
     ready.arrive_as_warp();
-  };
-
-  shared.queue.consume([&](const Work& work) {
-    const Sequence& sequence = work.sequence;
-    const int key = work.key + warp_row;
-    const Range unmasked = sequence.scores.transposed().columns_of_all(key, 16);
-    Accumulator<16, D> dk{}, dv{};
-    auto tile = Shared::tiles_of(call, workspace, work);
-    const bool has_steps = !tile.done();
-    if (has_steps) shared.k_pipeline.wait(works);
-    for (bool first = true; !tile.done(); ++steps, first = false) {
-      const int stage = shared.q_pipeline.stage(steps);
-      const auto& terms = shared.terms[stage];
-      Accumulator<16, kQueries> p_t, ds_t;
-      shared.q_pipeline.wait(steps);
-      const uint32_t shifts = terms.lane_shifts();  // now, while shared memory is not busy with products
-      start_product<T, 2 * D, false>(p_t, shared.k[shared.k_pipeline.stage(works)].rows(64 * consumer),
-                                     shared.q[stage].rows());
-      if (first) shared.v_pipeline.wait(works);
-      start_product<T, 2 * D, false>(ds_t, shared.v.rows(64 * consumer), shared.d_o[stage].rows());
-
-      const int head = tile.head, query = tile.query;
-      const bool mixed = tile.mixed();
-      tile.advance();
-      const bool huge = __any_sync(~0U, shifts != 0);
-      Barrier& ds_stored = shared.ds_pipeline.acquire(steps + 1);
-      float tile_scale = scale;
-      if constexpr (Shared::kRules) {
-        // The bias lands where this warp's dS will, which is free from here on.
-        const auto bias = [&](int slab) {
-          return StagedBias<64, 16>(shared.ds_t[shared.ds_pipeline.stage(steps + 1)].chunks[slab][warp_row]);
-        };
-        FragmentRules<true, 16, kQueries> rules{p_t,
-                                                call.rules.of(sequence.index, head, sequence.diagonal),
-                                                sequence.scores.transposed(),
-                                                key,
-                                                query,
-                                                scale};
-        if (call.rules.bias)
-          unrolled<kQueries / 64>(
-              [&](int slab) { bias(slab).start(rules.rules.bias, sequence.scores, query + 64 * slab, key); });
-        await_products<0>(p_t, ds_t);
-        // No registers are left for the cap's slopes, so they go into dP - delta at once.
-        rules.cap([&](int r, int c, float slope) {
-          const float delta = terms.of_column(terms.kDelta, 0, c);
-          ds_t.at(r, c) = fmaf(ds_t.at(r, c) - delta, slope, delta);
-        });
-        if (call.rules.bias) {
-          unrolled<kQueries / 64>(
-              [&](int slab) { bias(slab).template add_to<T>(p_t, 64 * slab, rules.scale); });
-          rules.scale = 1;
-          __syncwarp();
-        }
-        rules.finish(mixed);
-        tile_scale = rules.scale;
-      } else {
-        await_products<1>(p_t);
-        if (!unmasked.covers(query, kQueries)) mask(p_t, sequence.scores.transposed(), key, query);
-      }
-      if (huge) terms.shift(p_t, 0, tile_scale);
-      terms.exponentiate(p_t, 0, huge ? 1 : tile_scale);
-      if constexpr (kDropout) {
-        for_dropped<true>(p_t, DropoutMask(call.dropout, sequence.index, head), key, query,
-                          [](float& p) { p = -p; });
-      }
-      await_products<0>(ds_t);
-      terms.template score_gradients<kDropout>(p_t, ds_t, 0, keep_scale);
-      auto p_rounded = p_t.template rounded<T>();
-      auto ds_rounded = ds_t.template rounded<T>();
-      pin(p_rounded);
-      shared.ds_t[shared.ds_pipeline.stage(steps + 1)].put(ds_rounded, warp_row);
-      if (tile.done()) shared.v_pipeline.release(works);
-
-      Dq dq;
-      start_product<T, 2 * kQueries, true>(dv, p_rounded, shared.d_o[stage].columns());
-      shared.ds_pipeline.wait(steps);
-      start_dq(dq, first ? works - 1 : works);
-      start_product<T, 2 * kQueries, true>(dk, ds_rounded, shared.q[stage].columns());
-
-      publish_shared_stores();
-      ds_stored.arrive_as_warp();
-      Barrier& dq_stored = shared.dq_pipeline[consumer].acquire(steps);
-      await_products<1>(dq);
-      hand_over(dq, dq_stored);
-      shared.ds_pipeline.release(steps);
-      if (first && works > 0) shared.k_pipeline.release(works - 1);
-      await_products<0>(dv, dk, p_rounded, ds_rounded);
-      shared.q_pipeline.release(steps);
-    }
-    works += has_steps ? 1 : 0;
-
-    const auto write = [&](Accumulator<16, D>& sums, const Strided& to) {
-      sums.template rounded<T>().write(to.at<T>(sequence.index, sequence.first_key + key, work.kv_head),
-                                       to.row, sequence.scores.columns - key, call.dim);
-    };
-    dk.scale(scale);
-    if constexpr (kDropout) dv.scale(keep_scale);
-    write(dk, call.dk);
-    write(dv, call.dv);
-  });
-
-  Dq dq;
-  shared.ds_pipeline.wait(steps);
-  start_dq(dq, works - 1);
-  await_products<0>(dq);
-  hand_over(dq, shared.dq_pipeline[consumer].acquire(steps));
-}
+  }
+};
 
 template <class T, class Shared>
 __global__ void __launch_bounds__(384, 1)
@@ -281,34 +270,27 @@ __global__ void __launch_bounds__(384, 1)
     if (threadIdx.x == 0) produce(shared, call, maps, workspace, schedule);
     if (warp >= 2) carry_dq(shared, call, workspace, warp - 2);
   };
-  split_roles<2, 40>(
-      helpers, [&](int consumer, int warp) { consume<T>(shared, call, workspace, scale, consumer, warp); });
-}
-
-template <class T, class Shared>
-void launch_backward(const FusedCall& call, const BackwardMemory& memory) {
-  static_assert(sizeof(Shared) <= 227 * 1024);
-  const int64_t streamed_bytes = int64_t{8} * call.queries * call.dim * call.group();  // Q, dO and dQ
-  const Schedule schedule(call.batch, call.kv_heads, ceil_div(call.keys, kKeys), streamed_bytes);
-  const TensorMaps maps{tensor_map(call, call.q, call.query_rows, call.heads, Shared::kQueries),
-                        tensor_map(call, call.k, call.key_rows, call.kv_heads, kKeys),
-                        tensor_map(call, call.v, call.key_rows, call.kv_heads, kKeys),
-                        tensor_map(call, call.d_o, call.query_rows, call.heads, Shared::kQueries)};
-  with_backward_workspace(
-      call, memory, Shared::kQueries, kKeys, /*zero_dq=*/bool(call.rules.mask),
-      [&](const BackwardWorkspace& workspace) {
-        launch(flash3_backward_kernel<T, Shared>,
-               {std::min(schedule.size(), properties().multiprocessors), 384, sizeof(Shared)}, call, maps,
-               workspace, schedule, float(call.scale));
-      });
+  split_roles<2, 40>(helpers, [&](int consumer, int warp) {
+    Consumer<T, Shared>{shared, call, workspace, scale, consumer, warp}.run();
+  });
 }
 
 }  // namespace
 
 void Flash3Backward::cuda() const {
   if (call.batch == 0) return;
-  dispatch_flash3(
-      call, [&]<class T, int D, Extra kExtra>() { launch_backward<T, Shared<D, kExtra>>(call, memory); });
+  dispatch_flash3(call, [&]<class T, int D, Extra kExtra>() {
+    if constexpr (D == 256) {
+      launch_large_heads(call, memory);
+    } else {
+      using S = Shared<D, kExtra>;
+      with_backward_workspace(call, memory, S::kQueries, S::kKeys, /*zero_dq=*/bool(call.rules.mask),
+                              [&](const BackwardWorkspace& workspace) {
+                                launch_backward<S>(flash3_backward_kernel<T, S>, call, workspace,
+                                                   schedule_of_keys(call, S::kKeys));
+                              });
+    }
+  });
 }
 
 }  // namespace ft::detail

@@ -7,14 +7,13 @@
 
 namespace ft::detail::gpu::hopper {
 
-constexpr int kForwardKeys = 128;
-
 // bf16 or f16, read where the caller has them.
 template <class T, int D, int kQueries>
 struct Format16 {
+  static constexpr int kKeys = D > 128 ? 64 : 128;  // of a tile; a larger head leaves less room for S
   using Element = T;
   using Queries = Tile<kQueries, 2 * D>;
-  using Keys = Tile<kForwardKeys, 2 * D>;
+  using Keys = Tile<kKeys, 2 * D>;
   using Values = Keys;
   static constexpr int kBytes = 2;
   static constexpr int kBoost = 1;
@@ -29,6 +28,7 @@ struct Format16 {
     return {{batch, head, s.first_query + query}, {batch, head / call.group(), s.first_key}};
   }
   __device__ void load_q(Queries& to, const Place& at, Barrier& ready) const { to.load(q, at.q, ready); }
+  __device__ void prefetch_q(const Place& at) const { Queries::prefetch(q, at.q); }
   __device__ void load_k(Keys& to, const Place& at, int key, Barrier& ready) const {
     to.load(k, at.kv.down(key), ready);
   }
@@ -43,13 +43,13 @@ struct Format16 {
   __device__ static void load_v_scale(Scales&, const Place&, int /*key*/) {}
 
   __device__ static auto by_element(const Values& tile) { return tile.columns(); }
-  __device__ static auto rounded(Accumulator<16, kForwardKeys>& p) { return p.template rounded<T>(); }
+  __device__ static auto rounded(Accumulator<16, kKeys>& p) { return p.template rounded<T>(); }
 
   struct Output {
     Accumulator<16, D> sums{};
 
     __device__ void correct(const float (&factors)[2]) { sums.scale_rows(factors); }
-    __device__ void settle(const Scales&, int /*next_key*/) {}
+    __device__ void settle(const Scales&, int /*key*/) {}
     __device__ Accumulator<16, D>& total(const Scales&) { return sums; }
   };
 
@@ -59,6 +59,7 @@ struct Format16 {
 // e4m3 with block scales: see fp8.cuh.
 template <int D>
 struct Format8 {
+  static constexpr int kKeys = kFp8Rows;
   using Element = Float8;
   using Queries = Tile<kFp8Rows, D>;
   using Keys = Queries;
@@ -98,10 +99,10 @@ struct Format8 {
 
   __device__ static auto by_element(const Values& tile) { return tile.rows(); }
 
-  __device__ static auto rounded(Accumulator<16, kForwardKeys>& p) {
-    Operand<16, kForwardKeys / 2> out;
+  __device__ static auto rounded(Accumulator<16, kKeys>& p) {
+    Operand<16, kKeys / 2> out;
     unrolled<2>([&](int r) {
-      unrolled<kForwardKeys / 16>([&](int n) {
+      unrolled<kKeys / 16>([&](int n) {
         out.pair(r, n) =
             round_to_fp8(p.at(r, 16 * n), p.at(r, 16 * n + 1), p.at(r, 16 * n + 8), p.at(r, 16 * n + 9));
       });
@@ -118,8 +119,9 @@ struct Format8 {
       sums.scale_rows(factors);
       settled.scale_rows(factors);
     }
-    __device__ void settle(const Scales& scales, int next_key) {
-      if (next_key % kFp8ValueBlock == 0) total(scales);
+    // `key` is where the tile starts that was added last.
+    __device__ void settle(const Scales& scales, int key) {
+      if (key % kFp8ValueBlock == 0) total(scales);
     }
     __device__ Accumulator<16, D>& total(const Scales& scales) {
       sums.each([&](float& x, int r, int c) { settled.at(r, c) += x * scales.v, x = 0; });

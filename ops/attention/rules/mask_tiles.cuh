@@ -24,6 +24,11 @@ struct MaskLine {
     while (position < end && hidden(position)) position += tile;
     return position;
   }
+  // The same downward; under `lowest` if there is none.
+  __device__ int previous(int position, int lowest, int tile) const {
+    while (position >= lowest && hidden(position)) position -= tile;
+    return position;
+  }
 };
 
 struct MaskTiles {

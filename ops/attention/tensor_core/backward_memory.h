@@ -43,11 +43,18 @@ struct BackwardMemory {
   explicit BackwardMemory(const Problem& p)
       : padded_dim(std::max<int>(p.backend == Backend::flash2 && !needs_general_flash2(p) ? 32 : 64,
                                  std::bit_ceil<unsigned>(p.dim))),
-        layout(p, p.heads, p.query_rows,
-               p.backend == Backend::flash2 && padded_dim < 256 ? 64 : 8192 / padded_dim),
+        layout(p, p.heads, p.query_rows, query_tile(p.backend, padded_dim)),
         terms(Tensor::empty({layout.size(), 3}, DType::f32, p.device)),
-        dq(Tensor::empty({layout.size(), padded_dim}, DType::f32, p.device)),
+        dq(Tensor::empty({has_dq_kernel(p) ? 0 : layout.size(), padded_dim}, DType::f32, p.device)),
         turns(Tensor::empty({layout.size() / 32}, DType::i32, p.device)) {}
+
+  // Such a kernel keeps its sums in registers.
+  static bool has_dq_kernel(const Problem& p) { return p.backend == Backend::flash3 && p.dim > 128; }
+
+  static constexpr int query_tile(Backend backend, int padded_dim) {
+    if (backend == Backend::flash2) return padded_dim < 256 ? 64 : 32;
+    return padded_dim == 64 ? 128 : 64;
+  }
 
   int padded_dim;     // the kernel's head size
   PaddedRows layout;  // in its tiles of queries

@@ -98,7 +98,8 @@ void with_backward_workspace(const FusedCall& call, const BackwardMemory& memory
   dispatch_kernel<32, 64, 128, 256>(padded, [&]<class T, int D>() {
     launch(prepare<T, D>, {tiles, kThreads}, call, workspace);
     kernel(workspace);
-    launch(round_dq<T, D>, {tiles, 2 * unsigned(tile)}, call, workspace, float(call.scale));
+    if (dq.numel() > 0)
+      launch(round_dq<T, D>, {tiles, 2 * unsigned(tile)}, call, workspace, float(call.scale));
   });
 }
 

@@ -25,15 +25,18 @@ void dispatch_flash2(const Problem& p, F f) {
   dispatch_kernel<64, 128, 256>(p, [&]<class T, int D>() { f.template operator()<T, D, true>(); });
 }
 
-// flash3 has the registers for dropout or for the rules, but not for both: f<T, D, kExtra>().
+// flash3 has the registers for dropout or for the rules, but not for both, and at a head size of 256 for
+// neither: f<T, D, kExtra>().
 enum class Extra { none, dropout, rules };
 
 template <class F>
 void dispatch_flash3(const Problem& p, F f) {
-  dispatch_kernel<64, 128>(p, [&]<class T, int D>() {
-    if (!p.plain_scores()) return f.template operator()<T, D, Extra::rules>();
-    p.dropout.threshold > 0 ? f.template operator()<T, D, Extra::dropout>()
-                            : f.template operator()<T, D, Extra::none>();
+  dispatch_kernel<64, 128, 256>(p, [&]<class T, int D>() {
+    if constexpr (D <= 128) {
+      if (!p.plain_scores()) return f.template operator()<T, D, Extra::rules>();
+      if (p.dropout.threshold > 0) return f.template operator()<T, D, Extra::dropout>();
+    }
+    f.template operator()<T, D, Extra::none>();
   });
 }
 
@@ -108,6 +111,11 @@ struct BackwardWorkspace {
   }
 };
 
+inline Schedule schedule_of_keys(const Problem& p, int key_tile) {
+  const int64_t streamed_bytes = int64_t{8} * p.queries * p.dim * p.group();  // Q, dO and dQ
+  return {p.batch, p.kv_heads, ceil_div(p.keys, key_tile), streamed_bytes};
+}
+
 // How many tiles of keys before this one add to the dQ of a tile of queries.
 template <int kQueries, int kKeys>
 __device__ int turn_of(const Sequence& sequence, int query, int key) {
@@ -115,7 +123,8 @@ __device__ int turn_of(const Sequence& sequence, int query, int key) {
 }
 
 // Fills a workspace for a kernel with these tiles, calls `kernel` with it, and then scales
-// and rounds dQ. Turns are counted in tiles of keys, so where they are in order, a mask skips none.
+// and rounds dQ, if it was summed there. Turns are counted in tiles of keys, so where they are in order, a
+// mask skips none.
 void with_backward_workspace(const FusedCall& call, const BackwardMemory& memory, int tile, int key_tile,
                              bool zero_dq, const std::function<void(const BackwardWorkspace&)>& kernel);
 
