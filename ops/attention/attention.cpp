@@ -4,6 +4,7 @@
 
 #include "flashtape/autograd/observer.h"
 #include "flashtape/autograd/tape.h"
+#include "flashtape/ops/arithmetic/formulas.h"
 #include "flashtape/ops/attention/problem.h"
 #include "flashtape/ops/attention/tensor_core/backward_memory.h"
 #include "flashtape/ops/reduce/sum.h"
@@ -113,12 +114,47 @@ Tensor start_bias_gradient(FusedCall& call, const Shape& bias) {
   return dbias;
 }
 
+// In a tensor-core backward, a block owns a tile of keys for all the heads that read it. Under a causal mask
+// the first tile takes twice the mean time, so a large GPU needs about two tiles for each multiprocessor.
+bool has_too_few_key_tiles(const Problem& p) {
+  const int64_t tiles_of_a_head =
+      (p.packed() ? 1 : p.batch) * ceil_div<int64_t>(p.key_rows, p.dim > 128 ? 64 : 128);
+  return p.backend != Backend::tiled && p.kv_heads * tiles_of_a_head < 200 && p.queries >= 512;
+}
+
+// A view of [..., H, D] as [..., H / size, size, D].
+Tensor in_groups_of(int64_t size, const Tensor& x) {
+  Shape shape = x.shape().with(-2, x.dim(-2) / size).with(-1, size);
+  shape.push_back(x.dim(-1));
+  return x.reshape(shape);
+}
+
+Tensor with_each_head_twice(const Tensor& x) {
+  Tensor doubled = Tensor::empty(x.shape().with(-2, 2 * x.dim(-2)), x.dtype(), x.device());
+  in_groups_of(2, doubled).copy_from(in_groups_of(1, x));
+  return doubled;
+}
+
+void add_pairs_of_heads(const Tensor& to, const Tensor& from) {
+  const Tensor pairs = in_groups_of(2, from);
+  map_into(to, Sum(), pairs.select(-2, 0), pairs.select(-2, 1));
+}
+
 // Fills `grads`, and returns the gradient of a bias of this shape, if it needs one.
 Tensor fused_backward(Problem p, const Qkv& in, AttentionState state, const Tensor& d_o, const Qkv& grads,
                       const Shape& bias) {
   if (p.backend == Backend::flash3_fp8) {  // rows of P sum to 1 only under the m and l of the same scores
     p.backend = Backend::flash3;
     state = fused_forward(p, in);
+  }
+  if (p.group() % 2 == 0 && has_too_few_key_tiles(p)) {  // so each half of a group gets its own k and v
+    p.kv_heads *= 2;
+    const Qkv doubled{in.q, with_each_head_twice(in.k), with_each_head_twice(in.v)};
+    const Qkv halves{grads.q, Tensor::like(doubled.k), Tensor::like(doubled.v)};
+    Tensor dbias = fused_backward(p, doubled, state, d_o, halves, bias);
+    add_pairs_of_heads(grads.k, halves.k);
+    add_pairs_of_heads(grads.v, halves.v);
+    return dbias;
   }
   Arguments arguments(p, in);
   arguments.set_statistics(state);
