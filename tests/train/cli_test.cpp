@@ -158,6 +158,19 @@ TEST_CASE("program: attend gives the library's result") {
   CHECK(run_in(folder, "attend in out").failed(1, "no tensor 'v'"));
 }
 
+TEST_CASE("program: bench attention takes q, k and v from a file") {
+  const TempFolder folder;
+  const auto in = AttentionInputs::draw({3, 9, 2, 5}, 9, 1, DType::bf16, Device::cpu);
+  const auto bench = [&](const std::map<std::string, Tensor>& tensors) {
+    write_safetensors(folder / "in", {tensors});
+    return run_in(folder, "bench attention --in in --mask padding --device cpu --json");
+  };
+  const Json row = bench({{"q", in.q}, {"k", in.k}, {"v", in.v}}).rows().at(0);
+  CHECK((row["batch"] == 3 && row["seq"] == 9 && row["heads"] == 2 && row["dim"] == 5 && row["bwd_ms"] > 0));
+  CHECK(bench({{"q", in.q}, {"k", in.k}}).failed(1, "no tensor 'v'"));
+  CHECK(bench({{"q", in.q}, {"k", in.k.slice(1, 0, 4)}, {"v", in.v}}).failed(1, "with the same T, but k is"));
+}
+
 TEST_CASE("program: the demo and the benchmarks run") {
   const TempFolder folder;
   const auto demo = run_in(folder, "demo --steps 2 --device cpu --json").rows();

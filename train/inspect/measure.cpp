@@ -43,7 +43,11 @@ AttentionMeasurement measure_attention(const AttentionSetup& setup) {
   require(setup.calls >= 1, "the number of calls must be positive");
   const auto draw = [&](const Shape& shape) { return random::normal(shape, 1, setup.dtype, setup.device); };
   const Shape kv = setup.kv_heads > 0 ? setup.shape.with(-2, setup.kv_heads) : setup.shape;
-  const Tensor q = draw(setup.shape), k = draw(kv), v = draw(kv), d_o = draw(setup.shape);
+  const auto given_or_drawn = [&](const Tensor& given, const Shape& shape) {
+    return given.defined() ? given.to(setup.dtype).to(setup.device) : draw(shape);
+  };
+  const Tensor q = given_or_drawn(setup.q, setup.shape), k = given_or_drawn(setup.k, kv),
+               v = given_or_drawn(setup.v, kv), d_o = draw(q.shape());
   const AttentionOptions& options = setup.options;
   const Backend backend = choose_backend(q, k, v, options);
   const double forward_ms = kernel_ms([&] { attention(q, k, v, options); }, setup.device, setup.calls);

@@ -1,4 +1,4 @@
-// The speed of attention, of decoding, and of the device itself, on random data.
+// The speed of attention, of decoding, and of the device itself.
 #pragma once
 
 #include <functional>
@@ -12,8 +12,9 @@ struct AttentionSetup {
   AttentionOptions options{};
   Device device = Device::cpu;
   DType dtype = DType::f32;
-  int calls = 10;    // in the CUDA graph that is replayed
-  int kv_heads = 0;  // 0 is as many as q has
+  int calls = 10;        // in the CUDA graph that is replayed
+  int kv_heads = 0;      // 0 is as many as q has
+  Tensor q{}, k{}, v{};  // if they are defined, these take the place of random values
 };
 
 struct AttentionMeasurement {
