@@ -1,6 +1,7 @@
 #include "flashtape/train/trainer.h"
 
 #include <cmath>
+#include <map>
 
 #include "flashtape/autograd/replay.h"
 #include "flashtape/train/step_inputs.h"
@@ -26,6 +27,8 @@ TrainOptions checked(TrainOptions options, const Model* model, const BatchSource
           "train: the final rate's fraction must be from 0 to 1, got ", options.final_rate_fraction);
   require(options.schedule != nullptr, "train: the schedule is empty");
   require(model->dtype() != DType::f16, "train: f16 gradients underflow without loss scaling; use bf16");
+  require(!options.fp8 || model->dtype() == DType::bf16, "train: FP8 needs a model in bf16, not ",
+          model->dtype(), "; add --dtype bf16");
   require(
       dynamic_cast<const LanguageModel*>(model) != nullptr || (options.ring == 1 && !options.document_start),
       "train: a ring and packed documents need a LanguageModel");
@@ -72,6 +75,22 @@ double detail::tokens_of_a_step(const TrainOptions& options, const BatchSource& 
          std::max(1, options.context);
 }
 
+std::string detail::describe_fp8(const std::vector<std::string>& weights) {
+  if (weights.empty())
+    return "FP8 took no layer: a weight's two sizes must be multiples of 16 and at least --fp8-width, and no "
+           "adapter may be folded into it";
+  std::map<std::string, std::vector<std::string>> by_role;
+  for (const std::string& name : weights) {
+    const bool is_in_block = name.starts_with("block") && name.find('.') != std::string::npos;
+    by_role[is_in_block ? name.substr(name.find('.') + 1) : name].push_back(name);
+  }
+  std::string list;
+  for (const auto& [role, names] : by_role)
+    list += join(list.empty() ? "" : ", ",
+                 names.size() == 1 ? names[0] : join(role, " in ", names.size(), " blocks"));
+  return "FP8 took the products with " + list;
+}
+
 Trainer::Trainer(std::shared_ptr<const Model> model, BatchSource training, BatchSource held_out,
                  const TrainOptions& options)
     : model_(std::move(model)),
@@ -99,9 +118,12 @@ void Trainer::run_step(int step) {
   if (inputs_->load(*model_, training_.draw(request))) *replay_ = {};
 
   const auto work = [&] {
+    std::optional<Fp8Products> fp8;
+    if (options_.fp8) fp8.emplace(options_.fp8_width);
     loss_.copy_from(
         detail::accumulate_and_update(*model_, optimizer_, inputs_->batches(), inputs_->shares()));
     loss_sum_.add_from(loss_);
+    if (fp8) fp8_weights_ = fp8->taken_from(model_->parameters());
   };
   const bool wants_graph = options_.graph && detail::Replay::is_possible(model_->device()) &&
                            options_.optimizer.group.size() == 1 && !options_.document_start;

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string_view>
 
+#include "flashtape/ops/matmul/fp8.h"
 #include "flashtape/ops/parallel/ring.h"
 #include "flashtape/train/evaluate.h"
 #include "flashtape/train/optimizer/schedule.h"
@@ -41,6 +42,9 @@ struct TrainOptions {
   // What Trainer::set_steps has done, as pairs of a step and the run's length until then. After that step,
   // the rest of the schedule is stretched or squeezed over the steps that remain.
   std::vector<int> stretches{};
+  // Steps, but not evaluations, multiply in FP8: in the head, and in linear layers of at least that width.
+  bool fp8 = false;
+  int fp8_width = Fp8Products::kGainfulWidth;
 
   // The recipe of "tiny", "small" or "gpt2".
   static TrainOptions preset(std::string_view name);
@@ -67,6 +71,8 @@ struct TrainReport {
 namespace detail {
 // As a report's rate counts them.
 double tokens_of_a_step(const TrainOptions& options, const BatchSource& data);
+// A sentence on Trainer::fp8_weights, in which the same weight of many blocks is named once.
+std::string describe_fp8(const std::vector<std::string>& weights);
 }  // namespace detail
 
 // A step depends only on the weights, the optimiser's state and its own number, so those three resume a run.
@@ -96,6 +102,8 @@ class Trainer {
   Optimizer& optimizer() { return optimizer_; }
   // Whether the last step was the replay of a CUDA graph.
   bool replayed() const { return replayed_; }
+  // After a step, the names of the weights whose products were in FP8.
+  const std::vector<std::string>& fp8_weights() const { return fp8_weights_; }
   // The mean loss over at most this many batches of the data, as a report finds it.
   Evaluation evaluate_on(const BatchSource& data, std::optional<int> batches,
                          const std::function<bool(const Evaluation&)>& on_progress = {}) const;
@@ -112,6 +120,7 @@ class Trainer {
   std::shared_ptr<detail::StepInputs> inputs_;
   std::shared_ptr<detail::Replay> replay_;
   bool replayed_ = false;
+  std::vector<std::string> fp8_weights_;
   Tensor loss_, loss_sum_;  // the sum stays not finite once a loss was
   // In seconds. The first step loads kernels and maps memory, so the rate leaves it out.
   double started_, resumed_ = 0, first_seconds_ = 0, step_seconds_ = 0;

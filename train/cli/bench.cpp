@@ -98,6 +98,34 @@ void time_attention(const AttentionSetup& setup, bool json) {
                    remark);
 }
 
+// A mask takes the place of the causal one.
+std::vector<Causal> causal_kinds(const Arguments& args) {
+  return args.mask.empty() ? std::vector{Causal::bottom_right, Causal::none} : std::vector{Causal::none};
+}
+
+std::vector<Tensor> read_qkv(const std::string& path) {
+  const Safetensors file = read_safetensors(path);
+  std::vector<Tensor> qkv;
+  for (const char* name : {"q", "k", "v"}) {
+    require(file.tensors.contains(name), path, " has no tensor '", name, "'");
+    const Tensor& x = qkv.emplace_back(file.tensors.at(name));
+    require_floating(name, x);
+    require(x.rank() == 4 && x.numel() > 0 && x.dim(1) == qkv[0].dim(1), path,
+            ": expected q, k and v [B, T, H, D] with the same T, but ", name, " is ", x.shape());
+  }
+  return qkv;
+}
+
+void time_given_inputs(const Context& context, const std::vector<Tensor>& qkv) {
+  for (const Causal causal : causal_kinds(context.args)) {
+    for (const Backend backend : context.backends({Backend::fused})) {
+      AttentionSetup setup = setup_of(context, qkv[0].shape(), causal, backend);
+      std::tie(setup.q, setup.k, setup.v) = std::tie(qkv[0], qkv[1], qkv[2]);
+      time_attention(setup, context.args.json);
+    }
+  }
+}
+
 void print_profile(const std::vector<OpTime>& times, bool json) {
   constexpr const char* kRow = "{:<30} {:>6} {:>9} {:>9} {:>9}";
   const auto print = [&](const OpTime& t) {
@@ -135,14 +163,15 @@ int bench_attention(const Context& context) {
                        : !args.packed.empty() ? std::vector{1024}
                        : gpu                  ? std::vector{1024, 4096, 16384}
                                               : std::vector{256, 1024, 4096};
+  const std::vector<Tensor> given = args.in.empty() ? std::vector<Tensor>() : read_qkv(args.in);
   print_note(fmt::format("Attention in {} on {}", name_of(context.dtype), describe(context.device)));
   if (!args.json) {
     print_line(fmt::format(kAttentionColumns, "backend", "dim", "causal", "seq", "batch", "heads", "fwd ms",
                            "bwd ms", "fwd TFLOP/s", "bwd TFLOP/s"));
   }
+  if (!given.empty()) return time_given_inputs(context, given), 0;
   for (const int dim : args.dims) {
-    for (const Causal causal : {Causal::bottom_right, Causal::none}) {
-      if (causal != Causal::none && !args.mask.empty()) continue;
+    for (const Causal causal : causal_kinds(args)) {
       for (const int length : lengths) {
         for (const Backend backend : context.backends({Backend::fused})) {
           const Shape shape{context.settings.batch.value_or(std::max(1, tokens / length)), length,
@@ -204,6 +233,7 @@ int bench_step(const Context& context) {
   if (!setup.init) setup.model.bias = context.settings.bias.value_or(setup.model.form == Form::gpt2);
   setup.model.dropout = context.settings.dropout.value_or(0);
   context.check_outputs({args.trace});
+  note_on_fp8(context.settings, context.device);
   show_progress("timing training steps");
   if (!args.trace.empty()) write_trace(args.trace, log_step(setup));
   if (args.profile) return print_profile(profile_step(setup), args.json), 0;
@@ -213,6 +243,7 @@ int bench_step(const Context& context) {
   } catch (const OutOfMemory& error) {
     fail(error.what(), "\n", flags_that_fit(setup, memory::limit(setup.device)));
   }
+  if (setup.training.fp8) print_note(detail::describe_fp8(step.fp8_weights));
   const int batch = setup.training.batch;
   const double tokens_per_s = 1e3 * batch * setup.training.accumulate * setup.context() / step.step_ms;
   const std::string backend(name_of(setup.attention()));

@@ -87,6 +87,7 @@ void write_output(const std::string& path, const std::function<std::string()>& c
 
 // Tells the user if a flag was given where it does nothing.
 void note_no_effect(bool is_so, const char* flag, const char* where);
+void note_on_fp8(const Settings& settings, Device device);
 
 // Each returns the program's exit code.
 int run_program(int argc, char** argv, const Task* task);

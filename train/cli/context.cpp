@@ -136,6 +136,12 @@ void write_output(const std::string& path, const std::function<std::string()>& c
   print_note("Wrote " + path);
 }
 
+void note_on_fp8(const Settings& settings, Device device) {
+  note_no_effect(settings.fp8_width && settings.fp8 != true, "--fp8-width", "without --fp8");
+  if (settings.fp8 == true && device == Device::cpu)
+    print_note("The CPU only imitates FP8, so --fp8 makes it slower");
+}
+
 void note_no_effect(bool is_so, const char* flag, const char* where) {
   if (is_so) print_note(fmt::format("{} has no effect {}", flag, where));
 }

@@ -329,7 +329,7 @@ class Parser {
 
   void add_plan() {
     CLI::App& app = add(app_, "plan", "What a training step would need, without running it; no GPU is needed",
-                        plan, kModel + kFineTuning + " context");
+                        plan, kModel + kFineTuning + " context fp8 fp8_width");
     app.add_option("--budget", args_.budget, "For tensors, as 24GiB; default: the device's free memory")
         ->check(parsed_by(memory::parse_bytes, ""));
     add_backends(app, "--attention");
@@ -380,6 +380,8 @@ class Parser {
     attention.add_option("--packed", args_.packed, "Sequences of random lengths between these two")
         ->expected(2)
         ->check(at_least(1));
+    attention.add_option("--in", args_.in, "Instead of random values: a safetensors file with q, k and v")
+        ->excludes("--seq", "--dim", "--batch", "--heads", "--kv-heads", "--packed");
     add_score_flags(attention);
     add_backends(attention, "--backends,--attention");
 
@@ -408,10 +410,11 @@ class Parser {
              ->require_subcommand(1);
     if (!has_task_) add_kernel_benchmarks(bench);
     if (!has_task_) add_generation_benchmark(bench);
-    CLI::App& step = add(bench, "step",
-                         has_task_ ? "Forward, backward and the update"
-                                   : "Forward, backward, clipping and AdamW, with biases and no dropout",
-                         bench_step, kModel + kFineTuning + " context attention recompute graph");
+    CLI::App& step =
+        add(bench, "step",
+            has_task_ ? "Forward, backward and the update"
+                      : "Forward, backward, clipping and AdamW, with biases and no dropout",
+            bench_step, kModel + kFineTuning + " context attention recompute graph fp8 fp8_width");
     step.add_option("--repeats", args_.repeats, "Default: 7; with 0, the first step is the only one")
         ->check(at_least(0));
     step.add_flag("--profile", args_.profile, "Instead, print where the time goes, by op");

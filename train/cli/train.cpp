@@ -45,6 +45,7 @@ void note_unused_settings(const Context& context, const Run& run, int ranks) {
   note_no_effect(
       chosen(&Settings::muon_scale, OptimizerOptions().muon_scale) && run.settings().optimizer != "muon",
       "--muon-scale", "without --optimizer muon");
+  note_on_fp8(run.settings(), run.model().device());
   note_no_effect(given.shard == true && ranks == 1, "--shard", "on one rank");
   note_no_effect(flags.graph && run.model().device() == Device::cpu, "--graph or --no-graph", "on the CPU");
 }

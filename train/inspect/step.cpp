@@ -133,6 +133,7 @@ StepMeasurement measure_step(const StepSetup& setup) {
                                gpu && setup.warmup_seconds > 0 ? 4 : 1);
   }
   result.replayed = trainer.replayed();
+  result.fp8_weights = trainer.fp8_weights();
   const memory::Usage usage = memory::usage(device);
   for (const Role role : {Role::parameter, Role::gradient, Role::optimizer})
     result.model_bytes += usage.live_by_role[role];

@@ -63,8 +63,9 @@ struct StepMeasurement {
   size_t model_bytes = 0;  // parameters, their gradients and the optimiser's state
   size_t peak_bytes = 0, reserved_bytes = 0;
 
-  double step_ms = 0;     // the median
-  bool replayed = false;  // whether those steps ran as a CUDA graph
+  double step_ms = 0;                      // the median
+  bool replayed = false;                   // whether those steps ran as a CUDA graph
+  std::vector<std::string> fp8_weights{};  // as in Trainer
 };
 
 // Throws OutOfMemory if the step does not fit.

@@ -201,8 +201,9 @@ RunSummary Run::train() {
   if (is_new && s.settings.init) s.report_start();
 
   bool stop = !is_new && s.on_any_rank(s.asked_to_stop());
-  while (!trainer.finished() && !stop) {
+  for (bool is_first = true; !trainer.finished() && !stop; is_first = false) {
     const bool report_is_due = s.step();
+    if (is_first && trainer.options().fp8) s.note(describe_fp8(trainer.fp8_weights()));
     stop = s.on_any_rank(s.asked_to_stop());
     const bool checkpoint_is_due = every > 0 && trainer.steps_done() % every == 0;
     if (!report_is_due && !checkpoint_is_due && !stop) continue;

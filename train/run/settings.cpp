@@ -148,6 +148,8 @@ TrainOptions Settings::over_recipe(TrainOptions recipe) const {
   pair_with_recipe(*this, recipe, kOverride);
   kOverride(shard, recipe.optimizer.shard);
   kOverride(ring, recipe.ring);
+  kOverride(fp8, recipe.fp8);
+  kOverride(fp8_width, recipe.fp8_width);
   kOverride(stretches, recipe.stretches);
   if (optimizer) recipe.optimizer.muon = optimizer == "muon";
   if (schedule) recipe.schedule = ft::schedule::named(*schedule);

@@ -49,6 +49,8 @@ struct Settings {
   Maybe<double> lora_alpha{};
   Maybe<std::vector<std::string>> lora_targets{};
   Maybe<std::string> base{}, chat_format{};
+  Maybe<bool> fp8{};
+  Maybe<int> fp8_width{};
 
   // One JSON object. A key that is unknown, or a value that does not fit its key, is refused.
   static Settings from_json(std::string_view text);

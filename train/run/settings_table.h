@@ -142,6 +142,9 @@ void for_each_setting(const F& f) {
     &S::optimizer);
   f({"muon_scale", recipe, "The size of Muon's steps, in learning rates; default: 0.6"}, &S::muon_scale);
   f({"graph", bookkeeping, "Replay the step as a CUDA graph; default: on"}, &S::graph);
+  f({"fp8", bookkeeping, "Multiply in FP8 in the head, and in layers that are wide enough to gain"}, &S::fp8);
+  f({"fp8_width", bookkeeping, "With --fp8: the least width of such a layer, or 0 for all; default: 1024"},
+    &S::fp8_width);
   f({"shard", bookkeeping, "Under mpirun: each rank keeps a share of the optimiser's state"}, &S::shard);
   f({"ring", bookkeeping, "Under mpirun: this many ranks share each sequence; default: 1", 1}, &S::ring);
   f({"pack", recipe, "Keep attention within each of the documents that share a window"}, &S::pack);
