@@ -375,7 +375,7 @@ GPU_TEST("attention: the tensor-core backends agree with the tiled one on many l
     for (const Causal causal : kCausals) {
       const std::vector<Tensor> expected = run_attention(in, {.causal = causal, .backend = Backend::tiled});
       for (const Backend backend : fused_backends(in, {})) {
-        INFO(name_of(backend), " at head size ", dim);
+        INFO(name_of(backend), " at head size ", in.q.dim(3));
         set_deterministic(causal == Causal::top_left);
         const std::vector<Tensor> found = run_attention(in, {.causal = causal, .backend = backend});
         for (int i = 0; i < 4; ++i) CHECK(root_mean_square_error(found[i], expected[i]) < 2e-4);
