@@ -24,6 +24,7 @@ Tensor draw_bf16(const Shape& shape, double deviation = 1) {
 // The result, and then each input's gradient.
 std::vector<Tensor> results_of(const Function& function, const std::vector<Tensor>& values, Place place) {
   std::vector<Var> inputs;
+  inputs.reserve(values.size());
   for (const Tensor& x : values) inputs.push_back(Var::parameter(x.to(place.dtype).to(place.device)));
   Tape tape;
   const Var y = function(inputs);
@@ -47,6 +48,7 @@ void check_against_unfused(const Function& fused, const Function& unfused,
           (i == 0 ? 2 : 3) * largest_difference(plain[i], exact[i]) + floor);
   }
   std::vector<Var> constants;
+  constants.reserve(values.size());
   for (const Tensor& x : values) constants.emplace_back(x.to(Device::cuda));
   set_deterministic(true);
   CHECK(largest_difference(fused(constants).value(), results_of(fused, values, kOnGpu)[0]) == 0);
