@@ -22,37 +22,51 @@ void for_each_config_field(const F& f) {
   const auto added = [](const char* name, const char* help, std::string_view choices = {}) {
     return ConfigField{.name = name, .help = help, .choices = choices, .version = 2};
   };
-  f({.name = "form", .help = "llama has RoPE, RMSNorm and SwiGLU; default: gpt2", .choices = "gpt2|llama"},
+  f({.name = "form",
+     .help = "Architecture (llama has RoPE, RMSNorm and SwiGLU); default: from --preset",
+     .choices = "gpt2|llama"},
     &C::form);
-  f({"layers", "Blocks", 1024}, &C::layers);
-  f({"heads", "Query heads", 1024}, &C::heads);
-  f({"kv_heads", "Key and value heads; default: as many", 1024, true}, &C::kv_heads);
-  f({"head_size", "Default: width / heads", 256, true}, &C::head_size);
-  f({"width", "Of the residual stream", 1 << 16}, &C::width);
-  f({"hidden", "Of the MLP; default: 4 x width, or 8/3 x with SwiGLU", 1 << 20, true}, &C::hidden);
-  f({"context", "Tokens in a window", 1 << 24}, &C::context);
-  f({"vocab", "Tokens: for bpe (default: 4096), or where there is no tokenizer", 1 << 24}, &C::vocab);
-  f({"bias", "Biases in linear layers and layer norms"}, &C::bias);
-  f({"tied", "The head is the token embedding; default: on"}, &C::tied);
-  f({"norm_epsilon", "Default: 1e-5"}, &C::norm_epsilon);
-  f({"erf_gelu", "The exact GELU in GPT-2's form"}, &C::erf_gelu);
-  f({"rope_theta", "Default: 10000"}, &C::rope_theta);
-  f(added("norm", "Default: the form's", "layer|rms"), &C::norm);
-  f(added("positions", "Default: the form's", "learned|rotary|none"), &C::positions);
-  f(added("activation", "Of the MLP; default: the form's", "gelu|gelu_erf|relu_squared|swiglu|geglu"),
+  f({"layers", "Number of transformer blocks; default: from --preset", 1024}, &C::layers);
+  f({"heads", "Number of attention (query) heads; default: from --preset", 1024}, &C::heads);
+  f({"kv_heads", "Number of KV heads, for grouped-query attention; default: same as --heads", 1024, true},
+    &C::kv_heads);
+  f({"head_size", "Size of each attention head; default: width / heads", 256, true}, &C::head_size);
+  f({"width", "Width of the residual stream (d_model); default: from --preset", 1 << 16}, &C::width);
+  f({"hidden", "Hidden size of the MLP; default: 4 x width, or about 8/3 x width if gated", 1 << 20, true},
+    &C::hidden);
+  f({"context", "Sequence length, in tokens; default: from --preset or --init", 1 << 24}, &C::context);
+  f({"vocab", "Vocabulary size, for bpe (usually 4096) or with no tokenizer; default: from --preset",
+     1 << 24},
+    &C::vocab);
+  f({"bias", "Use biases in linear layers and layer norms; default: on only for --preset gpt2"}, &C::bias);
+  f({"tied", "Tie the output head to the token embedding; default: on, except for modern and speedrun"},
+    &C::tied);
+  f({"norm_epsilon", "Epsilon of the norms; default: 1e-5"}, &C::norm_epsilon);
+  f({"erf_gelu", "Use the exact GELU in the gpt2 form, instead of the tanh approximation; default: off"},
+    &C::erf_gelu);
+  f({"rope_theta", "Base of RoPE's frequencies; default: 10000"}, &C::rope_theta);
+  f(added("norm", "Normalisation, LayerNorm or RMSNorm; default: from --form", "layer|rms"), &C::norm);
+  f(added("positions", "Position encoding; default: from --form", "learned|rotary|none"), &C::positions);
+  f(added("activation", "Activation function of the MLP; default: from --form",
+          "gelu|gelu_erf|relu_squared|swiglu|geglu"),
     &C::activation);
-  f(added("qkv_bias", "A bias for q, k and v; default: as --bias"), &C::qkv_bias);
-  f(added("qk_norm", "An RMS norm on each head of q and of k"), &C::qk_norm);
-  f(added("windows", "The tokens that attention sees, or 0 for all; the layers take these in turn"),
+  f(added("qkv_bias", "Use a bias in the q, k and v projections; default: same as --bias"), &C::qkv_bias);
+  f(added("qk_norm", "Apply RMSNorm to each head of q and k; default: on only for modern and speedrun"),
+    &C::qk_norm);
+  f(added("windows", "Sliding-window sizes, repeated over the layers (0 is full attention); default: 0"),
     &C::windows);
-  f(added("mlp_bias", "Biases in the MLP; default: as --bias"), &C::mlp_bias);
-  f(added("rope_scaling", "Stretches RoPE to a longer context"), &C::rope_scaling);
-  f(added("window_rope_theta", "RoPE's base in the layers that have a window"), &C::window_rope_theta);
-  f(added("out_norms", "A norm on the results of attention and of the MLP too"), &C::out_norms);
-  f(added("scaled_embeddings", "Multiply tokens' vectors by the square root of the width"),
+  f(added("mlp_bias", "Use biases in the MLP; default: same as --bias"), &C::mlp_bias);
+  f(added("rope_scaling", "Scale RoPE's frequencies for a longer context; default: no scaling"),
+    &C::rope_scaling);
+  f(added("window_rope_theta", "Base of RoPE in sliding-window layers; default: as in the other layers"),
+    &C::window_rope_theta);
+  f(added("out_norms", "Also normalise the outputs of attention and of the MLP; default: off"),
+    &C::out_norms);
+  f(added("scaled_embeddings", "Multiply token embeddings by sqrt(width); default: off"),
     &C::scaled_embeddings);
-  f(added("attention_scale", "Default: 1 / sqrt(head size)"), &C::attention_scale);
-  f(added("logit_softcap", "C: logits become C tanh(logit / C)"), &C::logit_softcap);
+  f(added("attention_scale", "Scale of the attention scores; default: 1 / sqrt(head size)"),
+    &C::attention_scale);
+  f(added("logit_softcap", "Cap the logits at C, as C tanh(logit / C); default: no cap"), &C::logit_softcap);
 }
 
 // The first field of a resolved config that makes it neither GPT-2's form nor Llama's, or "". Format version

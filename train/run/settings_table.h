@@ -76,41 +76,47 @@ void for_each_setting(const F& f) {
                          void (*parse)(const std::string&)) {
     return Setting{.name = name, .kind = kind, .help = help, .parse = parse};
   };
-  f({"data", data, "Text files, JSON Lines of text or of chats, token files (.bin), or folders of them"},
+  f({"data", data, "Training data: text files, JSON Lines (text or chats), token files (.bin) or folders"},
     &S::data);
-  f({"val_data", data, "Held-out data; default: the last tenth of a text, or every tenth chat"},
+  f({"val_data", data, "Validation data; default: the last tenth of the text, or every tenth chat"},
     &S::val_data);
-  f({"encoding", data, "Of text with no byte-order mark, as gbk or latin1; default: UTF-8"}, &S::encoding);
-  f({"text_field", data, "The field to read from JSON Lines, whatever the file's name; default: text"},
+  f({"encoding", data, "Encoding of text with no byte-order mark, such as gbk or latin1; default: UTF-8"},
+    &S::encoding);
+  f({"text_field", data, "Read this field of JSON Lines, whatever the file's extension; default: text"},
     &S::text_field);
-  f(one_of("token_bits", data, "The width of the ids in token files with no header; default: 16", "16|32|64"),
+  f(one_of("token_bits", data, "Bits per token id in token files that have no header; default: 16",
+           "16|32|64"),
     &S::token_bits);
   f(parsed("chat_format", data,
-           "For chats, as chatml, or plain for no markers; default: that of the model's template",
+           "Chat format, such as chatml, or plain for no markers; default: from the model's template",
            [](const std::string& name) {
              require(name == "plain" || std::ranges::count(ChatFormat::names(), name) > 0,
                      "expected plain or one of ", to_text(Json(ChatFormat::names())), ", got '", name, "'");
            }),
     &S::chat_format);
-  f({"out", bookkeeping, "The run's folder"}, &S::out);
-  f({"init", shape, "Start from a run's folder, a Hugging Face folder, or ORG/NAME on the hub"}, &S::init);
-  f({"lora", shape, "Freeze the model of --init, and train an adapter of this rank, as 16", 1, 1024},
+  f({"out", bookkeeping, "Folder for the run's checkpoints, metrics and settings (required)"}, &S::out);
+  f({"init", shape, "Model to fine-tune: a run's folder, a Hugging Face folder, or ORG/NAME on the hub"},
+    &S::init);
+  f({"lora", shape, "Freeze the --init model and train a LoRA adapter of this rank, such as 16", 1, 1024},
     &S::lora);
-  f({"lora_alpha", shape, "The adapter's update is scaled by this over the rank; default: twice the rank",
+  f({"lora_alpha", shape, "LoRA's alpha, which scales the update by alpha / rank; default: twice the rank",
      1e-6, 1e6},
     &S::lora_alpha);
   f({"lora_targets", shape,
-     "Of q, k, v, o, gate, up and down; for GPT-2, of qkv, o, up and down; default: all"},
+     "Projections to adapt: q k v o gate up down (GPT-2: qkv o up down); default: all"},
     &S::lora_targets);
-  f({"base", shape, "An adapter's base model, if it is no longer where the adapter says"}, &S::base);
+  f({"base", shape, "Base model of a LoRA adapter, if it has moved; default: the one the adapter names"},
+    &S::base);
   f({"tokenizer", shape,
-     "char, byte, bpe, or a tokenizer.json; default: the model's, bpe for modern and speedrun, or char"},
+     "Tokenizer: char, byte, bpe or a tokenizer.json; default: the --init model's, else char "
+     "(bpe for modern and speedrun)"},
     &S::tokenizer);
 
-  f(one_of("preset", recipe, "Sizes and a recipe, which other flags change",
+  f(one_of("preset", recipe, "Model size and hyperparameters, which other flags override; default: tiny",
            "modern|speedrun|tiny|small|gpt2"),
     &S::preset);
-  f({"depth", recipe, "For modern and speedrun: sets the sizes, the batch and the rates; default: 4", 1,
+  f({"depth", recipe,
+     "Scale modern or speedrun (sizes, batch, learning rates) to this many layers; default: 4", 1,
      Preset::kLargestDepth},
     &S::depth);
   f(Setting::of_config("form"), &S::form);
@@ -130,61 +136,88 @@ void for_each_setting(const F& f) {
   f(Setting::of_config("windows"), &S::windows);
   f({"rope_theta", shape, Setting::of_config("rope_theta").help, 1e-3, 1e18}, &S::rope_theta);
   f(Setting::of_config("context", recipe), &S::context);
-  f({"dropout", recipe, "A probability", 0, 0.999}, &S::dropout);
-  f(parsed("attention", recipe, "fused, unfused, tiled, flash2, flash3 or flash3-fp8",
+  f({"dropout", recipe, "Dropout probability; default: from --preset", 0, 0.999}, &S::dropout);
+  f(parsed("attention", recipe,
+           "Attention backend: fused, unfused, tiled, flash2, flash3 or flash3-fp8; default: fused",
            [](const std::string& name) { parse_backend(name); }),
     &S::attention);
 
-  f(one_of("recompute", bookkeeping, "What backward computes again, to save memory; default: none",
-           "none|qkv|block"),
+  f(one_of("recompute", bookkeeping,
+           "Activations to recompute in the backward pass, to save memory; default: none", "none|qkv|block"),
     &S::recompute);
-  f(one_of("optimizer", recipe, "Default: muon for modern and speedrun, or adamw", "adamw|muon"),
+  f(one_of("optimizer", recipe, "Optimiser; default: adamw, or muon for modern and speedrun", "adamw|muon"),
     &S::optimizer);
-  f({"muon_scale", recipe, "The size of Muon's steps, in learning rates; default: 0.6"}, &S::muon_scale);
-  f({"graph", bookkeeping, "Replay the step as a CUDA graph; default: on"}, &S::graph);
-  f({"fp8", bookkeeping, "Multiply in FP8 in the head, and in layers that are wide enough to gain"}, &S::fp8);
-  f({"fp8_width", bookkeeping, "With --fp8: the least width of such a layer, or 0 for all; default: 1024"},
+  f({"muon_scale", recipe, "RMS of Muon's updates, as a multiple of the learning rate; default: 0.6"},
+    &S::muon_scale);
+  f({"graph", bookkeeping, "Replay each step as a CUDA graph, to save kernel launches; default: on"},
+    &S::graph);
+  f({"fp8", bookkeeping, "Use FP8 matmuls in the output head and in wide linear layers; default: off"},
+    &S::fp8);
+  f({"fp8_width", bookkeeping,
+     "Smallest layer width that --fp8 applies to (0 is every layer); default: 1024"},
     &S::fp8_width);
-  f({"shard", bookkeeping, "Under mpirun: each rank keeps a share of the optimiser's state"}, &S::shard);
-  f({"ring", bookkeeping, "Under mpirun: this many ranks share each sequence; default: 1", 1}, &S::ring);
-  f({"pack", recipe, "Keep attention within each of the documents that share a window"}, &S::pack);
-  f({"steps", recipe, "Of the optimiser, in the whole run", 1}, &S::steps);
-  f({"epochs", recipe, "Instead of --steps: passes over the data; default for chats: 3", 1e-6, 1e6},
+  f({"shard", bookkeeping, "Under mpirun, shard the optimiser's state across ranks (ZeRO-1); default: off"},
+    &S::shard);
+  f({"ring", bookkeeping,
+     "Under mpirun, split each sequence over this many ranks (ring attention); default: 1", 1},
+    &S::ring);
+  f({"pack", recipe, "Stop attention from crossing between documents in a sequence; default: off"}, &S::pack);
+  f({"steps", recipe, "Number of optimiser steps in the whole run; default: from --preset or --init", 1},
+    &S::steps);
+  f({"epochs", recipe, "Train for this many passes over the data, instead of --steps; default for chats: 3",
+     1e-6, 1e6},
     &S::epochs);
-  f({"minutes", recipe, "Instead of --steps: the whole run's wall time, from which the depth follows too",
-     0.01, 1e5},
+  f({"minutes", recipe,
+     "Train for this much wall time, instead of --steps (modern and speedrun also pick a depth)", 0.01, 1e5},
     &S::minutes);
   f({"stretches", recipe,
-     "Written by --minutes, to repeat the run: pairs of a step and the length until then"},
+     "Changes of length that --minutes recorded, to repeat its run: STEP OLD_TOTAL pairs"},
     &S::stretches);
-  f({"shuffle", recipe,
-     "Read each window once an epoch, not at random; default: on for modern, speedrun and --epochs"},
+  f({"shuffle", recipe, "Draw sequences without replacement; default: on for modern, speedrun and --epochs"},
     &S::shuffle);
-  f({"batch", recipe, "Windows at a time", 1}, &S::batch);
-  f({"accumulate", recipe, "Batches to a step; default: 1", 1}, &S::accumulate);
-  f({"learning_rate", recipe, "At its peak", 0, 1e38}, &S::learning_rate);
-  f(one_of("schedule", recipe, "Of the learning rate; default: wsd for modern and speedrun, or cosine",
+  f({"batch", recipe, "Batch size, in sequences; default: from --preset or --init", 1}, &S::batch);
+  f({"accumulate", recipe,
+     "Gradient accumulation: batches per optimiser step; default: from --preset, usually 1", 1},
+    &S::accumulate);
+  f({"learning_rate", recipe, "Peak learning rate; default: from --preset or --init", 0, 1e38},
+    &S::learning_rate);
+  f(one_of("schedule", recipe,
+           "Learning-rate schedule; default: cosine, or wsd (warm-up, stable, decay) for modern and speedrun",
            "cosine|linear|constant|wsd"),
     &S::schedule);
-  f({"warmup", recipe, "Steps over which the learning rate rises"}, &S::warmup);
-  f({"final_rate_fraction", recipe, "Of the peak, at the last step; default: 0.1", 0, 1},
+  f({"warmup", recipe, "Number of learning-rate warm-up steps; default: from --preset or --init"},
+    &S::warmup);
+  f({"final_rate_fraction", recipe,
+     "Final learning rate, as a fraction of the peak; default: from --preset, usually 0.1", 0, 1},
     &S::final_rate_fraction);
-  f({"beta1", recipe, "AdamW's; default: 0.9", 0, 1}, &S::beta1);
-  f({"beta2", recipe, "AdamW's", 0, 1}, &S::beta2);
-  f({"weight_decay", recipe, "On matrices; default: 0.1"}, &S::weight_decay);
-  f({"clip", recipe, "The gradients' largest norm, or 0 for any; default: 1"}, &S::clip);
-  f({"eval_every", bookkeeping, "Steps between held-out losses, or 0; default: 250"}, &S::eval_every);
-  f({"checkpoint_every", bookkeeping, "Steps between checkpoints, or 0; default: 250"}, &S::checkpoint_every);
-  f({"log_every", bookkeeping, "Steps between rows of metrics; default: 10", 1}, &S::log_every);
+  f({"beta1", recipe, "AdamW's first-moment decay; default: from --preset, usually 0.9", 0, 1}, &S::beta1);
+  f({"beta2", recipe, "AdamW's second-moment decay; default: from --preset or --init", 0, 1}, &S::beta2);
+  f({"weight_decay", recipe, "Weight decay, applied to matrices only; default: from --preset, usually 0.1"},
+    &S::weight_decay);
+  f({"clip", recipe, "Clip the global gradient norm to this (0 is off); default: from --preset, usually 1"},
+    &S::clip);
+  f({"eval_every", bookkeeping, "Steps between validation losses (0 is only at the end); default: 250"},
+    &S::eval_every);
+  f({"checkpoint_every", bookkeeping, "Steps between checkpoints (0 is only at the end); default: 250"},
+    &S::checkpoint_every);
+  f({"log_every", bookkeeping, "Steps between logged metrics; default: 10", 1}, &S::log_every);
 
-  f(one_of("device", machine, "Default: auto", "auto|cpu|cuda"), &S::device);
-  f(one_of("dtype", machine, "Default: bf16 on the GPU, f32 on the CPU", "f32|bf16|f16|f64"), &S::dtype);
-  f({"seed", machine, "Default: 0"}, &S::seed);
-  f({"threads", machine, "CPU threads; default: one for each core that may be used", 1, 1024}, &S::threads);
-  f(parsed("memory_limit", machine, "For tensors on the device, as 8GiB",
+  f(one_of("device", machine, "Device to run on; default: auto, which uses the GPU if there is one",
+           "auto|cpu|cuda"),
+    &S::device);
+  f(one_of("dtype", machine, "Precision of weights and activations; default: bf16 on the GPU, f32 on the CPU",
+           "f32|bf16|f16|f64"),
+    &S::dtype);
+  f({"seed", machine, "Random seed; default: 0"}, &S::seed);
+  f({"threads", machine, "Number of CPU threads; default: OMP_NUM_THREADS, or one per available core", 1,
+     1024},
+    &S::threads);
+  f(parsed("memory_limit", machine,
+           "Limit on tensor memory, such as 8GiB; default: free GPU memory, or 90% of available RAM",
            [](const std::string& text) { memory::parse_bytes(text); }),
     &S::memory_limit);
-  f({"deterministic", machine, "Repeat bit for bit on the GPU too"}, &S::deterministic);
+  f({"deterministic", machine, "Make GPU results repeat bit for bit, as CPU results do; default: off"},
+    &S::deterministic);
 }
 
 }  // namespace ft::detail
