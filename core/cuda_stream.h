@@ -1,4 +1,5 @@
-// Opt-in, as <flashtape/cuda.h>, for programs with kernels of their own. It needs a build with CUDA.
+// Flashtape's CUDA stream, for programs with kernels of their own. <flashtape/flashtape.h> leaves this header
+// out: include it as <flashtape/cuda.h>. It needs a build with CUDA.
 #pragma once
 
 #include <cuda_runtime.h>

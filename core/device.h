@@ -1,3 +1,4 @@
+// The devices that tensors live on, and the process-wide settings for CPU threads and determinism.
 #pragma once
 
 #include <cstdint>
@@ -7,21 +8,22 @@
 
 namespace ft {
 
-// A process uses one GPU, and one stream on it: the first that CUDA_VISIBLE_DEVICES leaves, unless a Group
-// says.
+// A process uses one GPU, and one stream on it. That GPU is the first in CUDA_VISIBLE_DEVICES, unless
+// Group::world() assigns another.
 enum class Device : uint8_t { cpu, cuda };
 
-// Whether this build has CUDA and this machine a GPU that it runs on.
+// Whether this build has CUDA and this machine has a GPU that the build can run on.
 bool cuda_available();
 // The GPU if there is one, else the CPU.
 Device best_device();
-// For people, or "": why this machine's GPU cannot be used, or that it will be slow to start.
+// A message for the user that says why this machine's GPU cannot be used, or that it will be slow to start.
+// It is empty if there is nothing to say.
 const std::string& gpu_note();
-// "auto", "cpu" or "cuda". Throws, with the reason, if "cuda" is not available.
+// Accepts "auto", "cpu" or "cuda". Throws, with the reason, if "cuda" is not available.
 Device parse_device(std::string_view name);
 std::string_view name_of(Device device);
 std::ostream& operator<<(std::ostream& out, Device device);
-// For people: "NVIDIA H100 80GB HBM3", or "CPU, 2 threads".
+// A description for the user, such as "NVIDIA H100 80GB HBM3" or "CPU, 2 threads".
 std::string describe(Device device);
 
 // Waits for the device's queued work, and throws if any of it failed.
@@ -33,7 +35,8 @@ void synchronize(Device device);
 int thread_count();
 void set_thread_count(int threads);
 
-// Makes GPU results repeat bit for bit too, at some cost in attention's backward. Off by default.
+// Deterministic mode makes GPU results repeat bit for bit too, but slows attention's backward pass. It is off
+// by default.
 bool deterministic();
 void set_deterministic(bool on);
 

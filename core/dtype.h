@@ -1,3 +1,4 @@
+// The element types of tensors, and the C++ types that correspond to them.
 #pragma once
 
 #include <cstddef>
@@ -8,10 +9,10 @@
 
 namespace ft {
 
-// f64 exists on the CPU only. The 16-bit types are storage: arithmetic on them is done in f32.
+// f64 exists on the CPU only. The 16-bit types are for storage: arithmetic on them is done in f32.
 enum class DType : uint8_t { f32, bf16, f16, f64, i32, boolean };
 
-size_t size_of(DType dtype);
+size_t size_of(DType dtype);  // bytes per element
 bool is_floating(DType dtype);
 std::string_view name_of(DType dtype);
 DType parse_dtype(std::string_view name);

@@ -1,5 +1,5 @@
-// Opt-in, as <flashtape/eigen.h>: tensors as Eigen matrices and back, with no copy. Your project supplies
-// Eigen 3.4.
+// Views tensors as Eigen matrices, and the reverse, with no copy. <flashtape/flashtape.h> leaves this header
+// out: include it as <flashtape/eigen.h>. Your project supplies Eigen 3.4.
 #pragma once
 
 #include <Eigen/Core>
@@ -49,21 +49,21 @@ EigenView<T> eigen_view(T* data, const Tensor& x) {
 
 }  // namespace detail
 
-// A matrix, or a vector as one column, whose elements have type T.
+// Returns a read-only view of a CPU matrix, or of a CPU vector as one column. T must match the dtype.
 template <class T = float>
 EigenView<const T> as_eigen(const Tensor& x) {
   return detail::eigen_view(x.data<T>(), x);
 }
 
-// The same for writing. Like Tensor::mutable_data, the call marks the tensor as changed for any tape that
+// Returns a writable view. Like Tensor::mutable_data, the call marks the tensor as changed for any tape that
 // saved it.
 template <class T = float>
 EigenView<T> as_mutable_eigen(const Tensor& x) {
   return detail::eigen_view(x.mutable_data<T>(), x);
 }
 
-// A tensor that borrows the memory of an Eigen matrix, array, map or block, in either storage order. A vector
-// type gives one dimension, and any other two.
+// Returns a tensor that borrows the memory of an Eigen matrix, array, map or block, in either storage order.
+// It has one dimension for a vector type, and two for any other.
 template <class Matrix>
 Tensor as_tensor(Matrix&& matrix) {
   using Type = std::remove_cvref_t<Matrix>;

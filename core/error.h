@@ -1,3 +1,4 @@
+// Flashtape's exception types, and the functions fail() and require() that throw them.
 #pragma once
 
 #include <initializer_list>
@@ -7,13 +8,14 @@
 
 namespace ft {
 
-// Everything that Flashtape throws. The message names the op, what it expected and what it got.
+// The base of all that Flashtape throws. The message names the op, what it expected and what it got.
 class Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };
 
-// An allocation passed the limit or the device's memory. The message lists who holds what.
+// Thrown when an allocation would exceed the memory limit or the device's memory. The message lists what
+// holds the memory.
 class OutOfMemory : public Error {
  public:
   using Error::Error;
@@ -61,6 +63,7 @@ template <class... Parts>
   detail::throw_error({detail::Printable(parts)...});
 }
 
+// Calls fail(parts...) unless `condition` holds.
 template <class... Parts>
 void require(bool condition, const Parts&... parts) {
   if (!condition) fail(parts...);

@@ -1,4 +1,6 @@
-// The ledger: every tensor's bytes, by device, role and scope. All memory figures are read from here.
+// Flashtape records the size of every tensor that it allocates, by device, role and scope. We call this
+// record the ledger, and every memory figure that Flashtape reports is read from it. This header also has the
+// memory limit and dry runs.
 #pragma once
 
 #include <array>
@@ -13,7 +15,8 @@
 
 namespace ft {
 
-// `saved` is a temporary that a tape keeps for backward. Gradients of activations are temporaries.
+// What a tensor's memory is used for. `saved` is a temporary that a tape keeps for backward. Gradients of
+// activations count as temporaries.
 enum class Role : uint8_t { parameter, gradient, optimizer, saved, temporary };
 
 inline constexpr std::array kRoles{Role::parameter, Role::gradient, Role::optimizer, Role::saved,
@@ -21,8 +24,8 @@ inline constexpr std::array kRoles{Role::parameter, Role::gradient, Role::optimi
 
 std::string_view name_of(Role role);
 
-// While it lives, this thread's allocations are booked under `name`, inside any enclosing scope:
-// "block3/attention".
+// While a Scope lives, the ledger records this thread's allocations under `name`. Scopes nest, which gives
+// paths such as "block3/attention".
 class Scope {
  public:
   explicit Scope(std::string_view name);
@@ -45,10 +48,11 @@ class BytesByRole {
   std::array<size_t, 5> bytes_{};
 };
 
+// One device's memory, in bytes.
 struct Usage {
   size_t live = 0;      // held by tensors now
-  size_t peak = 0;      // the most that was live since reset_peak
-  size_t reserved = 0;  // taken from the system: live, and cached for reuse
+  size_t peak = 0;      // the maximum of `live` since reset_peak
+  size_t reserved = 0;  // taken from the system: the live bytes plus those cached for reuse
   BytesByRole live_by_role;
   BytesByRole peak_by_role;  // at the moment of the peak
 };
@@ -60,24 +64,24 @@ struct Holding {
 };
 
 Usage usage(Device device);
-// The live bytes of each scope and role, largest first.
+// Returns the live bytes of each scope and role, largest first.
 std::vector<Holding> holdings(Device device);
-// The most bytes that were allocated in exactly this scope and live at once, since reset_peak.
+// Returns the peak of the live bytes in exactly this scope, without nested ones, since reset_peak.
 size_t peak_in_scope(Device device, std::string_view scope);
 void reset_peak(Device device);
 // Gives cached memory back to the system, as far as live tensors allow.
 void release_cache(Device device);
 
-// An allocation that would take more than the limit from the system throws OutOfMemory. It starts at, and
-// never exceeds, the memory that was free on the GPU, or nine tenths of the memory that was available on the
+// The limit on reserved bytes: an allocation that would exceed it throws OutOfMemory. Its default, which is
+// also its maximum, is the memory that was free on the GPU, or 90% of the memory that was available on the
 // CPU.
 size_t limit(Device device);
 void set_limit(Device device, size_t bytes);
 
-// While it lives, this thread's new tensors are booked in ledgers of their own, which hold no memory and
-// start with no limit, and kernels do not run. So real code shows what it would need, on either device, with
-// no GPU: one that is absent is taken to be an H100. Values that are read mean nothing. Tensors and
-// parameters from before it stay as they were, and what was made within it must not be used after it.
+// Shows how much memory real code would need, without running it. While a DryRun lives, kernels do not run,
+// and this thread's new tensors get no memory, so their values are meaningless. They are recorded in separate
+// ledgers, which start with no limit. It works for either device, and assumes an H100 if there is no GPU.
+// Existing tensors and parameters are left unchanged. Nothing created during a dry run may be used after it.
 class DryRun {
  public:
   DryRun();
@@ -87,17 +91,18 @@ class DryRun {
 
  private:
   struct Outer;
-  std::unique_ptr<Outer> outer_;  // what to go back to
+  std::unique_ptr<Outer> outer_;  // the state to restore
 };
 
 struct DebugOptions {
-  bool poison = false;   // fill fresh blocks with NaN, to expose reads of what nothing wrote
-  bool isolate = false;  // one system allocation a block, so that ASan and compute-sanitizer see overruns
+  bool poison = false;   // fill new blocks with NaN, to expose reads of uninitialised memory
+  bool isolate = false;  // allocate each block separately, so ASan and compute-sanitizer see overruns
 };
 void set_debug(const DebugOptions& options);
 
-// 1536 as "1.5 KiB"; and back, from the likes of "8GiB", "500 MB" or "1024".
+// Formats 1536 as "1.5 KiB".
 std::string format_bytes(size_t bytes);
+// Parses a size such as "8GiB", "500 MB" or "1024".
 size_t parse_bytes(std::string_view text);
 
 }  // namespace memory

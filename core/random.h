@@ -9,16 +9,17 @@
 
 namespace ft::random {
 
-// Each thread has its own, which starts from seed 0 whatever other threads have set: see fork().
+// The generator's state. Each thread has its own, which starts from seed 0 whatever other threads have set.
+// Use fork() to seed a new thread.
 struct State {
   uint64_t seed = 0;
   int32_t step = 0;
-  uint64_t op = 0;  // random ops so far in this step
-  // Where this process's batch starts in one that several share, so that dropout draws what it would for the
-  // whole.
+  uint64_t op = 0;  // the number of random ops so far in this step
+  // In data-parallel training, the index of this rank's first sequence in the global batch. With it, dropout
+  // draws the masks that a single process would.
   int32_t first_sequence = 0;
-  // Processes that have different tokens of the same sequences differ in this, and so in the elements that
-  // they drop.
+  // Ranks that hold different tokens of the same sequences, as in ring attention, set different values here
+  // so that their dropout masks differ.
   int32_t variant = 0;
 
   State at_step(int32_t other) const { return {seed, other, op, first_sequence, variant}; }
@@ -26,16 +27,16 @@ struct State {
 
 State state();
 void set_state(const State& state);
-// Starts again from step 0.
+// Sets the seed and starts again from step 0.
 inline void seed(uint64_t seed) { set_state({.seed = seed}); }
-// Optional, between steps: makes a step's numbers independent of all that ran before it.
+// Makes a step's random numbers independent of all that ran before it. Calling it between steps is optional.
 inline void start_step(int32_t step) { set_state({.seed = state().seed, .step = step}); }
 
-// A state for another thread to pass to set_state. It depends on this thread's seed, and differs for each
-// `index`.
+// Returns a state for another thread to pass to set_state. It depends on this thread's seed, and differs for
+// each `index`.
 State fork(uint64_t index);
 
-// Sets this thread's state while it lives, and then restores the one before.
+// Sets this thread's state while it lives, and then restores the previous one.
 class ScopedState {
  public:
   explicit ScopedState(const State& within = state()) { set_state(within); }
@@ -47,7 +48,8 @@ class ScopedState {
   State before_ = state();
 };
 
-// One op's numbers. The step stays in the device's memory, so that a replayed CUDA graph draws new ones.
+// Identifies the random numbers of one op. The step is read from device memory, so that each replay of a CUDA
+// graph draws new numbers.
 struct Stream {
   uint64_t key = 0;
   const int32_t* step = nullptr;
@@ -55,12 +57,13 @@ struct Stream {
 };
 Stream next_stream(Device device);
 
+// Draws from a normal distribution with mean 0 and standard deviation `deviation`.
 Tensor normal(const Shape& shape, double deviation = 1, DType dtype = DType::f32,
               Device device = Device::cpu);
-// On [low, high). Rounding to a 16-bit dtype can give `high` too.
+// Draws uniformly from [low, high). Rounding to a 16-bit dtype can give `high` too.
 Tensor uniform(const Shape& shape, double low = 0, double high = 1, DType dtype = DType::f32,
                Device device = Device::cpu);
-// i32, uniform on [0, bound).
+// Draws i32 values uniformly from [0, bound).
 Tensor integers(const Shape& shape, int32_t bound, Device device = Device::cpu);
 
 }  // namespace ft::random

@@ -1,3 +1,4 @@
+// Shape, the sizes or strides of a tensor, and the rule for broadcasting two shapes.
 #pragma once
 
 #include <algorithm>
@@ -27,13 +28,13 @@ class Shape {
   int64_t& operator[](int dim) { return sizes_[axis(dim)]; }
   bool operator==(const Shape& other) const { return std::equal(begin(), end(), other.begin(), other.end()); }
 
-  // `dim` as an index from the front.
+  // Converts a `dim` that may be negative to an index from the front. Throws if it is out of range.
   int axis(int dim) const {
     require(-rank_ <= dim && dim < rank_, "dimension ", dim, " is out of range for shape ", *this);
     return dim < 0 ? dim + rank_ : dim;
   }
 
-  // The product of the sizes in [first, last); by default, of all.
+  // The product of the sizes of dimensions [first, last), or by default of all dimensions.
   int64_t numel(int first = 0, int last = kMaxRank) const {
     int64_t count = 1;
     for (int i = first; i < std::min(last, rank_); ++i) {
@@ -47,7 +48,7 @@ class Shape {
     sizes_[rank_++] = size;
   }
 
-  // A copy with one size changed, or removed.
+  // These return a copy in which one dimension has a new size, or is removed.
   Shape with(int dim, int64_t size) const {
     Shape result = *this;
     result[dim] = size;

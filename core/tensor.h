@@ -1,3 +1,4 @@
+// Tensor, a strided array on the CPU or the GPU, and the argument checks that ops share.
 #pragma once
 
 #include <cstddef>
@@ -19,13 +20,13 @@ template <class T>
 using StoredAs = std::conditional_t<std::is_integral_v<T> && !std::is_same_v<T, bool>, int32_t, T>;
 }  // namespace detail
 
-// A view of shared memory: copying a Tensor copies the view, and clone() copies the elements.
-// It knows nothing of gradients; Var adds those.
+// A Tensor is a view of reference-counted memory: copying it copies the view, and clone() copies the
+// elements. It knows nothing of gradients; Var adds those.
 class Tensor {
  public:
   Tensor() = default;  // undefined: it stands for "no tensor"
 
-  // Contiguous and uninitialised.
+  // empty() and like() return a contiguous tensor whose elements are uninitialised.
   static Tensor empty(const Shape& shape, DType dtype = DType::f32, Device device = Device::cpu,
                       Role role = Role::temporary);
   static Tensor like(const Tensor& other) { return empty(other.shape(), other.dtype(), other.device()); }
@@ -33,10 +34,9 @@ class Tensor {
   static Tensor zeros(const Shape& shape, DType dtype = DType::f32, Device device = Device::cpu) {
     return full(shape, 0, dtype, device);
   }
-  // i32 [count]: 0, 1, 2 and so on.
+  // Returns i32 [count] with the values 0, 1, 2 and so on.
   static Tensor range(int64_t count, Device device = Device::cpu);
-  // A copy of `values`, in row-major order. Integers of any width become i32, and are refused if one does not
-  // fit.
+  // Copies `values`, in row-major order. Integers of any width become i32; throws if one does not fit.
   template <class T>
   static Tensor from(const std::vector<T>& values, const Shape& shape, Device device = Device::cpu) {
     require(static_cast<int64_t>(values.size()) == shape.numel(), "Tensor::from: shape ", shape, " needs ",
@@ -50,7 +50,7 @@ class Tensor {
     std::copy(values.begin(), values.end(), result.mutable_data<Element>());
     return result.to(device);
   }
-  // The same with one dimension.
+  // Copies `values` into a one-dimensional tensor on the CPU.
   template <class T>
   static Tensor from(const std::vector<T>& values) {
     return from(values, {std::ssize(values)});
@@ -82,21 +82,21 @@ class Tensor {
   Tensor slice(int dim, int64_t begin, int64_t end) const;
   Tensor select(int dim, int64_t index) const;  // drops the dimension
   Tensor broadcast_to(const Shape& shape) const;
-  // A view if the strides allow one, else a copy. One size may be -1.
+  // Returns a view if the strides allow one, and otherwise a copy. One size may be -1, and is then inferred.
   Tensor reshape(Shape shape) const;
 
-  // These return the tensor itself if it is already as asked.
+  // contiguous() and to() return the tensor itself if nothing needs to change. clone() always copies.
   Tensor contiguous() const { return is_contiguous() ? *this : clone(); }
   Tensor to(DType dtype) const;
   Tensor to(Device device) const;
   Tensor clone() const;
 
-  // In place. `source` is broadcast, converted and moved between devices as needed.
+  // These write in place. `source` is broadcast, converted and moved between devices as needed.
   void fill(double value) const;
   void copy_from(const Tensor& source) const;
   void add_from(const Tensor& source) const;
 
-  // Reads on the host, which wait for the GPU.
+  // These read values on the host, so they wait for the GPU.
   double item() const;
   template <class T = float>
   std::vector<T> to_vector() const {
@@ -104,12 +104,12 @@ class Tensor {
     const Tensor host = to(Device::cpu).to(dtype_of<Element>()).contiguous();
     return std::vector<T>(host.data<Element>(), host.data<Element>() + numel());
   }
-  // The values in nested brackets, under a line with the dtype, shape and device. Past 1,000 elements, only
-  // the first and last three of each dimension are shown.
+  // Formats the values in nested brackets, under a line with the dtype, shape and device. Past 1,000
+  // elements, only the first and last three of each dimension are shown.
   std::string to_string(int digits = 5) const;
 
-  // The first element, in the device's memory. Writers take the mutable pointer, which marks the memory as
-  // changed for any tape that saved it.
+  // These return a pointer to the first element, in the device's memory. To write, use a mutable one, which
+  // marks the memory as changed for any tape that saved it. The typed ones throw unless T matches the dtype.
   const void* raw() const;
   void* mutable_raw() const;
   template <class T>
@@ -140,7 +140,7 @@ class Tensor {
 
 // Argument checks for ops, which name `op` in their errors.
 void require_floating(const char* op, const Tensor& x);
-// The same floating dtype, and the same device.
+// Throws unless both tensors have the same floating dtype and the same device.
 void require_alike(const char* op, const Tensor& a, const Tensor& b);
 
 }  // namespace ft

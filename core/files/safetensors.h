@@ -1,3 +1,4 @@
+// Reads and writes safetensors files, either whole or one tensor at a time.
 #pragma once
 
 #include <cstdio>
@@ -10,22 +11,23 @@
 
 namespace ft {
 
+// The contents of a file, in memory.
 struct Safetensors {
   std::map<std::string, Tensor> tensors;
   std::map<std::string, std::string> metadata{};
   bool checksummed = false;  // the metadata also holds a CRC-32C of the whole file, which readers verify
 };
 
-// An open file, from which tensors are read one at a time. I64 is narrowed to i32, and refused if a value
-// does not fit; U8 reads as bool. A file that breaks the format or its checksum, or whose header is over 100
-// MB, gets an error that names it.
+// An open file, from which tensors are read one at a time. I64 is narrowed to i32, which throws if a value
+// does not fit, and U8 is read as bool. Throws, naming the file, if it is malformed, fails its checksum, or
+// has a header over 100 MB.
 class SafetensorsFile {
  public:
   struct Entry {
     Shape shape;
     DType dtype;
-    bool wide;           // I64
-    int64_t begin, end;  // within the data
+    bool wide;           // stored as I64
+    int64_t begin, end;  // byte offsets in the file's data section
   };
 
   explicit SafetensorsFile(std::filesystem::path path);
@@ -34,9 +36,10 @@ class SafetensorsFile {
   const std::map<std::string, std::string>& metadata() const { return metadata_; }
   bool checksummed() const { return checksummed_; }
 
-  // Onto the CPU.
+  // Reads one tensor onto the CPU.
   Tensor read(const std::string& name) const;
-  // Into a tensor of the same shape. One on the CPU with the same layout needs no other memory.
+  // Reads one tensor into `target`, which must have its shape. If `target` is on the CPU and has the stored
+  // layout, no temporary copy is made.
   void read_into(const std::string& name, const Tensor& target) const;
 
  private:
@@ -53,10 +56,10 @@ class SafetensorsFile {
   bool checksummed_ = false;
 };
 
-// Every tensor, on the CPU.
+// Reads every tensor onto the CPU.
 Safetensors read_safetensors(const std::filesystem::path& path);
 
-// The file appears whole or not at all; an earlier one stays until then.
+// Writes atomically: an existing file is replaced only once the new one is complete.
 void write_safetensors(const std::filesystem::path& path, const Safetensors& contents);
 
 }  // namespace ft
