@@ -1,3 +1,4 @@
+// Checks an op's derivative against finite differences.
 #pragma once
 
 #include <functional>

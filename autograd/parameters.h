@@ -1,3 +1,4 @@
+// Parameters, the set of a model's named weights, with lookup, freezing, saving and loading.
 #pragma once
 
 #include <filesystem>
@@ -14,29 +15,30 @@ namespace ft {
 class SafetensorsFile;
 struct Safetensors;
 
-// A model's named parameters. Each has a master copy in f32 (f64 in an f64 model), which the optimiser
-// updates, and a value in the model's dtype, which ops read; in f32 the two are one tensor.
+// Each parameter has a master copy in f32 (f64 in an f64 model), which the optimiser updates, and a value in
+// the model's dtype, which ops read. In an f32 model the two are one tensor.
 // Copies of a Parameters refer to the same parameters, and clone() makes new ones.
 class Parameters {
  public:
-  // In the order of the flat buffers. By default, Muon steps only the first kind, and the last does not
-  // decay.
+  // `linear` is a linear layer's weight, `table` any other matrix, such as an embedding, and `vector` a bias
+  // or a norm's weight. The flat buffers hold the kinds in this order. By default, Muon updates only `linear`
+  // parameters, and `vector` parameters get no weight decay.
   enum class Kind : uint8_t { linear, table, vector };
 
   struct Entry {
     std::string name;
     Var var;
-    Tensor master;  // of a frozen parameter, its value
+    Tensor master;  // for a frozen parameter, the same tensor as its value
     Kind kind;
-    int64_t offset = 0;        // in the flat buffers, unless it is frozen
-    int64_t padding_rows = 0;  // of zeros at the end of a table, which files do not store
+    int64_t offset = 0;        // first element in the flat buffers; unused if it is frozen
+    int64_t padding_rows = 0;  // rows of zeros at the end of a table, which files do not store
 
     bool frozen() const { return !var.requires_grad(); }
-    Tensor unpadded() const;  // the master copy, less those rows
+    Tensor unpadded() const;  // the master copy without its padding rows
   };
 
-  // Chooses parameters: by a shell pattern for their names, as "block1.*" or "*.bias"; by any of several
-  // patterns; or by a function of the entry.
+  // Selects parameters by a shell pattern for their names, such as "block1.*" or "*.bias"; by a list of
+  // patterns, any of which may match; or by a predicate on the entry.
   class Selector {
    public:
     Selector(const char* pattern) : Selector({std::string(pattern)}) {}
@@ -46,7 +48,7 @@ class Parameters {
     Selector(Predicate predicate) : predicate_(std::move(predicate)) {}
 
     bool operator()(const Entry& entry) const;
-    // Throws if it chooses none of these, or if one of its patterns does not.
+    // Throws if no entry is selected, or if any one of the patterns matches no entry.
     void require_match(const std::vector<Entry>& entries) const;
 
    private:
@@ -54,58 +56,60 @@ class Parameters {
     std::function<bool(const Entry&)> predicate_;
   };
 
-  // Every parameter that trains, side by side, for optimisers.
+  // The flat buffers, which hold every trainable parameter end to end, for optimisers.
   struct Flat {
     Tensor master, value, grad;
-    int64_t linear_elements = 0, matrix_elements = 0;  // where the first kind ends, and the second
+    int64_t linear_elements = 0, matrix_elements = 0;  // the ends of the `linear` and the `table` parameters
   };
 
-  // In the flat buffers, each parameter takes a multiple of this many elements. Matrix products are fastest
-  // on operands that start on 256 bytes.
+  // In the flat buffers, each parameter is padded to a multiple of this many elements, because matrix
+  // products are fastest on operands that are aligned to 256 bytes.
   static constexpr int64_t kAlignment = 128;
 
   // With `frozen`, each parameter is frozen as it is added, so it never has a master copy.
   explicit Parameters(Device device = Device::cpu, DType dtype = DType::f32, bool frozen = false);
 
-  // Makes a parameter with a copy of `initial`. To tie weights, use the returned Var twice.
-  // Its kind is by default `table` if it has two dimensions or more, and else `vector`.
+  // Adds a parameter that starts as a copy of `initial`. To tie weights, use the returned Var twice. The
+  // default kind is `table` for two dimensions or more, and otherwise `vector`. Throws if the name is in use.
   Var add(const std::string& name, const Tensor& initial, std::optional<Kind> kind = {},
           int64_t padding_rows = 0);
-  // These throw, with the names that exist, if no parameter has this one.
+  // entry() and [] throw if no parameter has this name. The error lists names that exist.
   const Entry& entry(const std::string& name) const;
   const Var& operator[](const std::string& name) const { return entry(name).var; }
   bool contains(const std::string& name) const;
 
-  // A frozen parameter has no master copy, gradient or optimiser state, and ops save nothing for its sake. In
-  // a 16-bit model it therefore keeps 16 bits. An optimiser that was made before either call must be made
-  // anew.
+  // A frozen parameter has no master copy, gradient or optimiser state, and ops save nothing for its
+  // gradient. In a 16-bit model, freezing therefore rounds it to 16 bits. After either call, create a new
+  // optimiser.
   void freeze(const Selector& which = "*") const;
   void unfreeze(const Selector& which = "*") const;
 
-  // New parameters with the same names and values, frozen where these are.
+  // Returns independent parameters with the same names and values, of which the same ones are frozen.
   Parameters clone() const;
-  // The next three are strict: the source must have the same names and shapes, and no others. If it does not,
-  // they name the differences and change nothing.
+  // copy_from() and load() are strict: the source must have exactly the same names and shapes. Otherwise they
+  // throw an error that lists the differences, and change nothing.
   void copy_from(const Parameters& source) const;
-  // From a safetensors file, or from a run's folder, whose optimiser state is not read.
+  // Loads a safetensors file, or the checkpoint in a run's folder without its optimiser state.
   void load(const std::filesystem::path& path) const;
   void load(const SafetensorsFile& file) const;
-  // Writes the master copies. An earlier file stays until the new one is whole.
+  // Writes the master copies. An existing file is replaced only once the new one is complete.
   void save(const std::filesystem::path& file) const;
-  Safetensors to_safetensors() const;  // with views of them
+  Safetensors to_safetensors() const;  // holds views of the master copies
 
   // Overwrites one parameter's master copy and value.
   void assign(const std::string& name, const Tensor& values) const;
-  // Rounds the master copies to the values, after they were written to directly.
+  // Updates the values by rounding the master copies. Call it after writing to master copies directly.
   void refresh() const;
-  // Tells any tape that saved the weights that they have changed, after a replayed CUDA graph has written
-  // them.
+  // Tells any tape that saved the weights that they have changed. Call it after a replayed CUDA graph has
+  // written them.
   void mark_modified() const;
   void zero_grad() const;
 
-  // Moves the parameters that train into flat buffers on the first call; none can be added afterwards.
+  // The first call moves the trainable parameters into the flat buffers. No parameter can be added
+  // afterwards.
   const Flat& flat() const;
-  // The part that belongs to `entry` of a buffer like the flat ones from element `first` on.
+  // Returns the view of `buffer` that belongs to `entry`. The buffer is laid out like the flat buffers, but
+  // starts at their element `first`, as a shard does.
   static Tensor part_of(const Tensor& buffer, const Entry& entry, int64_t first = 0);
 
   const std::vector<Entry>& entries() const { return shared_->entries; }
@@ -130,7 +134,7 @@ class Parameters {
 };
 
 namespace detail {
-constexpr std::string_view kOptimizerPrefix = "optimizer/";  // of the tensors that only a checkpoint has
+constexpr std::string_view kOptimizerPrefix = "optimizer/";  // names optimiser state in a checkpoint
 }
 
 }  // namespace ft

@@ -1,6 +1,6 @@
-// Two ways to trade time for memory. Both call `fn` again during backward, with the same random numbers, so
-// the gradients do not change by a bit. They keep a copy of `fn`, and what that refers to must live until
-// then. Backward throws if a tensor that `fn` read has been changed in place.
+// Activation recomputation: two ways to trade time for memory. Both call `fn` again during backward, with the
+// same random numbers, so the gradients are bit for bit the same. They keep a copy of `fn`, so whatever it
+// refers to must live until then. Backward throws if a tensor that `fn` read has been changed in place.
 #pragma once
 
 #include <utility>
@@ -26,15 +26,17 @@ Function spread(const F& fn, std::index_sequence<I...> /*inputs*/) {
 
 }  // namespace detail
 
-// fn(inputs...), for which the tape saves only the inputs. Backward replays it, and then goes through it.
-// Gradients flow through the result alone: another Var that leaves `fn` is an error to use on the tape.
+// Returns fn(inputs...), but the tape saves only the inputs. Backward runs `fn` again and differentiates that
+// second run. Gradients flow only through the result: using any other Var from inside `fn` on the tape is an
+// error.
 template <class F, class... Inputs>
 Var checkpoint(const F& fn, const Inputs&... inputs) {
   return detail::checkpoint_call(detail::spread(fn, std::index_sequence_for<Inputs...>()), {inputs...});
 }
 
-// fn(inputs...), recorded as usual. But an op that saves the result, or a view of it, keeps instead the
-// recipe for it: `fn` and the inputs. Backward rebuilds it once, when the first of those ops needs it.
+// Returns fn(inputs...), whose ops are recorded as usual. But a later op that would save the result, or a
+// view of it, keeps `fn` and the inputs instead. Backward recomputes the result once, when it is first
+// needed.
 template <class F, class... Inputs>
 Var rebuildable(const F& fn, const Inputs&... inputs) {
   return detail::rebuildable_call(detail::spread(fn, std::index_sequence_for<Inputs...>()), {inputs...});

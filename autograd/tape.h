@@ -1,5 +1,6 @@
-// The tape is a vector of nodes, one for each op that ran, and backward walks it in reverse. A node holds
-// the slots of its inputs' and outputs' gradients and the tensors that it named; nothing else stays alive.
+// Reverse-mode autograd: Tape records ops and runs backward, and record() defines a new op. A tape is a
+// vector of nodes, one for each op that ran, which backward walks in reverse. A node holds only the slots for
+// its inputs' and outputs' gradients and the tensors that the op saved, so nothing else stays alive.
 #pragma once
 
 #include <functional>
@@ -21,8 +22,8 @@ struct Saved {
   Tensor tensor;
 };
 
-// For a tensor that only the gradient of `input` needs: the tensor, or none if that input is constant or
-// frozen.
+// Use this to save a tensor that only the gradient of `input` needs. It returns `tensor`, or an undefined
+// tensor if `input` is constant or frozen.
 inline Tensor for_gradient_of(const Var& input, const Tensor& tensor) {
   return input.requires_grad() ? tensor : Tensor();
 }
@@ -49,7 +50,7 @@ class Tape {
   // saved tensors as soon as the node has run. It can be called once. If it throws, as when memory runs out,
   // it zeroes the gradients of all parameters on the tape, so that the whole step can be tried again.
   void backward(const Var& loss);
-  // The same for an output of any shape, given the gradient with respect to it.
+  // Runs backward from an output of any shape, given the gradient with respect to that output.
   void backward(const Var& output, const Tensor& output_grad);
 
   // Backward calls `hook` with each parameter as soon as nothing more will be added to its gradient.
@@ -58,7 +59,8 @@ class Tape {
   // Whether an op on these inputs would be put on a tape now.
   static bool records(const std::vector<Var>& inputs);
 
-  // The ops so far, with their results' shapes and what they saved: a line for each, or as a Graphviz graph.
+  // These list the ops so far, with their results' shapes and their saved tensors, as one line for each op or
+  // as a Graphviz graph.
   friend std::ostream& operator<<(std::ostream& out, const Tape& tape);
   std::string graphviz() const;
 
@@ -79,19 +81,20 @@ class NoGrad {
   std::shared_ptr<detail::Frame> frame_;
 };
 
-// What an op's derivative sees: its saved tensors, its outputs' gradients, and its inputs' gradients to fill.
+// The argument of an op's derivative. It gives the op's saved tensors and its outputs' gradients, and
+// collects the gradients of its inputs.
 class Backward {
  public:
   const Tensor& saved(std::string_view name) const;
-  // It may be strided, and shared with other nodes: do not write to it.
+  // The gradient may be strided, and shared with other nodes, so do not write to it.
   const Tensor& output_grad(int output = 0) const;
 
   const Shape& input_shape(int input) const;
   bool needs_grad(int input) const;
-  // Adds a contribution that has the input's shape; nothing happens if the input needs none.
-  // The first contribution is kept as it is, with no copy.
+  // Adds a contribution, which must have the input's shape, to the input's gradient. It does nothing if the
+  // input needs no gradient. The first contribution is kept without a copy.
   void add_grad(int input, const Tensor& contribution);
-  // For kernels that can write or add in place. The input must need a gradient.
+  // Returns the gradient's buffer, for a kernel that writes or adds in place. The input must need a gradient.
   GradTarget input_grad(int input);
 
   const detail::Node& node() const { return node_; }  // not part of the stable interface
@@ -117,6 +120,7 @@ std::vector<Var> record_many(const char* op, const std::vector<Var>& inputs,
   return detail::record_op(op, inputs, outputs, saved, derivative);
 }
 
+// record_many() for an op with one output.
 template <class Derivative>
 Var record(const char* op, const std::vector<Var>& inputs, const Tensor& output,
            std::initializer_list<Saved> saved, Derivative derivative) {

@@ -1,3 +1,4 @@
+// Var, the differentiable tensor that ops accept and return.
 #pragma once
 
 #include <cstdint>
@@ -8,8 +9,8 @@
 
 namespace ft {
 
-// Where a kernel puts a gradient: contiguous memory that it overwrites, or adds to if `accumulate`.
-// A parameter's is f32 even where its value is 16-bit.
+// Where a kernel puts a gradient: contiguous memory that it overwrites, or adds to if `accumulate` is set. A
+// parameter's gradient is f32 even if its value is 16-bit.
 struct GradTarget {
   Tensor tensor;
   bool accumulate = false;
@@ -30,7 +31,8 @@ struct Leaf {
   bool frozen = false;
 };
 
-// Call before changing a leaf. If a dry run is going on that the leaf will outlive, the change ends with it.
+// Call this before changing a leaf. If the leaf will outlive the current dry run, the change is undone when
+// the dry run ends.
 Leaf& for_writing(const std::shared_ptr<Leaf>& leaf);
 // Where the next contribution to a parameter's gradient goes.
 GradTarget grad_target(const std::shared_ptr<Leaf>& leaf);
@@ -50,11 +52,11 @@ class Var {
   Var() = default;                                 // undefined: an optional argument left out
   Var(Tensor value) : value_(std::move(value)) {}  // a constant
 
-  // Backward adds to a parameter's gradient, until zero_grad or an optimiser's step.
+  // Makes a trainable Var. Backward adds to its gradient until zero_grad() or an optimiser step clears it.
   static Var parameter(Tensor value);
 
-  // Making an optimiser, or freezing, moves a model's parameters in memory. The Var follows them, but a
-  // Tensor that was taken from it before keeps the old values.
+  // Creating an optimiser, or freezing, moves a model's parameters in memory. The Var follows the move, but a
+  // Tensor that value() returned earlier keeps the old values.
   const Tensor& value() const { return origin_.leaf ? origin_.leaf->value : value_; }
   bool defined() const { return value().defined(); }
   const Shape& shape() const { return value().shape(); }
@@ -66,7 +68,7 @@ class Var {
   std::string to_string(int digits = 5) const { return value().to_string(digits); }
 
   bool requires_grad() const { return origin_.leaf ? !origin_.leaf->frozen : origin_.tape != 0; }
-  // Of a parameter; zeros if nothing has contributed.
+  // Returns a parameter's gradient, which is zeros if nothing has contributed to it.
   const Tensor& grad() const;
   void zero_grad() const;
 
