@@ -1,4 +1,4 @@
-// Activations, and other functions of one element. Each saves its input.
+// Activations and other elementwise functions. Each saves its input for backward.
 #pragma once
 
 #include "flashtape/autograd/var.h"
@@ -23,13 +23,13 @@ Var relu(const Var& x);
 // max(x, 0)^2.
 Var relu_squared(const Var& x);
 Var silu(const Var& x);
-// The tanh form, as in GPT-2.
+// GELU's tanh approximation, as in GPT-2.
 Var gelu(const Var& x);
-// The exact form: x times the normal distribution function of x.
+// The exact GELU: x times the standard normal CDF of x.
 Var gelu_erf(const Var& x);
-// silu(gate) * up, where x [..., 2 N] holds the gates and then the ups.
+// silu(gate) * up, where gate and up are the first and second halves of x [..., 2 N]. Returns [..., N].
 Var swiglu(const Var& x);
-// gelu(gate) * up, likewise.
+// gelu(gate) * up, with the same layout as swiglu.
 Var geglu(const Var& x);
 
 }  // namespace ft

@@ -20,9 +20,9 @@ inline Var operator-(const Var& a, double b) { return a + -b; }
 inline Var operator/(const Var& a, double b) { return a * (1 / b); }
 inline Var operator-(const Var& a) { return a * -1.0; }
 
-// x + gates * y in one pass, for x [..., N] and y [..., M]. If M is under N, y is added to the last M
-// columns, as to the values of a packed QKV. Each of the `gates` [..., G] scales M / G neighbouring columns,
-// a number that must divide N too. Saves y and the gates.
+// Computes x + gates * y in one pass, for x [..., N], y [..., M] and gates [..., G]. Each gate scales M / G
+// adjacent columns of y, and M / G must divide N too. If M < N, y is added to the last M columns of x, such
+// as the v part of a packed QKV. Saves y and the gates.
 Var add_gated(const Var& x, const Var& y, const Var& gates);
 
 }  // namespace ft

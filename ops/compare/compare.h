@@ -1,13 +1,13 @@
-// Comparisons, which give bool tensors and no gradient, and `where`, which chooses by one. They take every
-// dtype, and their shapes broadcast as in NumPy.
+// Elementwise comparisons, which return bool tensors and have no gradient, and where(), which selects by such
+// a tensor. They accept every dtype, and their shapes broadcast as in NumPy.
 #pragma once
 
 #include "flashtape/autograd/var.h"
 
 namespace ft {
 
-// A tensor or a number. Two tensors must share a dtype and a device, and a number takes those of the other
-// operand.
+// A tensor or a number. Two tensors must share a dtype and a device, and a number is converted to those of
+// the other operand.
 struct Operand {
   Operand(Var value) : var(std::move(value)), is_number(false) {}
   Operand(Tensor value) : Operand(Var(std::move(value))) {}
@@ -25,7 +25,8 @@ inline Tensor operator>=(const Operand& a, const Operand& b) { return b <= a; }
 Tensor equal(const Operand& a, const Operand& b);
 Tensor not_equal(const Operand& a, const Operand& b);
 
-// `a` where the bool `condition` is true, and `b` elsewhere. Two numbers give f32. Saves the condition.
+// Returns `a` where the bool `condition` is true, and `b` elsewhere. If both are numbers, the result is f32.
+// Saves the condition.
 Var where(const Tensor& condition, const Operand& a, const Operand& b);
 
 }  // namespace ft

@@ -1,3 +1,4 @@
+// Dropout, with an optional fused residual addition.
 #pragma once
 
 #include "flashtape/autograd/var.h"
@@ -6,7 +7,7 @@ namespace ft {
 
 // Zeroes each element with the given probability (rounded to a multiple of 2^-16), and scales the rest to
 // keep the mean. It saves nothing: backward draws the mask again.
-// A `residual`, which is like x, is added in the same pass.
+// An optional `residual`, with x's shape and dtype, is added to the result in the same pass.
 Var dropout(const Var& x, double probability, const Var& residual = {});
 
 }  // namespace ft

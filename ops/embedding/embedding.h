@@ -1,3 +1,4 @@
+// Embedding lookup.
 #pragma once
 
 #include <optional>
@@ -6,9 +7,9 @@
 
 namespace ft {
 
-// The rows of `table` [V, C] that the i32 `ids` [...] name, as [..., C]. An id out of range throws: at once
-// on the CPU, and at the next read on the GPU. With `count`, the rows from there on are padding, and
-// out of range too. Saves the ids.
+// Looks up the i32 `ids` [...] in `table` [V, C], and returns [..., C]. An id out of range throws: at once on
+// the CPU, and on the GPU when a value is next read on the host. If `count` is given, the rows from `count`
+// on are padding, and their ids are out of range too. Saves the ids.
 Var embedding(const Var& table, const Tensor& ids, std::optional<int64_t> count = {});
 
 }  // namespace ft

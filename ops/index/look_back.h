@@ -1,28 +1,29 @@
-// Features of a text that need no model. They have no gradients. Stored models depend on their values, so
-// those will not change.
+// N-gram features that are computed from token ids alone, as the speedrun model uses them. They have no
+// gradients. Saved models depend on their exact values, so those will not change.
 #pragma once
 
 #include "flashtape/core/tensor.h"
 
 namespace ft {
 
-// What the text so far says about each of its tokens. All three are i32.
+// What the preceding text says about each token. All three tensors are i32.
 struct Lookback {
   static constexpr int kLongest = 32, kGuesses = 2;
 
-  Tensor previous;  // [B, T]: the token before it, or 0
-  // [B, T, kGuesses]: different tokens that came next at earlier places where the text ended as it does here,
-  // or 0. Longer matches come first, and of equal ones the later.
+  Tensor previous;  // [B, T]: the previous token, or 0 at the start of a document
+  // [B, T, kGuesses]: distinct guesses at the next token, or 0 where there is none. Each is the token that
+  // followed an earlier match of the text that ends here. Longer matches come first, and then more recent
+  // ones.
   Tensor guesses;
-  Tensor lengths;  // like those: the tokens of each match, up to kLongest, or 0 if there is no guess
+  Tensor lengths;  // [B, T, kGuesses]: each match's length in tokens, up to kLongest; 0 if there is no guess
 };
 
-// For the last T of the i32 ids [B, N]. `positions` is i32 [T] or [B, T], and says how many of the tokens
-// before each of those belong to its text.
+// Computes the features of the last T of the i32 ids [B, N]. `positions` is i32 [T] or [B, T], and gives each
+// of those tokens' position in its document, which limits how far back the search goes.
 Lookback look_back(const Tensor& ids, const Tensor& positions);
 
-// For i32 tensors of one shape, a hash of each pair of elements, from 0 to `buckets` - 1. It can name the row
-// of a table for a pair of tokens.
+// Hashes each pair of elements of two i32 tensors of the same shape to a value in [0, buckets). Use it to
+// index an embedding table by pairs of tokens.
 Tensor hash_pairs(const Tensor& first, const Tensor& second, int32_t buckets);
 
 }  // namespace ft

@@ -1,4 +1,4 @@
-// The keys and values of the tokens so far, so that generating the next one attends without recomputing them.
+// The KV cache, which keeps the keys and values of earlier tokens so that generation need not recompute them.
 #pragma once
 
 #include <vector>
@@ -15,34 +15,37 @@ struct KvCacheOptions {
   int layers = 1;
   int sequences = 1;
   int kv_heads = 1;
-  int dim = 64;
-  int capacity = 1024;  // the most tokens in one sequence
-  // With a page size (a power of two, from 16), sequences take pages from one pool as they grow, and can
-  // share them. Without, each has one contiguous block of its capacity.
+  int dim = 64;         // the head size
+  int capacity = 1024;  // the maximum number of tokens in one sequence
+  // Tokens per page: a power of two from 16, or 0 for no paging. With paging, sequences take pages from one
+  // pool as they grow, and can share them. Without it, each has one contiguous block of `capacity` tokens.
   int page_size = 0;
-  int pages = 0;  // in the pool; by default, enough to fill every sequence
+  int pages = 0;  // the size of the pool; 0 means enough pages to fill every sequence
   DType dtype = DType::f32;
   Device device = Device::cpu;
 };
 
-// A step is one extend() and then one attend() for each layer. Nothing here is recorded on a tape.
+// For each decoding step, call extend() once and then attend() once per layer. No tape records these calls.
 class KvCache {
  public:
   explicit KvCache(const KvCacheOptions& options);
   KvCache(KvCache&&) = default;
   KvCache& operator=(KvCache&&) = default;
 
-  // Adds room for T `tokens` to each of B `sequences`. If there is none, it throws and changes nothing.
+  // Makes room for T = `tokens` new tokens in each of the B listed sequences. If they do not fit, it throws
+  // and changes nothing.
   void extend(const std::vector<int>& sequences, int tokens);
-  // Of those tokens in their sequences: i32 [B, T], on the cache's device.
+  // The positions of the new tokens in their sequences: i32 [B, T], on the cache's device.
   const Tensor& positions() const { return positions_; }
-  // Stores their k and v [B, T, Hkv, D], and returns the attention of q [B, T, Hq, D] over each whole
-  // sequence. It is always causal, and takes the options' scale, window, softcap, ALiBi slopes and backend.
+  // Stores the new tokens' k and v [B, T, Hkv, D], and returns the attention of q [B, T, Hq, D] over each
+  // whole sequence. It is always causal, and uses the options' scale, window, softcap, ALiBi slopes and
+  // backend.
   Tensor attend(int layer, const Tensor& q, const Tensor& k, const Tensor& v, AttentionOptions options = {});
 
-  // Makes `to` a copy of `from`. They share their pages until one of them writes to the last.
+  // Makes sequence `to` a copy of sequence `from`. They share their pages, and a shared page is copied when
+  // one of them writes to it.
   void fork(int from, int to);
-  // Keeps a sequence's first `length` tokens, or none, and frees the pages that no other has.
+  // Keeps a sequence's first `length` tokens, and frees the later pages unless another sequence shares them.
   void truncate(int sequence, int length);
   void release(int sequence) { truncate(sequence, 0); }
 
@@ -61,17 +64,17 @@ class KvCache {
   const Sequence& at(int sequence) const;
   void require_room(const std::vector<int>& sequences, int tokens) const;
   int32_t take_page();
-  // The step's longest sequence, rounded up to a power of two, so that it rarely changes.
+  // The length of the step's longest sequence, rounded up to a power of two so that it rarely changes.
   int rounded_length() const;
 
   KvCacheOptions options_;
   int page_size_;
   Tensor pool_;  // [layers, 2, pages, Hkv, page size, D]
   std::vector<Sequence> sequences_;
-  std::vector<int> users_;  // of each page
+  std::vector<int> users_;  // each page's reference count
   std::vector<int32_t> free_;
 
-  // Of the step: its sequences' lengths, and i32 [B, pages] that says where each has its pages.
+  // The current step's sequence lengths, and its page table, i32 [B, pages].
   std::vector<int> lengths_;
   std::vector<int32_t> host_table_;
   Tensor block_table_, positions_;  // These keep their addresses while their shapes stay.

@@ -1,4 +1,4 @@
-// Losses are in f32 (f64 for f64 inputs).
+// Cross-entropy and mean squared error. Losses are returned in f32 (f64 for f64 inputs).
 #pragma once
 
 #include <optional>
@@ -8,16 +8,16 @@
 namespace ft {
 
 // The mean of -log softmax(logits)[target], for logits [..., C] and i32 targets [...]. Negative targets are
-// left out of the mean, which is 0 if all are. With `classes`, the columns from there on are padding: they
-// are not scored and get no gradient.
+// ignored, and the loss is 0 if all are negative. If `classes` is given, the columns from `classes` on are
+// padding: they are left out of the softmax and get no gradient.
 Var cross_entropy(const Var& logits, const Tensor& targets, std::optional<int64_t> classes = {});
 
-// The same terms before their mean, shaped like the targets. A negative target gives 0.
+// The cross-entropy of each target, shaped like the targets. A negative target gives 0.
 Var cross_entropy_per_token(const Var& logits, const Tensor& targets, std::optional<int64_t> classes = {});
 
-// cross_entropy(linear(x, weight), ...), a chunk of rows at a time, so that the logits never exist whole. On
-// a tape, each chunk's gradients are taken while its logits are at hand, and saved instead of x. With a
-// `softcap` C from above 0 to 30, each logit z first becomes C tanh(z / C).
+// Computes cross_entropy(linear(x, weight), ...) a chunk of rows at a time, so that the full logits are never
+// in memory. On a tape, it computes each chunk's gradients while that chunk's logits exist, and saves them
+// instead of x. A `softcap` C in (0, 30] first turns each logit z into C tanh(z / C).
 Var linear_cross_entropy(const Var& x, const Var& weight, const Tensor& targets,
                          std::optional<int64_t> classes = {}, double softcap = 0);
 

@@ -1,6 +1,6 @@
-// Matrix products in 8 bits. Weights, activations and gradients stay in bf16, and each is rounded to FP8 on
-// its way into a product, under one scale that is taken from its largest magnitude. No scale depends on an
-// earlier step, so checkpoints are the same with and without FP8.
+// Matrix products in FP8. Weights, activations and gradients stay in bf16. Each is rounded to FP8 on its way
+// into a product, with one scale per tensor that comes from its largest magnitude. No scale depends on an
+// earlier step, so checkpoints hold the same tensors with and without FP8.
 #pragma once
 
 #include <unordered_map>
@@ -15,13 +15,14 @@ struct Factor;
 struct RoundedWeight;
 }  // namespace detail
 
-// While it lives, this thread's linear layers multiply in FP8, forward and backward, if their weight is in
-// bf16 and its two sizes are multiples of 16 and at least `least_width`. linear_cross_entropy does so at any
-// width. It must live until backward has run. The GPU must be Ada or later; the CPU imitates FP8, slowly.
-// It keeps each rounded parameter until that changes, which takes two bytes an element.
+// While an Fp8Products lives, this thread's linear layers multiply in FP8, forward and backward, if their
+// weight is in bf16 and both of its sizes are multiples of 16 and at least `least_width`.
+// linear_cross_entropy ignores `least_width`. Keep the object alive until backward has run. The GPU must be
+// Ada or later; the CPU emulates FP8, slowly.
+// It caches each rounded parameter until the parameter changes, which costs two bytes per element.
 class Fp8Products {
  public:
-  // In narrower layers, rounding the factors takes about as long as the faster products save.
+  // In narrower layers, rounding the operands takes about as long as the faster products save.
   static constexpr int kGainfulWidth = 1024;
 
   explicit Fp8Products(int least_width = kGainfulWidth);
@@ -29,11 +30,11 @@ class Fp8Products {
   Fp8Products& operator=(const Fp8Products&) = delete;
   ~Fp8Products();
 
-  // The names of those parameters whose products have been in FP8.
+  // Returns the names of those `parameters` that have been multiplied in FP8 so far.
   std::vector<std::string> taken_from(const Parameters& parameters) const;
 
-  // For ops, and not part of the stable interface: whether to multiply by this weight in FP8, and if so, its
-  // factor.
+  // These are for ops, and not part of the stable interface. takes() says whether to multiply by this weight
+  // in FP8, and rounded() returns the weight as an FP8 operand.
   static bool takes(const Var& weight, bool at_any_width = false);
   static detail::Factor rounded(const Var& weight, bool by_columns);
 

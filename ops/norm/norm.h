@@ -1,4 +1,4 @@
-// Normalisation along the last dimension. Both save x and two numbers a row.
+// LayerNorm and RMSNorm, along the last dimension. Both save x and two statistics per row for backward.
 #pragma once
 
 #include "flashtape/autograd/var.h"

@@ -1,4 +1,5 @@
-// The processes of a job that mpirun or srun launched. CPU tensors move by MPI, and GPU tensors by NCCL.
+// Communication between the processes (ranks) of a job that mpirun or srun launched. CPU tensors are sent by
+// MPI, and GPU tensors by NCCL.
 #pragma once
 
 #include <functional>
@@ -8,17 +9,17 @@
 
 namespace ft {
 
-// A transfer that has started. It keeps its tensors alive, and they must be left alone until wait().
+// An asynchronous transfer in progress. It keeps its tensors alive. Do not use them until after wait().
 class Transfer {
  public:
   Transfer() = default;
   explicit Transfer(std::function<void(bool block)> advance) : advance_(std::move(advance)) {}
 
-  // On the GPU only later kernels wait, and the host goes on.
+  // Waits for the transfer to finish. On the GPU, only later kernels wait, and the host continues.
   void wait() {
     if (advance_) std::exchange(advance_, nullptr)(true);
   }
-  // MPI moves data only while it is being called.
+  // Lets the transfer progress without blocking. MPI moves data only while it is being called.
   void poll() const {
     if (advance_) advance_(false);
   }
@@ -27,29 +28,32 @@ class Transfer {
   std::function<void(bool)> advance_;
 };
 
-// Every rank must make the same calls in the same order. Tensors are contiguous, and sums are of f32 or f64.
+// The ranks of a job. Every rank must make the same calls in the same order. Tensors must be contiguous, and
+// those that are summed must be f32 or f64.
 class Group {
  public:
   Group() = default;  // this process alone, for which every transfer does nothing
 
-  // The whole job, or this process if no launcher started several. Call it before the GPU is first used: each
-  // rank takes the GPU of its number on its machine, and its share of the machine's threads and memory.
-  // Throws if there are several ranks and this build has no MPI.
+  // Returns the whole job, or this process alone if no launcher started several. Call it before the GPU is
+  // first used, because it gives each rank the GPU of its local rank, and its share of the machine's threads
+  // and memory. Throws if there are several ranks and this build has no MPI.
   static Group world();
 
   int rank() const { return rank_; }
   int size() const { return size_; }
 
-  // In place: on every rank, or only on `root`.
+  // These work in place. all_reduce leaves the sum of x on every rank, reduce leaves it on `root` only, and
+  // broadcast copies root's x to every rank.
   [[nodiscard]] Transfer all_reduce(const Tensor& x) const;
   [[nodiscard]] Transfer reduce(const Tensor& x, int root) const;
   [[nodiscard]] Transfer broadcast(const Tensor& x, int root) const;
   // Sends to one other rank while it receives from another.
   [[nodiscard]] Transfer exchange(const Tensor& sent, int to, const Tensor& received, int from) const;
-  // Waits.
+  // Returns the sum of `value` over all ranks. It blocks until every rank has called it.
   double sum(double value) const;
 
-  // Ends every rank at once. An error on one must, or the others would wait for it for ever.
+  // Ends every rank at once. Call it after an error on one rank, or the others will wait for that rank for
+  // ever.
   [[noreturn]] void abort(int code) const;
 
  private:

@@ -1,4 +1,4 @@
-// Ring attention: one sequence is split over several ranks, and K and V go round them.
+// Ring attention: each sequence is split over several ranks, which pass their K and V round a ring.
 #pragma once
 
 #include <array>
@@ -8,23 +8,26 @@
 
 namespace ft {
 
-// `size` neighbouring ranks of a group, which share sequences of `length` tokens. Those are cut into 2 x size
-// runs, and member r has the r-th from the start and the r-th from the end, which balances causal work.
+// A ring of `size` consecutive ranks of a group, which share sequences of `length` tokens. Each sequence is
+// cut into 2 * size segments. Member r holds the r-th segment from the start and the r-th from the end, which
+// balances the work of causal attention.
 class Ring {
  public:
+  // A segment: the tokens [begin, end) of a sequence.
   struct Run {
     int64_t begin, end;
   };
 
+  // Throws unless `size` divides the group's size, and `length` is from 2 * size to 2^29.
   Ring(const Group& group, int size, int64_t length);
 
   const Group& group() const { return group_; }
   int size() const { return size_; }
   int64_t length() const { return length_; }
-  int member() const { return group_.rank() % size_; }
+  int member() const { return group_.rank() % size_; }  // this rank's index in its ring
   std::array<Run, 2> runs_of(int member) const;
 
-  // This rank's tokens of x [B, length, ...].
+  // Returns a copy of this rank's two segments of x [B, length, ...], joined along dimension 1.
   Tensor share_of(const Tensor& x) const;
 
  private:
@@ -33,8 +36,9 @@ class Ring {
   int64_t length_;
 };
 
-// Self-attention over the whole sequences, for this rank's share of q, k and v. It saves only those, o, m and
-// l. It takes every fused option but a mask, a bias and packed sequences.
+// Self-attention over the full sequences, given this rank's share of q, k and v. It saves only that share and
+// its o, m and l. It needs a fused backend, and throws if the options have a mask, a bias, packed sequences
+// or a `part`.
 Var ring_attention(const Var& q, const Var& k, const Var& v, const Ring& ring,
                    const AttentionOptions& options = {});
 

@@ -1,13 +1,14 @@
+// Sums and means. 16-bit values are summed in f32, and the result is rounded once.
 #pragma once
 
 #include "flashtape/autograd/var.h"
 
 namespace ft {
 
-// Over all elements, to a scalar. Sums of 16-bit values are taken in f32 and rounded once.
+// These reduce all elements to a scalar.
 Var sum(const Var& x);
 Var mean(const Var& x);
-// Over one dimension, which is dropped unless `keep_dim`.
+// These reduce one dimension, which is dropped unless `keep_dim` is set.
 Var sum(const Var& x, int dim, bool keep_dim = false);
 Var mean(const Var& x, int dim, bool keep_dim = false);
 

@@ -1,3 +1,4 @@
+// Softmax, with an optional causal or sliding-window mask, and log_softmax and logsumexp.
 #pragma once
 
 #include <concepts>
@@ -15,15 +16,16 @@ struct Band {
   int64_t upper = kUnbounded;
 };
 
-// Along the last dimension. Elements outside the band of the last two dimensions count as -infinity, and a
-// row that has nothing else gives zeros. Saves its output.
+// Softmax along the last dimension. The band masks the last two dimensions: elements outside it count as
+// -infinity, and a row that has only -infinity gives zeros. Saves its output.
 Var softmax(const Var& x, const Band& band = {});
 
 namespace detail {
 Var softmax_along(const Var& x, int dim);
 }
 
-// Along any dimension, as in softmax(x, -1). Write no braces: {-1} is a Band, and a template keeps it one.
+// Softmax along any dimension, as in softmax(x, -1). Do not put the dimension in braces: {-1} is a Band, and
+// this overload is a template so that braces always select the one above.
 template <std::integral Int>
 Var softmax(const Var& x, Int dim) {
   return detail::softmax_along(x, static_cast<int>(dim));

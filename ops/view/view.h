@@ -1,4 +1,4 @@
-// Ops that rearrange or convert. The views save nothing and copy nothing.
+// Ops that reshape, slice, join or convert tensors. Those that return views save nothing and copy nothing.
 #pragma once
 
 #include <vector>
@@ -18,7 +18,8 @@ Var broadcast_to(const Var& x, const Shape& shape);
 Var squeeze(const Var& x, int dim);
 // Adds a dimension of size 1, which is dimension `dim` of the result.
 Var unsqueeze(const Var& x, int dim);
-// Consecutive slices of `size` each, of which the last may be shorter; or of the given sizes, which cover x.
+// Splits x along `dim` into slices of `size`, of which the last may be shorter, or into slices of the given
+// `sizes`, which must add up to the dimension's size.
 std::vector<Var> split(const Var& x, int64_t size, int dim);
 std::vector<Var> split(const Var& x, std::initializer_list<int64_t> sizes, int dim);
 std::vector<Var> split(const Var& x, const std::vector<int64_t>& sizes, int dim);
