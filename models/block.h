@@ -1,5 +1,6 @@
-// A transformer's layers. Each takes x [B, T, C] and gives the same shape. Its add_to returns stream +
-// layer(x), where the layer's last product, or its dropout, does the addition as it writes.
+// A transformer's layers: Attention, Mlp and Block. Each maps x [B, T, C] to the same shape, where C is the
+// width. add_to(stream, x, pass) returns stream + layer(x), with the residual addition fused into the layer's
+// last matrix product or its dropout.
 #pragma once
 
 #include "flashtape/models/layers.h"
@@ -8,54 +9,58 @@ namespace ft {
 
 struct AttentionLayerOptions {
   int64_t width = 0, heads = 0;
-  int64_t kv_heads = 0;   // 0 is as many as heads
-  int64_t head_size = 0;  // 0 is width / heads
+  int64_t kv_heads = 0;   // 0 means the same as `heads`
+  int64_t head_size = 0;  // 0 means width / heads
   Causal causal = Causal::bottom_right;
   Window window{};
   bool qkv_bias = false, out_bias = false;
-  std::optional<NormOptions> qk_norm{};  // on each head of q and of k, before RoPE
-  double dropout = 0;                    // on the probabilities, and on the result
+  std::optional<NormOptions> qk_norm{};  // a norm on each head of q and of k, before RoPE
+  double dropout = 0;                    // on the attention probabilities, and on the output
+  // The standard deviations of the initial weights of the QKV projection and of the output projection.
   double deviation = 0.02, out_deviation = 0.02;
-  std::optional<double> scale{};          // of the scores; by default, 1 / sqrt(head size)
-  std::optional<NormOptions> out_norm{};  // on the result, before it joins the stream
+  std::optional<double> scale{};          // the scale of the scores; by default, 1 / sqrt(head size)
+  std::optional<NormOptions> out_norm{};  // a norm on the output, before the residual addition
 };
 
 // Self-attention. Its parameters are NAME.qkv, NAME.attention_out, NAME.q_norm, NAME.k_norm and
 // NAME.attention_out_norm.
 struct Attention {
-  // `layer` tells a model's Attention layers apart, as in a KV cache. They count from 0.
+  // `layer` is the index, from 0, among the model's Attention layers. It selects the layer in a KV cache.
   Attention(Parameters& parameters, const std::string& name, int layer, const AttentionLayerOptions& given);
   Var operator()(const Var& x, const Pass& pass) const { return add_to({}, x, pass); }
   Var add_to(const Var& stream, const Var& x, const Pass& pass) const;
-  // The heads of q, then k, then v: [B, T, Hq + 2 Hkv, D]. `rotations` is RoPE's table, or undefined.
+  // Projects x to the heads of q, then k, then v: [B, T, Hq + 2 Hkv, D], with any QK-norm and RoPE applied.
+  // `rotations` is RoPE's table, or undefined for no RoPE.
   Var heads(const Var& x, const Tensor& rotations) const;
-  // For a KV cache that serves this many layers like this one.
+  // Returns the options of a KV cache for `layers` layers like this one, and `capacity` tokens.
   KvCacheOptions cache_layout(int layers, int capacity) const;
 
   int layer;
-  AttentionLayerOptions options;  // with each 0 replaced by what it stands for
+  AttentionLayerOptions options;  // with kv_heads and head_size filled in
   Linear qkv, out;
   std::optional<Norm> q_norm, k_norm, out_norm;
 };
 
 enum class ActivationKind : uint8_t { gelu, gelu_erf, relu_squared, swiglu, geglu };
 
-// A gated activation takes two values for each hidden unit: silu(gate) * up, or gelu(gate) * up.
+// A gated activation has two inputs for each hidden unit: silu(gate) * up, or gelu(gate) * up.
 inline bool is_gated(ActivationKind kind) {
   return kind == ActivationKind::swiglu || kind == ActivationKind::geglu;
 }
 
 struct MlpOptions {
   int64_t width = 0;
-  int64_t hidden = 0;  // 0 is 4 x width
+  int64_t hidden = 0;  // the hidden size; 0 means 4 x width
   ActivationKind activation = ActivationKind::gelu;
   bool bias = false;
-  double dropout = 0;  // on the result
+  double dropout = 0;  // on the output
+  // The standard deviations of the initial weights of the up projection and of the down projection.
   double deviation = 0.02, out_deviation = 0.02;
-  std::optional<NormOptions> out_norm{};  // on the result, before it joins the stream
+  std::optional<NormOptions> out_norm{};  // a norm on the output, before the residual addition
 };
 
-// Its parameters are NAME.mlp_up, NAME.mlp_down and NAME.mlp_out_norm. It takes x [..., C].
+// The feed-forward layer, for x [..., C]. Its parameters are NAME.mlp_up, NAME.mlp_down and
+// NAME.mlp_out_norm.
 struct Mlp {
   Mlp(Parameters& parameters, const std::string& name, const MlpOptions& given);
   Var operator()(const Var& x, const Pass& pass) const { return add_to({}, x, pass); }
@@ -72,7 +77,7 @@ struct BlockOptions {
   NormOptions norm{};
 };
 
-// A pre-norm block. Its parameters' names start with "block" and its number.
+// A pre-norm transformer block. Its parameters' names start with "block" and `layer`, as in "block0.".
 struct Block {
   Block(Parameters& parameters, int layer, const BlockOptions& options);
   Var operator()(Var x, const Pass& pass) const;
@@ -84,8 +89,8 @@ struct Block {
   Mlp mlp;
 };
 
-// Passes x through each of the blocks, which may be of any type that is called as Block is. Any `more`
-// Vars follow the pass in each call.
+// Passes x through each block in turn, with recomputation if the pass asks for it. The blocks may be of any
+// type that can be called as block(x, pass, more...), where `more` are further Vars.
 template <class AnyBlock, class... More>
 Var run_blocks(const std::vector<AnyBlock>& blocks, Var x, const Pass& pass, const More&... more) {
   for (int layer = 0; const AnyBlock& block : blocks) {

@@ -1,3 +1,4 @@
+// Text generation: samples tokens from a language model, for one prompt or for a batch of prompts.
 #pragma once
 
 #include <functional>
@@ -9,34 +10,38 @@
 namespace ft {
 
 struct SamplingOptions {
-  int tokens = 200;
-  double temperature = 0.8;  // 0 always takes the likeliest token
-  int top_k = 0;             // draws among this many of the likeliest; 0 is all
-  double top_p = 1;          // and among the fewest of those that have this much of their probability
+  int tokens = 200;          // the maximum number of new tokens in each sequence
+  double temperature = 0.8;  // 0 is greedy decoding
+  int top_k = 0;             // samples from the k likeliest tokens; 0 is off
+  double top_p = 1;          // then keeps the fewest of those that hold this share of their probability
   uint64_t seed = 0;
   std::optional<int32_t> stop_token{};  // ends a sequence, and is left out of it
-  std::optional<int> vocab{};           // draws only ids under this, for a tokenizer smaller than its model
-  std::function<void(int sequence, int32_t id)> on_token{};  // called with each token as it is drawn
-  double min_p = 0;  // draws only tokens with at least this share of the likeliest one's probability
-  // Divides the positive logits, and multiplies the negative ones, of the tokens that the text already has.
+  std::optional<int> vocab{};           // samples only ids below this, for a smaller tokenizer
+  std::function<void(int sequence, int32_t id)> on_token{};  // called with each token as it is sampled
+  double min_p = 0;  // samples only tokens whose probability is at least min_p times the largest
+  // Divides the positive logits, and multiplies the negative ones, of the tokens that the sequence already
+  // has, prompt included.
   double repetition_penalty = 1;
-  std::vector<int32_t> stop_tokens{};               // more tokens like stop_token
-  std::function<bool(int sequence)> should_stop{};  // asked after each on_token
-  // On the GPU, replays the step as a CUDA graph, so the model must read no value on the host.
+  std::vector<int32_t> stop_tokens{};               // further tokens that act as stop_token does
+  std::function<bool(int sequence)> should_stop{};  // called after each token; true ends that sequence
+  // On the GPU, replays the decoding step as a CUDA graph, so the model must read no value on the host.
   bool graph = true;
 };
 
-// The tokens that follow `prompt`. A KV cache makes each cost one token's work until the context is full;
-// from then on the window slides, and the model reads its last `context` tokens anew each time.
+// Returns the new tokens that follow `prompt`, which must not be empty. With the KV cache, each step
+// processes one token until the model's context is full. From then on, each step processes the last `context`
+// tokens again.
 std::vector<int32_t> generate(const LanguageModel& model, const std::vector<int32_t>& prompt,
                               const SamplingOptions& options = {});
 
-// The same with a cache of your own, whose sequence 0 is empty or holds a start of the prompt, short of its
-// last token. Afterwards it holds the prompt and the result, but perhaps for the last token.
+// Generates with a cache of your own. Its sequence 0 must be empty, or hold a prefix of the prompt that
+// leaves out at least the last token. Afterwards it holds the prompt and the result, except perhaps the last
+// token.
 std::vector<int32_t> generate(const LanguageModel& model, const std::vector<int32_t>& prompt,
                               const SamplingOptions& options, KvCache& cache);
 
-// The same for several prompts of any lengths at once. Equal prompts are read once, and share their pages.
+// Generates for several prompts of any lengths at once. Identical prompts are processed once, and share their
+// pages of the KV cache.
 std::vector<std::vector<int32_t>> generate_batch(const LanguageModel& model,
                                                  const std::vector<std::vector<int32_t>>& prompts,
                                                  const SamplingOptions& options = {});

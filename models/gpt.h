@@ -1,3 +1,4 @@
+// Gpt, the decoder-only transformer. Its config covers GPT-2, Llama and related families.
 #pragma once
 
 #include <functional>
@@ -9,26 +10,28 @@
 
 namespace ft {
 
-// The parts of a Pass that say how to read a batch, where that is not as whole sequences from position 0.
+// Options for a batch whose rows are not simply one sequence each, counted from position 0. They are a subset
+// of what a Pass can say, and pass_for() converts them to one.
 struct Reading {
-  // Each such token starts a sequence of its own: positions count from it, and attention does not cross it.
+  // Each occurrence of this token starts a new document: positions restart at 0, and attention does not cross
+  // it.
   std::optional<int32_t> document_start{};
-  Tensor positions{};             // i32 [T] or [B, T], instead of those
-  AttentionFunction attention{};  // instead of ft::attention; with documents, it gets packed rows
+  Tensor positions{};             // i32 [T] or [B, T]; overrides the default positions
+  AttentionFunction attention{};  // replaces ft::attention; with document_start, it gets packed sequences
 
   Pass pass_for(const Tensor& ids, Device device, bool training) const;
 };
 
-// A decoder of pre-norm blocks. Copies share their parameters.
+// A stack of pre-norm blocks. Copies share their parameters.
 // Token ids are i32 [B, T], on either device, with T at most the context.
 class Gpt : public LanguageModel {
  public:
-  // Draws the weights from ft::random. With a 16-bit dtype, the master weights stay in f32.
+  // Draws the initial weights from ft::random. With a 16-bit dtype, the master weights stay in f32.
   explicit Gpt(const GptConfig& config, Device device = Device::cpu, DType dtype = DType::f32);
-  // A model to load weights into: nothing is drawn. A `frozen` one has no master weights.
+  // Makes a model to load weights into, without drawing random ones. A `frozen` model has no master weights.
   static Gpt blank(const GptConfig& config, Device device = Device::cpu, DType dtype = DType::f32,
                    bool frozen = false);
-  // The same model with parameters of its own, frozen where these are.
+  // Returns a copy with independent parameters, of which the same ones are frozen.
   Gpt clone() const;
 
   Var hidden(const Tensor& ids, const Pass& given) const override;
@@ -37,14 +40,14 @@ class Gpt : public LanguageModel {
   std::optional<KvCacheOptions> cache_layout() const override;
   std::string description() const override;  // the config, as JSON
 
-  // The mean cross-entropy of predicting `targets`, with dropout. Negative targets do not count.
+  // The mean cross-entropy of predicting `targets` [B, T], with dropout. Negative targets are ignored.
   Var loss(const Tensor& inputs, const Tensor& targets, const Reading& reading = {}) const;
-  // The same without dropout.
+  // The same loss without dropout.
   Var evaluation_loss(const Tensor& inputs, const Tensor& targets, const Reading& reading = {}) const;
 
-  const GptConfig& config() const { return config_; }  // resolved
-  // Throws, naming the `action`, if parameters were added or a Linear has a replacement: the config alone
-  // would then not make this model again.
+  const GptConfig& config() const { return config_; }  // as GptConfig::resolved() returns it
+  // Throws, naming `action`, if parameters were added or a Linear has a replacement, because the config alone
+  // could then not rebuild this model.
   void require_as_configured(const char* action) const;
 
  private:

@@ -1,3 +1,4 @@
+// GptConfig, the sizes and architecture options of a Gpt.
 #pragma once
 
 #include <string_view>
@@ -7,7 +8,7 @@
 
 namespace ft {
 
-// A family: a row of values for the config's norm, positions and activation.
+// A base architecture, which gives the defaults of the config's norm, positions and activation.
 enum class Form : uint8_t {
   gpt2,   // layer norm, learned positions and GELU
   llama,  // RMS norm, rotary positions and SwiGLU
@@ -21,46 +22,48 @@ enum class NormKind : uint8_t { layer, rms };
 struct GptConfig {
   int layers = 4;
   int heads = 4;
-  int width = 128;
-  int context = 64;
+  int width = 128;   // the size of the residual stream (d_model)
+  int context = 64;  // the maximum sequence length, in tokens
   int vocab = 65;
-  bool bias = false;  // in the linear layers and layer norms
+  bool bias = false;  // whether linear layers and layer norms have biases
   double dropout = 0;
   Backend attention = Backend::fused;
   Recompute recompute = Recompute::none;
 
   Form form = Form::gpt2;
-  int hidden = 0;    // the MLP's size; 0 is 4 x width, or about 8/3 x width with a gated activation
-  bool tied = true;  // the head is the token embedding
+  int hidden = 0;    // the MLP's hidden size; 0 means 4 x width, or about 8/3 x width if it is gated
+  bool tied = true;  // whether the output head shares the token embedding's weight
   double norm_epsilon = 1e-5;
-  bool erf_gelu = false;  // makes the activation of GPT-2's form the exact GELU instead of the tanh one
-  int kv_heads = 0;       // 0 is as many as heads
-  int head_size = 0;      // 0 is width / heads
+  bool erf_gelu = false;  // with Form::gpt2, uses the exact GELU instead of the tanh approximation
+  int kv_heads = 0;       // 0 means the same as `heads`
+  int head_size = 0;      // 0 means width / heads
   double rope_theta = 10000;
 
-  // Each of these can be set whatever the others are. The first three are the form's if they are unset.
+  // The options below are independent of one another. If norm, positions or activation is unset, `form`
+  // decides it.
   std::optional<NormKind> norm{};
   std::optional<PositionKind> positions{};
   std::optional<ActivationKind> activation{};
-  std::optional<bool> qkv_bias{};  // as `bias` if it is unset
+  std::optional<bool> qkv_bias{};  // if unset, follows `bias`
   bool qk_norm = false;            // an RMS norm on each head of q and of k
-  // How many tokens a query sees, counting its own; 0 is all. The layers take these in turn, and then start
-  // again.
+  // Sliding-window sizes: how many tokens a query sees, counting its own. 0, or an empty list, is full
+  // attention. The list repeats over the layers.
   std::vector<int> windows{};
-  std::optional<bool> mlp_bias{};  // as `bias` if it is unset
+  std::optional<bool> mlp_bias{};  // if unset, follows `bias`
   RopeScaling rope_scaling{};
-  double window_rope_theta = 0;    // if not 0, layers that have a window take this base, with no scaling
-  bool out_norms = false;          // a norm on the results of attention and of the MLP too
-  bool scaled_embeddings = false;  // tokens' vectors are multiplied by the square root of the width
-  double attention_scale = 0;      // of the scores; 0 is 1 / sqrt(head size)
-  double logit_softcap = 0;        // C makes each logit z into C tanh(z / C); 0 leaves it
+  double window_rope_theta = 0;    // if not 0, the RoPE base of sliding-window layers, with no scaling
+  bool out_norms = false;          // also normalises the outputs of attention and of the MLP
+  bool scaled_embeddings = false;  // multiplies token embeddings by sqrt(width)
+  double attention_scale = 0;      // the scale of the scores; 0 means 1 / sqrt(head size)
+  double logit_softcap = 0;        // a cap C turns each logit z into C tanh(z / C); 0 is no cap
 
-  // "tiny", "small" or "gpt2".
+  // Returns the config of "tiny", "small" or "gpt2". ft::Preset also has the other presets.
   static GptConfig preset(std::string_view name);
-  // With each size of 0 replaced by what it stands for, and each field that only repeats the form unset.
-  // Throws if no model has these values.
+  // Returns the canonical config: each size of 0 is replaced by its default, and each optional field that
+  // only repeats its default is unset. Throws if the values are invalid.
   GptConfig resolved() const;
 
+  // These return what the model uses, with defaults applied.
   NormKind norm_kind() const;
   PositionKind position_kind() const;
   ActivationKind activation_kind() const;

@@ -1,6 +1,7 @@
-// Layers are plain values: a constructor that adds their parameters under a name, and a call. Copies share
-// the parameters. Weights start normal with the given deviation, and biases at zero. block.h has a
-// transformer's layers.
+// The basic layers: Linear, Norm, Embedding and Positions. block.h has a transformer's layers. A layer is a
+// plain value whose constructor adds its parameters under a name, and its copies share those parameters.
+// Initial weights are normal with the standard deviation `deviation`. Biases start at 0, and norms' weights
+// at 1.
 #pragma once
 
 #include <string>
@@ -14,15 +15,15 @@ namespace ft {
 struct Linear {
   Linear(Parameters& parameters, const std::string& name, int64_t in, int64_t out, bool with_bias = true,
          double deviation = 0.02);
-  // x weight^T + bias + residual, or what `replacement` makes of them.
+  // Returns x weight^T + bias + residual, or calls `replacement` if there is one.
   Var operator()(const Var& x, const Var& residual = {}) const;
-  // Only then may a layer use the weights in a fused op, instead of calling this one.
+  // True if there is no replacement. Only then may a caller pass the weights to a fused op directly.
   bool is_plain() const { return !replacement; }
 
   Var weight;  // [out, in]
   Var bias;    // [out], or undefined
-  // For an adapter, say. `base` is this layer with no replacement. The result must include the residual, if
-  // that is defined.
+  // Overrides what the layer computes, as a LoRA adapter does. `base` is this layer without the replacement.
+  // The result must include the residual, if that is defined.
   std::function<Var(const Linear& base, const Var& x, const Var& residual)> replacement{};
 };
 
@@ -41,47 +42,48 @@ struct Norm {
   Var bias;
 };
 
-// A vector for each of `count` tokens. It also serves as a language model's head, tied or on its own.
+// A table with a vector for each of `count` tokens. It also serves as a language model's output head, tied or
+// untied.
 struct Embedding {
   Embedding(Parameters& parameters, const std::string& name, int64_t count, int64_t width,
             double deviation = 0.02);
-  // i32 ids [...] to their rows times `scale`, [..., width].
+  // Maps i32 ids [...] to their rows times `scale`, [..., width].
   Var operator()(const Tensor& ids) const;
-  // x [..., width] to each token's score, [..., count]. A `softcap` C makes each score z into C tanh(z / C).
+  // Maps x [..., width] to logits [..., count]. A `softcap` C turns each logit z into C tanh(z / C).
   Var logits(const Var& x, double softcap = 0) const;
   // cross_entropy(logits(x), targets), without ever holding all of the logits.
   Var loss(const Var& x, const Tensor& targets, double softcap = 0) const;
 
   int64_t count;
-  Var weight;  // [count, width], and then rows of zeros up to a size that multiplies fast
+  Var weight;  // [count + padding, width]: rows of zeros pad it to a size that is fast to multiply
   double scale = 1;
 };
 
 enum class PositionKind : uint8_t {
   learned,  // a vector for each position, added to the embeddings
-  rotary,   // RoPE: attention turns q and k by angles that grow with the position
+  rotary,   // RoPE: attention rotates q and k by angles that grow with the position
   none,
 };
 
 struct PositionOptions {
   PositionKind kind = PositionKind::learned;
-  int64_t context = 0, width = 0;  // of learned positions
-  int64_t head_size = 0;           // these two, of rotary ones
-  double theta = 10000;
+  int64_t context = 0, width = 0;  // the shape of the table of learned positions
+  int64_t head_size = 0;           // for RoPE
+  double theta = 10000;            // RoPE's base
   double deviation = 0.02;
   RopeScaling scaling{};
-  double window_theta = 0;  // if not 0, layers that have a window take this base, with no scaling
+  double window_theta = 0;  // if not 0, the RoPE base of sliding-window layers, with no scaling
 };
 
-// Tells a model where each token is.
+// A model's position encoding.
 struct Positions {
   Positions(Parameters& parameters, const std::string& name, const PositionOptions& options);
-  // Takes the embeddings [B, T, C], at the pass's positions. Learned positions are added to them, and rotary
-  // ones are left in the pass for its Attention layers.
+  // Applies the pass's positions to the embeddings x [B, T, C]. Learned positions are added to x. For RoPE, x
+  // is returned unchanged, and the table is stored in the pass for the Attention layers.
   Var operator()(const Var& x, Pass& pass) const;
 
   PositionOptions options;
-  Var weight;  // [context, width], if they are learned
+  Var weight;  // [context, width]; defined only for learned positions
 };
 
 }  // namespace ft

@@ -1,4 +1,5 @@
-// What the trainer, runs, evaluation, generation and the measurements need of a model.
+// Model and LanguageModel, the interfaces through which training, evaluation, generation and measurement use
+// a model; and NamedTensors, the batch that a model receives.
 #pragma once
 
 #include <map>
@@ -8,47 +9,49 @@
 
 namespace ft {
 
-// A batch. The first dimension of each tensor counts its rows, which are its examples.
+// A batch, as tensors by name. The first dimension of each tensor is the batch dimension, whose entries we
+// call rows.
 class NamedTensors {
  public:
   NamedTensors() = default;
   NamedTensors(std::initializer_list<std::pair<const std::string, Tensor>> tensors) : tensors_(tensors) {}
 
-  // Throws, with the names that it has, if it lacks this one.
+  // Throws if the batch has no tensor of this name. The error lists the names that it has.
   const Tensor& operator[](const std::string& name) const;
   bool contains(const std::string& name) const { return tensors_.contains(name); }
   void set(const std::string& name, Tensor tensor) { tensors_[name] = std::move(tensor); }
   auto begin() const { return tensors_.begin(); }
   auto end() const { return tensors_.end(); }
 
-  // Throws unless there is a tensor, and all have as many.
+  // Returns the batch size. Throws if there is no tensor, or if the tensors' first dimensions differ.
   int64_t rows() const;
-  NamedTensors slice(int64_t begin, int64_t end) const;  // views of these rows
+  NamedTensors slice(int64_t begin, int64_t end) const;  // views of the rows [begin, end)
   NamedTensors to(Device device) const;
-  // The batch with change(tensor) in place of each tensor.
+  // Returns a batch with change(tensor) in place of each tensor.
   NamedTensors map(const std::function<Tensor(const Tensor&)>& change) const;
 
  private:
   std::map<std::string, Tensor> tensors_;
 };
 
-// Derive from it, add layers to parameters() in the constructor, and write loss().
+// The base of every trainable model. Derive from it, add layers to parameters() in the constructor, and
+// override loss().
 class Model {
  public:
   explicit Model(Device device = Device::cpu, DType dtype = DType::f32) : parameters_(device, dtype) {}
-  // A new loss for the parameters of another model.
+  // Shares the parameters of another model, to train them with a different loss.
   explicit Model(Parameters shared) : parameters_(std::move(shared)) {}
   virtual ~Model() = default;
 
-  // One number: a mean over a batch that is on the model's device. On the GPU the trainer replays it as a
-  // CUDA graph, so it must run the same ops for every batch of the same shapes, and read no value on the
-  // host.
+  // Returns the mean loss, a scalar, of a batch that is on the model's device. On the GPU the trainer replays
+  // it as a CUDA graph, so it must run the same ops for every batch of the same shapes, and read no value on
+  // the host.
   virtual Var loss(const NamedTensors& batch, const Pass& pass) const = 0;
-  // How many terms that mean has, for a batch on the CPU. With it, the trainer finds the mean of a whole step
-  // however the step is divided among batches and ranks.
+  // Returns the number of terms that loss() averages over, for a batch on the CPU. The trainer weights losses
+  // by it, so a step's mean does not depend on how the step is divided among batches and ranks.
   virtual double count(const NamedTensors& batch) const { return static_cast<double>(batch.rows()); }
-  // A run stores this, and resumes only a model that says the same. Put in it what the parameters' names and
-  // shapes do not show, such as the number of heads.
+  // A run stores this text, and resumes only with a model that returns the same. Include what the parameters'
+  // names and shapes do not show, such as the number of heads.
   virtual std::string description() const { return ""; }
 
   Parameters& parameters() { return parameters_; }
@@ -60,10 +63,11 @@ class Model {
   Parameters parameters_;
 };
 
-// A model that predicts each next token, so it can also generate text, and train on packed documents and on a
-// ring. Its batches have the i32 tensors "inputs" and "targets" [B, T], and negative targets do not count.
-// A batch whose rows are packed with several sequences has "positions" too, which are 0 where one starts. The
-// trainer and evaluate() then keep attention within each.
+// A next-token predictor, which can also generate text, and train on packed documents and with ring
+// attention. `context` is its maximum sequence length.
+// Its batches have the i32 tensors "inputs" and "targets" [B, T], and negative targets are ignored. If rows
+// hold several packed sequences, the batch also has "positions" [B, T], which is 0 where a sequence starts.
+// The trainer and evaluate() then keep attention within each sequence.
 class LanguageModel : public Model {
  public:
   LanguageModel(int vocab, int context, Device device = Device::cpu, DType dtype = DType::f32)
@@ -71,23 +75,26 @@ class LanguageModel : public Model {
   LanguageModel(int vocab, int context, Parameters shared)
       : Model(std::move(shared)), vocab_(vocab), context_(context) {}
 
-  // Token ids [B, T], with T at most the context, to the last hidden states [B, T, C].
+  // Maps token ids [B, T], with T at most the context, to the last hidden states [B, T, C].
   virtual Var hidden(const Tensor& ids, const Pass& pass) const = 0;
-  // Those to [B, T, vocab].
+  // Maps hidden states [B, T, C] to logits [B, T, vocab].
   virtual Var logits_of(const Var& hidden) const = 0;
-  // A KV cache for one sequence. Without one, generation reads the whole text again for each token.
+  // Returns the options of a KV cache for one sequence. If it returns none, generation processes the whole
+  // text again for each token.
   virtual std::optional<KvCacheOptions> cache_layout() const { return std::nullopt; }
 
-  // The cross-entropy of the logits.
+  // The mean cross-entropy of the logits, and the number of targets that are not negative.
   Var loss(const NamedTensors& batch, const Pass& pass) const override;
   double count(const NamedTensors& batch) const override;
 
-  // [B, T, vocab], without dropout; or with `last_only`, [B, 1, vocab].
+  // Returns the logits [B, T, vocab], without dropout. With `last_only`, returns the last token's,
+  // [B, 1, vocab].
   Var logits(const Tensor& inputs, bool last_only = false) const;
-  // The options of a cache that fits this model. Its capacity, the context, may be lowered.
+  // Returns the options of a KV cache for this model. You may lower their capacity, which is the context.
+  // Throws if the model has no cache_layout().
   KvCacheOptions cache_options(int sequences = 1) const;
-  // Appends each row of `inputs` to one of the cache's `sequences`, and returns what comes next: [B, vocab].
-  // `preceding` is as for Pass::with_cache, and only a model that looks at earlier ids needs it.
+  // Appends row b of `inputs` [B, T] to the cache's sequence sequences[b], and returns the next token's
+  // logits, [B, vocab]. `preceding` is as in Pass::with_cache; only a model that uses Pass::history needs it.
   Tensor next_logits(const Tensor& inputs, KvCache& cache, const std::vector<int>& sequences = {0},
                      const Tensor& preceding = {}) const;
 

@@ -1,3 +1,4 @@
+// Pass, the settings of one forward pass, which a model hands to each of its layers.
 #pragma once
 
 #include <functional>
@@ -8,7 +9,7 @@
 
 namespace ft {
 
-// What backward computes again instead of finding it saved. The gradients are the same.
+// Which activations backward recomputes instead of saving them. The gradients are the same in every mode.
 enum class Recompute : uint8_t {
   none,
   qkv,    // q, k and v, and the norm before them: attention keeps only its input, o, m and l
@@ -22,17 +23,18 @@ Recompute parse_recompute(std::string_view name);
 using AttentionFunction =
     std::function<Var(const Var& q, const Var& k, const Var& v, const AttentionOptions&)>;
 
-// How one forward pass runs. Whoever starts the pass decides this once, and the layers follow it, so a model
-// needs no code for evaluation, packed documents, a KV cache, a ring of ranks or recomputation.
+// The caller sets up a Pass once, and the layers follow it. A model therefore needs no code of its own for
+// evaluation, packed documents, a KV cache, ring attention or recomputation.
 struct Pass {
-  // A layer's attention, from its number and its heads of q, k and v: [B, T, Hq + 2 Hkv, D] to B T Hq D
-  // elements.
+  // Computes one layer's attention from the layer's index and its packed heads qkv [B, T, Hq + 2 Hkv, D]. The
+  // result has the elements of [B, T, Hq, D] in any shape, since the layer reshapes it.
   using Attend =
       std::function<Var(int layer, const Var& qkv, int64_t kv_heads, const AttentionOptions& options)>;
+  // The default Attend, which calls packed_attention.
   static Var attend_plainly(int layer, const Var& qkv, int64_t kv_heads, const AttentionOptions& options);
 
-  // For a model that looks at the tokens themselves, and not only through attention. From the pass's ids [B,
-  // T], it gives [B, N], which end with those and have the earlier ids of each sequence before them.
+  // For a model that reads earlier token ids directly, and not only through attention. It maps this pass's
+  // ids [B, T] to [B, N], in which each row is the sequence's earlier ids followed by those T.
   using History = std::function<Tensor(const Tensor& ids)>;
 
   bool training = false;  // turns dropout on
@@ -44,26 +46,30 @@ struct Pass {
   std::function<void(int layer, const Var& x)> on_hidden{};  // run_blocks calls it with each block's output
   Tensor rotations{};                                        // RoPE's table, which a Positions layer sets
   History history = [](const Tensor& ids) { return ids; };
-  Tensor window_rotations{};  // a second table, if the layers that have a window take another
+  Tensor window_rotations{};  // a second RoPE table, if sliding-window layers use another base
 
-  // Each of these returns a copy with a change.
+  // Each with_ function returns a changed copy. This one sets `attention` and `recompute` if they are unset.
   Pass with_defaults(Backend backend, Recompute mode) const;
+  // Makes the layers call `function` instead of ft::attention.
   Pass with_attention(AttentionFunction function) const;
-  // For tokens that were just added to the cache with extend(). A model that uses `history` needs
-  // `preceding`: i32 [B, N], whose rows end with the ids that the cache's sequences had before.
+  // Attends through the cache, for tokens that were just added with extend(). A model that uses `history`
+  // also needs `preceding`: i32 [B, N], whose rows end with the ids that the cache's sequences held before.
   Pass with_cache(KvCache& cache, const Tensor& preceding = {}) const;
-  // Each `start` token of the ids [B, T] begins a sequence of its own, which attention does not cross, and
-  // from which positions count unless the pass has some. The attention that was chosen before gets packed
-  // rows, [B T, H, D].
+  // Begins a new document at each `start` token of the ids [B, T]. Attention stays within a document, and
+  // positions restart at 0 unless the pass already has positions. The pass's existing `attend` is then called
+  // on packed sequences, [B * T, H, D].
   Pass with_documents(const Tensor& ids, int32_t start, Device device) const;
-  // The same for sequences that are known already, with `within` [B, T] as each token's position in its own.
+  // Like with_documents, for boundaries that are already known. `within` [B, T] is each token's position in
+  // its own sequence.
   Pass with_sequences(const Sequences& sequences, const Tensor& within) const;
 
+  // Returns the RoPE table for a layer with this sliding window.
   const Tensor& rotations_for(Window window) const {
     return window.left >= 0 && window_rotations.defined() ? window_rotations : rotations;
   }
   double dropout(double probability) const { return training ? probability : 0; }
-  // layer(x), for a layer on the way to q, k and v. Under Recompute::qkv, backward rebuilds the result.
+  // Returns layer(x), for a layer that helps to compute q, k and v. Under Recompute::qkv, backward recomputes
+  // the result instead of saving it.
   template <class Layer>
   Var toward_qkv(const Layer& layer, const Var& x) const {
     return recompute == Recompute::qkv ? rebuildable(layer, x) : layer(x);

@@ -1,5 +1,6 @@
-// The model of `--preset speedrun`: a decoder with the additions that reach a given loss soonest. It is made
-// of the public layers. No other program knows this architecture, so it cannot be exported.
+// The model of `--preset speedrun`: a decoder with additions that help it reach a given loss sooner, which
+// docs/recipes.md lists. It is built from the public layers. No other program knows this architecture, so it
+// cannot be exported.
 #pragma once
 
 #include "flashtape/models/gpt_config.h"
@@ -8,8 +9,8 @@
 
 namespace ft {
 
-// It takes its sizes, activation, windows and dropout from a GPT's config. That must have Llama's form with
-// QK-norm, no biases and a head of its own. Copies share their parameters.
+// Its sizes, activation, sliding windows and dropout come from a GptConfig, which must have Form::llama,
+// QK-norm, no biases and an untied head. Copies share their parameters.
 class Speedrun : public LanguageModel {
  public:
   // Draws the weights from ft::random.
@@ -21,16 +22,16 @@ class Speedrun : public LanguageModel {
   std::optional<KvCacheOptions> cache_layout() const override;
   std::string description() const override;
 
-  const GptConfig& config() const { return config_; }  // resolved
+  const GptConfig& config() const { return config_; }  // as GptConfig::resolved() returns it
 
  private:
-  // A Block that adds each token's row of a table to its values, through a gate for each head.
+  // A Block with value embeddings: each token's row of a table is added to v, through a gate for each head.
   struct BlockWithValues {
     BlockWithValues(Parameters& parameters, const GptConfig& config, int layer);
     Var operator()(Var x, const Pass& pass, const Var& ids) const;
 
     Block block;
-    std::optional<Embedding> table;  // only every other block has these two
+    std::optional<Embedding> table;  // only alternate blocks have a table and a gate
     std::optional<Linear> gate;
   };
 

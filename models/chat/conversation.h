@@ -1,3 +1,4 @@
+// Conversation, a multi-turn chat with a language model that keeps its KV cache between turns.
 #pragma once
 
 #include <memory>
@@ -8,27 +9,28 @@
 namespace ft {
 
 struct ConversationOptions {
-  std::optional<std::string> system{};  // instead of the format's default
-  int context = 8192;                   // the most tokens that it remembers, if the model's context is longer
+  std::optional<std::string> system{};  // replaces the format's default system message
+  int context = 8192;                   // the maximum tokens to keep; the model's context also limits it
 };
 
-// A conversation with a model. Each turn writes all of the messages in the chat format, as transformers
-// would, and the model reads only the tokens that its KV cache does not have yet.
+// Each turn renders all of the messages in the chat format, as transformers would, but the model processes
+// only the tokens that are not yet in its KV cache.
 class Conversation {
  public:
   struct Reply {
-    std::string text;           // without special tokens
-    std::vector<int32_t> ids;   // without the token that ended the turn
-    bool is_cut_short = false;  // by the limit on tokens, or by the end of the context
-    int prompt_tokens = 0, cached_tokens = 0;
-    int forgotten_turns = 0;  // the oldest ones, which made room for this one
+    std::string text;                          // without special tokens
+    std::vector<int32_t> ids;                  // without the token that ended the turn
+    bool is_cut_short = false;                 // whether it reached the token limit or the end of the context
+    int prompt_tokens = 0, cached_tokens = 0;  // the prompt's length, and how much of it was cached
+    int forgotten_turns = 0;  // how many of the oldest turns were dropped to make room for this one
   };
 
   Conversation(std::shared_ptr<const LanguageModel> model, Tokenizer tokenizer, ChatFormat format,
                const ConversationOptions& options = {});
 
-  // Adds the user's message and the model's reply; or throws, and adds neither. The reply ends at the
-  // format's end-of-turn token, or as `sampling` says. `on_text` gets it piece by piece.
+  // Adds the user's message and generates the model's reply. If it throws, neither is added. The reply ends
+  // at the format's end-of-turn token, or as `sampling` says. `on_text` receives the reply's text as it is
+  // generated.
   Reply say(const std::string& text, SamplingOptions sampling,
             const std::function<void(const std::string&)>& on_text = {});
   // Forgets all but the system message.

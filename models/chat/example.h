@@ -1,3 +1,4 @@
+// TokenExample, a sequence of tokens with a loss mask, such as an encoded chat.
 #pragma once
 
 #include <cstdint>
@@ -5,8 +6,8 @@
 
 namespace ft {
 
-// Tokens that a model reads as one sequence. The loss counts the prediction of those that are scored. The
-// first one has nothing before it, so it never counts.
+// A token is "scored" if the loss counts its prediction. The first token has nothing before it, so it is
+// never scored.
 struct TokenExample {
   std::vector<int32_t> ids;
   std::vector<bool> is_scored;
@@ -16,13 +17,13 @@ struct TokenExample {
     ids.push_back(id);
   }
 
-  // The tokens that the model must read: all before the last scored one.
+  // The number of input tokens, which are all those before the last scored token.
   int64_t length() const {
     auto last = static_cast<int64_t>(is_scored.size()) - 1;
     while (last > 0 && !is_scored[last]) --last;
     return last > 0 ? last : 0;
   }
-  // What the model should predict after the token at this position, or -1 if that does not count.
+  // The token that follows `position`, or -1 if that token is not scored.
   int32_t target(int64_t position) const { return is_scored[position + 1] ? ids[position + 1] : -1; }
 };
 

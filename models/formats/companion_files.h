@@ -13,27 +13,31 @@
 namespace ft {
 
 struct CompanionFiles {
-  // Of config.json, only the family and the token ids are used again.
+  // The files that are kept. From config.json, only the model type and the special tokens' ids are used
+  // later.
   static constexpr std::array kNames{"config.json", "generation_config.json", "tokenizer_config.json",
                                      "special_tokens_map.json", "chat_template.jinja"};
 
-  // Those that the folder has. They are parsed by the functions below, whose errors name the file.
+  // Reads those of the files that the folder has. They are parsed only by the functions below, whose errors
+  // name the file.
   static CompanionFiles load(const std::filesystem::path& folder);
 
-  std::string model_type() const;                    // or ""
+  std::string model_type() const;                    // from config.json; empty if it has none
   std::optional<std::string> chat_template() const;  // in Jinja
-  // The role is "bos", "eos", "pad" or "unk".
+  // Returns the id of the special token whose role is "bos", "eos", "pad" or "unk", if the files name one.
   std::optional<int32_t> special_token(const std::string& role, const Tokenizer& tokenizer) const;
-  // The tokens at which the model stops. The generation config's win over the others.
+  // Returns the tokens at which generation stops: those of the generation config, or else of config.json, or
+  // else the tokenizer's end token.
   std::vector<int32_t> end_tokens(const Tokenizer& tokenizer) const;
-  // The generation config's way to draw tokens. As in transformers, that is greedy unless it says do_sample.
+  // Returns the generation config's sampling options. As in transformers, they are greedy unless it sets
+  // do_sample.
   SamplingOptions sampling() const;
 
-  // These change the files, and keep all else in them.
+  // These edit `texts`, and preserve the files' other settings.
   void set_chat_template(const std::string& jinja);
   void add_end_token(int32_t id, const Tokenizer& tokenizer);
 
-  std::map<std::string, std::string> texts{};  // by name
+  std::map<std::string, std::string> texts{};  // each file's contents, by file name
 };
 
 }  // namespace ft

@@ -13,8 +13,8 @@ enum class GgufWeights : uint8_t {
   q8_0,  // blocks of 32 eight-bit integers, each with an f16 scale
 };
 
-// The file appears whole or not at all. A model or a tokenizer that llama.cpp would run differently is
-// refused with the reason. Returns notes for people, on what had to be stored otherwise than asked.
+// Writes the file atomically. Throws, with the reason, for a model or a tokenizer that llama.cpp would run
+// differently. Returns notes for the user about anything that could not be stored as requested.
 std::vector<std::string> write_gguf(const std::filesystem::path& file, const Gpt& model,
                                     const Tokenizer& tokenizer, const CompanionFiles& companions = {},
                                     GgufWeights weights = GgufWeights::f32);

@@ -1,3 +1,4 @@
+// Tokenizer, which converts between text and token ids, and StreamDecoder, which decodes one token at a time.
 #pragma once
 
 #include <cstdint>
@@ -13,32 +14,33 @@ namespace ft {
 // The token that separates documents, in the tokenizers that have it.
 constexpr std::string_view kEndOfText = "<|endoftext|>";
 
-// Every tokenizer is one tokenizer.json of Hugging Face's, so that all of them travel alike. Copies are
-// cheap.
+// Every kind of tokenizer is represented as a Hugging Face tokenizer.json, so all are saved and exported in
+// the same way. Copies are cheap.
 class Tokenizer {
  public:
-  // One token for each byte. It encodes any text.
+  // Has one token for each byte, so it can encode any text. Here and in characters(), `end_of_text` adds the
+  // token kEndOfText.
   static Tokenizer bytes(bool end_of_text = false);
-  // One token for each Unicode character in the UTF-8 `text`, in the order of their code points.
+  // Has one token for each Unicode character in the UTF-8 `text`, in the order of their code points.
   static Tokenizer characters(std::string_view text, bool end_of_text = false);
-  // Byte-level BPE as in GPT-2, trained on `text`. `size` counts the 256 bytes and the end of text, and is
-  // not reached if the text runs out of pairs that it has twice.
+  // Trains a byte-level BPE, as in GPT-2, on `text`. The vocabulary's `size` includes the 256 bytes and the
+  // end-of-text token. The result is smaller if the text runs out of pairs that occur at least twice.
   static Tokenizer bpe(std::string_view text, int size);
 
-  // Byte-level BPE, as in GPT-2, Llama 3 and Qwen, or BPE of characters, as in Llama 2 and Gemma. What would
-  // not give the ids that Hugging Face does is refused by name.
+  // Accepts byte-level BPE, as in GPT-2, Llama 3 and Qwen, or character-level BPE, as in Llama 2 and Gemma.
+  // Throws, naming the setting, if Flashtape would not give the same ids as Hugging Face.
   static Tokenizer from_json(std::string json);
-  // A tokenizer.json, or a folder that has one, or that has GPT-2's vocab.json and merges.txt.
+  // Loads a tokenizer.json, a folder that has one, or a folder that has GPT-2's vocab.json and merges.txt.
   static Tokenizer load(const std::filesystem::path& path);
   const std::string& json() const;
-  // With these special tokens too. Those that it lacks get the next ids.
+  // Returns a copy that also has these special tokens. Those that are new get the next free ids.
   Tokenizer with_special_tokens(const std::vector<std::string>& texts) const;
 
-  // Whether every id stands for the same bytes in both.
+  // Whether every id stands for the same bytes in both tokenizers.
   bool agrees_with(const Tokenizer& other) const;
   int size() const;
-  // Whether a model with this vocabulary has a row for each token. Added tokens at the end need none: Gemma
-  // 3's tokenizer has one for images that its text models lack.
+  // Whether a model with `vocab` embedding rows has a row for each token. Added tokens at the end need none,
+  // because Gemma 3's tokenizer has an image token that its text models lack.
   bool fits(int vocab) const;
   // The token that the tokenizer puts before a text, and the one that ends a document, if it has them.
   std::optional<int32_t> start_token() const;
@@ -49,22 +51,23 @@ class Tokenizer {
   // Whether encoding puts a space before a text.
   bool adds_space() const;
 
-  // The start token, if there is one, and then the text's. A character that a character tokenizer lacks is an
-  // error that names it. Bytes that a byte-level one lacks are left out, as Hugging Face does, and added to
-  // `dropped`. Long texts use every thread.
+  // Returns the start token, if there is one, and then the text's ids. A character tokenizer throws on an
+  // unknown character, and names it. A byte-level one drops unknown bytes, as Hugging Face does, and adds
+  // their number to `*dropped`. Long texts are encoded on all threads.
   std::vector<int32_t> encode(std::string_view text, int64_t* dropped = nullptr) const;
-  // Each document as encode() gives it, with the end-of-text token between them. Empty ones have no start
-  // token.
+  // Encodes each document as encode() does, with the end-of-text token between them. An empty document gets
+  // no start token.
   std::vector<int32_t> encode_documents(const std::vector<std::string_view>& documents,
                                         int64_t* dropped = nullptr) const;
-  // The parts as one text, with no start token. Special tokens count only in markup, so a user's text cannot
-  // pose as one.
+  // A piece of text for encode_parts. Special tokens are recognised only in markup, so a user's text cannot
+  // inject one.
   struct Part {
     std::string text;
     bool is_markup = false;
   };
+  // Encodes the parts as one text, with no start token.
   std::vector<int32_t> encode_parts(const std::vector<Part>& parts) const;
-  // Always valid UTF-8: bytes that form no character become U+FFFD.
+  // The result is always valid UTF-8: bytes that form no character become U+FFFD.
   std::string decode(const std::vector<int32_t>& ids) const;
   // The bytes of one token.
   const std::string& piece(int32_t id) const;
@@ -81,15 +84,16 @@ class Tokenizer {
   std::shared_ptr<const Model> model_;
 };
 
-// Decodes tokens as they come, holding back the bytes of a character until it is complete. The text ends
-// before the first of the `stop_strings`, so what may be the start of one is held back too.
+// Decodes tokens as they are generated, and holds back the bytes of a character until it is complete. The
+// text ends before the first match of a stop string, so text that may be the start of one is held back too.
 class StreamDecoder {
  public:
   explicit StreamDecoder(Tokenizer tokenizer, std::vector<std::string> stop_strings = {});
 
+  // add() returns the text that this token makes ready to show, and finish() returns what is still held back.
   std::string add(int32_t id);
   std::string finish();
-  bool stopped() const { return stopped_; }
+  bool stopped() const { return stopped_; }  // whether a stop string has matched
 
  private:
   std::string take_whole_characters();
