@@ -1,3 +1,4 @@
+// Measures a model's mean loss over a dataset.
 #pragma once
 
 #include "flashtape/ops/parallel/group.h"
@@ -7,29 +8,32 @@ namespace ft {
 
 struct Evaluation {
   double loss = 0;
-  int64_t tokens = 0;  // that were predicted; for other models, the terms of the mean
-  double done = 0;     // the share of the rows that this covers
-  // The same loss for each byte of the text, which does not depend on the tokenizer. It needs token_bytes.
+  int64_t tokens = 0;  // the number of terms in the mean: for a language model, the scored tokens
+  double done = 0;     // the fraction of the requested rows that has been evaluated
+  // The loss in bits per byte of text, which is comparable across tokenizers. It is set only if
+  // EvaluateOptions::token_bytes is.
   std::optional<double> bits_per_byte{};
 };
 
 struct EvaluateOptions {
   int batch = 16;
-  int context = 0;                                       // 0 is a language model's own
-  std::optional<int64_t> most_windows{};                 // or rows; then they are spread evenly over the data
-  std::function<bool(const Evaluation&)> on_progress{};  // returning false ends the evaluation there
-  std::optional<int32_t> document_start{};
-  Group group{};  // whose ranks take turns at the batches
+  int context = 0;  // the sequence length; 0 means a language model's own context
+  // Evaluates at most this many rows, spread evenly over the data.
+  std::optional<int64_t> most_windows{};
+  std::function<bool(const Evaluation&)> on_progress{};  // called after each batch; false stops early
+  std::optional<int32_t> document_start{};  // separates packed documents: see Pass::with_documents
+  Group group{};                            // the ranks that divide the batches among them
   std::optional<Backend> attention{};
   std::vector<int> token_bytes{};  // for a language model: Tokenizer::byte_counts()
 };
 
-// The mean loss, without dropout, over a text's consecutive windows or over examples. If a part of the data
-// has nothing to score, the result has no tokens; if all of it has nothing, that is an error.
+// Returns the mean loss, without dropout, over a text cut into consecutive sequences, or over examples.
+// Throws if the whole data has nothing to score. If only a subset was evaluated and it has nothing to score,
+// the result's `tokens` is 0.
 Evaluation evaluate(const Model& model, const BatchSource& data, const EvaluateOptions& options = {});
 
 namespace detail {
-// The context that was asked for, or for 0, a language model's own.
+// Returns `context`, or if that is 0, a language model's own context.
 int context_for(const Model& model, int context);
 }  // namespace detail
 

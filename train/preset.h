@@ -1,12 +1,13 @@
+// The presets of `--preset`. Each is a model config, a weight initialisation and a recipe (the TrainOptions),
+// which were tuned together.
 #pragma once
 
 #include "flashtape/train/trainer.h"
 
 namespace ft {
 
-// A model's sizes, its first weights and its recipe, which were tuned together.
-// "tiny", "small" and "gpt2" are fixed. "modern" and "speedrun" are scaled: one depth sets all of their
-// values.
+// "tiny", "small" and "gpt2" have fixed sizes. "modern" and "speedrun" are scaled: `depth`, the number of
+// layers, determines their other sizes and their hyperparameters.
 class Preset {
  public:
   static constexpr int kDefaultDepth = 4, kLargestDepth = 48;
@@ -17,11 +18,11 @@ class Preset {
   const std::string& name() const { return name_; }
   bool is_scaled() const { return name_ == "modern" || name_ == "speedrun"; }
 
-  // Set its vocabulary to your tokenizer's.
+  // Returns the model's config. Set its `vocab` to your tokenizer's size before using it.
   GptConfig config() const;
-  // These two take that config, with any changes of yours.
+  // Pass recipe() and make_model() the result of config(), with any changes of your own.
   TrainOptions recipe(const GptConfig& config) const;
-  // A Speedrun for "speedrun", and otherwise a Gpt. It draws the weights from ft::random.
+  // Returns a Speedrun for "speedrun", and otherwise a Gpt. It draws the initial weights from ft::random.
   std::shared_ptr<LanguageModel> make_model(const GptConfig& config, Device device = Device::cpu,
                                             DType dtype = DType::f32) const;
 
@@ -32,7 +33,7 @@ class Preset {
 
 namespace detail {
 
-// The weights that each token is multiplied by: those of the blocks and of the head.
+// The number of weights that each token is multiplied by: those of the blocks and of the head.
 double multiplied_weights(const GptConfig& config);
 
 }  // namespace detail

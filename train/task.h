@@ -1,25 +1,28 @@
+// Task, which bundles a model of your own with its data and its training options. That is all that a Run, a
+// Comparison or a memory plan needs.
 #pragma once
 
 #include "flashtape/train/trainer.h"
 
 namespace ft {
 
+// What Task::model is asked to build.
 struct ModelSetup {
   Device device;
   DType dtype;
-  int context;  // the tokens in a row of the batches that it will get
+  int context;  // the sequence length of the batches that the model will get
 };
 
-// A model of your own with its data and its recipe: all that a run, a comparison or a plan needs.
 struct Task {
-  std::string name;  // for people
-  // Makes a new model. ft::random has been seeded, so each call draws the same weights. A plan calls it in a
-  // dry run.
+  std::string name;  // shown to the user
+  // Makes a new model. ft::random is seeded first, so each call draws the same weights. To plan memory, it is
+  // called within a memory::DryRun.
   std::function<std::shared_ptr<Model>(const ModelSetup&)> model;
-  BatchSource training, held_out;
-  TrainOptions recipe{};  // which settings can change
+  BatchSource training, held_out;  // the training data and the validation data
+  TrainOptions recipe{};           // the default options, which flags and Settings can override
 
-  // Seeds ft::random, calls `model`, and checks what it made.
+  // Seeds ft::random and calls `model`. Throws unless that returns a model with the requested device and
+  // dtype.
   std::shared_ptr<Model> make_model(const ModelSetup& setup, uint64_t seed) const;
 };
 

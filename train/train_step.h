@@ -1,5 +1,5 @@
-// One step, for a loop of your own. Each returns the loss without waiting for the GPU. If one throws, as when
-// memory runs out, the gradients are zeroed, so the step can be tried again.
+// One training step, for a loop of your own. Each overload returns the loss without waiting for the GPU. If
+// one throws, as when memory runs out, the gradients are zeroed, so the step can be tried again.
 #pragma once
 
 #include <span>
@@ -10,11 +10,12 @@
 
 namespace ft {
 
-// Forward, backward and one update. With a group in the optimiser, each rank gives its own batch, and the
-// loss is the mean over them all.
+// Runs forward, backward and one optimiser step. If the optimiser has a group, each rank passes its own
+// batch, and the loss is the mean over all ranks.
 Tensor train_step(const Model& model, Optimizer& optimizer, const NamedTensors& batch);
 Tensor train_step(const LanguageModel& model, Optimizer& optimizer, const Batch& batch);
-// The same with one batch in memory at a time. The loss is the mean over all their counted targets.
+// Accumulates the gradients of several batches, one at a time, and then takes one optimiser step. The loss is
+// the mean over the scored targets of all of them.
 Tensor train_step(const LanguageModel& model, Optimizer& optimizer, std::span<const Batch> batches,
                   const Reading& reading = {});
 
@@ -26,7 +27,7 @@ struct MicroBatch {
   Pass pass;
 };
 
-// `shares` is on the device, and holds each batch's share of the terms of the step's loss.
+// `shares` is on the device, and holds each batch's weight in the step's mean loss.
 Tensor accumulate_and_update(const Model& model, Optimizer& optimizer, const std::vector<MicroBatch>& batches,
                              const Tensor& shares);
 Tensor shares_on_device(const Model& model, const std::vector<double>& shares);

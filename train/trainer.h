@@ -1,3 +1,5 @@
+// The training loop, in memory: train() runs it to the end, and Trainer runs it one step at a time. For
+// checkpoints and metrics in a folder, use Run.
 #pragma once
 
 #include <functional>
@@ -14,97 +16,102 @@ namespace ft {
 namespace detail {
 class Replay;
 class StepInputs;
-constexpr int kInterimBatches = 100;  // the most that an evaluation before the last step takes
+constexpr int kInterimBatches = 100;  // the most batches in an evaluation before the last step
 }  // namespace detail
 
+// The hyperparameters of a run, which we also call its recipe.
 struct TrainOptions {
-  int steps = 2000;
-  int batch = 12;
-  int accumulate = 1;            // batches to a step
-  int context = 0;               // tokens in a row; 0 is a language model's context
+  int steps = 2000;              // optimiser steps in the whole run
+  int batch = 12;                // the batch size, over all ranks together
+  int accumulate = 1;            // gradient accumulation: batches per optimiser step
+  int context = 0;               // the sequence length; 0 means a language model's own context
   OptimizerOptions optimizer{};  // its learning rate is the peak of the schedule
   int warmup_steps = 100;
-  double final_rate_fraction = 0.1;
-  int eval_every = 250;                     // 0: only after the last step
-  int log_every = 10;                       // a report waits for the GPU, so not every step makes one
-  uint64_t seed = 0;                        // of the batches and of dropout
-  std::optional<int32_t> document_start{};  // the token that keeps packed documents apart: see Pass
-  // On the GPU, replays the step as a CUDA graph, with the same results. Packed documents, which change the
-  // kernels' sizes, several ranks and an Observer turn it off.
+  double final_rate_fraction = 0.1;         // the last step's learning rate, as a fraction of the peak
+  int eval_every = 250;                     // steps between evaluations; 0 evaluates only after the last step
+  int log_every = 10;                       // steps between reports, each of which waits for the GPU
+  uint64_t seed = 0;                        // seeds the batches and dropout
+  std::optional<int32_t> document_start{};  // separates packed documents: see Pass::with_documents
+  // On the GPU, replays the step as a CUDA graph, with the same results. It is not used with several ranks,
+  // under an Observer, or with document_start, which changes the kernels' sizes from step to step.
   bool graph = true;
-  // With several ranks in optimizer.group, `batch` is that of them all. This many share each sequence.
+  // How many of the ranks in optimizer.group share each sequence, by ring attention.
   int ring = 1;
   Schedule schedule = schedule::cosine;
-  // For each Pass. If they are unset, the model chooses.
+  // These two are given to each Pass. If they are unset, the model chooses.
   std::optional<Backend> attention{};
   std::optional<Recompute> recompute{};
   std::vector<int> token_bytes{};  // as in EvaluateOptions
-  // What Trainer::set_steps has done, as pairs of a step and the run's length until then. After that step,
-  // the rest of the schedule is stretched or squeezed over the steps that remain.
+  // The changes of length that Trainer::set_steps has made, as pairs of a step and the total number of steps
+  // that applied until then. After that step, the rest of the schedule is rescaled to the steps that remain.
   std::vector<int> stretches{};
-  // Steps, but not evaluations, multiply in FP8: in the head, and in linear layers of at least that width.
+  // Uses FP8 products in the head, and in linear layers whose sizes are at least fp8_width. Evaluation does
+  // not use FP8.
   bool fp8 = false;
   int fp8_width = Fp8Products::kGainfulWidth;
 
-  // The recipe of "tiny", "small" or "gpt2".
+  // Returns the recipe of "tiny", "small" or "gpt2".
   static TrainOptions preset(std::string_view name);
 
-  // What the schedule gives, for steps from 1.
+  // Returns the scheduled learning rate of a step. Steps count from 1.
   double learning_rate(int step) const;
 };
 
 struct TrainReport {
   int step = 0;
-  double train_loss = 0;  // of this step's batch
-  // On steps that evaluate. It covers all held-out data after the last step, and before that at most
-  // 100 batches spread evenly over it.
+  double train_loss = 0;  // the loss of this step's batches
+  // The validation loss, on steps that evaluate. After the last step it covers all of the validation data,
+  // and before that at most 100 batches, spread evenly over the data.
   std::optional<double> val_loss{};
   double learning_rate = 0;
   double gradient_norm = 0;
-  double tokens_per_s = 0;  // without evaluation or padding; with a context of 0, a row counts as one
+  double tokens_per_s = 0;  // excludes evaluation time and padding; a row counts as 1 if the context is 0
   double seconds_left = 0;
   size_t peak_bytes = 0;
-  std::optional<double> val_bits_per_byte{};  // beside the held-out loss, if the options have token_bytes
-  int steps = 0;                              // of the whole run, as it stands
+  std::optional<double> val_bits_per_byte{};  // set with val_loss, if the options have token_bytes
+  int steps = 0;                              // the run's total, which set_steps can change
 };
 
 namespace detail {
-// As a report's rate counts them.
+// The number of tokens in a step, as TrainReport::tokens_per_s counts them.
 double tokens_of_a_step(const TrainOptions& options, const BatchSource& data);
-// A sentence on Trainer::fp8_weights, in which the same weight of many blocks is named once.
+// Summarises Trainer::fp8_weights in a sentence, naming a weight once even if many blocks have it.
 std::string describe_fp8(const std::vector<std::string>& weights);
 }  // namespace detail
 
-// A step depends only on the weights, the optimiser's state and its own number, so those three resume a run.
-// With several ranks, each makes a Trainer of the same model, and they all make the same calls.
+// Trains a model one step at a time. A step depends only on the weights, the optimiser's state and the step's
+// number, so those three are enough to resume a run. With several ranks, each makes a Trainer of the same
+// model, and they all make the same calls.
 class Trainer {
  public:
   Trainer(std::shared_ptr<const Model> model, BatchSource training, BatchSource held_out,
           const TrainOptions& options);
   Trainer(Gpt model, BatchSource training, BatchSource held_out, const TrainOptions& options);
 
-  // Starts the next step. Returns whether a report is due: after the first, the last, and as the options say.
-  // If it runs out of memory, the step does not count and can be tried again.
+  // Runs the next step, which on the GPU may only be queued. Returns whether a report is due: after the first
+  // and last steps, and as log_every and eval_every say. If it throws OutOfMemory, the step does not count
+  // and can be tried again.
   bool step();
   // Waits for the steps so far, and evaluates if that is due. Throws if a loss or a gradient was not finite.
   TrainReport report(const std::function<bool(const Evaluation&)>& on_evaluation = {});
 
-  // To resume: the steps that were done, whose state the optimiser has been given.
+  // Resumes after `steps_done` steps. Restore the weights and the optimiser's state yourself.
   void skip_to(int steps_done) { first_step_ = (step_ = steps_done) + 1; }
 
-  // Moves the last step. The learning rates so far stay as they were, and some steps must remain.
+  // Changes the total number of steps, and rescales the rest of the schedule. Earlier learning rates are
+  // unchanged. Throws if the run has finished, or if `steps` leaves no step to do.
   void set_steps(int steps);
 
   const TrainOptions& options() const { return options_; }
   int steps_done() const { return step_; }
   bool finished() const { return step_ >= options_.steps; }
-  bool evaluates() const;  // whether this step's report is due to have a held-out loss
+  bool evaluates() const;  // whether report() would evaluate at this step
   Optimizer& optimizer() { return optimizer_; }
   // Whether the last step was the replay of a CUDA graph.
   bool replayed() const { return replayed_; }
-  // After a step, the names of the weights whose products were in FP8.
+  // After a step, the names of the weights that were multiplied in FP8.
   const std::vector<std::string>& fp8_weights() const { return fp8_weights_; }
-  // The mean loss over at most this many batches of the data, as a report finds it.
+  // Evaluates on `data` with the options that report() uses. `batches` limits the number of batches.
   Evaluation evaluate_on(const BatchSource& data, std::optional<int> batches,
                          const std::function<bool(const Evaluation&)>& on_progress = {}) const;
 
@@ -121,8 +128,8 @@ class Trainer {
   std::shared_ptr<detail::Replay> replay_;
   bool replayed_ = false;
   std::vector<std::string> fp8_weights_;
-  Tensor loss_, loss_sum_;  // the sum stays not finite once a loss was
-  // In seconds. The first step loads kernels and maps memory, so the rate leaves it out.
+  Tensor loss_, loss_sum_;  // once a loss is not finite, the sum stays so
+  // Times in seconds. The first step loads kernels and maps memory, so tokens_per_s leaves it out.
   double started_, resumed_ = 0, first_seconds_ = 0, step_seconds_ = 0;
 };
 

@@ -12,7 +12,7 @@ namespace ft {
 
 struct Chat {
   std::vector<Message> messages;
-  bool is_pair_of_texts = false;  // which a model with no chat format can read too
+  bool is_pair_of_texts = false;  // a prompt and a completion as strings, usable without a chat format
 };
 
 // Calls `on_chat` for each row. If a row is malformed, or the call throws, the error names the file and the
@@ -21,8 +21,8 @@ void read_chats(const std::filesystem::path& file, const TextOptions& options,
                 const std::function<void(const Chat& chat, const RowPlace& place)>& on_chat);
 
 namespace detail {
-// What the first row of a file is. A row with a "text" field and a chat's fields too is `either`. Only a
-// regular file is looked at, since a pipe cannot be read twice.
+// The kind of a file's first row. A row with both a "text" field and a chat's fields is `either`. Only
+// regular files are inspected, since a pipe cannot be read twice.
 enum class RowKind : uint8_t { other, chat, either };
 RowKind kind_of_first_row(const std::filesystem::path& file, const TextOptions& options);
 }  // namespace detail

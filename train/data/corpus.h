@@ -1,3 +1,4 @@
+// Corpus, which finds the data files under some paths, and reads them as text or as tokens.
 #pragma once
 
 #include <vector>
@@ -8,35 +9,36 @@
 
 namespace ft {
 
-// The files that some paths name: all text, or all token files (.bin). A text file is one document, and so is
-// each line of JSON Lines (.jsonl, .ndjson or .json). Text may be compressed, as in .jsonl.gz or .txt.zst.
+// The files are either all text or all token files (.bin). A text file is one document, and so is each line
+// of JSON Lines (.jsonl, .ndjson or .json). Text may be compressed, as in .jsonl.gz or .txt.zst.
 class Corpus {
  public:
-  // A folder gives the files in and under it, in the order of their paths. Hidden files and runs' folders are
-  // left out; so are .json files and binary ones, which skipped() lists.
+  // A folder stands for the files in and under it, sorted by path. Hidden files and runs' folders are left
+  // out. So are .json files and binary files, which skipped() lists.
   explicit Corpus(const std::vector<std::string>& paths, TextOptions options = {});
 
   const std::vector<std::filesystem::path>& files() const { return files_; }
   const std::vector<std::filesystem::path>& skipped() const { return skipped_; }
   bool is_tokens() const { return is_tokens_; }
-  // Takes out the files that `unwanted` picks and returns them, unless none would remain.
+  // Removes the files for which `unwanted` is true, and returns them. If no file would remain, it removes
+  // none.
   std::vector<std::filesystem::path> leave_out(
       const std::function<bool(const std::filesystem::path&)>& unwanted);
 
-  // Each document that is not empty, with its place.
+  // Calls `on_document` with each non-empty document and its location.
   void read_documents(const std::function<void(std::string_view, const RowPlace&)>& on_document) const;
-  // The documents one after another. With `end_of_text` that token's text stands between them; without, only
-  // a line end follows each of JSON Lines.
+  // Returns the documents joined together. With `end_of_text`, kEndOfText separates them. Without it there is
+  // no separator, except that each JSON Lines document is made to end with a newline.
   std::string text(bool end_of_text) const;
-  // The same in pieces of some megabytes that end between documents, for a corpus that does not fit in
-  // memory.
+  // Streams the same text in pieces of some megabytes, for a corpus that does not fit in memory. Pieces end
+  // between documents.
   void read(bool end_of_text, const std::function<void(std::string_view)>& on_piece) const;
-  // Their ids in such pieces, as Tokenizer::encode_documents gives them.
+  // Streams the token ids of such pieces, as Tokenizer::encode_documents gives them.
   void encode(const Tokenizer& tokenizer, const std::function<void(const std::vector<int32_t>&)>& on_ids,
               int64_t* dropped = nullptr) const;
 
-  // Encodes text, adding to `dropped` as the tokenizer does; or opens token files, whose ids must be under
-  // `vocab`.
+  // Returns the corpus as tokens. Text is encoded into memory, with `dropped` as in Tokenizer::encode. Token
+  // files are only opened, and their ids must be below `vocab`.
   Dataset dataset(const std::optional<Tokenizer>& tokenizer, int vocab, int64_t* dropped = nullptr) const;
 
  private:

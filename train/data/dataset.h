@@ -1,3 +1,5 @@
+// Dataset, a stream of tokens that is cut into batches for next-token prediction. In the names below, a
+// "window" is one training sequence: `context` consecutive tokens of the stream.
 #pragma once
 
 #include <cstdint>
@@ -11,34 +13,34 @@
 
 namespace ft {
 
-// i32 [B, T], on the CPU. Each target is the token after its input, or -1 where there is none.
+// Both tensors are i32 [B, T], on the CPU. Each target is the token after its input, or -1 if there is none.
 struct Batch {
   Tensor inputs, targets;
 };
 
-// A run of tokens, cut into batches. Copies and parts share the tokens.
+// Copies and parts of a Dataset share its tokens.
 class Dataset {
  public:
   explicit Dataset(std::vector<int32_t> tokens);
-  // The shards one after another. They may be larger than memory.
+  // Concatenates token files. They are read on demand, so they may be larger than memory.
   static Dataset mapped(std::vector<TokenFile> shards);
 
   int64_t size() const { return end_ - begin_; }
-  // The tokens from `begin` to `end`.
+  // Returns the tokens [begin, end).
   Dataset part(int64_t begin, int64_t end) const;
-  // The first part, and the last `fraction`.
+  // Splits the tokens in two, with the last `fraction` of them in the second part.
   std::pair<Dataset, Dataset> split(double fraction) const;
-  // Of the size and of tokens from all over, to notice that data has changed without reading all of it.
+  // A checksum of the size and of evenly spaced samples, to detect changed data without reading all of it.
   uint32_t fingerprint() const;
 
-  // Windows at random places, which depend only on the seed and the step.
+  // Returns `batch` sequences at random offsets, which depend only on the seed and the step.
   Batch random_batch(int batch, int context, uint64_t seed, int64_t step) const;
-  // Window number i starts at token start_of(i). Targets past the end are -1.
+  // Returns `count` sequences, where sequence i starts at token start_of(i). Targets past the end are -1.
   Batch gather(int64_t count, int context, const std::function<int64_t(int64_t window)>& start_of) const;
 
-  // Consecutive windows make every token but the first a target once.
+  // The number of consecutive sequences that make every token except the first a target exactly once.
   int64_t window_count(int context) const;
-  // `count` of them: window `first`, and then every `every`-th.
+  // Returns `count` of those sequences, starting at number `first` with a stride of `every`.
   Batch windows(int context, int64_t first, int64_t count, int64_t every = 1) const;
 
  private:

@@ -1,3 +1,4 @@
+// PackedExamples, which packs whole examples, such as chats, into rows of `context` tokens.
 #pragma once
 
 #include <memory>
@@ -7,9 +8,8 @@
 
 namespace ft {
 
-// Whole examples, packed into rows of `context` tokens. Each epoch shuffles them and packs them anew. A batch
-// has "inputs", "targets" and "positions", by which attention stays within each example. Copies share the
-// examples.
+// Each epoch shuffles the examples and packs them again. A batch has "inputs", "targets" and "positions", and
+// the positions mark where examples start, so that attention stays within each. Copies share the examples.
 class PackedExamples {
  public:
   // Throws if an example is longer than the context, or has nothing to score.
@@ -17,27 +17,28 @@ class PackedExamples {
 
   const std::vector<TokenExample>& examples() const { return *examples_; }
   int context() const { return context_; }
-  uint32_t fingerprint() const;
+  uint32_t fingerprint() const;  // a checksum, to detect changed data
 
-  // To train: `count` rows from row `first` on, in the endless sequence of this seed's epochs.
+  // For training: returns `count` rows, starting at row `first` of the endless series of this seed's epochs.
   NamedTensors draw(uint64_t seed, int64_t first, int64_t count) const;
-  // How many of those rows make this many epochs. Epochs can differ by a few rows.
+  // Returns how many training rows make up this many epochs. Epochs can differ in length by a few rows.
   double rows_of_epochs(uint64_t seed, double epochs) const;
 
-  // To evaluate: one packing that is always the same.
+  // For evaluation, there is one fixed packing. rows() is its number of rows, and read() returns `count` of
+  // them, starting at row `first` with a stride of `every`.
   int64_t rows() const { return std::ssize(*fixed_rows_); }
   NamedTensors read(int64_t first, int64_t count, int64_t every = 1) const;
-  // The share of those rows' tokens that are padding.
+  // The fraction of the fixed packing's tokens that are padding.
   double padding() const { return padding_; }
 
  private:
   using Row = std::vector<int32_t>;  // the indices of its examples
-  // What has been worked out for the last seed.
+  // A cache of the packing for the most recent seed.
   struct Epochs {
     uint64_t seed = 0;
-    std::vector<int64_t> starts{0};  // the first row of each
+    std::vector<int64_t> starts{0};  // the first row of each epoch
     int64_t current = -1;
-    std::vector<Row> rows{};  // of the current one
+    std::vector<Row> rows{};  // the rows of the current epoch
   };
 
   std::vector<Row> pack(uint64_t seed, int64_t epoch) const;

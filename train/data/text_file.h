@@ -1,3 +1,4 @@
+// Reads text and JSON Lines files, which may be compressed or in other encodings, as UTF-8.
 #pragma once
 
 #include <cstdint>
@@ -9,31 +10,31 @@
 namespace ft {
 
 struct TextOptions {
-  // Of files that have no byte-order mark: any name that iconv knows, as "gbk" or "latin1". By default,
-  // UTF-8.
+  // The encoding of files that have no byte-order mark: any name that iconv knows, such as "gbk" or "latin1".
+  // Empty means UTF-8.
   std::string encoding{};
-  std::string text_field = "text";  // of JSON Lines
+  std::string text_field = "text";  // the JSON Lines field that holds the text
 
-  // The rest is for a Corpus. With this, any file or pipe that starts with a JSON object is read as JSON
-  // Lines.
+  // The remaining options are for a Corpus. If this one is set, any file or pipe that starts with a JSON
+  // object is read as JSON Lines, whatever its name.
   bool json_by_content = false;
-  // The width of the ids in token files that have no header: see TokenFile.
+  // Bits per id in token files that have no header: see TokenFile.
   int token_bits = 0;
-  // Gets what a person should know, such as how many rows had no text.
+  // Receives messages for the user, such as how many rows had no text.
   std::function<void(const std::string&)> on_note{};
 };
 
-// Where a row of JSON is: on a line of its file, or as an item of the one array that the file holds.
+// The location of a JSON row: a line of its file, or an item of the one array that the file holds.
 struct RowPlace {
   std::filesystem::path file;
-  int64_t number = 0;  // from 1; 0 stands for a whole file of plain text
+  int64_t number = 0;  // the line or item, from 1; 0 means a whole file of plain text
   bool is_in_array = false;
 
-  std::string to_string() const;  // as "chats.jsonl, line 7"
+  std::string to_string() const;  // such as "chats.jsonl, line 7"
 };
 
-// A file's text as UTF-8 with "\n" line ends and no byte-order mark. It may be compressed. Bytes that are not
-// text in its encoding get an error with the file and the offset. The limit is 1 GiB.
+// Returns a file's text as UTF-8, with "\n" line ends and no byte-order mark. The file may be compressed.
+// Throws, with the file and the offset, on bytes that are invalid in its encoding. The size limit is 1 GiB.
 std::string read_text(const std::filesystem::path& path, const TextOptions& options = {});
 
 // Calls `on_text` with the text field of each line of a JSON Lines file, which may be of any size. Empty

@@ -1,5 +1,5 @@
-// nanoGPT's token files are bare uint16. llm.c's have a header of 256 int32 (a magic number, a version, the
-// count, and zeros), and then uint16 or uint32.
+// Reads and writes files of token ids, in two formats. nanoGPT's is bare uint16. llm.c's has a header of 256
+// int32 (a magic number, a version, the token count, and zeros), and then uint16 or uint32.
 #pragma once
 
 #include <cstdint>
@@ -13,14 +13,14 @@ namespace detail {
 class AtomicFile;
 }
 
-// An open file of either kind. Only the tokens that are asked for are read from it.
+// An open file of either format. Tokens are read from it on demand.
 class TokenFile {
  public:
-  // Ids from `vocab` on are an error when they are read. `bits` is the width of the ids in a file that has no
-  // header: 16, 32 or 64. With 0 they have 16 bits, and a file that looks otherwise is refused.
+  // `bits` is the size of an id in a file that has no header: 16, 32 or 64. With 0, it assumes 16 bits, and
+  // throws if the file appears to have another size. Reading an id of `vocab` or more throws.
   TokenFile(std::filesystem::path path, int vocab, int bits = 0);
 
-  int64_t size() const { return size_; }
+  int64_t size() const { return size_; }  // in tokens
   void read(int64_t first, std::span<int32_t> out) const;
 
  private:
@@ -29,7 +29,7 @@ class TokenFile {
   std::filesystem::path path_;
   int vocab_;
   std::shared_ptr<std::FILE> file_;
-  int64_t offset_ = 0;  // of the first token
+  int64_t offset_ = 0;  // the byte offset of the first token
   int64_t size_ = 0;
   int token_bytes_ = 2;
 };
@@ -39,7 +39,8 @@ inline std::filesystem::path tokenizer_path_of(std::filesystem::path token_file)
   return token_file.replace_extension(".tokenizer.json");
 }
 
-// Writes llm.c's kind: uint16 if the vocabulary fits, else uint32. The file appears on commit(), whole.
+// Writes llm.c's format, with uint16 ids if the vocabulary fits and otherwise uint32. The file appears
+// atomically on commit().
 class TokenFileWriter {
  public:
   TokenFileWriter(const std::filesystem::path& path, int vocab);

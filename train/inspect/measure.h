@@ -1,4 +1,4 @@
-// The speed of attention, of decoding, and of the device itself.
+// Microbenchmarks of attention, of decoding, and of the device's own memory bandwidth and matmul throughput.
 #pragma once
 
 #include <functional>
@@ -8,13 +8,13 @@
 namespace ft {
 
 struct AttentionSetup {
-  Shape shape;  // of q: [B, T, H, D], or [rows, H, D]
+  Shape shape;  // q's shape: [B, T, H, D], or [total tokens, H, D] for packed sequences
   AttentionOptions options{};
   Device device = Device::cpu;
   DType dtype = DType::f32;
-  int calls = 10;        // in the CUDA graph that is replayed
-  int kv_heads = 0;      // 0 is as many as q has
-  Tensor q{}, k{}, v{};  // if they are defined, these take the place of random values
+  int calls = 10;        // on the GPU, the number of calls in the CUDA graph that is timed
+  int kv_heads = 0;      // 0 means as many heads as q has
+  Tensor q{}, k{}, v{};  // inputs to use instead of random values, if defined
 };
 
 struct AttentionMeasurement {
@@ -23,16 +23,16 @@ struct AttentionMeasurement {
   double quantize_ms = 0;  // the part of forward_ms that flash3-fp8 spends on rounding its inputs
 };
 
-// Medians after a second of warm-up, with every kernel of the op counted. The unfused op cannot run backward
-// twice, so its backward time is that of both passes less that of forward.
+// Returns median times, after a second of warm-up, that include every kernel of the op. The unfused op cannot
+// run backward twice, so its backward time is the time of both passes minus that of forward.
 AttentionMeasurement measure_attention(const AttentionSetup& setup);
 
-// The milliseconds of one layer's attend() for the token that fills each sequence of such a cache. The
-// sequences have grown side by side, so their pages are interleaved.
+// Returns the milliseconds of one layer's KvCache::attend() for the last token that fits in each sequence.
+// The sequences are grown together, so their pages are interleaved. `heads` is the number of query heads.
 double measure_decode(const KvCacheOptions& options, int heads, Backend backend = Backend::fused);
-// The bytes a second, read and written together, of copying a tensor of this size.
+// Returns the bandwidth of copying a tensor of this size, in bytes read plus bytes written per second.
 double measure_copy_rate(size_t bytes, Device device);
-// The operations a second of a large matrix product.
+// Returns the FLOP/s of a large matrix product.
 double measure_product_rate(Device device, DType dtype);
 
 namespace detail {

@@ -1,4 +1,4 @@
-// Watching ops as they run: their time and memory, a trace of both, and the first NaN.
+// Tools that watch ops as they run: a log of their time and memory, a trace file, and a check for NaNs.
 #pragma once
 
 #include <filesystem>
@@ -12,10 +12,12 @@ namespace ft {
 struct OpRecord {
   std::string op, scope;
   bool backward;
-  std::string result;           // its first, as "f32 [12, 64, 128]"
-  double bytes, flops;          // the least that it must move; and those of its matrix products
-  memory::BytesByRole live;     // just after it
-  double start_ms = 0, ms = 0;  // from the end of the op before, on the device's clock
+  std::string result;        // the dtype and shape of its first result, such as "f32 [12, 64, 128]"
+  double bytes, flops;       // the minimum bytes that it must move, and its matmul FLOPs
+  memory::BytesByRole live;  // the live bytes just after it ran
+  // Its start, counted from the start of the log, and its duration, on the device's clock. An op starts where
+  // the previous one ended.
+  double start_ms = 0, ms = 0;
 };
 
 // Logs this thread's ops from its construction until finish().
@@ -23,7 +25,7 @@ class OpLog {
  public:
   explicit OpLog(Device device);
 
-  // Waits for the device.
+  // Stops logging, waits for the device, and returns the records.
   std::vector<OpRecord> finish();
 
  private:
@@ -37,7 +39,8 @@ class OpLog {
   std::unique_ptr<Observer> observer_;
 };
 
-// For ui.perfetto.dev or chrome://tracing: a slice for each op, and a counter for the bytes of each role.
+// Writes a trace for ui.perfetto.dev or chrome://tracing, with a slice for each op and a counter for the live
+// bytes of each Role.
 void write_trace(const std::filesystem::path& path, const std::vector<OpRecord>& records);
 
 // While it lives, the first op or derivative that makes a NaN throws an error that names it. It waits for the

@@ -1,5 +1,5 @@
-// The memory and time of a training step: measured by running a Trainer on random tokens or on a task's
-// batches, or planned by a dry run of the same code.
+// The memory and time of a training step. Measuring runs a Trainer on random tokens or on a task's batches.
+// Planning predicts the memory by running the same code in a memory::DryRun.
 #pragma once
 
 #include <optional>
@@ -11,77 +11,83 @@
 
 namespace ft {
 
+// The step to measure or plan.
 struct StepSetup {
   GptConfig model;
   TrainOptions training{.batch = 1};
   Device device = Device::cpu;
   DType dtype = DType::f32;
-  std::optional<Dataset> data{};  // instead of random tokens
-  double warmup_seconds = 0;      // after the first step, before timing
-  int repeats = 1;                // with 0, the first step is the only one
-  bool keep_gradients = false;
-  std::optional<Task> task{};  // instead of the GPT and its tokens
-  Preset preset{};             // which makes the model from its config
-  // The folder of a model to load instead, whose config `model` must be. A plan reads none of its weights.
+  std::optional<Dataset> data{};  // tokens to use instead of random ones
+  double warmup_seconds = 0;      // untimed steps run this long after the first step
+  int repeats = 1;                // the number of timings; with 0, only the first step runs
+  bool keep_gradients = false;    // whether to fill StepMeasurement::gradients
+  std::optional<Task> task{};     // a model and data to use instead of the GPT and its tokens
+  Preset preset{};                // makes and initialises the model from the config `model`
+  // The folder of a model to load instead of building one. `model` must be its config. Planning reads none of
+  // its weights.
   std::optional<std::filesystem::path> init{};
   std::string base{};                 // as in LoadOptions
-  std::optional<LoraOptions> lora{};  // freezes the GPT, and trains such an adapter
+  std::optional<LoraOptions> lora{};  // if set, freezes the GPT and trains a LoRA adapter
 
-  // With the task's recipe, which must have a context.
+  // Returns the setup for a task, with the task's recipe, which must set a context.
   static StepSetup of(const Task& task, Device device = Device::cpu, DType dtype = DType::f32);
 
-  // What the step uses: the training options' values, or else those of the GPT's config. The setters change
-  // both.
+  // The getters return the value in `training`, or if that is unset, the one in `model`. The setters change
+  // both, except that a loaded model with learned positions keeps its context.
   int context() const;
   Backend attention() const { return training.attention.value_or(model.attention); }
   Recompute recompute() const { return training.recompute.value_or(model.recompute); }
   void set_context(int context);
   void set_attention(Backend backend) { training.attention = model.attention = backend; }
   void set_recompute(Recompute mode) { training.recompute = model.recompute = mode; }
-  // False if a task's source or model refuses that context, or if its batches would have the shapes that they
-  // have now; and false past the learned positions of a model that is loaded.
+  // Whether the step can run at another sequence length. For a task, it cannot if the source or the model
+  // rejects that length, or if the batches' shapes would not change. For a loaded model with learned
+  // positions, it cannot go beyond those positions.
   bool can_take_context(int other) const;
   std::shared_ptr<Model> make_model() const;
 };
 
+// A buffer that the tape keeps for backward.
 struct SavedTensor {
-  std::string op, scope, name, shape;  // of the first op that saved it
+  std::string op, scope, name, shape;  // as given by the first op that saved it
   size_t bytes;
 };
 
 struct StepMeasurement {
-  // Of the first step.
+  // This group of fields describes the first step.
   double loss = 0;
-  std::vector<float> gradients;  // all of them, if they were asked for
+  std::vector<float> gradients;  // the flat gradient buffer, if keep_gradients is set
   std::vector<OpRecord> ops;
   std::vector<SavedTensor> saved;  // largest first
   double first_step_s = 0;
 
-  // From the ledger. These two are read between forward and backward.
+  // The byte counts come from the ledger. These two are read between forward and backward, and saved_bytes
+  // includes attention_saved_bytes.
   size_t attention_saved_bytes = 0, saved_bytes = 0;
-  size_t logit_bytes = 0;  // the most at once
+  size_t logit_bytes = 0;  // the peak memory of the logits
   size_t model_bytes = 0;  // parameters, their gradients and the optimiser's state
   size_t peak_bytes = 0, reserved_bytes = 0;
 
-  double step_ms = 0;                      // the median
-  bool replayed = false;                   // whether those steps ran as a CUDA graph
+  double step_ms = 0;                      // the median of the timings
+  bool replayed = false;                   // whether the timed steps ran as a CUDA graph
   std::vector<std::string> fp8_weights{};  // as in Trainer
 };
 
 // Throws OutOfMemory if the step does not fit.
 StepMeasurement measure_step(const StepSetup& setup);
 
-// The bytes of measure_step, with nothing allocated or computed. None if the step would not fit the budget,
-// or has over 2^28 tokens.
+// Predicts measure_step's byte counts, without allocating or computing anything. Returns none if the step
+// would exceed `budget` bytes, or has over 2^28 tokens.
 std::optional<StepMeasurement> plan_step(StepSetup setup, size_t budget = SIZE_MAX);
-// The largest that fits the budget with all else as it is, or 0. A GPT's contexts go in steps of 64 from
-// there on, and a task's in multiples of its own that it can take.
+// These return the largest batch size or sequence length that fits the budget with all else unchanged, or 0.
+// For a GPT, lengths above 64 are tried in multiples of 64. For a task, they are the multiples of its own
+// length that it accepts.
 int max_batch(StepSetup setup, size_t budget);
 int max_context(StepSetup setup, size_t budget);
-// Flags with which a step that is too large would fit, a line for each.
+// Suggests command-line flags that would make a step fit the budget, one suggestion per line.
 std::string flags_that_fit(const StepSetup& setup, size_t budget);
 
-// The tape of a forward pass, from a dry run.
+// Runs a forward pass in a dry run, and calls `use` with its tape.
 void with_planned_tape(const StepSetup& setup, const std::function<void(const Tape&)>& use);
 
 struct OpTime {
@@ -89,13 +95,14 @@ struct OpTime {
   bool backward;
   int calls = 0;
   double ms = 0;
-  // The longer of moving its bytes at a large copy's rate and doing its products at a large product's.
+  // A roofline estimate: the longer of the time to move its bytes at measure_copy_rate() and the time to do
+  // its FLOPs at measure_product_rate().
   double floor_ms = 0;
 };
 
-// The ops of a steady step, run without a graph.
+// Returns the ops of one step after warm-up, run without a CUDA graph.
 std::vector<OpRecord> log_step(const StepSetup& setup);
-// Those, added up by op, slowest first.
+// Returns log_step's records summed by op, slowest first.
 std::vector<OpTime> profile_step(const StepSetup& setup);
 
 }  // namespace ft

@@ -1,3 +1,5 @@
+// The optimiser, with AdamW, Muon, SGD and sparse RMSProp as update rules, gradient clipping, parameter
+// groups and data-parallel training.
 #pragma once
 
 #include <map>
@@ -16,23 +18,23 @@ struct AdamWRule {
   double epsilon = 1e-8;
 };
 
-// Steps a matrix along its orthogonalised momentum.
+// Muon updates a matrix along its orthogonalised momentum.
 struct MuonRule {
   double momentum = 0.95;
-  double scale = 0.6;       // the root mean square of a step, in learning rates
-  int iterations = 5;       // of Newton-Schulz; fewer are faster, and leave the small singular values smaller
-  bool even_rows = false;   // gives each row of the step that same root mean square
-  int momentum_warmup = 0;  // steps over which the momentum rises in a line from 0.85
+  double scale = 0.6;       // the RMS of an update, as a multiple of the learning rate
+  int iterations = 5;       // Newton-Schulz steps; fewer are faster, but leave small singular values smaller
+  bool even_rows = false;   // normalises each row of the update to that same RMS
+  int momentum_warmup = 0;  // steps over which the momentum rises linearly from 0.85
 };
 
-// For tables of which a batch reads few rows. It is RMSProp that passes over each element whose gradient is
-// zero, so it moves far fewer bytes than AdamW, and keeps half the state.
+// RMSProp that skips each element whose gradient is zero, for embedding tables of which a batch reads few
+// rows. It moves far fewer bytes than AdamW, and keeps half the state.
 struct SparseRmsRule {
   double beta = 0.99;
   double epsilon = 1e-10;
 };
 
-// With a momentum of 0, it keeps no state.
+// Stochastic gradient descent. With a momentum of 0, it keeps no state.
 struct SgdRule {
   double momentum = 0;
   bool nesterov = false;
@@ -40,12 +42,12 @@ struct SgdRule {
 
 using UpdateRule = std::variant<AdamWRule, MuonRule, SgdRule, SparseRmsRule>;
 
-// Parameters that have settings of their own. What a group leaves unset is as the optimiser's options say.
+// Parameters that have settings of their own. Unset fields follow the OptimizerOptions.
 struct ParameterGroup {
   Parameters::Selector parameters;
   std::optional<UpdateRule> rule{};
   double rate_scale = 1;                 // multiplies the optimiser's learning rate
-  std::optional<double> weight_decay{};  // applies to all of the group, vectors too
+  std::optional<double> weight_decay{};  // if set, applies to the whole group, vectors included
 };
 
 struct OptimizerOptions {
@@ -54,55 +56,58 @@ struct OptimizerOptions {
   double beta2 = 0.99;
   double epsilon = 1e-8;
   double weight_decay = 0.1;  // on matrices only; under every rule, it is decoupled from the gradient
-  double clip = 1;            // the largest norm of all gradients together; 0 does not clip
-  // Muon steps the weights of linear layers. All else still gets AdamW.
+  double clip = 1;            // the maximum global gradient norm; 0 turns clipping off
+  // Uses Muon for the weights of linear layers. All other parameters still get AdamW.
   bool muon = false;
   double muon_momentum = 0.95;
   double muon_scale = 0.6;
-  // The ranks that train the model together; step() sums their gradients. With `shard` (ZeRO-1), each
-  // keeps the state of its part of the parameters only, updates that part, and sends it to the others.
+  // The ranks that train the model together; step() sums their gradients. With `shard` (ZeRO-1), each rank
+  // keeps optimiser state only for its shard of the parameters, updates that shard, and sends it to the
+  // others.
   Group group{};
   bool shard = false;
 
-  // A parameter belongs to the first of these that chooses it, if any does.
+  // A parameter belongs to the first of these groups that selects it, if any does.
   std::vector<ParameterGroup> parameter_groups{};
-  // Called with skipped_steps() when that has grown; on the GPU, possibly some steps later. By default, a
+  // Called with skipped_steps() after a step is skipped; on the GPU, possibly some steps later. By default, a
   // warning goes to stderr after 1, 10, 100... skipped steps.
   std::function<void(int skipped_steps)> on_skip{};
-  // As in MuonRule.
+  // These set MuonRule's iterations, even_rows and momentum_warmup.
   int muon_iterations = 5;
   bool muon_even_rows = false;
   int muon_warmup = 0;
 };
 
-// Clips the gradients, updates the master weights and rounds them to the model's dtype, with no read on the
-// host. It leaves frozen parameters alone. Copies of an Optimizer share its state.
+// Each step clips the gradients, updates the master weights and rounds them to the model's dtype, without
+// waiting for the GPU. Frozen parameters are left alone. Copies of an Optimizer share its state.
 class Optimizer {
  public:
   explicit Optimizer(const Parameters& parameters, const OptimizerOptions& options = {});
 
-  // Consumes the gradients: the next backward starts from zero. A parameter that got none counts as zeros.
-  // If the gradients are not finite, the step is skipped: nothing changes, and `on_skip` reports it.
+  // Updates the weights and clears the gradients, so the next backward starts from zero. A parameter that got
+  // no gradient is updated with a gradient of zero. If the gradients are not finite, the step is skipped: the
+  // weights and the state do not change, and `on_skip` reports it.
   void step();
   void set_learning_rate(double rate);
-  // With several ranks, starts to sum each gradient as soon as this tape's backward has finished it, instead
-  // of in step(). It must be the step's last tape, and every rank must have run the same ops on it.
+  // With several ranks, overlaps communication with backward: each gradient starts to be summed as soon as
+  // this tape has finished it, instead of in step(). It must be the step's last tape, and every rank must
+  // have run the same ops on it.
   void sum_gradients_during(Tape& tape);
 
   // These three wait for the GPU.
-  double gradient_norm() const;  // of the last step, before clipping
-  int steps() const;             // that changed the weights
+  double gradient_norm() const;  // the last step's global norm, before clipping
+  int steps() const;             // the number of steps that were not skipped
   int skipped_steps() const;
 
-  // All that it keeps between steps, by name, whatever the shards. With them, every rank must call it, and
-  // rank 0 gets copies on the CPU; without, they are views.
+  // Returns the optimiser's state by name, in a layout that does not depend on sharding. With sharding, every
+  // rank must call it, and rank 0 gets copies on the CPU. Without it, the tensors are views.
   std::map<std::string, Tensor> state() const;
-  // Calls read(name, tensor) to have tensors of that state filled.
+  // Restores that state. It calls read(name, tensor) for each tensor, and `read` must fill the tensor.
   void load_state(const std::function<void(const std::string&, const Tensor&)>& read);
 
   const Parameters& parameters() const;
   const OptimizerOptions& options() const;
-  // Where each shard starts in the flat buffers, and then where the last ends.
+  // The offset of each shard in the flat buffers, followed by the end of the last shard.
   const std::vector<int64_t>& shard_starts() const;
 
  private:
@@ -110,6 +115,6 @@ class Optimizer {
   std::shared_ptr<State> state_;
 };
 
-using AdamW = Optimizer;  // which is what it is by default
+using AdamW = Optimizer;  // With the default options, an Optimizer is AdamW.
 
 }  // namespace ft

@@ -1,4 +1,4 @@
-// Learning rates as functions of the step, which counts from 1. Each rises in a line through the warm-up.
+// Learning-rate schedules, as functions of the step, which counts from 1. Each begins with a linear warm-up.
 #pragma once
 
 #include <functional>
@@ -10,7 +10,7 @@ struct ScheduleOptions {
   double peak = 1e-3;
   int steps = 2000;
   int warmup_steps = 100;
-  double final_fraction = 0.1;  // of the peak, at the last step
+  double final_fraction = 0.1;  // the last step's learning rate, as a fraction of the peak
 };
 
 using Schedule = std::function<double(int step, const ScheduleOptions& options)>;
@@ -20,10 +20,10 @@ namespace schedule {
 double constant(int step, const ScheduleOptions& options);
 double linear(int step, const ScheduleOptions& options);
 double cosine(int step, const ScheduleOptions& options);
-// Warm-up, stable, decay: it stays at the peak, and falls in a line over this share of the steps after the
-// warm-up.
+// Warm-up, stable, decay: stays at the peak, and then decays linearly. `decay_share` is the fraction of the
+// steps after the warm-up that the decay lasts.
 Schedule wsd(double decay_share = 0.2);
-// One of those four.
+// Returns "constant", "linear", "cosine" or "wsd" by name, and throws for any other name.
 Schedule named(std::string_view name);
 
 }  // namespace schedule

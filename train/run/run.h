@@ -1,7 +1,7 @@
 // A training run that lives in a folder:
 //   model.safetensors            the last checkpoint: a saved model, the optimiser's state and the settings
 //   previous/model.safetensors   the checkpoint before it
-//   best/model.safetensors       the model with the lowest held-out loss
+//   best/model.safetensors       the model with the lowest validation loss
 //   resolved-config.json, metrics.jsonl, and a TensorBoard event file
 #pragma once
 
@@ -14,21 +14,23 @@
 
 namespace ft {
 
+// What a Run does with a folder that already holds a model.
 enum class Start : uint8_t {
-  fresh,      // refuses a folder that holds a model
+  fresh,      // throws
   overwrite,  // replaces it, once the new run has an evaluated checkpoint that has not diverged
-  resume,     // continues it exactly, with its own settings but for those that are given
+  resume,     // continues it exactly, with its stored settings except where new ones are given
 };
 
 struct RunHooks {
-  std::function<void(const std::string&)> on_note{};  // what a person should know: a skipped file, say
+  std::function<void(const std::string&)> on_note{};  // messages for the user, such as a skipped file
   std::function<void(const TrainReport&)> on_report{};
   std::function<void(const Evaluation&)> on_evaluation{};
-  std::function<bool(int step)> should_stop{};  // asked after each step; then the run saves and returns
-  // The same for a stop that was not planned, as by Ctrl-C. Early in a run that is to overwrite another, such
-  // a stop saves nothing, and the other run stays.
+  std::function<bool(int step)> should_stop{};  // called after each step; if true, the run saves and returns
+  // Like should_stop, for an unplanned stop such as Ctrl-C. If it comes early in a run that is to overwrite
+  // another, nothing is saved, and the earlier run is kept.
   std::function<bool()> interrupted{};
-  // When the run's `minutes` and its metrics' seconds begin. By default, that is when the Run is made.
+  // The time from which Settings::minutes and the metrics' seconds count. By default, it is when the Run is
+  // constructed.
   std::optional<std::chrono::steady_clock::time_point> started{};
 };
 
@@ -37,37 +39,39 @@ struct RunSummary {
   std::optional<double> best_val_loss{};
   int best_step = 0;
   bool finished = false;
-  bool kept_earlier_run = false;  // it was interrupted before it had replaced that
+  bool kept_earlier_run = false;  // whether it was interrupted before it replaced the run it was to overwrite
 };
 
-// The seed, threads, memory limit and determinism of its settings hold only while its constructor and train()
-// run.
+// The settings' seed, thread count, memory limit and determinism apply only during the constructor and
+// train().
 class Run {
  public:
-  // Locks the folder `given.out`, and makes ready the data, the tokenizer and the model.
-  // With a group, every rank makes a Run; only rank 0 writes, and calls the hooks that report.
+  // Locks the folder `given.out`, and prepares the data, the tokenizer and the model. With a group, every
+  // rank constructs a Run, but only rank 0 writes files and calls the reporting hooks.
   explicit Run(const Settings& given, Start start = Start::fresh, RunHooks hooks = {},
                const Group& group = {});
-  // The same for a model and data of your own. The settings change the task's recipe, and `init` names
-  // weights to load.
+  // Sets up a run for a model and data of your own. The settings override the task's recipe, and `given.init`
+  // names weights to load.
   Run(const Task& task, const Settings& given, Start start = Start::fresh, RunHooks hooks = {},
       const Group& group = {});
   ~Run();
 
-  // If the run diverges or the disk is full, it throws and the last checkpoint stays.
+  // Trains until the last step, or until a hook stops it. If the run diverges or the disk is full, it throws,
+  // and the last checkpoint is kept.
   RunSummary train();
 
-  const Settings& settings() const;  // resolved
+  const Settings& settings() const;  // with the defaults filled in
   const Model& model() const;
   const BatchSource& training_source() const;
   const BatchSource& held_out_source() const;
-  // These four throw for the run of a Task, the first also for a model that is no Gpt, and the last two for
-  // chats.
+  // The next four throw for a Task's run. saved() also throws if the model is not a Gpt, and training() and
+  // held_out() also throw if the data is chats.
   const SavedModel& saved() const;
   const SavedLanguageModel& language_model() const;
   const Dataset& training() const;
   const Dataset& held_out() const;
-  const std::vector<std::filesystem::path>& data_files() const;  // of both, with their tokenizers
+  // The training and validation files, and the paths of the tokenizers beside any token files.
+  const std::vector<std::filesystem::path>& data_files() const;
   int steps_done() const;
 
  private:

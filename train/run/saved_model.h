@@ -1,6 +1,7 @@
-// A saved model is a folder with one file, model.safetensors: the master weights, and in its metadata the
-// format's version, the config, the tokenizer, the companion files and a checksum. One file can be replaced
-// atomically. A model with an adapter is saved as that adapter's weights and the identity of its base.
+// Saves, loads and exports models. A saved model is a folder with one file, model.safetensors, so that it can
+// be replaced atomically. The file holds the master weights, and in its metadata the format's version, the
+// config, the tokenizer, the companion files and a checksum. A model with a LoRA adapter is saved as the
+// adapter's weights and the identity of its base model.
 #pragma once
 
 #include <filesystem>
@@ -15,9 +16,10 @@ namespace ft {
 struct SavedModel {
   Gpt model;
   std::optional<Tokenizer> tokenizer{};  // a model that was trained on token files may have none
-  CompanionFiles companions{};           // of a model that came from a Hugging Face folder
+  CompanionFiles companions{};           // kept from the Hugging Face folder that the model came from
 };
 
+// Identifies the model that a LoRA adapter was trained on.
 struct BaseModel {
   std::string name{};  // its name on the hub, or its path
   std::filesystem::path folder{};
@@ -29,7 +31,7 @@ struct AttachedAdapter {
   BaseModel base;
 };
 
-// The same for a model of any preset: a Gpt or a Speedrun.
+// Like SavedModel, for a model of any preset: a Gpt or a Speedrun.
 struct SavedLanguageModel {
   std::shared_ptr<const LanguageModel> model;
   std::optional<Tokenizer> tokenizer{};
@@ -40,24 +42,24 @@ struct SavedLanguageModel {
   const GptConfig& config() const;
 };
 
-// Makes the folder if needed, and replaces any model in it.
+// These create the folder if needed, and replace any model in it.
 void save_model(const std::filesystem::path& folder, const SavedModel& saved);
 void save_language_model(const std::filesystem::path& folder, const SavedLanguageModel& saved);
-// From a folder that one of those or a run wrote, or from a Hugging Face folder, which may hold a PEFT
-// adapter. The first takes only a Gpt.
+// These load a folder that the functions above or a Run wrote, or a Hugging Face folder, which may hold a
+// PEFT adapter. load_model throws unless the model is a Gpt.
 SavedModel load_model(const std::filesystem::path& folder, const LoadOptions& options = {});
 SavedLanguageModel load_language_model(const std::filesystem::path& path, const LoadOptions& options = {});
-// The config alone, of a Gpt. That of an adapter is its base's.
+// Loads only the config of a Gpt. For an adapter, it returns the base model's config.
 GptConfig load_config(const std::filesystem::path& path, const LoadOptions& options = {});
-// From a tokenizer.json, or from either kind of folder.
+// Loads a tokenizer.json, or the tokenizer of a saved model or a Hugging Face folder.
 Tokenizer load_tokenizer(const std::filesystem::path& path);
 bool holds_model(const std::filesystem::path& folder);
 
-// Writes a folder that transformers loads, with the tokenizer and the companion files. It replaces all files
-// of an earlier model and its tokenizer, or on an error none of them. It leaves other files alone, and
-// refuses the folder of a run.
+// Writes a folder that transformers can load, with the tokenizer and the companion files. It replaces all
+// files of an earlier model and its tokenizer, or on an error none of them, and leaves other files alone.
+// Throws if the folder is a run's.
 void export_model(const std::filesystem::path& folder, const SavedModel& saved, DType weights = DType::f32);
-// The same for a folder that PEFT loads, with only the model's attached adapter.
+// Like export_model, but writes only the model's attached adapter, as a folder that PEFT can load.
 void export_adapter(const std::filesystem::path& folder, const SavedLanguageModel& saved,
                     DType weights = DType::f32);
 

@@ -1,3 +1,5 @@
+// Settings, the values that command-line flags and config files can set, and their conversion to a model's
+// config and training options. `flashtape train --help` describes each one.
 #pragma once
 
 #include <filesystem>
@@ -11,8 +13,8 @@
 
 namespace ft {
 
-// What flags and config files can say. A key is named as its member, and a flag the same with dashes.
-// What is left unset takes the preset's value, or a default.
+// A config file's key has the name of its member, and a flag has that name with dashes for underscores. An
+// unset member gets the preset's value, or a default.
 struct Settings {
   template <class T>
   using Maybe = std::optional<T>;
@@ -52,12 +54,12 @@ struct Settings {
   Maybe<bool> fp8{};
   Maybe<int> fp8_width{};
 
-  // One JSON object. A key that is unknown, or a value that does not fit its key, is refused.
+  // Parses one JSON object. Throws on an unknown key or an invalid value.
   static Settings from_json(std::string_view text);
   static Settings load(const std::filesystem::path& path);
   std::string to_json() const;
-  // These, and where they are unset, those of `other`. Steps, epochs and minutes count as one setting, and
-  // another length drops the stretches.
+  // Returns these settings, with the unset ones taken from `other`. Steps, epochs and minutes count as one
+  // setting, and if the number of steps changes, the stretches of `other` are dropped.
   Settings over(const Settings& other) const;
 
   struct Compute {
@@ -65,20 +67,23 @@ struct Settings {
     DType dtype;  // by default, bf16 on the GPU and f32 on the CPU
   };
   Compute compute() const;
-  // Returns that, and sets the process's threads, memory limit, determinism and seed.
+  // Sets the process's thread count, memory limit, determinism and seed, and returns compute().
   Compute apply() const;
 
   Preset chosen_preset(std::string_view default_preset = "tiny") const;
+  // Returns the preset's config, overridden by these settings and resolved.
   GptConfig model(std::string_view default_preset = "tiny") const;
-  // With `init` and no preset, it is a recipe for fine-tuning.
+  // Returns the preset's training options, overridden by these settings. With `init` and no preset, it starts
+  // from the defaults for fine-tuning instead.
   TrainOptions recipe(std::string_view default_preset = "tiny") const;
-  // The same for a model that is given, and not made from these settings.
+  // Like recipe(), for a given model config instead of the one that these settings describe.
   TrainOptions recipe_for(const GptConfig& config, std::string_view default_preset = "tiny") const;
-  // The same from a recipe of your own, with the attention and the recomputation too.
+  // Returns `recipe` overridden by these settings, including the attention backend and the recomputation
+  // mode.
   TrainOptions over_recipe(TrainOptions recipe) const;
   TextOptions text() const;
-  std::optional<LoraOptions> lora_options() const;
-  // These set what is unset from what it came to.
+  std::optional<LoraOptions> lora_options() const;  // none unless `lora` is set
+  // These fill each unset setting with the value that a run ended up using, so that it can be repeated.
   void record(const TrainOptions& options);
   void record(const GptConfig& config, const TrainOptions& options);
 };
