@@ -1,11 +1,11 @@
 // The command line. Exit codes: 0, 1 for an error, and 2 for wrong usage.
 #include <CLI/CLI.hpp>
-#include <climits>
 #include <csignal>
 #include <cstring>
 #include <thread>
 
 #include "flashtape/train/cli/commands.h"
+#include "flashtape/train/cli/flag_checks.h"
 #include "flashtape/train/cli/output.h"
 #include "flashtape/train/cli/program.h"
 #include "flashtape/train/run/prepare.h"
@@ -31,50 +31,9 @@ constexpr const char* kGettingStarted = R"(Getting started:
 `flashtape SUBCOMMAND --help` lists a subcommand's flags, with examples.
 In a source checkout, `./run` builds and runs flashtape, and `./run lesson` lists the lessons.)";
 
-// Checks a value with one of the library's parsers.
-template <class Parse>
-CLI::Validator parsed_by(Parse parse, const std::string& description) {
-  const auto check = [parse](const std::string& text) -> std::string {
-    try {
-      parse(text);
-      return "";
-    } catch (const Error& error) {
-      return error.what();
-    }
-  };
-  return {check, description};
-}
-
-CLI::Validator at_least(int least) { return CLI::Range(least, INT_MAX).description(""); }
-
 // Replaces the help of a shared flag, for a command in which its meaning or its default differs.
 CLI::Option* set_help(CLI::App& app, const char* flag, const char* help) {
   return app.get_option(flag)->description(help);
-}
-
-// Returns what is wrong with a flag's value, or "". CLI11 alone takes an empty value, as from a shell
-// variable that was never set, for 0, and reads a leading zero as octal.
-std::string check_value(std::string& text, bool is_number) {
-  if (text.find_first_not_of(" \t") == std::string::npos) return "its value is empty";
-  if (!is_number) return "";
-  const size_t first_digit = std::min(text.find_first_not_of(" +-"), text.size());
-  while (text[first_digit] == '0' && std::isdigit(static_cast<unsigned char>(text[first_digit + 1])) != 0)
-    text.erase(first_digit, 1);
-  return std::isfinite(std::strtod(text.c_str(), nullptr)) ? "" : "expected a finite number, got " + text;
-}
-
-// Puts that check on every flag that takes a value, in a command and all that are under it.
-void check_all_values(CLI::App& command) {
-  for (CLI::Option* option : command.get_options()) {
-    const bool takes_any_text =
-        option->check_lname("prompt") || option->check_lname("system") || option->check_lname("stop");
-    if (option->get_expected_min() == 0 || takes_any_text) continue;
-    const std::string type = option->get_type_name();
-    const bool is_number = type.starts_with("INT") || type.starts_with("UINT") || type.starts_with("FLOAT");
-    option->transform(
-        CLI::Validator([is_number](std::string& text) { return check_value(text, is_number); }, ""));
-  }
-  for (CLI::App* subcommand : command.get_subcommands({})) check_all_values(*subcommand);
 }
 
 // A setting's help, with the default that a task's recipe gives it in place of the GPT's.
@@ -82,8 +41,7 @@ template <class T>
 std::string help_for_task(const Setting& setting, const std::optional<T>& by_recipe) {
   const std::string help = setting.help;
   if (!by_recipe) return setting.help;
-  const std::string meaning = help.substr(0, std::min(help.find("; default"), help.find("Default")));
-  return meaning + (meaning.empty() ? "Default: " : "; default: ") + detail::to_text(Json(*by_recipe));
+  return help.substr(0, help.find("; default")) + "; default: " + detail::to_text(Json(*by_recipe));
 }
 
 class Parser {
@@ -363,6 +321,8 @@ class Parser {
     add_recomputes(app, "none");
     app.add_option("--report", args_.report, "Also write a page of charts to this HTML file");
     app.add_option("--svg", args_.svg, "Also plot peak memory against sequence length to this SVG file");
+    app.add_option("--axes", args_.axes, "Axes of that plot; default: log")
+        ->check(CLI::IsMember({"linear", "log"}));
     app.add_option("--csv", args_.csv, "Also write the table to this CSV file");
     add_examples(app, {"compare --context 256 1024 4096 --report memory.html"});
   }
