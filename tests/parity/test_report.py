@@ -3,7 +3,7 @@
 import csv
 import json
 import os
-import shutil
+import re
 import subprocess
 from types import SimpleNamespace
 from xml.etree import ElementTree
@@ -26,7 +26,8 @@ def compare(folder, names, *flags):
         outputs = ["--report", "r.html", "--svg", "r.svg", "--csv", "r.csv"]
         result = attempt("compare", *SMALL, *outputs, *flags, "--data", *names)
     assert result.returncode == 0, result.stderr
-    return SimpleNamespace(folder=folder, rows=[json.loads(line) for line in result.stdout.splitlines()])
+    rows = [json.loads(line) for line in result.stdout.splitlines()]
+    return SimpleNamespace(folder=folder, page=folder / "r.html", rows=rows)
 
 
 @pytest.fixture(scope="module")
@@ -35,40 +36,6 @@ def report(tmp_path_factory):
     made = compare(tmp_path_factory.mktemp("report"), NAMES, *flags)
     assert [row["status"] for row in made.rows[-4:]] == ["ok", "out_of_memory"] * 2
     return made
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium") or shutil.which("google-chrome")
-    if not chromium:
-        pytest.skip("Chromium is not installed")
-    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens a report. The test then fails on any console message, and on any request but for the page."""
-    pages, noise = [], []
-
-    def open_page(report, **options):
-        url = (report.folder / "r.html").as_uri()
-        page = browser.new_page(offline=True, **options)
-        page.on("console", noise.append)
-        page.on("pageerror", noise.append)
-        page.on("request", lambda request: request.url == url or noise.append(request))
-        page.set_default_timeout(10_000)
-        page.goto(url)
-        pages.append(page)
-        return page
-
-    yield open_page
-    for page in pages:
-        assert not any(
-            word in page.inner_html("figure") + page.inner_text("body") for word in ["NaN", "null"]
-        )
-        page.close()
-    assert noise == []
 
 
 def size(count):
@@ -81,7 +48,7 @@ def name(row):
 
 
 def test_figures_are_those_of_the_json(report, visit):
-    page = visit(report)
+    page = visit(report.page)
     lines = page.locator("#rows tr").all_inner_texts()[1:]
     times = page.locator("#times .bar").all_inner_texts()
     tips = page.locator(".wide title").all_text_contents()
@@ -107,7 +74,7 @@ def test_figures_are_those_of_the_json(report, visit):
 
 
 def test_the_pointer_names_the_op_and_its_tensor(report, visit):
-    page = visit(report)
+    page = visit(report.page)
     unfused = report.rows[5]
     assert page.input_value("#context") == "256"
     plot, readout = page.locator(".plot").nth(1), page.locator(".readout").nth(1)
@@ -121,19 +88,96 @@ def test_the_pointer_names_the_op_and_its_tensor(report, visit):
         if "backward" in seen[-1].split("\n")[0]:
             break
     assert any(
-        text.startswith("softmax in block1/attention/softmax\nwrote f32 [1, 4, 256, 256]") for text in seen
+        text.startswith("softmax in block1/attention/softmax\nwrote P, f32 [1, 4, 256, 256]") for text in seen
     )
     assert size(unfused["saved_bytes"]) in seen[-1].split("\n")  # as backward starts
     plot.press("ArrowLeft")
     assert readout.inner_text() == seen[-2]
     largest = page.locator("#saved > div").nth(1).locator(".bar").first.inner_text()
-    assert "y of softmax" in largest and size(unfused["attention_saved_bytes"]) in largest
+    assert largest.startswith("P, attention's") and size(unfused["attention_saved_bytes"]) in largest
+
+
+@pytest.mark.parametrize(
+    "model", [["--form", "gpt2"], ["--form", "llama", "--qk-norm"]], ids=["gpt2", "llama"]
+)
+def test_every_large_saved_tensor_has_a_students_name(tmp_path, visit, model):
+    made = compare(tmp_path, [b"a.txt"], "--context", 128, "--recompute", "none", "qkv", "block", *model)
+    saved = visit(made.page).inner_text("#saved")
+    assert "Q, K and V" in saved and "P, attention's probabilities" in saved
+    assert "which" not in saved  # as in: "y", which softmax saved
+
+
+def test_the_findings_say_what_is_compared_with_what(report, visit):
+    fused, unfused = report.rows[:2]
+    first = visit(report.page).locator("#findings li").first.inner_text()
+    assert first.startswith("At context 64, unfused compared with fused: ")
+    for key in ["attention_saved_bytes", "peak_bytes"]:
+        assert f"{size(unfused[key])} against {size(fused[key])}" in first
+
+
+def test_the_live_bytes_are_drawn_to_their_axis(report, visit):
+    plot = visit(report.page).locator(".plot").nth(1)
+    zero, *_, highest = plot.locator(".tick").all()
+    assert zero.inner_text() == "0 B" and highest.inner_text().endswith(" MiB")
+
+    def height(line):
+        return zero.bounding_box()["y"] - line.bounding_box()["y"]
+
+    peak = float(highest.inner_text().split()[0]) * 2**20 * height(plot.locator(".peak")) / height(highest)
+    assert peak == pytest.approx(report.rows[5]["peak_bytes"], rel=0.02)
+
+
+def test_the_keyboard_reaches_every_control(report, visit):
+    page = visit(report.page)
+    press = page.keyboard.press
+    press("Tab")
+    assert "linear axes" in page.locator("figure:visible").text_content()
+    press("ArrowDown")
+    assert "logarithmic axes" in page.locator("figure:visible").text_content()
+    press("Tab")
+    press("ArrowUp")
+    assert page.inner_text("#chosen") == "64"
+    press("Tab")
+    press("Home")
+    press("ArrowRight")
+    assert "after op 2 of" in page.locator(".readout").first.inner_text()
+    press("End")
+    assert page.locator(".readout").first.inner_text().startswith("optimizer")
+    for _ in range(page.locator(".plot").count()):
+        press("Tab")
+    assert page.locator(":focus > #rows").count() == 1
+
+
+def marks_of(chart):
+    """The (x, y) of each mark, by its series and context."""
+    marks = {}
+    for path in ElementTree.parse(chart).findall("{*}path"):
+        series, context = re.match(r"(\w+) at (\d+)", path.findtext("{*}title")).groups()
+        marks[series, int(context)] = tuple(map(int, re.findall(r"\d+", path.get("d"))[:2]))
+    return marks
+
+
+def test_linear_axes_are_linear(tmp_path):
+    made = compare(tmp_path, [b"a.txt"], "--context", 64, 128, 512, "--axes", "linear")
+    marks = marks_of(tmp_path / "r.svg")
+    (x0, y0), (x1, y1), (x2, y2) = (marks["unfused", context] for context in [64, 128, 512])
+    peak0, peak1, peak2 = (row["peak_bytes"] for row in made.rows[1::2])
+    assert (x1 - x0) / (x2 - x0) == pytest.approx((128 - 64) / (512 - 64), abs=0.01)
+    assert (y1 - y0) / (y2 - y0) == pytest.approx((peak1 - peak0) / (peak2 - peak0), abs=0.01)
+
+
+@pytest.mark.parametrize("axes", ["linear", "log"])
+def test_a_far_limit_does_not_squeeze_the_curves(tmp_path, axes):
+    compare(tmp_path, [b"a.txt"], "--context", 64, 512, "--memory-limit", "1GiB", "--axes", axes)
+    heights = [y for _, y in marks_of(tmp_path / "r.svg").values()]
+    assert max(heights) - min(heights) > 180  # of the plot's 260 pixels
+    assert "limit 1.0 GiB, far above this chart" in (tmp_path / "r.svg").read_text()
 
 
 def test_it_fits_a_phone_and_follows_its_theme(report, visit):
     backgrounds = set()
     for theme in ["light", "dark"]:
-        page = visit(report, viewport={"width": 390, "height": 844}, has_touch=True, color_scheme=theme)
+        page = visit(report.page, viewport={"width": 390, "height": 844}, has_touch=True, color_scheme=theme)
         assert page.evaluate("document.documentElement.scrollWidth") == 390
         backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
     assert len(backgrounds) == 2
@@ -142,7 +186,7 @@ def test_it_fits_a_phone_and_follows_its_theme(report, visit):
 
 
 def test_file_names_are_text_in_the_page(report, visit):
-    page = visit(report)
+    page = visit(report.page)
     assert page.inner_text("#data") == SHOWN
     assert page.locator("script").count() == 2 and page.locator("#data *, desc *").count() == 0
 
@@ -150,7 +194,7 @@ def test_file_names_are_text_in_the_page(report, visit):
 @pytest.mark.parametrize("flags", [["--attention", "tiled"], ["--memory-limit", "1KiB"]])
 def test_one_row_or_none_that_ran(tmp_path, visit, flags):
     made = compare(tmp_path, [b"a.txt"], "--context", 32, *flags)
-    page = visit(made)
+    page = visit(made.page)
     assert page.locator("#timelines > div").count() == len(made.rows)
     assert page.locator(".plot").count() == sum(row["status"] == "ok" for row in made.rows)
 
@@ -188,7 +232,7 @@ def test_loss_curves_show_each_run_as_its_metrics_have_it(tmp_path, visit):
         result = subprocess.run([PROGRAM, "report", *names, "--out", "r.html", "--svg", "r.svg"])
     assert result.returncode == 0
 
-    page = visit(SimpleNamespace(folder=tmp_path))
+    page = visit(tmp_path / "r.html")
     tips = page.locator(".wide").nth(1).locator("title").all_text_contents()
     for run_name, line in zip(names, page.locator("#runs tr").all_inner_texts()[1:], strict=True):
         rows = [json.loads(row) for row in (tmp_path / run_name / "metrics.jsonl").read_text().splitlines()]

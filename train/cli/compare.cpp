@@ -24,13 +24,15 @@ void print_row(const ComparisonRow& row) {
 
 void print_conclusion(const Comparison& comparison) {
   print_line(
-      "\nattention saved   what attention keeps for backward beyond q, k, v and o: two numbers a row when\n"
-      "                  fused, and every probability when not\n"
-      "other saved       all other activations that are kept for backward\n"
-      "logits            the most that exist at once\n"
-      "model             parameters, their gradients and the optimiser's state\n"
-      "peak              measured; it also has backward's temporaries, so it is not the sum\n"
-      "gradient diff.    the largest, against the first row of that context");
+      "\nattention saved   What attention saves for backward beyond Q, K, V and O. Unfused, that is the\n"
+      "                  probabilities P. Fused, it is two numbers for each row, m and l.\n"
+      "other saved       All other activations that are saved for backward.\n"
+      "logits            The most memory that logits take at one time.\n"
+      "model             The weights, their gradients and the optimiser's state.\n"
+      "peak              The most memory in use at one time. It includes backward's temporary tensors, so\n"
+      "                  it is not the sum of the other columns.\n"
+      "gradient diff.    The largest difference between this row's gradients and those of the first row at\n"
+      "                  the same context.");
   const char* gap = "\n";
   for (const std::string& finding : comparison.findings()) print_line(std::exchange(gap, "") + finding);
 }
@@ -42,6 +44,7 @@ int compare(const Context& context) {
   const std::optional<Corpus> corpus = context.settings.data ? std::optional(context.corpus()) : std::nullopt;
   context.check_outputs({args.report, args.svg, args.csv},
                         corpus ? corpus->files() : std::vector<detail::Path>());
+  note_no_effect(!args.axes.empty() && args.svg.empty(), "--axes", "without --svg");
   Comparison comparison{.setup = context.step_setup("tiny")};
   StepSetup& setup = comparison.setup;
   if (setup.task) {
@@ -80,7 +83,9 @@ int compare(const Context& context) {
       [&](const ComparisonRow& row) { args.json ? print_line(to_json(row)) : print_row(row); });
   if (!args.json) print_conclusion(comparison);
   write_output(args.report, [&] { return to_html(comparison); });
-  write_output(args.svg, [&] { return to_svg(comparison); });
+  write_output(args.svg, [&] {
+    return to_svg(comparison, 720, args.axes == "linear" ? Axes::linear : Axes::logarithmic);
+  });
   write_output(args.csv, [&] { return to_csv(comparison); });
   return 0;
 }

@@ -11,9 +11,11 @@ namespace {
 
 using detail::join;
 
-std::string times(size_t a, size_t b) {
+// "8.0 MiB against 64.0 KiB (128 times as much)"
+std::string against(size_t a, size_t b) {
   const double ratio = static_cast<double>(a) / static_cast<double>(b);
-  return join(std::fixed, std::setprecision(ratio < 10 ? 1 : 0), ratio, " times");
+  return join(memory::format_bytes(a), " against ", memory::format_bytes(b), " (", std::fixed,
+              std::setprecision(ratio < 10 ? 1 : 0), ratio, " times as much)");
 }
 
 void measure(ComparisonRow& row, const StepSetup& setup, std::vector<float>& first_gradients) {
@@ -107,21 +109,19 @@ std::vector<std::string> Comparison::findings() const {
     });
     if (twin == rows.end()) continue;
     const StepMeasurement& fused = *twin->step;
-    const std::string start = join("At context ", unfused.context, ", ", name_of(unfused));
     if (!unfused.step) {
-      one_ran[unfused.context] = join(start, " runs out of memory, and ", name_of(*twin), " takes ",
-                                      memory::format_bytes(fused.peak_bytes), ".");
+      one_ran[unfused.context] =
+          join("At context ", unfused.context, ", ", name_of(unfused), " runs out of memory, while ",
+               name_of(*twin), " peaks at ", memory::format_bytes(fused.peak_bytes), ".");
       continue;
     }
-    const std::string kept =
-        fused.attention_saved_bytes == 0
-            ? ""
-            : join(" attention keeps ",
-                   times(unfused.step->attention_saved_bytes, fused.attention_saved_bytes),
-                   " as much, and its whole step");
-    both_ran[unfused.context] =
-        join(start, kept, " takes ", times(unfused.step->peak_bytes, fused.peak_bytes), " the memory",
-             kept.empty() ? " of " + name_of(*twin) : "", ".");
+    std::string& line = both_ran[unfused.context];
+    line =
+        join("At context ", unfused.context, ", ", name_of(unfused), " compared with ", name_of(*twin), ": ");
+    if (fused.attention_saved_bytes > 0)
+      line += join("attention saves ",
+                   against(unfused.step->attention_saved_bytes, fused.attention_saved_bytes), ", and ");
+    line += join("the whole step peaks at ", against(unfused.step->peak_bytes, fused.peak_bytes), ".");
   }
   std::vector<std::string> lines;
   if (!both_ran.empty()) lines.push_back(both_ran.begin()->second);

@@ -71,8 +71,10 @@ std::string to_html(const Comparison& comparison) {
       detail::report_html(),
       {{"style", detail::report_css()},
        {"script", detail::report_js()},
-       {"wide chart", to_svg(comparison, 880)},
-       {"narrow chart", to_svg(comparison, 360)},
+       {"wide linear chart", to_svg(comparison, 880, Axes::linear)},
+       {"narrow linear chart", to_svg(comparison, 360, Axes::linear)},
+       {"wide log chart", to_svg(comparison, 880)},
+       {"narrow log chart", to_svg(comparison, 360)},
        {"data", replaced(to_text(page_data(comparison)), '<', "\\u003c")}});  // no </script>
 }
 

@@ -64,6 +64,45 @@ const pair = (left, right) => element("div", "pair", element("span", "", left), 
 const small = (/** @type {string} */ text) => element("small", "", text);
 const key = (/** @type {number} */ role) => element("span", `key role${role}`, report.roles[role]);
 
+/** What the lessons call a saved tensor. The first pattern that matches "scope:op:name" decides.
+ * @type {[RegExp, string][]} */
+const savedTitles = [
+  [/attention\/softmax:softmax:y$/, "P, attention's probabilities"],
+  [/attention:matmul:a$/, "P, after dropout or rounding"],
+  [/attention\/softmax:matmul:a, b$|:attention:q, k, v$/, "Q, K and V"],
+  [/attention\/softmax:matmul:a$|:attention:q$/, "Q"],
+  [/attention\/softmax:matmul:b$|:attention:k$/, "K"],
+  [/attention:matmul:b$|:attention:v$/, "V"],
+  [/:attention:o$/, "O, attention's output"],
+  [/:attention:m$/, "m, each row's largest score"],
+  [/:attention:l$/, "l, each row's sum"],
+  [/_and_rotate:qkv$/, "Q, K and V, before their norm and RoPE"],
+  [/rotate:table$/, "RoPE's sines and cosines"],
+  [/_mlp:x$/, "The MLP's input"],
+  [/_mlp:z$/, "The MLP's hidden layer, before its activation"],
+  [/_mlp:h$/, "The MLP's hidden layer, after its activation"],
+  [/_mlp:slopes$/, "The derivative of the MLP's activation"],
+  [/_norm:x$/, "A norm's input"],
+  [/_norm:moments$/, "A norm's statistics for each token"],
+  [/:(low_rank_)?linear(_and_rotate)?:x$/, "A linear layer's input"],
+  [/:linear_cross_entropy:dx$/, "The gradient of the head's input"],
+  [/:linear_cross_entropy:dweight$/, "The gradient of the head's weights"],
+  [/:embedding:ids$/, "Token ids or positions"],
+];
+
+/** The same for an op's result, by "scope:op", with " backward" after the op for its derivative.
+ * @type {[RegExp, string][]} */
+const resultTitles = [
+  [/attention\/softmax:matmul$/, "S"],
+  [/attention\/softmax:softmax$/, "P"],
+  [/attention:(matmul|attention)$/, "O"],
+  [/attention:matmul backward$/, "dP"],
+  [/attention\/softmax:softmax backward$/, "dS"],
+];
+
+/** @type {(titles: [RegExp, string][], ...parts: string[]) => string | undefined} */
+const titleFor = (titles, ...parts) => titles.find(([pattern]) => pattern.test(parts.join(":")))?.[1];
+
 /** @type {(row: Row, share: number, ...label: Node[]) => HTMLElement} */
 function bar(row, share, ...label) {
   const fill = element("div", `fill ${row.attention === "unfused" ? "unfused" : "fused"}`);
@@ -75,6 +114,16 @@ function bar(row, share, ...label) {
 function panel(row, note, content) {
   const heading = element("h3", "", pair(row.name, ran(row) ? small(note()) : ""));
   return element("div", "", heading, ...(ran(row) ? content() : [element("p", "absent", outOfMemory(row))]));
+}
+
+/** The vertical axis: up to six lines, a power of two apart. @param {number} top */
+function byteTicks(top) {
+  const step = 2 ** Math.ceil(Math.log2(top / 5));
+  return Array.from({ length: Math.floor(top / step) + 1 }, (_, index) => {
+    const tick = element("div", "tick", small(bytes(index * step).replace(".0", "")));
+    tick.style.bottom = `${(100 * index * step) / top}%`;
+    return tick;
+  });
 }
 
 /** A column for each op, stacked by role, and the figures of the one that is pointed at.
@@ -89,7 +138,8 @@ function timeline({ name, ops, peak_bytes }, top) {
   const shade = area("", ([, , backward]) => (backward ? top : 0));
   const view = { viewBox: `0 0 ${ops.length} 1000`, preserveAspectRatio: "none" };
   const [peak, cursor, readout] = ["peak", "cursor", "readout"].map((kind) => element("div", kind));
-  const plot = element("div", "plot", drawing("svg", view, shade, ...roles.reverse()), peak, cursor);
+  const areas = drawing("svg", view, shade, ...roles.reverse());
+  const plot = element("div", "plot", areas, ...byteTicks(top), peak, cursor);
   Object.assign(plot, { tabIndex: 0, role: "group", ariaLabel: `Live bytes after each op, ${name}` });
   peak.style.bottom = `${(100 * peak_bytes) / top}%`;
   readout.ariaLive = "polite";
@@ -100,9 +150,11 @@ function timeline({ name, ops, peak_bytes }, top) {
     at = index;
     const [op, scope, backward, result, live] = ops[at];
     cursor.style.left = `${(100 * (at + 0.5)) / ops.length}%`;
+    const action = backward ? `${op} backward` : op;
+    const title = titleFor(resultTitles, scope, action);
     readout.replaceChildren(
-      element("div", "", element("b", "", backward ? `${op} backward` : op), scope && ` in ${scope}`),
-      element("div", "", result ? `wrote ${result}` : "wrote no tensor"),
+      element("div", "", element("b", "", action), scope && ` in ${scope}`),
+      element("div", "", `wrote ${title ? `${title}, ` : ""}${result || "no tensor"}`),
       ...live.map((count, role) => pair(key(role), bytes(count))).reverse(),
       pair(`live after op ${at + 1} of ${ops.length}`, bytes(sum(live))),
     );
@@ -111,10 +163,16 @@ function timeline({ name, ops, peak_bytes }, top) {
     const { left, width } = plot.getBoundingClientRect();
     show(Math.floor((ops.length * (clientX - left)) / width));
   };
-  plot.onkeydown = (event) => show(at + ({ ArrowLeft: -1, ArrowRight: 1 }[event.key] ?? 0));
+  plot.onkeydown = (event) => {
+    const target = { ArrowLeft: at - 1, ArrowRight: at + 1, Home: 0, End: ops.length - 1 }[event.key];
+    if (target === undefined || event.altKey) return;
+    event.preventDefault();
+    show(target);
+  };
   const totals = ops.map((op) => sum(op[4]));
   show(totals.reduce((most, total, index) => (total > totals[most] ? index : most), 0));
-  return [plot, pair(small("forward"), small("backward, then the optimiser")), readout];
+  const passes = element("div", "passes", pair(small("op 1: forward"), small(`backward, to op ${ops.length}`)));
+  return [plot, passes, readout];
 }
 
 /** Largest first, with the blocks' like tensors as one. @param {Row} row */
@@ -122,7 +180,7 @@ function savedGroups(row) {
   /** @type {Map<string, {title: string, place: string, count: number, total: number}>} */
   const groups = new Map();
   for (const [op, scope, name, shape, size] of row.saved) {
-    const title = `${name} of ${op}`;
+    const title = titleFor(savedTitles, scope, op, name) ?? `"${name}", which ${op} saved`;
     const place = shape + (scope && ` in ${scope.replace(/^block\d+/, "block")}`);
     const { count = 0, total = 0 } = groups.get(title + place) ?? {};
     groups.set(title + place, { title, place, count: count + 1, total: total + size });
@@ -168,7 +226,7 @@ const columns = {
   "all saved": (row) => bytes(row.saved_bytes),
   model: (row) => bytes(row.model_bytes),
   loss: (row) => row.loss?.toFixed(4) ?? "",
-  "gradient diff.": (row) => row.gradient_difference?.toExponential(1) ?? "",
+  "gradient difference": (row) => row.gradient_difference?.toExponential(1) ?? "baseline",
 };
 
 /** @param {Row} row */
