@@ -1,66 +1,33 @@
-// Lesson 1: reverse-mode differentiation on single numbers, and then the same function on Flashtape's tape.
-#include <functional>
-#include <iostream>
+// Lesson 1: the gradients of one small function, from our own tape, by finite differences, and from
+// Flashtape.
+#include "1_tape.h"
+
+#include <map>
+#include <string>
 
 #include "lesson.h"
 
-struct Number {
-  double value;
-  size_t slot;  // where the tape keeps d loss / d this
-};
-
-struct Tape {
-  std::vector<double> grads;                 // one for each number
-  std::vector<std::function<void()>> nodes;  // one for each op, in the order in which they ran
-
-  Number number(double value) {
-    grads.push_back(0);
-    return {value, grads.size() - 1};
-  }
-
-  Number add(Number a, Number b) {
-    const Number y = number(a.value + b.value);
-    nodes.emplace_back([this, a = a.slot, b = b.slot, y = y.slot] {
-      grads[a] += grads[y];
-      grads[b] += grads[y];
-    });
-    return y;
-  }
-
-  Number multiply(Number a, Number b) {
-    const Number y = number(a.value * b.value);
-    nodes.emplace_back([this, a, b, y = y.slot] {  // saves both inputs
-      grads[a.slot] += grads[y] * b.value;
-      grads[b.slot] += grads[y] * a.value;
-    });
-    return y;
-  }
-
-  Number tanh(Number x) {
-    const Number y = number(std::tanh(x.value));
-    nodes.emplace_back([this, x = x.slot, y] {  // saves its output
-      grads[x] += grads[y.slot] * (1 - y.value * y.value);
-    });
-    return y;
-  }
-
-  void backward(Number loss) {
-    grads[loss.slot] = 1;
-    for (; !nodes.empty(); nodes.pop_back()) nodes.back()();
-  }
-};
-
 constexpr double kW = 0.5, kX = 2, kB = -0.25;
 
-std::vector<double> by_hand() {
+std::vector<double> by_our_tape() {
   Tape tape;
   const Number w = tape.number(kW), x = tape.number(kX), b = tape.number(kB);
-  const Number loss = tape.multiply(tape.tanh(tape.add(tape.multiply(w, x), b)), w);
+  const Number t1 = tape.multiply(w, x);
+  const Number t2 = tape.add(t1, b);
+  const Number t3 = tape.tanh(t2);
+  const Number loss = tape.multiply(t3, w);
   tape.backward(loss);
+
+  std::printf("%-6s %9s %9s\n", "number", "value", "gradient");
+  const std::vector<std::pair<const char*, Number>> numbers{{"w", w},   {"x", x},   {"b", b},      {"t1", t1},
+                                                            {"t2", t2}, {"t3", t3}, {"loss", loss}};
+  for (const auto& [name, number] : numbers)
+    std::printf("%-6s %9.4f %9.4f\n", name, number.value, tape.grads[number.slot]);
   return {tape.grads[w.slot], tape.grads[x.slot], tape.grads[b.slot]};
 }
 
-std::vector<double> by_nudging() {
+// Moves each input a little up and a little down, and divides the loss's change by the distance.
+std::vector<double> by_finite_differences() {
   const auto loss = [](double w, double x, double b) { return std::tanh(w * x + b) * w; };
   constexpr double h = 1e-6;
   return {(loss(kW + h, kX, kB) - loss(kW - h, kX, kB)) / (2 * h),
@@ -68,29 +35,49 @@ std::vector<double> by_nudging() {
           (loss(kW, kX, kB + h) - loss(kW, kX, kB - h)) / (2 * h)};
 }
 
+// While the result lives, each node that backward runs is printed, with our names for the values that it
+// saved.
+ft::Observer print_nodes(const std::map<std::string, ft::Var>& numbers) {
+  std::printf("\nFlashtape's backward pass runs these nodes:\n");
+  std::map<const void*, std::string> name_at;
+  for (const auto& [name, number] : numbers) name_at[number.value().raw()] = name;
+  return ft::Observer([name_at](const ft::OpEvent& node) {
+    if (!node.backward) return;
+    std::string names;
+    for (const ft::Saved& saved : node.saved)
+      names += (names.empty() ? "" : " and ") + name_at.at(saved.tensor.raw());
+    std::printf("  %s, which saved %s\n", node.op, names.empty() ? "nothing" : names.c_str());
+  });
+}
+
 std::vector<double> by_flashtape() {
-  const auto scalar = [](double value) {
+  const auto parameter = [](double value) {
     return ft::Var::parameter(ft::Tensor::full({}, value, ft::DType::f64));
   };
-  const ft::Var w = scalar(kW), x = scalar(kX), b = scalar(kB);
+  const ft::Var w = parameter(kW), x = parameter(kX), b = parameter(kB);
   ft::Tape tape;
-  const ft::Var loss = ft::tanh(w * x + b) * w;
-  std::cout << tape << '\n';
+  const ft::Var t1 = w * x;
+  const ft::Var t2 = t1 + b;
+  const ft::Var t3 = ft::tanh(t2);
+  const ft::Var loss = t3 * w;
+
+  const ft::Observer printer =
+      print_nodes({{"w", w}, {"x", x}, {"b", b}, {"t1", t1}, {"t2", t2}, {"t3", t3}});
   tape.backward(loss);
   return {w.grad().item(), x.grad().item(), b.grad().item()};
 }
 
 void lesson() {
-  const std::vector<double> ours = by_hand(), nudged = by_nudging(), library = by_flashtape();
-  std::printf("%-10s %9s %9s %9s\n", "", "dw", "dx", "db");
+  const std::vector<double> ours = by_our_tape(), library = by_flashtape(), moved = by_finite_differences();
+  std::printf("\n%-18s %9s %9s %9s\n", "", "dw", "dx", "db");
   const auto print = [](const char* name, const std::vector<double>& grads) {
-    std::printf("%-10s %9.6f %9.6f %9.6f\n", name, grads[0], grads[1], grads[2]);
+    std::printf("%-18s %9.6f %9.6f %9.6f\n", name, grads[0], grads[1], grads[2]);
   };
-  print("by hand", ours);
-  print("nudged", nudged);
+  print("our tape", ours);
   print("Flashtape", library);
-  check(distance(ours, ft::Tensor::from(nudged, {3})) < 1e-8, "our tape agrees with finite differences");
-  check(distance(ours, ft::Tensor::from(library, {3})) < 1e-12, "our tape agrees with Flashtape's");
+  print("finite differences", moved);
+  check(distance(ours, ft::Tensor::from(library)) < 1e-12, "our tape agrees with Flashtape's");
+  check(distance(ours, ft::Tensor::from(moved)) < 1e-8, "our tape agrees with finite differences");
 }
 
 int main() { return run_lesson(lesson); }

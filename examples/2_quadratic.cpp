@@ -15,27 +15,29 @@ void textbook(int64_t T) {
   const auto draw = [&] { return ft::random::normal({T, D}); };
   const ft::Tensor q = draw(), k = draw(), v = draw();
   size_t before = ft::memory::usage(kCpu).live;
-  const auto growth = [&] {  // of the live bytes, since the last call
+  const auto growth = [&] {  // the bytes that tensors have gained since the last call
     const size_t live = ft::memory::usage(kCpu).live;
     return live - std::exchange(before, live);
   };
 
-  const ft::Var s = ft::matmul(q, k.transpose(0, 1), 1 / std::sqrt(D));  // [T, T]
+  const ft::Var s = ft::matmul(q, ft::transpose(k, 0, 1), 1 / std::sqrt(D));  // Q K^T, times 1 / sqrt(D)
   const size_t s_bytes = growth();
-  const ft::Var p = ft::softmax(s);  // [T, T]
+  const ft::Var p = ft::softmax(s);  // along each row
   const size_t p_bytes = growth();
-  const ft::Var o = ft::matmul(p, v);  // [T, D]
+  const ft::Var o = ft::matmul(p, v);
   const size_t o_bytes = growth();
 
-  const ft::Shape head{1, T, 1, D};  // [batch, tokens, heads, D]
-  const ft::AttentionState fused = ft::attention_forward(q.reshape(head), k.reshape(head), v.reshape(head));
+  const ft::Shape shape{1, T, 1, D};  // [sequences, tokens, heads, D]
+  const ft::AttentionState fused =
+      ft::attention_forward(q.reshape(shape), k.reshape(shape), v.reshape(shape));
   const size_t m_l_bytes = growth() - o_bytes;
 
-  std::printf("S %s, P %s, o %s; m and l %s\n", text(s_bytes).c_str(), text(p_bytes).c_str(),
-              text(o_bytes).c_str(), text(m_l_bytes).c_str());
+  std::printf("T = %ld, D = %ld\n", T, D);
+  std::printf("Q %s, S %s, P %s, O %s, m and l %s\n", text(q.bytes()).c_str(), text(s_bytes).c_str(),
+              text(p_bytes).c_str(), text(o_bytes).c_str(), text(m_l_bytes).c_str());
   check(s_bytes == 64 * kMiB && p_bytes == 64 * kMiB, "S and P are 64 MiB each");
   check(m_l_bytes == 32 * kKiB, "m and l together are 32 KiB");
-  check(distance(o.value().to_vector<double>(), fused.o) < 1e-5, "both ways give the same o");
+  check(distance(o.value().to_vector<double>(), fused.o) < 1e-5, "the fused op gives the same O");
 }
 
 struct Cost {
@@ -43,7 +45,7 @@ struct Cost {
   double flops = 0;
 };
 
-// Of one forward and backward pass.
+// The cost of one forward and one backward pass.
 Cost measure(int64_t T, ft::Backend backend) {
   const auto draw = [&] { return ft::random::normal({1, T, 1, D}); };
   const ft::Var q = ft::Var::parameter(draw()), k = ft::Var::parameter(draw()),
@@ -78,8 +80,8 @@ void lesson() {
   textbook(4096);
   std::printf("\n%-8s %5s %9s %9s %6s\n", "", "T", "saved", "peak", "GFLOP");
   const bool quadratic = grows_by(4, ft::Backend::unfused), linear = grows_by(2, ft::Backend::fused);
-  check(quadratic, "unfused, twice the length saves 4 times as much, for 4 times the work");
-  check(linear, "fused, twice the length saves twice as much, for 4 times the work");
+  check(quadratic, "unfused, doubling T multiplies the saved bytes by 4 and the work by 4");
+  check(linear, "fused, doubling T multiplies the saved bytes by 2 and the work by 4");
 }
 
 int main() { return run_lesson(lesson); }

@@ -1,7 +1,7 @@
 // Lesson 3: one query's attention in one pass over the keys, with three numbers of state.
 #include "lesson.h"
 
-const std::vector<double> scores{1001, 1003, 1002, 1006, 1004, 1005}, values{10, 20, 30, 40, 50, 60};
+const std::vector<double> scores{1001, 1002, 1000, 1003, 1002, 1001}, values{10, 20, 30, 40, 50, 60};
 
 double by_definition() {
   double sum = 0, weighted = 0;
@@ -55,17 +55,18 @@ void lesson() {
   std::vector<double> p(count);
   for (size_t j = 0; j < count; ++j) p[j] = std::exp(scores[j] - all.m) / all.l;
   const ft::Tensor s = ft::Tensor::from(scores, {std::ssize(scores)});
-  check(distance(p, ft::softmax(s).value()) < 1e-12, "exp(score - m) / l is the softmax");
+  check(distance(p, ft::softmax(s).value()) < 1e-12, "exp(score - m) / l equals the library's softmax");
 
   const Running merged = merge(over_keys(0, 2), over_keys(2, count));
-  check(std::abs(merged.output() - all.output()) < 1e-12, "two parts merge into the whole");
+  check(std::abs(merged.output() - all.output()) < 1e-12,
+        "merging the results of two parts of the keys gives the same output");
 
   // With D = 1 and q = 1, each key is its own score.
   const ft::Tensor q = ft::Tensor::full({1, 1, 1, 1}, 1, ft::DType::f64), k = s.reshape({1, -1, 1, 1});
   const ft::AttentionState fused = ft::attention_forward(q, k, ft::Tensor::from(values, k.shape()));
-  check(std::abs(fused.o.item() - all.output()) < 1e-10, "the fused op has the same output");
+  check(std::abs(fused.o.item() - all.output()) < 1e-10, "the library's fused op gives the same output");
   check(std::abs(fused.m.item() + std::log(fused.l.item()) - (all.m + std::log(all.l))) < 1e-10,
-        "and the same m + log l");
+        "the library's fused op gives the same m + log l");
 }
 
 int main() { return run_lesson(lesson); }

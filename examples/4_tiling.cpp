@@ -1,4 +1,4 @@
-// Lesson 4: two orders of the same arithmetic, with every load from slow memory and every store counted.
+// Lesson 4: attention in tiles, in three ways, with every load from slow memory and every store counted.
 #include <flashtape/eigen.h>
 
 #include "lesson.h"
@@ -8,35 +8,36 @@ using Tile = Eigen::MatrixXf;  // in SRAM: the only place where we compute
 
 int64_t loads = 0, stores = 0;
 
-// A matrix of T rows in HBM. Its elements can be reached only by copying whole rows, which is counted.
+// A matrix of T rows in HBM. Its elements can be reached only by loading and storing tiles, which is counted.
 class Hbm {
  public:
   Hbm(int width, float value) : data_(ft::Tensor::full({T, width}, value)) {}
   explicit Hbm(const ft::Tensor& tensor) : data_(tensor.reshape({T, D})) {}
 
-  Tile load(int row, int rows) const {
-    loads += rows * data_.dim(1);
-    return ft::as_eigen(data_).middleRows(row, rows);
+  Tile load(int row, int rows) const { return load(row, rows, 0, data_.dim(1)); }
+  Tile load(int row, int rows, int column, int columns) const {
+    loads += rows * columns;
+    return ft::as_eigen(data_).block(row, column, rows, columns);
   }
-  void store(int row, const Tile& tile) {
+  void store(int row, const Tile& tile, int column = 0) {
     stores += tile.size();
-    ft::as_mutable_eigen(data_).middleRows(row, tile.rows()) = tile;
+    ft::as_mutable_eigen(data_).block(row, column, tile.rows(), tile.cols()) = tile;
   }
 
  private:
   ft::Tensor data_;
 };
 
-// Each row of x, times or over that row's number in a column.
+// These multiply or divide row i of x by element i of a column.
 Tile times_rows(const Tile& x, const Tile& column) { return x.array().colwise() * column.col(0).array(); }
 Tile over_rows(const Tile& x, const Tile& column) { return x.array().colwise() / column.col(0).array(); }
 
 // Lesson 3's step, for n queries and n keys. u is [n, D], and m and l are [n, 1].
 void update(const Tile& q, const Tile& k, const Tile& v, Tile& u, Tile& m, Tile& l) {
-  const Tile s = q * k.transpose() / std::sqrt(float{D});
-  const Tile m_new = m.cwiseMax(s.rowwise().maxCoeff());
-  const Tile p = (s.colwise() - m_new.col(0)).array().exp();
-  const Tile shrink = (m - m_new).array().exp();
+  const Tile s = q * k.transpose() / std::sqrt(float{D});     // [n, n]
+  const Tile m_new = m.cwiseMax(s.rowwise().maxCoeff());      // each row's largest score so far
+  const Tile p = (s.colwise() - m_new.col(0)).array().exp();  // exp(score - its row's m_new)
+  const Tile shrink = (m - m_new).array().exp();              // one factor for each row
   m = m_new;
   l = times_rows(l, shrink) + p.rowwise().sum();
   u = times_rows(u, shrink) + p * v;
@@ -46,6 +47,25 @@ struct Head {
   Hbm q, k, v;
   Hbm o{D, 0}, m{1, -INFINITY}, l{1, 0};
 };
+
+// Three kernels, which pass S and P to one another through HBM. The two products work in tiles too.
+void unfused(Head& hbm, int n) {
+  Hbm s(T, 0), p(T, 0);
+  for (int query = 0; query < T; query += n) {
+    const Tile q = hbm.q.load(query, n);
+    for (int key = 0; key < T; key += n)
+      s.store(query, q * hbm.k.load(key, n).transpose() / std::sqrt(float{D}), key);
+  }
+  for (int query = 0; query < T; ++query) {
+    const Tile scores = s.load(query, 1), weights = (scores.array() - scores.maxCoeff()).exp();
+    p.store(query, weights / weights.sum());
+  }
+  for (int query = 0; query < T; query += n) {
+    Tile o = Tile::Zero(n, D);
+    for (int key = 0; key < T; key += n) o += p.load(query, n, key, n) * hbm.v.load(key, n);
+    hbm.o.store(query, o);
+  }
+}
 
 void keys_outside(Head& hbm, int n) {  // FlashAttention-1
   for (int key = 0; key < T; key += n) {
@@ -89,13 +109,15 @@ void lesson() {
     Tile o = hbm.o.load(0, T);
     right = right && distance(exact, ft::as_tensor(o)) < 1e-5;
   };
-  std::printf("%-16s %4s %9s %9s %9s\n", "outer loop", "n", "loads", "stores", "traffic");
+  std::printf("T = %d, D = %d\n%-16s %4s %9s %9s %9s\n", T, D, "", "n", "loads", "stores", "traffic");
   for (const int n : {32, 64, 128}) {
-    const int passes = T / n;
-    run("keys (FA-1)", keys_outside, n, 2 * T * D + passes * (2 * T * D + 2 * T), passes * (T * D + 2 * T));
-    run("queries (FA-2)", queries_outside, n, T * D + passes * 2 * T * D, T * D + 2 * T);
+    const int sweeps = T / n;
+    run("unfused", unfused, n, T * D + sweeps * 2 * T * D + 2 * T * T, T * D + 2 * T * T);
+    run("keys outside", keys_outside, n, 2 * T * D + sweeps * (2 * T * D + 2 * T), sweeps * (T * D + 2 * T));
+    run("queries outside", queries_outside, n, T * D + sweeps * 2 * T * D, T * D + 2 * T);
+    std::puts("");
   }
-  check(right, "every order and tile size gives attention's result");
+  check(right, "every method and tile size gives attention's result");
   check(as_derived, "the counts are those of the lesson's formulas");
 }
 

@@ -6,11 +6,13 @@
 
 #include "lesson.h"
 
-// y = max(x, 0)^2, so dx = 2 max(x, 0) dy. Saves max(x, 0).
+// y = max(x, 0)^2, so dx = 2 max(x, 0) dy.
 ft::Var squared_relu(const ft::Var& x) {
-  const ft::Var r = ft::relu(x.value());  // value() is a constant, so these ops record nothing
-  return ft::record("squared_relu", {x}, (r * r).value(), {{"r", r.value()}}, [](ft::Backward& pass) {
-    pass.add_grad(0, (2 * pass.saved("r") * pass.output_grad()).value());
+  const ft::Var r = ft::relu(x.value());  // Its input is a plain tensor, so this adds no node.
+  const ft::Var y = r * r;
+  return ft::record("squared_relu", {x}, y.value(), {{"r", r.value()}}, [](ft::Backward& pass) {
+    const ft::Var dx = 2 * pass.saved("r") * pass.output_grad();
+    pass.add_grad(0, dx.value());
   });
 }
 
@@ -24,12 +26,12 @@ struct Attention {
         v(all, name + ".v", kWidth, kWidth),
         out(all, name + ".out", kWidth, kWidth) {}
 
-  // x [B, Tq, C] asks. `memory` [B, Tk, C] answers, or without one, x itself.
-  ft::Var operator()(const ft::Var& x, ft::Causal causal, const ft::Var& memory = {}) const {
+  // The queries come from x [B, Tq, C]. The keys and values come from `encoded` [B, Tk, C], if it is given,
+  // and otherwise from x too.
+  ft::Var operator()(const ft::Var& x, ft::Causal causal, const ft::Var& encoded = {}) const {
     const auto heads = [](const ft::Var& y) { return ft::reshape(y, {y.dim(0), y.dim(1), kHeads, -1}); };
-    const ft::Var asking = norm(x), answering = memory.defined() ? memory : asking;
-    const ft::Var o =
-        ft::attention(heads(q(asking)), heads(k(answering)), heads(v(answering)), {.causal = causal});
+    const ft::Var normed = norm(x), other = encoded.defined() ? encoded : normed;
+    const ft::Var o = ft::attention(heads(q(normed)), heads(k(other)), heads(v(other)), {.causal = causal});
     return x + out(ft::reshape(o, x.shape()));
   }
 
@@ -56,7 +58,7 @@ struct Reverser {
   Attention encoder_self{all, "encoder.self"}, decoder_self{all, "decoder.self"}, cross{all, "decoder.cross"};
   Mlp encoder_mlp{all, "encoder.mlp"}, decoder_mlp{all, "decoder.mlp"};
   ft::Norm encoder_norm{all, "encoder.norm", kWidth}, decoder_norm{all, "decoder.norm", kWidth};
-  ft::Linear head{all, "head", kWidth, kDigits};
+  ft::Linear to_logits{all, "to_logits", kWidth, kDigits};
 
   ft::Var embed(const ft::Tensor& ids) const {
     return ft::embedding(tokens, ids) + ft::slice(positions, 0, 0, ids.dim(1));
@@ -64,10 +66,10 @@ struct Reverser {
   ft::Var encode(const ft::Tensor& source) const {
     return encoder_norm(encoder_mlp(encoder_self(embed(source), ft::Causal::none)));
   }
-  // The logits [B, T, digits] of what follows each of the tokens `so_far` [B, T].
-  ft::Var decode(const ft::Tensor& so_far, const ft::Var& memory) const {
+  // For each of the tokens `so_far` [B, T], returns the logits of the digit that follows it: [B, T, 10].
+  ft::Var decode(const ft::Tensor& so_far, const ft::Var& encoded) const {
     const ft::Var x = decoder_self(embed(so_far), ft::Causal::bottom_right);
-    return head(decoder_norm(decoder_mlp(cross(x, ft::Causal::none, memory))));
+    return to_logits(decoder_norm(decoder_mlp(cross(x, ft::Causal::none, encoded))));
   }
 };
 
@@ -81,9 +83,9 @@ ft::Tensor answer_to(const ft::Tensor& source) {
 // The model's own answer: it takes its likeliest digit each time, and reads that back.
 ft::Tensor generate(const Reverser& model, const ft::Tensor& source) {
   ft::Tensor answer = ft::Tensor::full({source.dim(0), 1 + kLength}, kStart, ft::DType::i32);
-  const ft::Var memory = model.encode(source);
+  const ft::Var encoded = model.encode(source);
   for (int t = 1; t <= kLength; ++t) {
-    const ft::Var logits = model.decode(answer.slice(1, 0, t), memory);
+    const ft::Var logits = model.decode(answer.slice(1, 0, t), encoded);
     answer.select(1, t).copy_from(ft::argmax(logits, -1).select(1, t - 1));
   }
   return answer;
@@ -105,9 +107,9 @@ void lesson() {
   ft::AdamW optimizer(model.all, {.learning_rate = 3e-3});
   for (int step = 1; step <= 300; ++step) {
     const ft::Tensor source = ft::random::integers({32, kLength}, kDigits), answer = answer_to(source);
+    const ft::Tensor first_eight = answer.slice(1, 0, kLength), last_eight = answer.slice(1, 1, 1 + kLength);
     ft::Tape tape;
-    const ft::Var logits = model.decode(answer.slice(1, 0, kLength), model.encode(source));
-    const ft::Var loss = ft::cross_entropy(logits, answer.slice(1, 1, 1 + kLength));
+    const ft::Var loss = ft::cross_entropy(model.decode(first_eight, model.encode(source)), last_eight);
     tape.backward(loss);
     optimizer.step();
     if (step == 1 || step % 100 == 0) std::printf("step %3d  loss %.3f\n", step, loss.item());

@@ -36,7 +36,7 @@ function(add_lesson source)
   set_tests_properties(${name} PROPERTIES TIMEOUT 30 SKIP_RETURN_CODE 77)
 endfunction()
 
-foreach(lesson 1_tape 2_quadratic 3_online_softmax 7_own_model)
+foreach(lesson 1_tape 2_quadratic 3_online_softmax 7_own_model 8_step)
   add_lesson(${lesson}.cpp)
 endforeach()
 

@@ -26,6 +26,12 @@ inline double distance(const std::vector<double>& a, const ft::Tensor& tensor) {
   return largest;
 }
 
+// Returns the exit code that ctest and ./run take to mean "skipped".
+inline int skip_for_lack_of_a_gpu() {
+  std::puts("skipped: this program needs an NVIDIA GPU and a CUDA toolkit");
+  return 77;
+}
+
 inline int run_lesson(void (*lesson)()) try {
   lesson();
   return failed_checks == 0 ? 0 : 1;
