@@ -178,12 +178,8 @@ def backward_sums() -> Picture:
                 picture.text(x + wide / 2, y + 21, f"{value:.2f}".replace("-", "−"), anchor="middle", size=12)
         for j in range(columns):
             picture.text(left + (j + 0.5) * wide, top - 8, str(j), anchor="middle", size=12)
-        right, bottom, y, x = (
-            left + columns * wide,
-            top + rows * high,
-            top + (query + 0.5) * high,
-            left + (key + 0.5) * wide,
-        )
+        right, bottom = left + columns * wide, top + rows * high
+        x, y = left + key * wide + wide // 2, top + query * high + high // 2
         picture.box(left, top + query * high, columns * wide, high, GREEN, 0.1, 2.5)
         picture.box(left + key * wide, top, wide, rows * high, PURPLE, 0.1, 2.5)
         picture.arrow([(right, y), (right + 22, y)], GREEN)
