@@ -1,4 +1,4 @@
-// Lesson 1's tape: reverse-mode differentiation on single numbers.
+// Lesson 1's tape: it finds the gradients of single numbers, in one backward pass.
 #pragma once
 
 #include <cmath>
@@ -29,8 +29,8 @@ struct Tape {
   }
 
   Number multiply(Number a, Number b) {
-    const Number y = number(a.value * b.value);
-    nodes.emplace_back([this, a, b, y] {  // needs the values of both inputs
+    const Number y = number(a.value * b.value);  // a new Number, with the gradient 0
+    nodes.emplace_back([this, a, b, y] {         // needs the values of both inputs
       grads[a.slot] += grads[y.slot] * b.value;
       grads[b.slot] += grads[y.slot] * a.value;
     });

@@ -20,9 +20,9 @@ struct Running {
 
   void add(double score, double value) {
     const double m_new = std::max(m, score);
-    const double shrink = std::exp(m - m_new), p = std::exp(score - m_new);
-    l = l * shrink + p;
-    u = u * shrink + p * value;
+    const double shrink = std::exp(m - m_new), term = std::exp(score - m_new);
+    l = l * shrink + term;
+    u = u * shrink + term * value;
     m = m_new;
   }
 
@@ -50,7 +50,7 @@ void lesson() {
     std::printf("%5.0f %5.0f %5.0f %7.4f %8.4f %8.4f\n", scores[j], values[j], all.m, all.l, all.u,
                 all.output());
   }
-  check(std::isnan(by_definition()), "the definition overflows, and gives NaN");
+  check(std::isnan(by_definition()), "the formula without m overflows, and gives NaN");
 
   std::vector<double> p(count);
   for (size_t j = 0; j < count; ++j) p[j] = std::exp(scores[j] - all.m) / all.l;
@@ -66,7 +66,7 @@ void lesson() {
   const ft::AttentionState fused = ft::attention_forward(q, k, ft::Tensor::from(values, k.shape()));
   check(std::abs(fused.o.item() - all.output()) < 1e-10, "the library's fused op gives the same output");
   check(std::abs(fused.m.item() + std::log(fused.l.item()) - (all.m + std::log(all.l))) < 1e-10,
-        "the library's fused op gives the same m + log l");
+        "the library's fused op gives the same m + log l, which the lesson explains below");
 }
 
 int main() { return run_lesson(lesson); }

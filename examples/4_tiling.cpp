@@ -29,18 +29,18 @@ class Hbm {
 };
 
 // These multiply or divide row i of x by element i of a column.
-Tile times_rows(const Tile& x, const Tile& column) { return x.array().colwise() * column.col(0).array(); }
-Tile over_rows(const Tile& x, const Tile& column) { return x.array().colwise() / column.col(0).array(); }
+Tile multiply_rows(const Tile& x, const Tile& column) { return x.array().colwise() * column.col(0).array(); }
+Tile divide_rows(const Tile& x, const Tile& column) { return x.array().colwise() / column.col(0).array(); }
 
 // Lesson 3's step, for n queries and n keys. u is [n, D], and m and l are [n, 1].
 void update(const Tile& q, const Tile& k, const Tile& v, Tile& u, Tile& m, Tile& l) {
   const Tile s = q * k.transpose() / std::sqrt(float{D});     // [n, n]
   const Tile m_new = m.cwiseMax(s.rowwise().maxCoeff());      // each row's largest score so far
-  const Tile p = (s.colwise() - m_new.col(0)).array().exp();  // exp(score - its row's m_new)
+  const Tile p = (s.colwise() - m_new.col(0)).array().exp();  // subtracts m_new from every column
   const Tile shrink = (m - m_new).array().exp();              // one factor for each row
   m = m_new;
-  l = times_rows(l, shrink) + p.rowwise().sum();
-  u = times_rows(u, shrink) + p * v;
+  l = multiply_rows(l, shrink) + p.rowwise().sum();
+  u = multiply_rows(u, shrink) + p * v;
 }
 
 struct Head {
@@ -71,9 +71,9 @@ void keys_outside(Head& hbm, int n) {  // FlashAttention-1
   for (int key = 0; key < T; key += n) {
     const Tile k = hbm.k.load(key, n), v = hbm.v.load(key, n);
     for (int query = 0; query < T; query += n) {
-      Tile m = hbm.m.load(query, n), l = hbm.l.load(query, n), u = times_rows(hbm.o.load(query, n), l);
+      Tile m = hbm.m.load(query, n), l = hbm.l.load(query, n), u = multiply_rows(hbm.o.load(query, n), l);
       update(hbm.q.load(query, n), k, v, u, m, l);
-      hbm.o.store(query, over_rows(u, l));
+      hbm.o.store(query, divide_rows(u, l));
       hbm.m.store(query, m);
       hbm.l.store(query, l);
     }
@@ -85,7 +85,7 @@ void queries_outside(Head& hbm, int n) {  // FlashAttention-2
     const Tile q = hbm.q.load(query, n);
     Tile m = Tile::Constant(n, 1, -INFINITY), l = Tile::Zero(n, 1), u = Tile::Zero(n, D);
     for (int key = 0; key < T; key += n) update(q, hbm.k.load(key, n), hbm.v.load(key, n), u, m, l);
-    hbm.o.store(query, over_rows(u, l));
+    hbm.o.store(query, divide_rows(u, l));
     hbm.m.store(query, m);
     hbm.l.store(query, l);
   }

@@ -42,7 +42,7 @@ void show_matrices(const Saved& saved, const Matrix& d_o) {
   check(p.rowwise().sum().isOnes(1e-12), "each row of the rebuilt P sums to 1");
   check(ds.rowwise().sum().isZero(1e-12), "each row of dS sums to 0");
   check(delta.isApprox(d_o.cwiseProduct(saved.o).rowwise().sum(), 1e-12),
-        "the sum of P dP along a row equals the dot product of do and o");
+        "the sum of P dP along a row equals the dot product of d_o and o");
 }
 
 double difference(const Matrix& ours, const ft::Tensor& theirs) {

@@ -9,9 +9,9 @@
 
 constexpr int B = 4, T = 3072, H = 16, D = 128;
 // A tile has a query for each of a block's 16 warps, and a key for each of a warp's 32 lanes.
-constexpr int kQueries = 16, kKeys = 32;
+constexpr int kWarps = 16, kLanes = 32;
 constexpr unsigned kAllLanes = 0xffffffff;
-static_assert(T % kQueries == 0 && T % kKeys == 0);
+static_assert(T % kWarps == 0 && T % kLanes == 0);
 
 // Each lane passes in one number, and all of them get the largest.
 __device__ inline float warp_max(float x) {
@@ -27,27 +27,27 @@ __device__ inline float warp_sum(float x) {
 
 // A block takes one head. q, k, v and o are [B, T, H, D], and m and l [B, H, T].
 // o and l start at 0, and m at -infinity.
-__global__ void __launch_bounds__(kQueries* kKeys)
+__global__ void __launch_bounds__(kWarps* kLanes)
     flash1_kernel(const float* q, const float* k, const float* v, float* o, float* m, float* l) {
   // In SRAM. The extra column puts the rows of k, which a warp reads side by side, in different banks.
-  __shared__ float q_tile[kQueries][D], k_tile[kKeys][D + 1], v_tile[kKeys][D], p_tile[kQueries][kKeys];
+  __shared__ float q_tile[kWarps][D], k_tile[kLanes][D + 1], v_tile[kLanes][D], p_tile[kWarps][kLanes];
   const int batch = blockIdx.x / H, head = blockIdx.x % H, warp = threadIdx.y, lane = threadIdx.x;
   const auto at = [=](int token, int d) { return ((batch * T + token) * H + head) * D + d; };
 
-  for (int first_key = 0; first_key < T; first_key += kKeys) {
+  for (int first_key = 0; first_key < T; first_key += kLanes) {
     __syncthreads();  // wait until every warp has finished with the previous tile
-    for (int j = warp; j < kKeys; j += kQueries) {
-      for (int d = lane; d < D; d += kKeys) {
+    for (int j = warp; j < kLanes; j += kWarps) {
+      for (int d = lane; d < D; d += kLanes) {
         k_tile[j][d] = k[at(first_key + j, d)];
         v_tile[j][d] = v[at(first_key + j, d)];
       }
     }
     __syncthreads();  // wait until the whole tile is in SRAM
 
-    for (int i = warp; i < T; i += kQueries) {
+    for (int i = warp; i < T; i += kWarps) {
       const int row = blockIdx.x * T + i;
       const float m_old = m[row], l_old = l[row];  // from HBM, like q and o
-      for (int d = lane; d < D; d += kKeys) q_tile[warp][d] = q[at(i, d)];
+      for (int d = lane; d < D; d += kLanes) q_tile[warp][d] = q[at(i, d)];
       __syncwarp();
 
       float score = 0;
@@ -60,12 +60,12 @@ __global__ void __launch_bounds__(kQueries* kKeys)
       p_tile[warp][lane] = p;
       __syncwarp();  // wait until every lane has written its p
 
-      for (int d = lane; d < D; d += kKeys) {  // from here on, each lane takes some of the columns of o
-        float sum = kept * o[at(i, d)];        // u times shrink, since u is l times o
-        for (int j = 0; j < kKeys; ++j) sum += p_tile[warp][j] * v_tile[j][d];
+      for (int d = lane; d < D; d += kLanes) {  // the second half
+        float sum = kept * o[at(i, d)];         // u times shrink, since u is l times o
+        for (int j = 0; j < kLanes; ++j) sum += p_tile[warp][j] * v_tile[j][d];
         o[at(i, d)] = sum / l_new;  // back to HBM, like m and l
       }
-      if (lane == 0) m[row] = m_new, l[row] = l_new;
+      if (lane == 0) m[row] = m_new, l[row] = l_new;  // one lane writes for all; `row` locates query i
     }
   }
 }
@@ -77,7 +77,7 @@ inline ft::Tensor flash1(const ft::Tensor& q, const ft::Tensor& k, const ft::Ten
   const ft::Tensor m = ft::Tensor::full({B, H, T}, -INFINITY, ft::DType::f32, kGpu);
   const ft::Tensor l = ft::Tensor::zeros({B, H, T}, ft::DType::f32, kGpu);
   // On Flashtape's stream, the kernel runs after the ops that fill its inputs, and before any that read o.
-  flash1_kernel<<<B * H, dim3(kKeys, kQueries), 0, ft::cuda_stream()>>>(
+  flash1_kernel<<<B * H, dim3(kLanes, kWarps), 0, ft::cuda_stream()>>>(
       q.data<float>(), k.data<float>(), v.data<float>(), o.mutable_data<float>(), m.mutable_data<float>(),
       l.mutable_data<float>());
   const cudaError_t status = cudaGetLastError();

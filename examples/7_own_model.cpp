@@ -8,7 +8,7 @@
 
 // y = max(x, 0)^2, so dx = 2 max(x, 0) dy.
 ft::Var squared_relu(const ft::Var& x) {
-  const ft::Var r = ft::relu(x.value());  // Its input is a plain tensor, so this adds no node.
+  const ft::Var r = ft::relu(x.value());  // r is not tracked, and so neither is y.
   const ft::Var y = r * r;
   return ft::record("squared_relu", {x}, y.value(), {{"r", r.value()}}, [](ft::Backward& pass) {
     const ft::Var dx = 2 * pass.saved("r") * pass.output_grad();

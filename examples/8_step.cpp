@@ -34,7 +34,7 @@ void print_memory(const std::vector<Entry>& entries) {
 }
 
 void print_live_bytes(const std::vector<Entry>& entries) {
-  std::puts("entry pass op parameter gradient optimizer saved temporary");
+  std::puts("entry pass op weight_bytes gradient_bytes optimiser_bytes saved_bytes temporary_bytes");
   for (const Entry& entry : entries) {
     for (const ft::OpRecord& op : entry.plan.ops) {
       std::printf("%s %s %s", entry.name, op.backward ? "backward" : "forward", op.op.c_str());
@@ -44,13 +44,13 @@ void print_live_bytes(const std::vector<Entry>& entries) {
   }
 }
 
-// An H100's nominal rates, in bf16.
+// An H100's advertised peak rates: bf16 floating-point operations, and bytes of traffic, in a millisecond.
 constexpr double kFlopsPerMs = 989e9, kBytesPerMs = 3.35e9;
 
 double floor_ms(const ft::OpRecord& op) { return std::max(op.flops / kFlopsPerMs, op.bytes / kBytesPerMs); }
 
 enum Part { linear, attention, logits, optimizer, other };
-constexpr std::array kPartNames{"linear", "attention", "logits", "optimizer", "other"};
+constexpr std::array kPartNames{"linear", "attention", "logits", "optimiser", "other"};
 
 Part part_of(const ft::OpRecord& op) {
   if (op.op == "attention") return attention;
@@ -98,13 +98,13 @@ void lesson() {
   check(gpt2.saved_bytes > gpt2.peak_bytes / 2, "saved tensors are most of gpt2's peak");
   check(gpt2.attention_saved_bytes < gpt2.saved_bytes / 100, "m and l are under 1% of what gpt2 saves");
 
-  print_heading("Milliseconds that an H100 needs at least");
+  print_heading("Floors: the least time on an H100, in milliseconds");
   std::vector<double> ms_per_token;
   ms_per_token.reserve(entries.size());
   for (const Entry& entry : entries)
     ms_per_token.push_back(print_times(entry.name, entry.plan.ops, floor_ms) / tokens_in(entry.step));
   check(ms_per_token.back() < ms_per_token.front() / 3,
-        "a token costs speedrun under a third of gpt2's time");
+        "for each token, speedrun's floor is under a third of gpt2's");
 
   if (ft::cuda_available()) print_measured_times(entries);
 }

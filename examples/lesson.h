@@ -28,7 +28,7 @@ inline double distance(const std::vector<double>& a, const ft::Tensor& tensor) {
 
 // Returns the exit code that ctest and ./run take to mean "skipped".
 inline int skip_for_lack_of_a_gpu() {
-  std::puts("skipped: this program needs an NVIDIA GPU and a CUDA toolkit");
+  std::puts("skipped: lesson 6's program and exercise 6b need an NVIDIA GPU and a CUDA toolkit");
   return 77;
 }
 

@@ -30,9 +30,9 @@ def tape() -> Picture:
 
     through_t1 = numbers["t1"][1] * numbers["x"][0]
     directly = numbers["loss"][1] * numbers["t3"][0]
-    picture.text(0, 42, "Forward computes the values along the arrows.", BLUE)
-    picture.text(306, 42, "Backward computes the gradients against them.", ORANGE)
-    picture.text(316, 77, f"w receives dloss·t3 = {directly:.3f} along this arrow", ORANGE, "middle", 13)
+    picture.text(0, 42, "Values flow along the arrows.", BLUE)
+    picture.text(204, 42, "Gradients flow the opposite way.", ORANGE)
+    picture.text(316, 77, f"w receives dloss·t3 = {directly:.3f} back along this arrow", ORANGE, "middle", 13)
     picture.text(290, 215, f"w also receives dt1·x = {through_t1:.3f} from t1.", ORANGE)
     picture.text(290, 235, f"So dw = {directly:.3f} + {through_t1:.3f} = {numbers['w'][1]:.3f}.", ORANGE)
     picture.legend(285, {"inputs": GREEN, "results of ops, each with a node on the tape": GREY}, 0.4)
@@ -65,7 +65,7 @@ def sizes() -> Picture:
         0,
         350,
         f"Unfused attention saves P for backward. Fused attention saves m and l instead: {size['m and l']}.\n"
-        f"They are two columns, so together they would be {head_size // 2} times thinner than Q.",
+        f"Those are too thin to draw: they are 2 columns, and Q is {head_size}.",
     )
     return picture
 
@@ -110,21 +110,23 @@ def online_softmax() -> Picture:
 def loop_orders() -> Picture:
     printed, size = lesson(4), 128
     count, cell = constant("T", printed) // size, 27
-    picture = Picture(f"The order in which the tiles of S are computed, for n = {size}", 460)
+    picture = Picture(
+        f"The order in which the tiles of S are computed (T = {count * size:,}, n = {size})", 490
+    )
     for left, outer, inner, stays, passes_by in [
         (
             24,
             "keys",
             "queries",
-            "K and V stay",
-            "Q, O, m and l are loaded for each tile,\nand O, m and l are stored",
+            "one tile of K and V",
+            "Every tile of Q, O, m and l is loaded,\nand O, m and l are stored again.",
         ),
         (
             354,
             "queries",
             "keys",
-            "Q, u, m and l stay",
-            "K and V are loaded for each tile,\nand nothing is stored",
+            "one tile of Q, u, m and l",
+            "Every tile of K and V is loaded, and\nnothing is stored until the sweep ends.",
         ),
     ]:
         top = 100
@@ -140,19 +142,16 @@ def loop_orders() -> Picture:
             colours = {outer: BLUE if index == 2 else GREY, inner: ORANGE}
             picture.box(left + index * cell + 1, top - 16, cell - 2, 10, colours["keys"], 0.7, 0)
             picture.box(left - 16, top + index * cell + 1, 10, cell - 2, colours["queries"], 0.7, 0)
-        picture.text(left, top - 22, "keys →", size=13)
-        picture.text(left + count * cell + 5, top + 14, "queries\n↓", size=13)
-        picture.text(left - 22, 342, f"In the blue sweep, {stays} in SRAM.", BLUE)
-        picture.text(
-            left - 22,
-            364,
-            f"{passes_by} until the sweep ends." if inner == "keys" else f"{passes_by} again.",
-            ORANGE,
-        )
+        picture.text(left, top - 22, "tiles of keys", size=13)
+        picture.text(left - 22, top + count * cell + 16, "↑ tiles of queries", size=13)
+        picture.text(left - 22, 358, f"During the blue sweep, SRAM keeps\n{stays}.", BLUE)
+        picture.text(left - 22, 398, passes_by, ORANGE)
         traffic = find(rf"^{outer} outside +{size} +\d+ +\d+ +(.+)", printed)
-        picture.text(left - 22, 410, f"{traffic} moved in all", bold=True)
+        picture.text(left - 22, 442, f"{traffic} moved in all", bold=True)
     unfused = find(rf"^unfused +{size} +\d+ +\d+ +(.+)", printed)
-    picture.text(0, 446, f"With the same tiles, unfused attention moves {unfused}.")
+    picture.text(
+        0, 476, f"Grey squares are finished. With the same tiles, unfused attention moves {unfused}."
+    )
     return picture
 
 
@@ -160,7 +159,7 @@ def backward_sums() -> Picture:
     picture = Picture("Backward sums along rows for a query, and down columns for a key", 380)
     query, key, wide, high, top = 1, 3, 38, 32, 92
     for left, name, row_sum, column_sum in [
-        (22, "P", "Δ₁\n= Σⱼ P₁ⱼ dP₁ⱼ", "dv₃ = Σᵢ Pᵢ₃ doᵢ"),
+        (22, "P", "Δ₁\n= Σₜ P₁ₜ dP₁ₜ", "dv₃ = Σᵢ Pᵢ₃ doᵢ"),
         (344, "dS", "dq₁\n= c Σⱼ dS₁ⱼ kⱼ", "dk₃ = c Σᵢ dSᵢ₃ qᵢ"),
     ]:
         values = [
@@ -169,7 +168,7 @@ def backward_sums() -> Picture:
         ]
         rows, columns = len(values), len(values[0])
         picture.text(left, 54, name, size=16, bold=True)
-        picture.text(left + 34, 54, "rows: queries i; columns: keys j", size=13)
+
         for i, row in enumerate(values):
             picture.text(left - 12, top + i * high + 21, str(i), anchor="middle", size=12)
             for j, value in enumerate(row):
@@ -186,7 +185,9 @@ def backward_sums() -> Picture:
         picture.text(right + 26, y + 5, row_sum.split("\n")[0], GREEN, size=16, bold=True)
         picture.arrow([(x, bottom), (x, bottom + 24)], PURPLE)
         picture.text(x, bottom + 44, column_sum, PURPLE, "middle", 16)
-        picture.text(x, bottom + 70, row_sum.replace("\n", " "), GREEN, "middle", 16)
+        picture.text(right + 56, 54, row_sum.replace("\n", " "), GREEN, "end", 16)
+        picture.line([(right + 38, 62), (right + 38, y - 12)], GREEN, dashed=True)
+    picture.text(0, 304, "Each row is a query i, and each column is a key j.")
     picture.text(
         0, 330, "With queries outside, one sweep covers whole rows, and so completes their dq.", GREEN
     )

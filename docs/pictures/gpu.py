@@ -12,7 +12,7 @@ H100_PROCESSORS = 132
 def blocks_warps_lanes() -> Picture:
     source = (ROOT / "examples" / "6_gpu_ladder.cuh").read_text()
     blocks = constant("B", source) * constant("H", source)
-    warps, lanes = constant("kQueries", source), constant("kKeys", source)
+    warps, lanes = constant("kWarps", source), constant("kLanes", source)
     picture = Picture("How flash1 divides its work", 450)
 
     picture.text(0, 48, f"The grid has {blocks} blocks, one for each head of each sequence.", bold=True)
@@ -123,10 +123,10 @@ def producer_and_consumers() -> Picture:
 
 def live_bytes() -> Picture:
     roles = {
-        "weights": GREY,
+        "weights and master copies": GREY,
         "gradients": RED,
         "optimiser's state": GREEN,
-        "saved for backward": PURPLE,
+        "saved": PURPLE,
         "temporary": ORANGE,
     }
     ops = table(lesson(8, "--ops"), "entry")

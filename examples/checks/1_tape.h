@@ -38,7 +38,7 @@ inline std::string check_divide() {
   };
   expect_gradient("a", a, 0.5, "The derivative of a / b with respect to a is 1 / b.");
   expect_gradient("b", b, -1.75, "The derivative of a / b with respect to b is -a / b^2.");
-  return "With exp and divide, your tape can differentiate a softmax.";
+  return "With exp and divide, your tape can differentiate the softmax of lesson 2.";
 }
 
 int main() { return check_exercises({{"1a, exp", check_exp}, {"1b, divide", check_divide}}); }

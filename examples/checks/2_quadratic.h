@@ -63,8 +63,10 @@ inline std::string check_pieces() {
   const ft::Tape tape;
   attention_in_pieces(q, k, v, kRows);
   const size_t saved = ft::memory::usage(ft::Device::cpu).live_by_role[ft::Role::saved];
-  return "The peak was " + ft::memory::format_bytes(peak) + ". But with a tape alive, your function saves " +
-         ft::memory::format_bytes(saved) + ", which is all of P in pieces.\nTraining also needs lesson 5.";
+  return "At T = 1,024, P is " + ft::memory::format_bytes(kBytesOfP) +
+         ", and without a tape your peak was only " + ft::memory::format_bytes(peak) +
+         ".\nBut a tape keeps every piece of P, and holds " + ft::memory::format_bytes(saved) +
+         " in all. Lesson 5 shows how to avoid that.";
 }
 
 int main() {

@@ -18,9 +18,8 @@ inline std::string check_gated() {
   try {
     ft::check_gradients([](const std::vector<ft::Var>& in) { return gated(in[0], in[1]); }, {draw(), draw()});
   } catch (const ft::Error& error) {
-    ft::fail(error.what(),
-             ".\nInput 0 is a, and input 1 is b. Each needs a call of add_grad, with its own "
-             "derivative times pass.output_grad().");
+    ft::fail(error.what(), ".\nInput 0 is a, whose derivative is tanh(b). Input 1 is b, whose derivative is ",
+             "a (1 - tanh(b)^2).\nMultiply each by pass.output_grad(), and give it to add_grad.");
   }
   return "Your op passes the gradient checker.";
 }
@@ -39,10 +38,10 @@ inline std::string check_self_attention() {
               ".\nJoin the heads again with ft::reshape.");
   expect("the result", values_of(y), by_head(kHeads, ft::Causal::bottom_right),
          {{by_head(kHeads, ft::Causal::none),
-           "Tokens can see later ones. Pass the option .causal to ft::attention."},
+           "Tokens can see later ones. Set the option .causal to ft::Causal::bottom_right."},
           {by_head(1, ft::Causal::bottom_right),
            "That is attention with one head. Split each token into `heads`."}},
-         "ft::attention expects [B, T, heads, C / heads], in that order. Do not add x to its result.");
+         "ft::attention expects [B, T, heads, C / heads], in that order. Return only its reshaped result.");
   ft::check_gradients([](const std::vector<ft::Var>& in) { return decoder_self_attention(in[0], kHeads); },
                       {x.value()});
   return "Its gradients are right too, although you wrote no derivative: the tape chains those of its ops.";

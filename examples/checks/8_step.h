@@ -23,16 +23,16 @@ inline std::string check_fit() {
   ft::StepSetup step = given;
   make_it_fit(step);
   ft::require(step.context() == given.context() && parameters_in(step) == parameters_in(given),
-              "The model or its context has changed, so it would learn something else.");
+              "The model or the sequence length has changed, so it would learn something else.");
   ft::require(tokens_in(step) == tokens_in(given), "Your step has ", tokens_in(step),
               " tokens, but should have ", tokens_in(given),
               ".\nThe product of batch and accumulate must stay ", given.training.batch, ".");
   const ft::StepMeasurement plan = planned(step);
-  const std::string peak = ft::memory::format_bytes(plan.peak_bytes);
-  ft::require(plan.peak_bytes < ft::memory::parse_bytes("3GiB"), "The peak is still ", peak,
-              ". The model has ", ft::memory::format_bytes(plan.model_bytes),
-              " of that, and saved tensors have ", ft::memory::format_bytes(plan.saved_bytes),
-              ".\nAll but the model shrinks with the batch.");
+  const std::string peak = std::to_string(plan.peak_bytes >> 20) + " MiB";
+  ft::require(plan.peak_bytes < ft::memory::parse_bytes("3GiB"), "The peak is ", peak,
+              ", but must be under 3072 MiB. The model has ", plan.model_bytes >> 20,
+              " MiB of that, and saved tensors have ", plan.saved_bytes >> 20,
+              " MiB.\nEverything except the model shrinks if you lower `batch`.");
   const long extra = std::lround(100 * (flops_in(plan) / flops_in(planned(given)) - 1));
   return "The peak is now " + peak + ", and the step does " + std::to_string(extra) + "% more arithmetic.";
 }

@@ -15,8 +15,8 @@ int64_t saved_by_fused(int64_t T, int64_t heads) {
 // 2b. Attention for `rows` queries at a time, so that only [rows, T] pieces of S and P exist at once.
 // q, k and v are [T, D], and `rows` divides T.
 //
-// You need the lesson's three lines, and these:
-//   ft::slice(x, 0, begin, end)   rows begin to end - 1 of x
+// You need the lesson's ft::matmul and ft::softmax, and these:
+//   ft::slice(x, 0, begin, end)   rows begin to end - 1 of x; dimension 0 is the rows
 //   ft::transpose(x, 0, 1)        the transpose of a matrix
 //   ft::concat(pieces, 0)         a std::vector<ft::Var> of matrices, stacked into one
 ft::Var attention_in_pieces(const ft::Var& q, const ft::Var& k, const ft::Var& v, int64_t rows) {

@@ -20,9 +20,9 @@ void add_tile(Running& state, const std::vector<double>& scores, const std::vect
 void add_key(Running& state, double score, double value) {
   todo();  // Delete this line.
   const double m_new = std::max(state.m, score);
-  const double shrink = std::exp(state.m - m_new), p = std::exp(score - m_new);
-  state.l = state.l * shrink + p;
-  state.u = state.u * shrink + p * value;
+  const double shrink = std::exp(state.m - m_new), term = std::exp(score - m_new);
+  state.l = state.l * shrink + term;
+  state.u = state.u * shrink + term * value;
   state.m = m_new;
 }
 

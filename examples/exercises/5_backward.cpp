@@ -18,7 +18,7 @@ KeyGradients gradients_of_key(const Saved& saved, const Matrix& d_o, int j) {
 }
 
 // 5b. The gradient of query i, when the forward pass had dropout. Row i of o was then the sum over j of
-// keep(i, j) * P(i, j) * v.row(j), where keep(i, j) is 0 for a dropped pair, and 1 / (1 - rate) for the
+// keep(i, j) * P(i, j) * v.row(j), where keep(i, j) is 0 for a dropped pair, and a constant above 1 for the
 // others. saved.o is that output, and saved.probability() is P, before dropout.
 //
 // Derive equation (2) again, and find out whether (4) and (5) still hold.

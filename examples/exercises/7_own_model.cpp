@@ -5,7 +5,8 @@
 // 7a. y = a * tanh(b), element by element, as one op with a derivative of your own.
 //
 // Follow squared_relu in the lesson. The inputs are {a, b}, so their numbers in add_grad are 0 and 1. You can
-// save several tensors: {{"first", x}, {"second", y}}. The derivative of tanh(b) is 1 - tanh(b)^2.
+// save several tensors: {{"first", x}, {"second", y}}. The node's function cannot capture
+// them, so get them from pass.saved. The derivative of tanh(b) is 1 - tanh(b)^2.
 ft::Var gated(const ft::Var& a, const ft::Var& b) {
   todo();  // Your code goes here.
 }

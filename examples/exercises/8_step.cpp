@@ -8,8 +8,8 @@ int64_t model_bytes(int64_t parameters) {
   todo();  // Your code goes here.
 }
 
-// 8b. Changes gpt2's step so that its peak is under 3 GiB. The model, the context and the number of tokens in
-// a step must stay the same, so that it learns the same. You can change these:
+// 8b. Changes gpt2's step so that its peak is under 3 GiB. The model, the sequence length and the number of
+// tokens in a step must stay the same, so that it learns the same. You can change these:
 //   step.training.batch        sequences in a batch; 32 now
 //   step.training.accumulate   batches in a step; 1 now
 //   step.set_recompute(mode)   ft::Recompute::none, as now, or ft::Recompute::block

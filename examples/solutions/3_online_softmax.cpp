@@ -14,9 +14,9 @@ void add_tile(Running& state, const std::vector<double>& scores, const std::vect
   state.l *= shrink;
   state.u *= shrink;
   for (size_t j = 0; j < scores.size(); ++j) {
-    const double p = std::exp(scores[j] - m_new);
-    state.l += p;
-    state.u += p * values[j];
+    const double term = std::exp(scores[j] - m_new);
+    state.l += term;
+    state.u += term * values[j];
   }
   state.m = m_new;
 }
@@ -25,9 +25,9 @@ void add_tile(Running& state, const std::vector<double>& scores, const std::vect
 void add_key(Running& state, double score, double value) {
   if (score == -INFINITY) return;  // If m were -INFINITY too, their difference would be NaN.
   const double m_new = std::max(state.m, score);
-  const double shrink = std::exp(state.m - m_new), p = std::exp(score - m_new);
-  state.l = state.l * shrink + p;
-  state.u = state.u * shrink + p * value;
+  const double shrink = std::exp(state.m - m_new), term = std::exp(score - m_new);
+  state.l = state.l * shrink + term;
+  state.u = state.u * shrink + term * value;
   state.m = m_new;
 }
 

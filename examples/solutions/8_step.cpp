@@ -8,9 +8,9 @@ int64_t model_bytes(int64_t parameters) {
   return parameters * (bf16_weight + master_weight + gradient + two_averages);
 }
 
-// 8b. Changes gpt2's step so that its peak is under 3 GiB. The model, the context and the number of tokens in
-// a step must stay the same, so that it learns the same. Smaller batches do it with no more arithmetic.
-// step.set_recompute(ft::Recompute::block) would allow larger batches, but adds arithmetic.
+// 8b. Changes gpt2's step so that its peak is under 3 GiB. The model, the sequence length and the number of
+// tokens in a step must stay the same, so that it learns the same. Smaller batches do it with no more
+// arithmetic. step.set_recompute(ft::Recompute::block) would allow larger batches, but adds arithmetic.
 void make_it_fit(ft::StepSetup& step) {
   step.training.batch = 2;
   step.training.accumulate = 16;
