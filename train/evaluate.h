@@ -1,7 +1,7 @@
 // Measures a model's mean loss over a dataset.
 #pragma once
 
-#include "flashtape/ops/parallel/group.h"
+#include "flashtape/core/parallel/group.h"
 #include "flashtape/train/data/batch_source.h"
 
 namespace ft {

@@ -15,9 +15,9 @@
 namespace ft::detail {
 namespace {
 
-class Transfer {
+class HttpTransfer {
  public:
-  explicit Transfer(const HttpRequest& request) {
+  explicit HttpTransfer(const HttpRequest& request) {
     require(curl_ != nullptr, "libcurl did not start");
     set(CURLOPT_URL, request.url.c_str());
     set(CURLOPT_USERAGENT, "flashtape");
@@ -71,7 +71,7 @@ class Transfer {
 
 // Hands a body on, and keeps exceptions from passing through libcurl.
 struct BodyReceiver {
-  const Transfer& transfer;
+  const HttpTransfer& transfer;
   const std::function<void(int64_t, std::string_view)>& on_bytes;
   int64_t offset, received = 0;
   std::exception_ptr error{};
@@ -94,14 +94,14 @@ struct BodyReceiver {
 }  // namespace
 
 HttpResponse http_head(const HttpRequest& request) {
-  Transfer transfer(request);
+  HttpTransfer transfer(request);
   transfer.set(CURLOPT_NOBODY, 1L);
   return transfer.perform();
 }
 
 HttpResponse http_get(const HttpRequest& request, int64_t offset,
                       const std::function<void(int64_t, std::string_view)>& on_bytes) {
-  Transfer transfer(request);
+  HttpTransfer transfer(request);
   BodyReceiver receiver{transfer, on_bytes, offset};
   if (offset > 0) transfer.set(CURLOPT_RANGE, join(offset, "-").c_str());
   transfer.set(CURLOPT_WRITEFUNCTION, BodyReceiver::receive);

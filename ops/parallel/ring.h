@@ -3,8 +3,8 @@
 
 #include <array>
 
+#include "flashtape/core/parallel/group.h"
 #include "flashtape/ops/attention/attention.h"
-#include "flashtape/ops/parallel/group.h"
 
 namespace ft {
 

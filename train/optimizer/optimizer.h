@@ -6,7 +6,7 @@
 #include <variant>
 
 #include "flashtape/autograd/parameters.h"
-#include "flashtape/ops/parallel/group.h"
+#include "flashtape/core/parallel/group.h"
 
 namespace ft {
 
@@ -63,7 +63,7 @@ struct OptimizerOptions {
   double muon_scale = 0.6;
   // The ranks that train the model together; step() sums their gradients. With `shard` (ZeRO-1), each rank
   // keeps optimiser state only for its shard of the parameters, updates that shard, and sends it to the
-  // others.
+  // others. If the model is split over tensor ranks, the group includes those, and each of them is sharded.
   Group group{};
   bool shard = false;
 
@@ -99,8 +99,8 @@ class Optimizer {
   int steps() const;             // the number of steps that were not skipped
   int skipped_steps() const;
 
-  // Returns the optimiser's state by name, in a layout that does not depend on sharding. With sharding, every
-  // rank must call it, and rank 0 gets copies on the CPU. Without it, the tensors are views.
+  // Returns the optimiser's state by name, in a layout that does not depend on the ranks. With sharding or a
+  // split model, every rank must call it, and rank 0 gets copies on the CPU. Otherwise the tensors are views.
   std::map<std::string, Tensor> state() const;
   // Restores that state. It calls read(name, tensor) for each tensor, and `read` must fill the tensor.
   void load_state(const std::function<void(const std::string&, const Tensor&)>& read);

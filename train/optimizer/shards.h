@@ -1,7 +1,7 @@
 #pragma once
 
 #include "flashtape/autograd/parameters.h"
-#include "flashtape/ops/parallel/group.h"
+#include "flashtape/core/parallel/group.h"
 
 namespace ft::detail {
 

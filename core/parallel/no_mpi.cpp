@@ -1,5 +1,5 @@
 // transport.h for builds without MPI.
-#include "flashtape/ops/parallel/transport.h"
+#include "flashtape/core/parallel/transport.h"
 
 namespace ft::detail::mpi {
 
@@ -9,7 +9,7 @@ Place join(int launched) {
        "libopenmpi-dev and openmpi-bin), and build again in an empty build folder");
 }
 
-Transfer start(const Collective& /*c*/) { return {}; }
+Transfer start(const Collective& /*c*/, const Members& /*members*/) { return {}; }
 void abort(int /*code*/) {}
 
 }  // namespace ft::detail::mpi

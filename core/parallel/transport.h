@@ -1,18 +1,25 @@
 // What MPI and NCCL each do for a Group. mpi.cpp (or no_mpi.cpp) and nccl.cu implement it.
 #pragma once
 
-#include "flashtape/ops/parallel/group.h"
+#include "flashtape/core/parallel/group.h"
 
 namespace ft::detail {
 
+// The job's number for each rank of a group.
+using Members = std::vector<int>;
+
+// Ranks are numbered within the group.
 struct Collective {
-  enum Kind { all_reduce, reduce, broadcast, exchange };
+  enum Kind { all_reduce, reduce, broadcast, exchange, all_gather, reduce_scatter };
   Kind kind;
   Tensor x;
   int root = 0;  // or where an exchange sends x
   Tensor received{};
   int from = 0;
 };
+
+// For messages, such as "an all-reduce among ranks 0, 2".
+std::string describe_transfer(Collective::Kind kind, const Members& members);
 
 namespace mpi {
 
@@ -22,13 +29,13 @@ struct Place {
 };
 
 Place join(int launched);
-Transfer start(const Collective& c);
+Transfer start(const Collective& c, const Members& members);
 void abort(int code);
 
 }  // namespace mpi
 
 namespace nccl {
-Transfer start(const Collective& c, const Group& group);
+Transfer start(const Collective& c, const Group& group, const Members& members);
 }
 
 }  // namespace ft::detail
