@@ -113,6 +113,29 @@ void Parameters::set_frozen(const Selector& which, bool frozen) const {
   }
 }
 
+void Parameters::split(const std::string& name, const Split& split) const {
+  const Entry& whole = entry(name);
+  if (split.is_whole()) return;
+  require(!shared_->flat.master.defined(), "parameters: '", name, "' was split after the optimiser was made");
+  require(whole.split.is_whole() && whole.padding_rows == 0, "parameters: '", name,
+          "' is already split, or has padding rows");
+  require(tensor_ranks() == Group() || tensor_ranks() == split.group, "parameters: '", name,
+          "' must be split over the same ranks as the others");
+  const Tensor share = split.share_of(whole.master);
+  const auto [master, value] = allocate_master_and_value(share.shape(), whole.frozen());
+  write(master, value, share);
+  detail::for_writing(whole.var.origin().leaf) = {name, value, {}, false, whole.frozen()};
+  Entry& changed = *std::ranges::find(for_writing().entries, name, &Entry::name);
+  changed.master = master;
+  changed.split = split;
+}
+
+Group Parameters::tensor_ranks() const {
+  const auto found =
+      std::ranges::find_if(entries(), [](const Entry& entry) { return !entry.split.is_whole(); });
+  return found == entries().end() ? Group() : found->split.group;
+}
+
 void Parameters::assign(const std::string& name, const Tensor& values) const {
   const Entry& target = entry(name);
   require(values.shape() == target.var.shape(), "parameter '", name, "' has shape ", target.var.shape(),
@@ -139,7 +162,7 @@ void Parameters::zero_grad() const {
 
 int64_t Parameters::element_count() const {
   int64_t count = 0;
-  for (const Entry& entry : entries()) count += entry.master.numel();
+  for (const Entry& entry : entries()) count += entry.master.numel() * entry.split.group.size();
   return count;
 }
 
@@ -149,10 +172,12 @@ const Parameters::Flat& Parameters::flat() const {
   int64_t total = 0;
   std::vector<int64_t> ends;
   for (const Kind kind : {Kind::linear, Kind::table, Kind::vector}) {
-    for (Entry& entry : shared.entries) {
-      if (entry.kind != kind || entry.frozen()) continue;
-      entry.offset = total;
-      total += detail::round_up(entry.master.numel(), kAlignment);
+    for (const bool is_whole : {true, false}) {  // Ranks treat these differently, so each forms one range.
+      for (Entry& entry : shared.entries) {
+        if (entry.kind != kind || entry.split.is_whole() != is_whole || entry.frozen()) continue;
+        entry.offset = total;
+        total += detail::round_up(entry.master.numel(), kAlignment);
+      }
     }
     ends.push_back(total);
   }

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "flashtape/autograd/var.h"
+#include "flashtape/core/parallel/split.h"
 
 namespace ft {
 
@@ -32,9 +33,13 @@ class Parameters {
     Kind kind;
     int64_t offset = 0;        // first element in the flat buffers; unused if it is frozen
     int64_t padding_rows = 0;  // rows of zeros at the end of a table, which files do not store
+    Split split{};             // If ranks divide the parameter, `var` and `master` are this rank's share.
 
     bool frozen() const { return !var.requires_grad(); }
     Tensor unpadded() const;  // the master copy without its padding rows
+    // The same, with all ranks' shares joined. If it is split, each of those ranks must call this.
+    Tensor whole() const { return split.whole_of(unpadded()); }
+    Shape whole_shape() const { return split.whole_shape(unpadded().shape()); }
   };
 
   // Selects parameters by a shell pattern for their names, such as "block1.*" or "*.bias"; by a list of
@@ -84,6 +89,13 @@ class Parameters {
   void freeze(const Selector& which = "*") const;
   void unfreeze(const Selector& which = "*") const;
 
+  // Keeps only this rank's share of a parameter. All splits must be over one group, and must come before the
+  // optimiser is made. Files and copies still have whole parameters, so from then on, each of the group's
+  // ranks must make the same calls to clone(), save() and to_safetensors().
+  void split(const std::string& name, const Split& split) const;
+  // Returns that group, or this process alone if no parameter is split.
+  Group tensor_ranks() const;
+
   // Returns independent parameters with the same names and values, of which the same ones are frozen.
   Parameters clone() const;
   // copy_from() and load() are strict: the source must have exactly the same names and shapes. Otherwise they
@@ -94,7 +106,7 @@ class Parameters {
   void load(const SafetensorsFile& file) const;
   // Writes the master copies. An existing file is replaced only once the new one is complete.
   void save(const std::filesystem::path& file) const;
-  Safetensors to_safetensors() const;  // holds views of the master copies
+  Safetensors to_safetensors() const;  // holds views of the master copies that are not split
 
   // Overwrites one parameter's master copy and value.
   void assign(const std::string& name, const Tensor& values) const;
@@ -113,7 +125,7 @@ class Parameters {
   static Tensor part_of(const Tensor& buffer, const Entry& entry, int64_t first = 0);
 
   const std::vector<Entry>& entries() const { return shared_->entries; }
-  int64_t element_count() const;
+  int64_t element_count() const;  // of whole parameters
   Device device() const { return device_; }
   DType dtype() const { return dtype_; }
 

@@ -20,7 +20,7 @@ void require_same(const Parameters& parameters, std::map<std::string, Shape> sou
   std::vector<std::string> missing, misshapen, extra;
   for (const Parameters::Entry& entry : parameters.entries()) {
     const auto found = source.extract(entry.name);
-    const Shape shape = entry.unpadded().shape();
+    const Shape shape = entry.whole_shape();
     if (found.empty()) {
       missing.push_back(detail::join("'", entry.name, "'"));
     } else if (found.mapped() != shape) {
@@ -40,7 +40,7 @@ void require_same(const Parameters& parameters, std::map<std::string, Shape> sou
 Parameters Parameters::clone() const {
   Parameters copy(device_, dtype_);
   for (const Entry& entry : entries()) {
-    copy.add(entry.name, entry.master, entry.kind, entry.padding_rows);
+    copy.add(entry.name, entry.split.whole_of(entry.master), entry.kind, entry.padding_rows);
     if (entry.frozen()) copy.freeze([&](const Entry& added) { return added.name == entry.name; });
   }
   return copy;
@@ -48,9 +48,10 @@ Parameters Parameters::clone() const {
 
 void Parameters::copy_from(const Parameters& source) const {
   std::map<std::string, Shape> shapes;
-  for (const Entry& entry : source.entries()) shapes[entry.name] = entry.unpadded().shape();
+  for (const Entry& entry : source.entries()) shapes[entry.name] = entry.whole_shape();
   require_same(*this, shapes);
-  for (const Entry& entry : entries()) entry.unpadded().copy_from(source.entry(entry.name).unpadded());
+  for (const Entry& entry : entries())
+    entry.unpadded().copy_from(entry.split.share_of(source.entry(entry.name).whole()));
   refresh();
 }
 
@@ -63,7 +64,8 @@ void Parameters::load(const SafetensorsFile& file) const {
     shapes[name] = stored.shape;
   }
   require_same(*this, shapes);
-  for (const Entry& entry : entries()) file.read_into(entry.name, entry.unpadded());
+  for (const Entry& entry : entries())
+    entry.split.fill_share(entry.unpadded(), [&](const Tensor& whole) { file.read_into(entry.name, whole); });
   refresh();
 }
 
@@ -79,10 +81,13 @@ void Parameters::load(const std::filesystem::path& path) const {
 
 Safetensors Parameters::to_safetensors() const {
   Safetensors contents{.tensors = {}, .checksummed = true};
-  for (const Entry& entry : entries()) contents.tensors[entry.name] = entry.unpadded();
+  for (const Entry& entry : entries()) contents.tensors[entry.name] = entry.whole();
   return contents;
 }
 
-void Parameters::save(const std::filesystem::path& file) const { write_safetensors(file, to_safetensors()); }
+void Parameters::save(const std::filesystem::path& file) const {
+  const Safetensors contents = to_safetensors();
+  if (tensor_ranks().rank() == 0) write_safetensors(file, contents);
+}
 
 }  // namespace ft

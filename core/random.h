@@ -21,8 +21,11 @@ struct State {
   // Ranks that hold different tokens of the same sequences, as in ring attention, set different values here
   // so that their dropout masks differ.
   int32_t variant = 0;
+  // Where ranks split attention's heads, the index of this rank's share. With it, attention's dropout draws
+  // the masks that a single process would.
+  int32_t head_share = 0;
 
-  State at_step(int32_t other) const { return {seed, other, op, first_sequence, variant}; }
+  State at_step(int32_t other) const { return {seed, other, op, first_sequence, variant, head_share}; }
 };
 
 State state();

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "flashtape/models/gpt_config_table.h"
+#include "flashtape/models/tensor_parallel.h"
 #include "flashtape/ops/dropout/dropout.h"
 
 namespace ft {
@@ -95,7 +96,7 @@ Gpt Gpt::blank(const GptConfig& config, Device device, DType dtype, bool frozen)
 }
 
 Gpt Gpt::clone() const {
-  require_as_configured("clone");
+  require_as_configured("clone", /*may_be_split=*/true);
   Gpt copy = blank(config_, device(), dtype());
   copy.parameters().copy_from(parameters());
   const auto is_frozen_here = [&](const Parameters::Entry& entry) {
@@ -105,10 +106,17 @@ Gpt Gpt::clone() const {
   return copy;
 }
 
-void Gpt::require_as_configured(const char* action) const {
-  const auto is_plain = [](const Block& b) {
-    return b.attention.qkv.is_plain() && b.attention.out.is_plain() && b.mlp.up.is_plain() &&
-           b.mlp.down.is_plain();
+void Gpt::split_over(const Group& group) {
+  for (Block& block : blocks) ft::split_over(group, parameters(), block);
+}
+
+void Gpt::require_as_configured(const char* action, bool may_be_split) const {
+  const bool is_split = parameters().tensor_ranks().size() > 1;
+  require(may_be_split || !is_split, "cannot ", action,
+          " a GPT that is split over ranks; clone() returns a whole one");
+  const auto is_plain = [is_split](const Block& b) {  // A split replaces the two projections.
+    return b.attention.qkv.is_plain() && b.mlp.up.is_plain() &&
+           (is_split || (b.attention.out.is_plain() && b.mlp.down.is_plain()));
   };
   require(parameters().entries().size() == configured_parameters_ && std::ssize(blocks) == config_.layers &&
               std::ranges::all_of(blocks, is_plain),

@@ -31,7 +31,8 @@ class Gpt : public LanguageModel {
   // Makes a model to load weights into, without drawing random ones. A `frozen` model has no master weights.
   static Gpt blank(const GptConfig& config, Device device = Device::cpu, DType dtype = DType::f32,
                    bool frozen = false);
-  // Returns a copy with independent parameters, of which the same ones are frozen.
+  // Returns a copy with independent parameters, of which the same ones are frozen. The copy of a model that
+  // is split over ranks is whole.
   Gpt clone() const;
 
   Var hidden(const Tensor& ids, const Pass& given) const override;
@@ -39,6 +40,9 @@ class Gpt : public LanguageModel {
   Var loss(const NamedTensors& batch, const Pass& pass) const override;
   std::optional<KvCacheOptions> cache_layout() const override;
   std::string description() const override;  // the config, as JSON
+  // Splits every block. Each rank keeps all of the embeddings, the norms and the head. Copies of the model
+  // that were made before must not be used afterwards.
+  void split_over(const Group& group) override;
 
   // The mean cross-entropy of predicting `targets` [B, T], with dropout. Negative targets are ignored.
   Var loss(const Tensor& inputs, const Tensor& targets, const Reading& reading = {}) const;
@@ -47,8 +51,9 @@ class Gpt : public LanguageModel {
 
   const GptConfig& config() const { return config_; }  // as GptConfig::resolved() returns it
   // Throws, naming `action`, if parameters were added or a Linear has a replacement, because the config alone
-  // could then not rebuild this model.
-  void require_as_configured(const char* action) const;
+  // could then not rebuild this model. Unless `may_be_split`, it also throws if the model is split over
+  // ranks.
+  void require_as_configured(const char* action, bool may_be_split = false) const;
 
  private:
   Gpt(const GptConfig& c, Parameters empty, double deviation);  // from a resolved config

@@ -98,8 +98,13 @@ void add_lora(Parameters& parameters, Linear& layer, const std::string& name, in
       [&](const Parameters::Entry& entry) { return entry.name.starts_with(name + ".lora_"); });
   layer.replacement = [a, b, part_of_row, count, scale = alpha / rank](const Linear& base, const Var& x,
                                                                        const Var& residual) {
-    const Var blocks =
-        part_of_row.defined() ? detail::spread_into_blocks(b, part_of_row, static_cast<int>(count)) : b;
+    Var blocks = b;
+    if (part_of_row.defined()) {
+      // If N ranks have split the layer since, each has 1/N of every part's rows, so every N-th row stands
+      // for them.
+      const Tensor of_own_rows = part_of_row.reshape({b.dim(0), -1}).select(1, 0).contiguous();
+      blocks = detail::spread_into_blocks(b, of_own_rows, static_cast<int>(count));
+    }
     return low_rank_linear(x, base.weight, a, blocks, scale, base.bias, residual);
   };
 }
@@ -163,7 +168,7 @@ LoraAdapter read_adapter(const Gpt& model, LoraAdapter attached) {
   attached.weights.clear();
   for (const AdaptedLayer& layer : detail::adapted_layers(model.config(), attached.options)) {
     for (const std::string& name : {layer.name + ".lora_a", layer.name + ".lora_b"})
-      attached.weights[name] = model.parameters().entry(name).master;
+      attached.weights[name] = model.parameters().entry(name).whole();
   }
   if (attached.new_tokens.empty()) return attached;
   for (const std::string& table : detail::token_tables(model.config()))

@@ -13,6 +13,7 @@ struct RowRange {
 
 // Adds an adapter to any Linear, with the parameters NAME.lora_a and NAME.lora_b. It freezes nothing. Each of
 // the `parts` gets an A of its own, and these are stacked in lora_a. By default, the whole layer is one part.
+// If the layer is to be split over ranks, each part must consist of whole sections of that Split.
 void add_lora(Parameters& parameters, Linear& layer, const std::string& name, int rank, double alpha,
               const std::vector<RowRange>& parts = {});
 

@@ -43,6 +43,12 @@ NamedTensors NamedTensors::to(Device device) const {
   return map([&](const Tensor& x) { return x.to(device); });
 }
 
+void Model::split_over(const Group& group) {
+  require(group.size() == 1,
+          "this model cannot be split over tensor ranks; leave --tensor out. A GPT can be, and so can a "
+          "model of your own that overrides split_over");
+}
+
 Var LanguageModel::loss(const NamedTensors& batch, const Pass& pass) const {
   const Var x = hidden(batch["inputs"], pass);
   const Scope head("head"), logits("logits");

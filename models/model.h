@@ -53,6 +53,9 @@ class Model {
   // A run stores this text, and resumes only with a model that returns the same. Include what the parameters'
   // names and shapes do not show, such as the number of heads.
   virtual std::string description() const { return ""; }
+  // Divides the model's layers among these ranks, as --tensor asks. tensor_parallel.h does so for the
+  // library's layers. By default it throws, unless the group has one rank.
+  virtual void split_over(const Group& group);
 
   Parameters& parameters() { return parameters_; }
   const Parameters& parameters() const { return parameters_; }

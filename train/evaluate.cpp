@@ -3,6 +3,7 @@
 #include <numbers>
 
 #include "flashtape/core/kernel.h"
+#include "flashtape/train/layout.h"
 
 namespace ft {
 namespace {
@@ -36,7 +37,9 @@ Evaluation evaluate(const Model& model, const BatchSource& data, const EvaluateO
   const int64_t all = data.size(context);
   const int64_t every = detail::ceil_div(all, std::min(all, options.most_windows.value_or(all)));
   const int64_t wanted = detail::ceil_div(all, every);
-  const Group& group = options.group;
+  const Group job = options.group.size() > 1 ? options.group : model.parameters().tensor_ranks();
+  const detail::Layout layout(job, model.parameters());
+  const Group& group = layout.replicas;
   const int64_t batch_size = detail::ceil_div(options.batch, group.size());
 
   const NoGrad no_grad;
@@ -57,14 +60,16 @@ Evaluation evaluate(const Model& model, const BatchSource& data, const EvaluateO
     own_rows += rows;
     own.tokens = static_cast<int64_t>(own_count);
     own.done = static_cast<double>(first + rows) / static_cast<double>(wanted);
-    if (options.on_progress && !options.on_progress(own)) break;
+    const bool wants_to_stop = options.on_progress && !options.on_progress(own);
+    if (layout.tensor.sum(wants_to_stop ? 1 : 0) > 0) break;  // None of these can go on alone.
   }
-  const double count = group.sum(own_count),
-               done = group.sum(static_cast<double>(own_rows)) / static_cast<double>(wanted);
+  // Tensor ranks may round differently, and their mean gives every rank the same result.
+  const auto sum = [&](double value) { return job.sum(value) / layout.tensor.size(); };
+  const double count = sum(own_count),
+               done = sum(static_cast<double>(own_rows)) / static_cast<double>(wanted);
   require(count > 0 || done < 1 || wanted < all, "evaluate: the data has nothing to score");
-  Evaluation result{group.sum(count > 0 ? own.loss * (own_count / count) : 0), static_cast<int64_t>(count),
-                    done};
-  if (const double bytes = group.sum(own_bytes); bytes > 0)
+  Evaluation result{sum(count > 0 ? own.loss * (own_count / count) : 0), static_cast<int64_t>(count), done};
+  if (const double bytes = sum(own_bytes); bytes > 0)
     result.bits_per_byte = result.loss * count / bytes / std::numbers::ln2;
   return result;
 }

@@ -13,12 +13,16 @@ bool have_one_layout(const NamedTensors& a, const NamedTensors& b) {
 
 StepInputs::StepInputs(const Model& model, const TrainOptions& options)
     : options_(options),
+      layout_(options.optimizer.group, model.parameters()),
       pass_{.training = true, .attention = options.attention, .recompute = options.recompute},
       batches_(options.accumulate),
       sequences_(options.accumulate),
       shares_(shares_on_device(model, std::vector<double>(options.accumulate))) {
-  const Group& group = options.optimizer.group;
+  const Group& group = layout_.replicas;
   if (options.ring != 1) {
+    require(layout_.tensor.size() == 1 || (options.ring > 1 && group.size() % options.ring == 0),
+            "--ring must divide the ", group.size(), " groups of tensor ranks, but is ", options.ring,
+            ". The numbers that would work are ", list_divisors(group.size()));
     const Ring& ring = ring_.emplace(group, options.ring, options.context);
     require(!options.document_start, "a ring cannot take packed documents");
     pass_ =
@@ -32,13 +36,16 @@ StepInputs::StepInputs(const Model& model, const TrainOptions& options)
   }
   const int64_t rings = group.size() / options.ring, own_ring = group.rank() / options.ring;
   require(options.batch >= rings, "a batch of ", options.batch, " cannot be shared by ", rings,
-          ring_ ? " rings" : " ranks");
+          ring_                       ? " rings"
+          : layout_.tensor.size() > 1 ? " groups of tensor ranks"
+                                      : " ranks");
   first_row_ = options.batch * own_ring / rings;
   end_row_ = options.batch * (own_ring + 1) / rings;
 }
 
 random::State StepInputs::random_state(int step) const {
-  return {options_.seed, step, 0, static_cast<int32_t>(first_row_), ring_ ? ring_->member() : 0};
+  return {options_.seed,        step, 0, static_cast<int32_t>(first_row_), ring_ ? ring_->member() : 0,
+          layout_.tensor.rank()};
 }
 
 NamedTensors StepInputs::own_part(const NamedTensors& all, int batch) const {
@@ -88,7 +95,8 @@ bool StepInputs::load(const Model& model, const NamedTensors& all) {
                      ? pass_.with_documents(own["inputs"], *options_.document_start, model.device())
                      : pass_;
     if (is_packed(model, own) && load_sequences(model, own, i)) has_moved = true;
-    shares.push_back(count > 0 ? (is_divided ? count_of(own) : count) / count : 0);
+    const double share = count > 0 ? (is_divided ? count_of(own) : count) / count : 0;
+    shares.push_back(share / layout_.tensor.size());  // Each tensor rank computes this same loss.
   }
   if (shares != host_shares_) shares_.copy_from(shares_on_device(model, shares));
   host_shares_ = shares;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "flashtape/train/layout.h"
 #include "flashtape/train/trainer.h"
 
 namespace ft::detail {
@@ -24,6 +25,7 @@ class StepInputs {
   bool load_sequences(const Model& model, const NamedTensors& own, int batch);
 
   TrainOptions options_;
+  Layout layout_;
   std::optional<Ring> ring_;
   int64_t first_row_, end_row_;  // this rank's, of each batch
   Pass pass_;

@@ -11,7 +11,7 @@
 namespace ft {
 
 // Runs forward, backward and one optimiser step. If the optimiser has a group, each rank passes its own
-// batch, and the loss is the mean over all ranks.
+// batch, and the loss is the mean over all ranks. Ranks that split one model pass the same batch.
 Tensor train_step(const Model& model, Optimizer& optimizer, const NamedTensors& batch);
 Tensor train_step(const LanguageModel& model, Optimizer& optimizer, const Batch& batch);
 // Accumulates the gradients of several batches, one at a time, and then takes one optimiser step. The loss is

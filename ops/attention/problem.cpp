@@ -235,6 +235,7 @@ Problem detail::make_problem(const Tensor& q, const Tensor& k, const Tensor& v,
   // A sequence of a batch may be packed with many documents.
   p.dropout.sequence =
       static_cast<int>(static_cast<uint32_t>(random::state().first_sequence) << (p.packed() ? 16 : 0));
+  p.dropout.head = random::state().head_share * p.heads;
   p.rules = checked_rules(options, p);
   if (options.part) place(p, *options.part);
   p.backend = resolve(options.backend, p);

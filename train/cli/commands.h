@@ -37,6 +37,7 @@ struct Arguments {
   // compare, plan, report and bench
   std::vector<std::string> backends, recomputes, runs;
   std::string report, svg, axes, csv, budget, dot, trace;
+  std::optional<int> ranks;
   bool tape = false, profile = false;
   std::vector<int> lengths;
   std::vector<int> dims{64, 128};

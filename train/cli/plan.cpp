@@ -30,7 +30,20 @@ int show_tape(const Context& context, const StepSetup& setup) {
 int plan(const Context& context) {
   const Arguments& args = context.args;
   StepSetup setup = context.step_setup("tiny");
-  const std::vector<Backend> backends = context.backends({Backend::fused, Backend::unfused});
+  const int ring = context.settings.ring.value_or(1);
+  setup.tensor = context.settings.tensor.value_or(1);
+  setup.ranks =
+      args.ranks.value_or(static_cast<int>(std::min<int64_t>(int64_t{setup.tensor} * ring, INT32_MAX)));
+  require(setup.ranks % (int64_t{setup.tensor} * ring) == 0,
+          "--ranks must be a multiple of --tensor times --ring, which is ", int64_t{setup.tensor} * ring,
+          ", got ", setup.ranks);
+  require(ring == 1 || (!args.tape && args.dot.empty()),
+          "--tape and --dot cannot show a ring; leave --ring out");
+  note_no_effect(context.settings.shard == true && setup.ranks == setup.tensor, "--shard",
+                 "unless --ranks is larger than --tensor");
+  const std::vector<Backend> backends =  // A ring's attention is always fused.
+      context.backends(ring > 1 ? std::vector{Backend::fused}
+                                : std::vector{Backend::fused, Backend::unfused});
   const std::vector<Recompute> recomputes =
       context.recomputes({Recompute::none, Recompute::qkv, Recompute::block});
   setup.set_attention(backends[0]);
@@ -46,11 +59,12 @@ int plan(const Context& context) {
                                setup.lora ? fmt::format(" with LoRA of rank {}", setup.lora->rank) : "");
   print_note(
       fmt::format("A training step of {}, at batch {} and context {}, in {}\n"
-                  "Device: {}; budget {}\n",
+                  "Device: {}{}; budget {}\n",
                   model, setup.training.batch, setup.context(), name_of(setup.dtype),
                   setup.device == Device::cpu ? "the CPU (--device cuda plans for a GPU)"
                   : cuda_available()          ? describe(setup.device)
                                               : "an H100",
+                  setup.ranks > 1 ? fmt::format(", for one of {} ranks", setup.ranks) : "",
                   memory::format_bytes(budget)));
   if (!args.json)
     print_line(fmt::format(kPlanColumns, "attention", "recompute", "peak", "fits", "largest batch",

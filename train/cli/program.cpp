@@ -335,7 +335,13 @@ class Parser {
 
   void add_plan() {
     CLI::App& app = add(app_, "plan", "Predict a training step's memory without running it (needs no GPU)",
-                        plan, kModel + kFineTuning + " context fp8 fp8_width");
+                        plan, kModel + kFineTuning + " context fp8 fp8_width tensor ring shard");
+    app.add_option("--ranks", args_.ranks,
+                   "Plan for one rank of a job with this many; default: --tensor times --ring")
+        ->check(at_least(1));
+    set_help(app, "--tensor", "Ranks that split each layer's heads and hidden units; default: 1");
+    set_help(app, "--ring", "Ranks that split each sequence (ring attention); default: 1");
+    set_help(app, "--shard", "Shard the optimiser's state across ranks (ZeRO-1); default: off");
     app.add_option("--budget", args_.budget,
                    "Memory to fit in, such as 24GiB; default: the device's free memory")
         ->check(parsed_by(memory::parse_bytes, ""));

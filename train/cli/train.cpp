@@ -47,19 +47,27 @@ void note_unused_settings(const Context& context, const Run& run, int ranks) {
       "--muon-scale", "without --optimizer muon");
   note_on_fp8(run.settings(), run.model().device());
   note_no_effect(given.shard == true && ranks == 1, "--shard", "on one rank");
+  note_no_effect(flags.timeout && ranks == 1, "--timeout", "on one rank");
   note_no_effect(flags.graph && run.model().device() == Device::cpu, "--graph or --no-graph", "on the CPU");
 }
 
 std::string describe_devices(const Run& run, int ranks) {
-  return describe(run.model().device()) + (ranks > 1 ? fmt::format(", on each of {} ranks", ranks) : "");
+  const int tensor = run.settings().tensor.value_or(1);
+  return describe(run.model().device()) + (ranks > 1 ? fmt::format(", on each of {} ranks", ranks) : "") +
+         (tensor > 1 ? fmt::format("; each layer is split over {}", tensor) : "");
+}
+
+int64_t count_trainable(const Parameters& parameters) {
+  int64_t count = 0;
+  for (const Parameters::Entry& entry : parameters.entries())
+    count += entry.frozen() ? 0 : entry.split.whole_shape(entry.master.shape()).numel();
+  return count;
 }
 
 void introduce(const Task& task, const Run& run, int ranks) {
   const Settings& s = run.settings();
   const Parameters& parameters = run.model().parameters();
-  int64_t training = 0;
-  for (const Parameters::Entry& entry : parameters.entries())
-    training += entry.frozen() ? 0 : entry.master.numel();
+  const int64_t training = count_trainable(parameters);
   print_note(
       fmt::format("Model: {}: {} parameters in {}{}\nSteps: {} to {}, each {} rows\nDevice: {}", task.name,
                   parameters.element_count(), name_of(parameters.dtype()),
@@ -73,7 +81,7 @@ std::string describe_adapter(const SavedLanguageModel& saved) {
   const LoraOptions& lora = saved.adapter->adapter.options;
   return fmt::format("\nLoRA: rank {} and alpha {} on {}; only these {:.3g}M parameters train", lora.rank,
                      lora.alpha.value_or(0), fmt::join(lora.targets, ", "),
-                     static_cast<double>(saved.model->parameters().flat().master.numel()) / 1e6);
+                     static_cast<double>(count_trainable(saved.model->parameters())) / 1e6);
 }
 
 std::string describe_data(const Run& run) {

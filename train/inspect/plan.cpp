@@ -1,4 +1,6 @@
+#include "flashtape/core/kernel.h"
 #include "flashtape/train/inspect/step.h"
+#include "flashtape/train/layout.h"
 
 namespace ft {
 namespace {
@@ -49,6 +51,11 @@ int largest(int most, const Fits& fits) {
   return static_cast<int>(low);
 }
 
+int ring_of(const StepSetup& setup) { return setup.ranks > 1 ? setup.training.ring : 1; }
+
+// The number of parts into which the ranks divide a batch.
+int batch_parts(const StepSetup& setup) { return std::max(1, setup.ranks / setup.tensor / ring_of(setup)); }
+
 // The least recomputation, from the setup's on, with which this attention fits.
 std::optional<Recompute> least_recompute(StepSetup setup, Backend attention, size_t budget) {
   setup.set_attention(attention);
@@ -91,10 +98,11 @@ std::optional<StepMeasurement> plan_step(StepSetup setup, size_t budget) {
 }
 
 int max_batch(StepSetup setup, size_t budget) {
-  return largest(kMostTokens / setup.context() / setup.training.accumulate, [&](int batch) {
-    setup.training.batch = batch;
-    return plan_step(setup, budget).has_value();
-  });
+  const int parts = batch_parts(setup);
+  return parts * largest(kMostTokens / setup.context() / setup.training.accumulate / parts, [&](int rows) {
+           setup.training.batch = parts * rows;
+           return plan_step(setup, budget).has_value();
+         });
 }
 
 bool StepSetup::can_take_context(int other) const {
@@ -115,7 +123,9 @@ void with_planned_tape(const StepSetup& setup, const std::function<void(const Ta
                          setup.context());
   const memory::DryRun dry_run;
   const std::shared_ptr<Model> model = setup.make_model();
-  const NamedTensors batch = layout({setup.training.batch, setup.context()}).to(setup.device);
+  model->split_over(detail::tensor_ranks_of(Group::planned(setup.ranks), setup.tensor));
+  const NamedTensors batch =
+      layout({detail::ceil_div(setup.training.batch, batch_parts(setup)), setup.context()}).to(setup.device);
   const Tape tape;
   model->loss(batch, {.training = true, .attention = setup.attention(), .recompute = setup.recompute()});
   use(tape);
@@ -134,7 +144,9 @@ int max_context(StepSetup setup, size_t budget) {
              return given.can_take_context(unit * multiple) && fits(unit * multiple);
            });
   }
-  return fits(64) ? 64 * largest(most / 64, [&](int steps) { return fits(64 * steps); }) : largest(63, fits);
+  const int unit = 64 * ring_of(setup);
+  if (!fits(unit)) return ring_of(setup) == 1 ? largest(unit - 1, fits) : 0;
+  return unit * largest(most / unit, [&](int multiple) { return fits(unit * multiple); });
 }
 
 std::string flags_that_fit(const StepSetup& setup, size_t budget) {

@@ -6,6 +6,7 @@
 #include "flashtape/core/philox.h"
 #include "flashtape/core/storage.h"
 #include "flashtape/train/inspect/measure.h"
+#include "flashtape/train/layout.h"
 #include "flashtape/train/run/saved_model.h"
 #include "flashtape/train/stopwatch.h"
 
@@ -22,15 +23,18 @@ Dataset random_tokens(const StepSetup& setup) {
   return Dataset(std::move(tokens));
 }
 
-// A new model in a trainer that never finishes, on one process.
+// A new model in a trainer that never finishes.
 Trainer make_trainer(const StepSetup& setup) {
   memory::release_cache(setup.device);
   TrainOptions options = setup.training;
   options.steps = INT32_MAX;
   options.eval_every = 0;
-  options.optimizer.group = {};
-  options.ring = 1;
+  require(setup.ranks == 1 || dry_run(), "a step on several ranks can be planned, but not measured");
+  options.optimizer.group = Group::planned(setup.ranks, setup.ranks - 1);
+  if (setup.ranks == 1) options.ring = 1;
+  const Group tensor_ranks = tensor_ranks_of(options.optimizer.group, setup.tensor);
   const std::shared_ptr<Model> model = setup.make_model();
+  model->split_over(tensor_ranks);
   if (setup.task) return {model, setup.task->training, setup.task->held_out, options};
   const Dataset data = setup.data ? *setup.data : random_tokens(setup);
   return {model, data, data, options};

@@ -28,6 +28,10 @@ struct StepSetup {
   std::optional<std::filesystem::path> init{};
   std::string base{};                 // as in LoadOptions
   std::optional<LoraOptions> lora{};  // if set, freezes the GPT and trains a LoRA adapter
+  // Only for planning: the ranks of a job, and how many of them split each layer. With several,
+  // `training.ring` and `training.optimizer.shard` count too. The figures are the last rank's, which has the
+  // most rows.
+  int ranks = 1, tensor = 1;
 
   // Returns the setup for a task, with the task's recipe, which must set a context.
   static StepSetup of(const Task& task, Device device = Device::cpu, DType dtype = DType::f32);
@@ -44,7 +48,7 @@ struct StepSetup {
   // rejects that length, or if the batches' shapes would not change. For a loaded model with learned
   // positions, it cannot go beyond those positions.
   bool can_take_context(int other) const;
-  std::shared_ptr<Model> make_model() const;
+  std::shared_ptr<Model> make_model() const;  // whole, however many ranks there are
 };
 
 // A buffer that the tape keeps for backward.

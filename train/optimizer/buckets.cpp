@@ -1,9 +1,11 @@
 #include "flashtape/train/optimizer/buckets.h"
 
+#include "flashtape/train/layout.h"
+
 namespace ft::detail {
 
 GradientBuckets::GradientBuckets(const Optimizer& optimizer)
-    : parameters_(optimizer.parameters()), group_(optimizer.options().group) {
+    : parameters_(optimizer.parameters()), group_(Layout(optimizer.options().group, parameters_).replicas) {
   const int64_t most = parameters_.device() == Device::cuda ? 4 << 20 : 1 << 19;  // elements
   const std::vector<int64_t>& shards = optimizer.shard_starts();
   for (size_t shard = 0; shard + 1 < shards.size(); ++shard) {

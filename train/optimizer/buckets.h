@@ -6,7 +6,7 @@
 
 namespace ft::detail {
 
-// Sums the gradients of all ranks, a stretch of the flat buffer at a time: each starts as soon as backward
+// Sums the gradients of all replicas, a stretch of the flat buffer at a time: each starts as soon as backward
 // has finished its parameters. With a sharded optimiser, a sum goes only to the rank that will use it.
 class GradientBuckets {
  public:

@@ -1,6 +1,7 @@
 // Muon steps each matrix along its momentum, with the singular values of that brought near 1.
 #include "flashtape/ops/matmul/gemm.h"
 #include "flashtape/ops/norm/norm.h"
+#include "flashtape/ops/parallel/collectives.h"
 #include "flashtape/train/optimizer/formulas.h"
 
 namespace ft::detail {
@@ -78,10 +79,10 @@ std::vector<std::string> state_names(const MuonRule& /*rule*/) { return {"mean"}
 
 void update(const MuonRule& rule, const std::vector<Span>& matrices, const StepScalars& step) {
   const Tensor& first = matrices[0].value;
-  const int64_t rows = first.dim(0), columns = first.dim(1);
   with_span_view(matrices[0], step, 0, 0, [&]<class T>(const SpanView<T>& view) {
     using R = Real<T>;
-    Tensor directions = Tensor::empty({std::ssize(matrices), rows, columns}, first.dtype(), first.device());
+    Tensor directions =
+        Tensor::empty({std::ssize(matrices), first.dim(0), first.dim(1)}, first.dtype(), first.device());
     const double drop = rule.momentum_warmup > 0 ? rule.momentum - kFirstMomentum : 0;
     for (int64_t i = 0; const Span& matrix : matrices) {
       for_each_weight(matrix, MuonMomentum<T>{SpanView<T>::of(matrix, view.factors), R(rule.momentum),
@@ -89,6 +90,13 @@ void update(const MuonRule& rule, const std::vector<Span>& matrices, const StepS
                                               matrix.state[0].mutable_data<R>(),
                                               directions.select(0, i++).mutable_data<T>()});
     }
+    // Ranks that split a matrix each orthogonalise all of it. Its rows then come rank by rank, which does no
+    // harm, because reordering a matrix's rows only reorders those of the result.
+    const Split& split = matrices[0].split;
+    const int dim = 1 + split.dim;
+    const int64_t share = directions.dim(dim), first_of_share = split.group.rank() * share;
+    if (!split.is_whole()) directions = all_gather(directions, dim, split.group).value();
+    const int64_t rows = directions.dim(1), columns = directions.dim(2);
     directions = orthogonalised<T>(directions, quintics_for(rule.iterations));
     // An orthogonal matrix's elements have a root mean square of 1 / sqrt(its longer side).
     double scale = rule.scale * std::sqrt(std::max(rows, columns));
@@ -97,6 +105,7 @@ void update(const MuonRule& rule, const std::vector<Span>& matrices, const StepS
           rms_norm(directions, Tensor::full({columns}, 1, first.dtype(), first.device()), 1e-12).value();
       scale = rule.scale;
     }
+    directions = directions.slice(dim, first_of_share, first_of_share + share).contiguous();
     for (int64_t i = 0; const Span& matrix : matrices) {
       for_each_weight(matrix, MuonUpdate<T>{SpanView<T>::of(matrix, view.factors), R(scale),
                                             directions.select(0, i++).data<T>()});

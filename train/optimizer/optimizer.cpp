@@ -6,9 +6,11 @@
 
 #include "flashtape/autograd/observer.h"
 #include "flashtape/core/gpu.h"
+#include "flashtape/train/layout.h"
 #include "flashtape/train/optimizer/buckets.h"
 #include "flashtape/train/optimizer/formulas.h"
 #include "flashtape/train/optimizer/shards.h"
+#include "flashtape/train/optimizer/split_gradients.h"
 
 namespace ft {
 
@@ -130,9 +132,11 @@ struct Optimizer::State {
 
   Parameters parameters;
   OptimizerOptions options;
+  Layout layout;
   Parameters::Flat flat;
   std::vector<Assignment> assignments;
   Shards shards;
+  SplitGradients own_gradients;
   std::vector<OwnSpan> spans;
   std::vector<MatrixBatch> batches;
   StepScalars scalars;
@@ -144,9 +148,11 @@ struct Optimizer::State {
 Optimizer::State::State(const Parameters& all, OptimizerOptions given)
     : parameters(all),
       options(std::move(given)),
+      layout(options.group, parameters),
       flat(parameters.flat()),
       assignments(assign_all(parameters, options)),
-      shards(options.shard ? options.group : Group(), flat.master.numel(), whole_matrices(assignments)),
+      shards(options.shard ? layout.replicas : Group(), flat.master.numel(), whole_matrices(assignments)),
+      own_gradients(parameters, shards.own()),
       skipped_steps(make_counter(parameters.device())) {
   for (auto first = assignments.begin(); first != assignments.end();) {
     const auto end = std::find_if(first + 1, assignments.end(),
@@ -167,7 +173,8 @@ void Optimizer::State::add_span(const Assignment& first, FlatRange range) {
             range.in(flat.grad).reshape(shape),
             {},
             first.group != nullptr ? first.group->rate_scale : 1,
-            first.weight_decay};
+            first.weight_decay,
+            first.entry.split};
   while (span.state.size() < first.state_names().size())
     span.state.push_back(zeroed_state({range.size()}, flat.master.dtype(), parameters.device()));
   spans.push_back({range, first.rule, span});
@@ -180,7 +187,8 @@ void Optimizer::State::add_to_a_batch(const Assignment& assignment, const Span& 
   const auto has_room = [&](const MatrixBatch& batch) {
     const Span& other = batch.matrices[0];
     return batch.group == assignment.group && other.master.shape() == matrix.master.shape() &&
-           other.weight_decay == matrix.weight_decay &&
+           other.weight_decay == matrix.weight_decay && other.split.group == matrix.split.group &&
+           other.split.dim == matrix.split.dim &&
            (std::ssize(batch.matrices) + 1) * matrix.master.numel() <= most_elements;
   };
   if (const auto found = std::ranges::find_if(batches, has_room); found != batches.end()) {
@@ -211,7 +219,7 @@ Tensor Optimizer::State::own_state(const Parameters::Entry& entry, size_t index)
 
 // Finds the norm of all gradients, and from it their clipping, or that the step is skipped.
 void Optimizer::State::start_step() {
-  const Tensor squares = squared_norm(shards.own().in(flat.grad));
+  const Tensor squares = own_gradients.sum_of_squares();
   shards.group().all_reduce(squares).wait();
   dispatch_floating(squares.dtype(), [&]<class T>() {
     using R = Real<T>;
@@ -243,7 +251,7 @@ void Optimizer::set_learning_rate(double rate) {
 }
 
 void Optimizer::sum_gradients_during(Tape& tape) {
-  if (options().group.size() == 1) return;
+  if (state_->layout.replicas.size() == 1) return;
   state_->buckets.emplace(*this);
   tape.on_gradient([state = state_](const Var& parameter) {
     if (state->buckets) state->buckets->complete(parameter);
@@ -255,10 +263,11 @@ void Optimizer::step() {
   require(s.parameters.flat().master.storage() == s.flat.master.storage(),
           "optimizer: parameters were frozen or unfrozen after it was made; make a new optimiser");
   for (const Assignment& assignment : s.assignments) assignment.entry.var.grad();  // zeroes any that is stale
-  if (s.options.group.size() > 1) {
+  if (s.layout.replicas.size() > 1) {
     (s.buckets ? *s.buckets : s.buckets.emplace(*this)).finish();
     s.buckets.reset();
   }
+  s.own_gradients.sum_whole_parameters();
   s.start_step();
   s.update_spans();
   s.shards.share_weights(s.flat);
@@ -300,8 +309,9 @@ std::map<std::string, Tensor> Optimizer::state() const {
   for (const Assignment& assignment : s.assignments) {
     const Parameters::Entry& entry = assignment.entry;
     for (size_t index = 0; const std::string& name : assignment.state_names()) {
-      const Tensor whole = s.shards.gather(FlatRange::of(entry), s.own_state(entry, index++));
-      if (receives) named[name + "/" + entry.name] = whole.reshape(entry.master.shape());
+      const Tensor share = s.shards.gather(FlatRange::of(entry), s.own_state(entry, index++));
+      if (receives)
+        named[name + "/" + entry.name] = entry.split.whole_of(share.reshape(entry.master.shape()));
     }
   }
   return named;
@@ -317,9 +327,10 @@ void Optimizer::load_state(const std::function<void(const std::string&, const Te
     for (size_t index = 0; const std::string& name : assignment.state_names()) {
       const Tensor piece = s.own_state(entry, index++);
       const bool is_whole = own.size() == entry.master.numel();  // If not, a shard ends within the parameter.
-      const Tensor whole = is_whole ? piece : Tensor::empty({entry.master.numel()}, piece.dtype());
-      read(name + "/" + entry.name, whole.reshape(entry.master.shape()));
-      if (!is_whole) piece.copy_from(own.in(whole, entry.offset));
+      const Tensor share = is_whole ? piece : Tensor::empty({entry.master.numel()}, piece.dtype());
+      entry.split.fill_share(share.reshape(entry.master.shape()),
+                             [&](const Tensor& whole) { read(name + "/" + entry.name, whole); });
+      if (!is_whole) piece.copy_from(own.in(share, entry.offset));
     }
   }
 }

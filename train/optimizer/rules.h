@@ -11,6 +11,7 @@ struct Span {
   Tensor master, value, grad;
   std::vector<Tensor> state;  // each like the master copy, in the order of state_names
   double rate_scale, weight_decay;
+  Split split{};  // for Muon, of that matrix
 };
 
 // The numbers of a step that all spans share. They stay on the device, so a replayed CUDA graph sees them
@@ -35,7 +36,7 @@ std::vector<std::string> state_names(const SparseRmsRule& rule);
 void update(const AdamWRule& rule, const Span& span, const StepScalars& step);
 void update(const SgdRule& rule, const Span& span, const StepScalars& step);
 void update(const SparseRmsRule& rule, const Span& span, const StepScalars& step);
-// These matrices have one shape, rate and decay, so their products run as batches.
+// These matrices have one shape, split, rate and decay, so their products run as batches.
 void update(const MuonRule& rule, const std::vector<Span>& matrices, const StepScalars& step);
 
 }  // namespace ft::detail

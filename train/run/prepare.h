@@ -44,7 +44,7 @@ Prepared prepare_language_model(Settings& settings, const LoadOptions& load,
                                 std::optional<SavedLanguageModel> resumed, DataRules rules,
                                 TimeBudget* budget, const Note& note);
 Prepared prepare_task(const Task& task, Settings& settings, const std::optional<SafetensorsFile>& checkpoint,
-                      const Note& note);
+                      const Group& tensor_ranks, const Note& note);
 
 // The rest of prepare_language_model, where the data is chats.
 Prepared prepare_chats(Settings& settings, SavedLanguageModel start, bool resuming, const Corpus& data,

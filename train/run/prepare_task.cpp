@@ -36,7 +36,7 @@ uint32_t fingerprint_of(const TrainOptions& recipe, const Parameters& parameters
 }  // namespace
 
 Prepared prepare_task(const Task& task, Settings& settings, const std::optional<SafetensorsFile>& checkpoint,
-                      const Note& note) {
+                      const Group& tensor_ranks, const Note& note) {
   const TrainOptions options = settings.over_recipe(task.recipe);
   const Settings::Compute compute = settings.compute();
   const std::shared_ptr<Model> model =
@@ -46,6 +46,7 @@ Prepared prepare_task(const Task& task, Settings& settings, const std::optional<
   } else if (settings.init) {
     model->parameters().load(*settings.init);
   }
+  model->split_over(tensor_ranks);
 
   for_each_setting([&](const Setting& setting, auto field) {
     if (setting.applies_to_a_task() || !(settings.*field)) return;

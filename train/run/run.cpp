@@ -4,6 +4,7 @@
 #include "flashtape/core/files/output.h"
 #include "flashtape/models/formats/hub.h"
 #include "flashtape/models/formats/peft.h"
+#include "flashtape/train/layout.h"
 #include "flashtape/train/run/run_length.h"
 #include "flashtape/train/run/run_state.h"
 #include "flashtape/train/run/settings_table.h"
@@ -47,8 +48,17 @@ Settings resumed_settings(Settings given, const Settings& stored, const Note& no
       note(join("From here on, ", name, " is ", to_text(Json(*(given.*field))), " instead of ", was));
   });
   Settings settings = given.over(stored);
-  settings.ring = given.ring;  // it goes with the launch
+  settings.ring = given.ring;  // These two go with the launch.
+  settings.tensor = given.tensor;
   return settings;
+}
+
+void split_gpt(Prepared& parts, const Group& tensor_ranks) {
+  if (!parts.text || !parts.text->gpt)
+    fail("a speedrun model cannot be split over tensor ranks; leave --tensor out");
+  Gpt& model = parts.text->gpt->model;
+  model.split_over(tensor_ranks);
+  parts.model = parts.text->saved.model = std::make_shared<Gpt>(model);
 }
 
 }  // namespace
@@ -84,6 +94,7 @@ Run::State::State(std::optional<Task> own_task, const Settings& given, Start sta
   settings.out.reset();
   require(int{given.steps.has_value()} + int{given.epochs.has_value()} + int{given.minutes.has_value()} <= 1,
           "--steps, --epochs and --minutes each set the run's length; give only one of them");
+  if (given.timeout) Group::set_time_limit(*given.timeout);  // before the first wait
   const std::optional<SafetensorsFile> checkpoint = start == Start::resume ? open_for_resume() : std::nullopt;
   if (present(folder.path())) claim(start);  // early, since reading the data may take long
 
@@ -117,7 +128,8 @@ std::optional<SafetensorsFile> Run::State::open_for_resume() {
 }
 
 Prepared Run::State::prepare(const std::optional<SafetensorsFile>& checkpoint) {
-  if (task) return prepare_task(*task, settings, checkpoint, notes());
+  const Group tensor_ranks = tensor_ranks_of(group, settings.tensor.value_or(1));
+  if (task) return prepare_task(*task, settings, checkpoint, tensor_ranks, notes());
   const Settings::Compute compute = settings.compute();
   const LoadOptions load{.device = compute.device,
                          .dtype = compute.dtype,
@@ -131,8 +143,10 @@ Prepared Run::State::prepare(const std::optional<SafetensorsFile>& checkpoint) {
   if (checkpoint) resumed = explaining(cannot_resume(), [&] { return restore(*checkpoint, load); });
   if (!checkpoint) progress["data_rules"] = DataRules::current;
   const DataRules rules = progress.contains("data_rules") ? DataRules::current : DataRules::first_release;
-  return prepare_language_model(settings, load, std::move(resumed), rules, budget ? &*budget : nullptr,
-                                notes());
+  Prepared prepared =
+      prepare_language_model(settings, load, std::move(resumed), rules, budget ? &*budget : nullptr, notes());
+  if (tensor_ranks.size() > 1) split_gpt(prepared, tensor_ranks);
+  return prepared;
 }
 
 void Run::State::prepare_and_resolve_length(const std::optional<SafetensorsFile>& checkpoint) {

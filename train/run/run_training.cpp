@@ -117,7 +117,9 @@ std::string Run::State::sign_of_divergence(const TrainReport& report) const {
   constexpr double kLargestWeightSize = 1000;  // as a root mean square; that of a trained model is under 1
   const auto* language_model = dynamic_cast<const LanguageModel*>(parts->model.get());
   const Tensor& weights = parts->model->parameters().flat().master;
-  const double weight_size = std::sqrt(squared_norm(weights).item() / static_cast<double>(weights.numel()));
+  // Tensor ranks hold different weights, but must come to the same verdict.
+  const double mean_square = squared_norm(weights).item() / static_cast<double>(weights.numel());
+  const double weight_size = std::sqrt(group.sum(mean_square) / group.size());
   require(std::isfinite(weight_size), "training diverged by step ", report.step,
           ": the size of the weights is not finite; try a lower learning rate");
   // Such weights overflow the norms, which then give zeros. The loss is that of guessing, and would pass.
@@ -158,15 +160,17 @@ void Run::State::record(TrainReport& report, bool checkpoint_is_due, bool is_las
     summary.best_step = report.step;
     summary.best_val_loss = report.val_loss;
   }
-  std::optional<Safetensors> checkpoint;
-  if (checkpoint_is_due || takes_over) checkpoint = checkpoint_of(report);  // every rank has a share in this
+  // Every rank takes part in gathering these two, but only rank 0 knows what best/ holds.
+  std::optional<Safetensors> best, checkpoint;
+  if (report.val_loss && on_any_rank(leads() && is_best)) best = parts->model_contents();
+  if (checkpoint_is_due || takes_over) checkpoint = checkpoint_of(report);
   if (checkpoint && deterministic()) budget.reset();  // A resume from here must end on this run's bits.
   earlier_run_remains = earlier_run_remains && !takes_over;
   if (!metrics) return;
 
   std::optional<Transaction> whole_folder;
   if (takes_over) whole_folder.emplace(folder.checkpoint_file());
-  if (is_best) folder.write_best(parts->model_contents(), {report.step, report.val_loss.value_or(0)});
+  if (best) folder.write_best(*best, {report.step, report.val_loss.value_or(0)});
   if (checkpoint) folder.write_checkpoint(*checkpoint);
   if (checkpoint && !std::exchange(config_is_written, true)) folder.write_config(settings);
   if (whole_folder) {

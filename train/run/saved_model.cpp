@@ -105,7 +105,8 @@ SavedModel detail::as_gpt(const SavedLanguageModel& saved, std::string_view othe
 Safetensors detail::contents_of(const SavedLanguageModel& saved) {
   const GptConfig& config = saved.config();
   require_fit(*saved.model, saved.tokenizer);
-  if (saved.is_gpt() && !saved.adapter) dynamic_cast<const Gpt&>(*saved.model).require_as_configured("save");
+  if (saved.is_gpt() && !saved.adapter)
+    dynamic_cast<const Gpt&>(*saved.model).require_as_configured("save", /*may_be_split=*/true);
   Safetensors file = saved.adapter ? adapter_contents(as_gpt(saved).model, *saved.adapter)
                                    : saved.model->parameters().to_safetensors();
   file.metadata[kVersionKey] = field_beyond_form(config).empty() && !saved.adapter ? kFirstVersion : kVersion;
@@ -151,8 +152,10 @@ void save_model(const Path& folder, const SavedModel& saved) {
 }
 
 void save_language_model(const Path& folder, const SavedLanguageModel& saved) {
+  const Safetensors contents = contents_of(saved);  // Ranks that split the model all take part in this.
+  if (saved.model->parameters().tensor_ranks().rank() != 0) return;
   make_folder(folder);
-  write_safetensors(folder / kModelFile, contents_of(saved));
+  write_safetensors(folder / kModelFile, contents);
 }
 
 bool holds_model(const Path& folder) { return present(folder / kModelFile) || present(folder / kShardIndex); }

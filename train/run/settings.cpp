@@ -99,6 +99,7 @@ Settings::Compute Settings::apply() const {
   if (threads) set_thread_count(*threads);
   if (memory_limit) memory::set_limit(result.device, memory::parse_bytes(*memory_limit));
   if (deterministic) set_deterministic(*deterministic);
+  if (timeout) Group::set_time_limit(*timeout);
   random::seed(seed.value_or(0));
   return result;
 }

@@ -53,6 +53,8 @@ struct Settings {
   Maybe<std::string> base{}, chat_format{};
   Maybe<bool> fp8{};
   Maybe<int> fp8_width{};
+  Maybe<int> tensor{};
+  Maybe<double> timeout{};
 
   // Parses one JSON object. Throws on an unknown key or an invalid value.
   static Settings from_json(std::string_view text);
@@ -67,7 +69,8 @@ struct Settings {
     DType dtype;  // by default, bf16 on the GPU and f32 on the CPU
   };
   Compute compute() const;
-  // Sets the process's thread count, memory limit, determinism and seed, and returns compute().
+  // Sets the process's thread count, memory limit, determinism, seed and the ranks' time limit, and returns
+  // compute().
   Compute apply() const;
 
   Preset chosen_preset(std::string_view default_preset = "tiny") const;

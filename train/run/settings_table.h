@@ -161,6 +161,12 @@ void for_each_setting(const F& f) {
   f({"ring", bookkeeping,
      "Under mpirun, split each sequence over this many ranks (ring attention); default: 1", 1},
     &S::ring);
+  f({"tensor", bookkeeping,
+     "Under mpirun, split each layer's heads and hidden units over this many ranks; default: 1", 1},
+    &S::tensor);
+  f({"timeout", bookkeeping,
+     "Under mpirun, end the job if a rank waits this many seconds for the others; default: 600", 1},
+    &S::timeout);
   f({"pack", recipe, "Stop attention from crossing between documents in a sequence; default: off"}, &S::pack);
   f({"steps", recipe, "Number of optimiser steps in the whole run; default: from --preset or --init", 1},
     &S::steps);

@@ -13,8 +13,9 @@ namespace ft::detail {
 struct AttentionDropout {
   random::Stream stream;
   uint32_t threshold;  // smaller bytes are dropped; 0 is no dropout
-  // Where the call lies in a larger one: its first sequence, and its first groups of queries and of keys.
-  int sequence = 0, query_group = 0, key_group = 0;
+  // Where the call lies in a larger one: its first sequence and head, and its first groups of queries and
+  // keys.
+  int sequence = 0, head = 0, query_group = 0, key_group = 0;
 
   template <class R = float>
   FT_HOST_DEVICE R keep_scale() const {
@@ -29,7 +30,7 @@ class DropoutMask {
       : philox_(dropout.threshold == 0 ? Philox(0) : Philox(dropout.stream)),
         threshold_(dropout.threshold),
         sequence_(dropout.sequence + sequence),
-        head_(head),
+        head_(dropout.head + head),
         query_group_(dropout.query_group),
         key_group_(dropout.key_group) {}
 
