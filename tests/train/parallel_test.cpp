@@ -1,50 +1,10 @@
-// These launch the program, or the tests themselves, on several ranks of this machine.
+// Data parallelism, shards and rings.
 #include "ops/attention_check.h"
-#include "train/program.h"
+#include "train/ranks.h"
 
 using namespace test;
 
 namespace {
-
-bool has_mpi() { return FLASHTAPE_WITH_MPI != 0 && std::system("command -v mpirun >/dev/null") == 0; }
-
-// On loopback only. Ranks can share one GPU if NCCL takes them for different machines.
-std::string on_ranks(int ranks) {
-  return detail::join(
-      "timeout 120 mpirun --allow-run-as-root --oversubscribe --bind-to none --mca btl self,vader --mca pml "
-      "ob1 ",
-      "--mca oob_tcp_if_include lo --mca mpi_yield_when_idle 1 -np ", ranks,
-      R"( sh -c 'echo $$ >.pid$OMPI_COMM_WORLD_RANK; OMP_NUM_THREADS=1 NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 )",
-      R"(NCCL_HOSTID=rank$OMPI_COMM_WORLD_RANK exec "$0" "$@"')");
-}
-
-struct Job {
-  explicit Job(Device device = Device::cpu)
-      : flags(detail::join("train --data a.txt --layers 2 --heads 2 --width 32 --batch 6 --accumulate 2 "
-                           "--steps 50 --warmup 5 --eval-every 0 --log-every 1 ",
-                           "--dtype f32 --json --device ", device, " ")) {
-    folder.write("a.txt", wordy_text(2000));
-  }
-
-  // Of every step, and then the held-out one.
-  std::vector<double> losses(int ranks, const std::string& more) const {
-    const std::vector<Json> rows = run_in(folder, flags + more, ranks > 1 ? on_ranks(ranks) : "").rows();
-    std::vector<double> result;
-    result.reserve(rows.size() + 1);
-    for (const Json& row : rows) result.push_back(row["train_loss"]);
-    if (rows.back()["finished"]) result.push_back(rows.back()["val_loss"]);
-    return result;
-  }
-
-  void check_follows(const std::vector<double>& expected, int ranks, const std::string& more) const {
-    const double difference = largest_difference(losses(ranks, more + " --out many --overwrite"), expected);
-    MESSAGE(ranks, " ranks, ", more, ": losses differ by ", difference);
-    CHECK(difference < 1e-4);
-  }
-
-  TempFolder folder;
-  std::string flags;
-};
 
 std::vector<int> rank_counts(Device device, const std::vector<int>& on_cpu) {
   return device == Device::cpu ? on_cpu : std::vector{2};
@@ -72,13 +32,9 @@ void check_data_parallel(Device device) {
 
 void check_ring(Device device) {
   const Job job(device);
-  const std::string tests = std::filesystem::read_symlink("/proc/self/exe");
   const std::vector<double> expected = job.losses(1, "--context 37 --out one");
   for (const int ranks : rank_counts(device, {2, 3, 4})) {
-    const std::string command = detail::join("cd ", job.folder / "", " && ", on_ranks(ranks), " ", tests,
-                                             " --no-skip -tc='on each rank*", device, "' >.out 2>&1");
-    CHECK_MESSAGE(std::system(command.c_str()) == 0, bytes_of(job.folder / ".out"));
-    CHECK(bytes_of(job.folder / ".out").find("1 passed") != std::string::npos);
+    job.check_on_each_rank(ranks, detail::join("on each rank*", device));
     job.check_follows(expected, ranks, detail::join("--context 37 --ring ", ranks));
   }
 }
@@ -203,36 +159,6 @@ TEST_CASE("ranks: a checkpoint of some resumes on others, also with Muon and two
     CHECK(largest_difference(found, job.losses(1, " --out one")) < 1e-4);
     CHECK(json_lines(bytes_of(job.folder / "many/metrics.jsonl")).size() == 50);
   }
-}
-
-TEST_CASE("ranks: an error or the death of one ends the job, and it resumes" * doctest::skip(!has_mpi())) {
-  const Job job;
-  const Outcome refused = run_in(job.folder, "train --data missing.txt --out run", on_ranks(2));
-  CHECK(refused.failed(1, "missing.txt"));
-  CHECK(refused.errors.find("missing.txt") == refused.errors.rfind("missing.txt"));
-
-  const std::string train =
-      "train --data a.txt --layers 1 --width 32 --context 16 --steps 1000000 --checkpoint-every 1 --shard "
-      "--device cpu --json --out run ";
-  int step = run_in(job.folder, train + "--stop-at 1", on_ranks(2)).rows().back()["step"];
-  const char* asked = std::getenv("FLASHTAPE_TEST_KILLS");
-  Dice dice(6);
-  double slowest = 0;
-  for (int kills = asked != nullptr ? std::atoi(asked) : 2; kills > 0; --kills) {
-    const std::string killer =
-        detail::join("(for i in $(seq 6000); do [ -s .out ] && break; sleep 0.01; done; sleep ",
-                     dice.between(0, 200) * 1e-3, "; kill -KILL $(cat .pid", dice.between(0, 1), ")) & ");
-    const auto start = std::chrono::steady_clock::now();
-    const Outcome killed =
-        run_in(job.folder, train + "--resume", "rm -f .out && { " + killer + "} && " + on_ranks(2));
-    slowest =
-        std::max(slowest, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
-    REQUIRE_MESSAGE(killed.code == 137, killed.errors);  // and not the time limit's
-    const std::vector<Json> rows = json_lines(killed.out.substr(0, killed.out.rfind("}\n") + 1));
-    CHECK(rows.front()["step"] > step);
-    step = rows.back()["step"];
-  }
-  MESSAGE("the longest job took ", slowest, " s from its launch to its end");
 }
 
 TEST_CASE("ranks: a build with no MPI says so" * doctest::skip(FLASHTAPE_WITH_MPI != 0)) {

@@ -12,7 +12,7 @@
 namespace ft::cli {
 namespace {
 
-volatile std::sig_atomic_t stop_signal = 0;
+volatile std::sig_atomic_t stop_signal = 0, stop_was_requested = 0;
 
 // The first Ctrl-C lets the run save; a second one ends it at once. SIGTERM may come any number of times.
 void ask_to_stop(int signal) {
@@ -184,11 +184,13 @@ int train(const Context& context) {
       .should_stop =
           [&](int step) {
             if (step >= last_traced) end_trace();
-            return step >= args.stop_at.value_or(INT32_MAX);
+            return step >= args.stop_at.value_or(INT32_MAX) || stop_was_requested != 0;
           },
       .interrupted = [] { return stop_signal != 0 || output_error() != 0; },
       .started = args.started};
   outlive_output();
+  // Launchers pass this signal on to the ranks, and unlike SIGINT and SIGTERM, follow it with no SIGKILL.
+  std::signal(SIGUSR1, [](int) { stop_was_requested = 1; });
   if (args.task == nullptr && context.settings.init && !args.resume)
     find_with_progress(*context.settings.init);
   const Start start = args.resume ? Start::resume : args.overwrite ? Start::overwrite : Start::fresh;

@@ -3,6 +3,7 @@
 //   previous/model.safetensors   the checkpoint before it
 //   best/model.safetensors       the model with the lowest validation loss
 //   resolved-config.json, metrics.jsonl, and a TensorBoard event file
+// If a file named STOP appears in the folder, the run saves, removes that file, and stops.
 #pragma once
 
 #include <chrono>

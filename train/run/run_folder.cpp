@@ -81,6 +81,8 @@ void RunFolder::write_checkpoint(const Safetensors& contents) {
 
 void RunFolder::remove_previous_checkpoint() const { remove_file(previous_file()); }
 
+void RunFolder::remove_stop_file() const { remove_file(stop_file()); }
+
 void RunFolder::require_replaceable() const {
   for (const Path& file : {previous_file(), best_file()}) {
     require(

@@ -19,6 +19,9 @@ class RunFolder {
   const Path& path() const { return path_; }
   Path checkpoint_file() const { return path_ / kModelFile; }
   Path config_file() const { return path_ / "resolved-config.json"; }
+  // A user creates this file to make the run save and stop. The run then removes it, so that it can resume.
+  Path stop_file() const { return path_ / "STOP"; }
+  void remove_stop_file() const;
   std::vector<Path> files() const;  // that a run writes, and their folders, whether they exist or not
 
   bool has_files_of_a_run() const;

@@ -27,8 +27,8 @@ struct Run::State {
   void note(const std::string& text) const {
     if (hooks.on_note && !text.empty()) hooks.on_note(text);
   }
-  bool planned_to_stop() const { return hooks.should_stop && hooks.should_stop(trainer->steps_done()); }
-  bool asked_to_stop() const { return planned_to_stop() || (hooks.interrupted && hooks.interrupted()); }
+  bool planned_to_stop();
+  bool asked_to_stop() { return planned_to_stop() || (hooks.interrupted && hooks.interrupted()); }
   bool on_any_rank(bool condition) const { return group.sum(condition ? 1 : 0) > 0; }
   const detail::Prepared::Text& text() const;
   const Dataset& tokens_of(const BatchSource& source) const;
@@ -45,7 +45,7 @@ struct Run::State {
   void report_start();
   bool step();
   void correct_steps(TrainReport& report);
-  bool keeps_earlier_run(bool checkpoint_is_due) const;
+  bool keeps_earlier_run(bool checkpoint_is_due);
   TrainReport report(bool stop_is_planned);
   void finish_evaluation();
   double loss_on(const BatchSource& data, int batches) const;
@@ -68,6 +68,8 @@ struct Run::State {
   std::optional<double> first_loss;  // of the first step, or of the checkpoint that was resumed
   bool earlier_run_remains = false;  // in the folder, where no file may change yet
   bool config_is_written = false;
+  bool stop_file_was_seen = false;
+  double next_look_for_stop_file = 0;  // in seconds on the clock
 };
 
 }  // namespace ft

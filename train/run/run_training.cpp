@@ -1,6 +1,7 @@
 // A run's loop: when it evaluates, what it saves, and what it refuses to save.
 #include <cmath>
 
+#include "flashtape/core/files/files.h"
 #include "flashtape/core/files/output.h"
 #include "flashtape/train/inspect/step.h"
 #include "flashtape/train/optimizer/formulas.h"
@@ -24,6 +25,16 @@ std::string Run::State::with_advice(const OutOfMemory& error) const {
                                     ? std::optional(text().saved.adapter->adapter.options)
                                     : std::nullopt};
   return join(error.what(), "\n", flags_that_fit(setup, memory::limit(model.device())));
+}
+
+// On a network file system, a look at the folder can take as long as a step, so it is done only now and then.
+bool Run::State::planned_to_stop() {
+  if (leads() && !stop_file_was_seen && clock.seconds() >= next_look_for_stop_file) {
+    next_look_for_stop_file = clock.seconds() + 0.25;
+    stop_file_was_seen = present(folder.stop_file());
+    if (stop_file_was_seen) note("Found " + folder.stop_file().string() + ", so the run saves and stops");
+  }
+  return (hooks.should_stop && hooks.should_stop(trainer->steps_done())) || stop_file_was_seen;
 }
 
 bool Run::State::step() {
@@ -64,7 +75,7 @@ void Run::State::correct_steps(TrainReport& report) {
 
 // On a stop. Whoever presses Ctrl-C soon after an overwrite began may well have named the wrong folder, and
 // those few steps are worth less than the run that they would replace.
-bool Run::State::keeps_earlier_run(bool checkpoint_is_due) const {
+bool Run::State::keeps_earlier_run(bool checkpoint_is_due) {
   const bool is_early =
       !checkpoint_is_due && !trainer->evaluates() && trainer->steps_done() < kCheckpointEvery;
   return earlier_run_remains && is_early && !on_any_rank(planned_to_stop());
@@ -220,6 +231,7 @@ RunSummary Run::train() {
     s.record(report, checkpoint_is_due || is_last, is_last);
     if (s.hooks.on_report && !is_last) s.hooks.on_report(report);
   }
+  if (s.stop_file_was_seen) s.folder.remove_stop_file();
   s.summary.finished = trainer.finished() && s.summary.last.val_loss;
   return s.summary;
 }
