@@ -49,12 +49,12 @@ struct Head {
 };
 
 // Three kernels, which pass S and P to one another through HBM. The two products work in tiles too.
-void unfused(Head& hbm, int n) {
+void unfused(Head& head, int n) {
   Hbm s(T, 0), p(T, 0);
   for (int query = 0; query < T; query += n) {
-    const Tile q = hbm.q.load(query, n);
+    const Tile q = head.q.load(query, n);
     for (int key = 0; key < T; key += n)
-      s.store(query, q * hbm.k.load(key, n).transpose() / std::sqrt(float{D}), key);
+      s.store(query, q * head.k.load(key, n).transpose() / std::sqrt(float{D}), key);
   }
   for (int query = 0; query < T; ++query) {
     const Tile scores = s.load(query, 1), weights = (scores.array() - scores.maxCoeff()).exp();
@@ -62,32 +62,32 @@ void unfused(Head& hbm, int n) {
   }
   for (int query = 0; query < T; query += n) {
     Tile o = Tile::Zero(n, D);
-    for (int key = 0; key < T; key += n) o += p.load(query, n, key, n) * hbm.v.load(key, n);
-    hbm.o.store(query, o);
+    for (int key = 0; key < T; key += n) o += p.load(query, n, key, n) * head.v.load(key, n);
+    head.o.store(query, o);
   }
 }
 
-void keys_outside(Head& hbm, int n) {  // FlashAttention-1
+void keys_outside(Head& head, int n) {  // FlashAttention-1
   for (int key = 0; key < T; key += n) {
-    const Tile k = hbm.k.load(key, n), v = hbm.v.load(key, n);
+    const Tile k = head.k.load(key, n), v = head.v.load(key, n);
     for (int query = 0; query < T; query += n) {
-      Tile m = hbm.m.load(query, n), l = hbm.l.load(query, n), u = multiply_rows(hbm.o.load(query, n), l);
-      update(hbm.q.load(query, n), k, v, u, m, l);
-      hbm.o.store(query, divide_rows(u, l));
-      hbm.m.store(query, m);
-      hbm.l.store(query, l);
+      Tile m = head.m.load(query, n), l = head.l.load(query, n), u = multiply_rows(head.o.load(query, n), l);
+      update(head.q.load(query, n), k, v, u, m, l);
+      head.o.store(query, divide_rows(u, l));
+      head.m.store(query, m);
+      head.l.store(query, l);
     }
   }
 }
 
-void queries_outside(Head& hbm, int n) {  // FlashAttention-2
+void queries_outside(Head& head, int n) {  // FlashAttention-2
   for (int query = 0; query < T; query += n) {
-    const Tile q = hbm.q.load(query, n);
+    const Tile q = head.q.load(query, n);
     Tile m = Tile::Constant(n, 1, -INFINITY), l = Tile::Zero(n, 1), u = Tile::Zero(n, D);
-    for (int key = 0; key < T; key += n) update(q, hbm.k.load(key, n), hbm.v.load(key, n), u, m, l);
-    hbm.o.store(query, divide_rows(u, l));
-    hbm.m.store(query, m);
-    hbm.l.store(query, l);
+    for (int key = 0; key < T; key += n) update(q, head.k.load(key, n), head.v.load(key, n), u, m, l);
+    head.o.store(query, divide_rows(u, l));
+    head.m.store(query, m);
+    head.l.store(query, l);
   }
 }
 
@@ -100,13 +100,13 @@ void lesson() {
 
   bool right = true, as_derived = true;
   const auto run = [&](const char* name, auto loops, int n, int64_t derived_loads, int64_t derived_stores) {
-    Head hbm{Hbm(q), Hbm(k), Hbm(v)};
+    Head head{Hbm(q), Hbm(k), Hbm(v)};
     loads = stores = 0;
-    loops(hbm, n);
+    loops(head, n);
     std::printf("%-16s %4d %9ld %9ld %9s\n", name, n, loads, stores,
                 ft::memory::format_bytes((loads + stores) * sizeof(float)).c_str());
     as_derived = as_derived && loads == derived_loads && stores == derived_stores;
-    Tile o = hbm.o.load(0, T);
+    Tile o = head.o.load(0, T);
     right = right && distance(exact, ft::as_tensor(o)) < 1e-5;
   };
   std::printf("T = %d, D = %d\n%-16s %4s %9s %9s %9s\n", T, D, "", "n", "loads", "stores", "traffic");

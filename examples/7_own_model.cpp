@@ -130,7 +130,7 @@ void lesson() {
   loaded.all.load(path);
   std::remove(path.c_str());
   check(generate(loaded, source).to_vector<int32_t>() == got.to_vector<int32_t>(),
-        "a saved and loaded model gives the same answers");
+        "the model that was read from the file gives the same answers");
 }
 
 int main() { return run_lesson(lesson); }

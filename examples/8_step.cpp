@@ -37,7 +37,11 @@ void print_live_bytes(const std::vector<Entry>& entries) {
   std::puts("entry pass op weight_bytes gradient_bytes optimiser_bytes saved_bytes temporary_bytes");
   for (const Entry& entry : entries) {
     for (const ft::OpRecord& op : entry.plan.ops) {
-      std::printf("%s %s %s", entry.name, op.backward ? "backward" : "forward", op.op.c_str());
+      std::printf("%s %s %s", entry.name,
+                  op.backward            ? "backward"
+                  : op.op == "optimizer" ? "update"
+                                         : "forward",
+                  op.op.c_str());
       for (const ft::Role role : ft::kRoles) std::printf(" %zu", op.live[role]);
       std::puts("");
     }

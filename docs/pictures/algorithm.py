@@ -42,8 +42,8 @@ def tape() -> Picture:
 def sizes() -> Picture:
     printed = lesson(2)
     tokens, head_size = constant("T", printed), constant("D", printed)
-    size = {name: find(rf"\b{name} ([\d.]+ \w+)", printed) for name in ["Q", "S", "P", "O", "m and l"]}
-    picture = Picture(f"One head, to scale: T = {tokens:,} and D = {head_size}", 380)
+    size = {name: find(rf"\b{name} ([\d.]+ \w+)", printed) for name in ["Q", "S", "P"]}
+    picture = Picture(f"One head, to scale: T = {tokens:,} and D = {head_size}", 324)
     side, top = 192, 84
     thin = side * head_size / tokens
 
@@ -61,12 +61,6 @@ def sizes() -> Picture:
     picture.arrow([(260, top + side / 2), (308, top + side / 2)])
     picture.text(529, top + side / 2 + 5, "×", anchor="middle", size=16)
     picture.text(577, top + side / 2 + 5, "=", anchor="middle", size=16)
-    picture.text(
-        0,
-        350,
-        f"Unfused attention saves P for backward. Fused attention saves m and l instead: {size['m and l']}.\n"
-        f"Those are too thin to draw: they are 2 columns, and Q is {head_size}.",
-    )
     return picture
 
 
