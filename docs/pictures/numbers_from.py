@@ -1,6 +1,7 @@
 """Where the pictures get their numbers."""
 
 import functools
+import os
 import re
 import subprocess
 from pathlib import Path
@@ -10,9 +11,9 @@ ROOT = Path(__file__).parents[2]
 
 @functools.cache
 def lesson(number: int, *arguments: str) -> str:
-    """What a lesson's program prints."""
+    """What a lesson's program prints. We hide any GPU, so that a dry run is always an H100's."""
     command = [str(ROOT / "run"), "lesson", str(number), *arguments]
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    return subprocess.check_output(command, text=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
 
 
 def table(text: str, heading: str) -> list[list[str]]:

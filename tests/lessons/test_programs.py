@@ -19,14 +19,15 @@ def lines_of(text, number):
 
 
 @pytest.mark.parametrize("number", NUMBERS)
-def test_the_page_shows_what_the_program_prints(number):
+def test_the_page_shows_what_the_program_prints(number, monkeypatch):
+    if number == 8:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # Its dry runs are then an H100's, as on the page.
     result = run("lesson", number)
     assert result.returncode == 0, result.stdout + result.stderr
     if result.stdout.startswith("skipped"):
         pytest.skip(result.stdout)
     shown = re.search(rf"\./run lesson {number}\n```\n\n```text\n(.*?)```", page_of(number), re.S)[1]
-    printed = result.stdout.split("\nMilliseconds, measured")[0]  # With a GPU, lesson 8 adds a table.
-    assert "ok: " in printed and lines_of(printed, number) == lines_of(shown, number)
+    assert "ok: " in result.stdout and lines_of(result.stdout, number) == lines_of(shown, number)
 
 
 def test_run_lists_the_lessons_and_refuses_any_other():
