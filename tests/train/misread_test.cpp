@@ -289,6 +289,11 @@ GPU_TEST("misread: budgets leave out the GPU memory that other programs hold") {
   };
   memory::release_cache(Device::cuda);
   const int64_t before = budget();
-  const Tensor held = Tensor::empty({1 << 29}, DType::f32, Device::cuda);
-  CHECK(before - budget() > 0.9 * static_cast<double>(held.bytes()));
+  // Earlier tests may have left holes in this process's memory, which a new tensor fills first.
+  constexpr size_t kMore = size_t{2} << 30;
+  const size_t reserved = memory::usage(Device::cuda).reserved;
+  std::vector<Tensor> held;
+  while (memory::usage(Device::cuda).reserved < reserved + kMore)
+    held.push_back(Tensor::empty({1 << 28}, DType::f32, Device::cuda));
+  CHECK(before - budget() > 0.9 * kMore);
 }
