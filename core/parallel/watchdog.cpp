@@ -78,7 +78,7 @@ void end_job(const std::string& reason) {
   ending.lock();
   std::fputs(join("flashtape, rank ", own_rank.load(), ": ", reason, "\n").c_str(), stderr);
   const std::future<void> released = std::async(std::launch::async, release_before_end.load());
-  released.wait_for(std::chrono::seconds(3));
+  released.wait_for(std::chrono::seconds(1));
   std::_Exit(1);
 }
 

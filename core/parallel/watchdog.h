@@ -28,7 +28,7 @@ class TimedWait {
 
 // Prints the reason and ends this process with the exit code 1. Any thread may call it.
 [[noreturn]] void end_job(const std::string& reason);
-// Makes end_job() call this first. It gets a few seconds.
+// Makes end_job() call this first. It gets one second.
 void before_ending_job(void (*release)());
 // For end_job()'s message.
 void set_rank_in_messages(int rank);

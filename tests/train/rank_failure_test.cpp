@@ -106,7 +106,7 @@ TEST_CASE("ranks: NCCL's errors and its late transfers end the job [gpu]" *
   MESSAGE("exit code ", broken.code, ": ", broken.errors.substr(0, 400), "exit code ", late.code, ": ",
           late.errors.substr(0, 400));
   CHECK(broken.failed(1, "NCCL failed during an all-reduce among ranks 0, 1 on the GPU"));
-  CHECK(late.failed(1, "waited 3 s for an all-reduce among ranks 0, 1 on the GPU"));
+  CHECK(late.failed(1, "rank 0: waited 3 s for an all-reduce among ranks 0, 1 on the GPU"));
 }
 
 // The test above launches these two, and they must not return.
@@ -130,6 +130,7 @@ TEST_CASE("rank 1 misses a transfer" * doctest::skip()) {
   const Tensor x = Tensor::zeros({1000}, DType::f32, Device::cuda);
   group.all_reduce(x).wait();
   synchronize(Device::cuda);
+  sleep(1);  // That transfer included connecting, so it must have left the watchdog before the limit falls.
   Group::set_time_limit(3);
   if (group.rank() == 1) pause();
   group.all_reduce(x).wait();
