@@ -32,7 +32,7 @@ void check_stopped_rank(Device device) {
   const std::string train =
       detail::join(kEndlessRun, "--checkpoint-every 5 --device ", device, " --tensor 2 ");
   int step = run_in(job.folder, train + "--stop-at 5", on_ranks(2)).rows().back()["step"];
-  const int limit = device == Device::cuda ? 15 : 4;  // NCCL takes seconds to connect.
+  const int limit = device == Device::cuda ? 15 : 3;  // NCCL takes seconds to connect.
   for (const int rank : {0, 1}) {
     const std::string stop = detail::join("sleep 0.2; touch .stopped; kill -STOP $(cat .pid", rank, ")");
     const Outcome ended =
