@@ -38,8 +38,7 @@ std::vector<std::shared_ptr<InFlight>>& unfinished() {
 
 void leave_job() {
   for (const std::shared_ptr<InFlight>& transfer : unfinished()) transfer->wait();
-  const TimedWait timed("the other ranks to finish");
-  MPI_Finalize();
+  MPI_Finalize();  // This waits without a limit, since a program may leave rank 0 with more work of its own.
 }
 
 // Only a group's members take part in making its communicator, so that can wait for its first transfer.

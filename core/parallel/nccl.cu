@@ -94,7 +94,10 @@ class Connections {
     std::thread(&Connections::poll, this, device).detach();
     before_ending_job([] { get().abort(); });
     // CUDA and NCCL shut down during exit(), after this has made the thread stop calling them.
-    std::atexit([] { get().mutex_.lock(); });
+    std::atexit([] {
+      get().mutex_.lock();
+      get().queued_.clear();
+    });
   }
 
   void poll(int device) {

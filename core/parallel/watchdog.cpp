@@ -23,7 +23,7 @@ std::atomic<void (*)()> release_before_end = +[] {};
 std::mutex ending;
 
 struct Watchdog {
-  // It is never destroyed, because MPI's own end, during exit(), is a wait too.
+  // It is never destroyed, because exit() still waits for transfers that were dropped.
   static Watchdog& get() {
     static auto* const watchdog = [] {
       auto* made = new Watchdog;

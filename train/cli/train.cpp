@@ -213,6 +213,7 @@ int train(const Context& context) {
   last_traced = run.steps_done() + 3;
   if (leads && !args.trace.empty()) log.emplace(device = run.model().device());
   const RunSummary summary = run.train();
+  group.sum(0);  // If rank 0 hangs while it saves, the others end the job at the time limit.
   end_trace();
   const std::string out = context.settings.out.value_or("");
   if (summary.kept_earlier_run) {
