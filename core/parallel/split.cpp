@@ -5,7 +5,7 @@
 namespace ft {
 namespace {
 
-// Calls f(in the whole, in the share) with two views of each piece that `rank` holds.
+// Calls f with two views of each piece that `rank` holds: the first in `whole`, the second in `share`.
 template <class F>
 void for_each_piece(const Split& split, int rank, const Tensor& whole, const Tensor& share, const F& f) {
   const int ranks = split.group.size();

@@ -1,8 +1,8 @@
 // Communication between ranks, as ops on the tape. Every rank of the group must call the same ones in the
 // same order, on tensors of one shape, and must run backward through them.
 //
-// The gradients are those of the sum of all ranks' losses. So if N ranks compute the same loss, divide it by
-// N.
+// The gradients are those of the sum of all ranks' losses. So if all ranks compute the same loss, divide it
+// by the number of ranks.
 #pragma once
 
 #include "flashtape/autograd/var.h"

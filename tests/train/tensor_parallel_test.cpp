@@ -228,15 +228,15 @@ TEST_CASE("tensor ranks: every layout gives one process's losses, with and witho
           doctest::skip(!has_mpi())) {
   check_tensor_losses(Device::cpu);
 }
-TEST_CASE("tensor ranks: they give one process's losses [gpu]" *
+TEST_CASE("tensor ranks: the layouts give one process's losses [gpu]" *
           doctest::skip(!has_mpi() || !cuda_available())) {
   check_tensor_losses(Device::cuda);
 }
-TEST_CASE("tensor ranks: so do dropout, Muon, recomputation and packed documents" *
+TEST_CASE("tensor ranks: dropout, Muon, recomputation and packing give one process's losses" *
           doctest::skip(!has_mpi())) {
   check_other_options(Device::cpu);
 }
-TEST_CASE("tensor ranks: so do dropout, Muon, recomputation and packed documents [gpu]" *
+TEST_CASE("tensor ranks: dropout, Muon, recomputation and packing give one process's losses [gpu]" *
           doctest::skip(!has_mpi() || !cuda_available())) {
   check_other_options(Device::cuda);
 }

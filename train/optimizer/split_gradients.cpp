@@ -6,7 +6,8 @@
 
 namespace ft::detail {
 
-// Parameters::flat() puts those of one kind that are split side by side, and likewise those that are whole.
+// Within each kind of parameter, Parameters::flat() keeps the split ones together and the whole ones
+// together. So one range covers each of those sets.
 SplitGradients::SplitGradients(const Parameters& parameters, FlatRange shard)
     : group_(parameters.tensor_ranks()), all_(shard.in(parameters.flat().grad)) {
   std::map<std::pair<Parameters::Kind, bool>, FlatRange> ranges;
@@ -16,8 +17,9 @@ SplitGradients::SplitGradients(const Parameters& parameters, FlatRange shard)
     ranges.try_emplace({entry.kind, entry.split.is_whole()}, own).first->second.end = own.end;
   }
   for (const auto& [key, range] : ranges) {
+    const bool is_whole = key.second;
     const FlatRange own = range.within(shard);
-    if (own.size() > 0) (key.second ? of_whole_ : of_split_).push_back(own.in(parameters.flat().grad));
+    if (own.size() > 0) (is_whole ? of_whole_ : of_split_).push_back(own.in(parameters.flat().grad));
   }
 }
 
@@ -25,6 +27,7 @@ void SplitGradients::sum_whole_parameters() const {
   for (const Tensor& gradients : of_whole_) group_.all_reduce(gradients).wait();
 }
 
+// Every rank has a copy of the whole parameters, so only rank 0 counts them.
 Tensor SplitGradients::sum_of_squares() const {
   Tensor squares;
   if (group_.rank() == 0) {

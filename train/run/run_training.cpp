@@ -171,7 +171,7 @@ void Run::State::record(TrainReport& report, bool checkpoint_is_due, bool is_las
     summary.best_step = report.step;
     summary.best_val_loss = report.val_loss;
   }
-  // Every rank takes part in gathering these two, but only rank 0 knows what best/ holds.
+  // Every rank helps to gather a model or a checkpoint, but only rank 0 knows whether this model is the best.
   std::optional<Safetensors> best, checkpoint;
   if (report.val_loss && on_any_rank(leads() && is_best)) best = parts->model_contents();
   if (checkpoint_is_due || takes_over) checkpoint = checkpoint_of(report);
