@@ -1,7 +1,8 @@
-// The first release wrote the runs in files/, and the results beside them: see write_files.sh. Never write
-// those files again with a later build.
+// The releases wrote these runs, and the results beside them: files/ is format version 1, and version2/ is
+// version 2. The scripts in this folder say how. Never write those files again with a later build.
 #include <set>
 
+#include "release/counting_task.h"
 #include "train/program.h"
 
 using namespace test;
@@ -10,8 +11,8 @@ namespace {
 
 // A copy of the files, in which the program can run.
 struct Released : TempFolder {
-  Released() {
-    std::filesystem::copy(FLASHTAPE_SOURCE_FOLDER "/tests/release/files", *this / "",
+  explicit Released(const std::string& name = "files") {
+    std::filesystem::copy(FLASHTAPE_SOURCE_FOLDER "/tests/release/" + name, *this / "",
                           std::filesystem::copy_options::recursive);
   }
 
@@ -118,4 +119,45 @@ TEST_CASE("release: its token file is read, and written again byte for byte") {
   files.run("tokenize --tokenizer bpe --vocab 280 --data harbour.txt --out again.bin");
   CHECK(bytes_of(files / "again.bin") == bytes_of(files / "harbour.bin"));
   CHECK(bytes_of(files / "again.tokenizer.json") == bytes_of(files / "harbour.tokenizer.json"));
+}
+
+TEST_CASE("release: runs of format version 2 sample and resume as they did") {
+  const Released files("version2");
+  std::string long_text;
+  for (int i = 0; i < 500; ++i) long_text += bytes_of(files / "texts/mill.txt");
+  files.write("long.txt", long_text);
+  const int timed_end = files.recorded("timed-resumed.jsonl").back()["step"];
+  // The adapter comes before the run that is its base.
+  const std::vector<std::pair<std::string, std::string>> runs{
+      {"lora", "--data pairs.jsonl --base modern/best"},
+      {"plain", "--data pairs.jsonl"},
+      {"modern", "--data texts/mill.txt texts/orchard.txt"},
+      {"speedrun", "--data texts"},
+      {"timed", detail::join("--data long.txt --log-every 5 --stop-at ", timed_end)}};
+  for (const auto& [name, flags] : runs) {
+    const std::string run = name;
+    INFO(run);
+    check_rows(files.run(detail::join("sample --prompt 'The mill' --tokens 24 --seed 1 --model ", run,
+                                      run == "lora" ? " --base modern/best" : "")),
+               files.recorded(run + "-sample.jsonl"));
+    const std::set<std::string> stored = names_in(files / (run + "/model.safetensors"));
+    check_rows(files.run(detail::join("train --resume --out ", run, " ", flags)),
+               files.recorded(run + "-resumed.jsonl"));
+    check_names(files / (run + "/model.safetensors"), stored);
+  }
+}
+
+TEST_CASE("release: a task's run of format version 2 samples and resumes as it did") {
+  const Released files("version2");
+  CHECK(Json(sample_of_counter(files / "task")) == files.recorded("task-sample.jsonl").at(0));
+  std::string notes;
+  Run(counting_task(), {.out = files / "task"}, Start::resume,
+      {.on_note = [&](const std::string& note) { notes += note; }})
+      .train();
+  CHECK(notes.empty());
+  std::vector<Json> expected = files.recorded("task-resumed.jsonl"),
+                    found = files.recorded("task/metrics.jsonl");
+  for (const char* key : {"best_val_loss", "best_step", "finished"}) expected.back().erase(key);
+  found.erase(found.begin(), found.end() - std::ssize(expected));
+  check_rows(found, expected);
 }
