@@ -21,7 +21,8 @@ Var Gpt::hidden(const Tensor& ids, const Pass& given) const {
 Var Gpt::logits_of(const Var& hidden) const { return head.logits(hidden, config_.logit_softcap); }
 
 Var Gpt::loss(const NamedTensors& batch, const Pass& pass) const {
-  return head.loss(hidden(batch["inputs"], pass), batch["targets"], config_.logit_softcap);
+  const Var x = hidden(batch["inputs"], detail::pass_for_batch(pass, *this, batch));
+  return head.loss(x, batch["targets"], config_.logit_softcap);
 }
 
 Var Gpt::loss(const Tensor& inputs, const Tensor& targets, const Reading& reading) const {

@@ -50,7 +50,7 @@ void Model::split_over(const Group& group) {
 }
 
 Var LanguageModel::loss(const NamedTensors& batch, const Pass& pass) const {
-  const Var x = hidden(batch["inputs"], pass);
+  const Var x = hidden(batch["inputs"], detail::pass_for_batch(pass, *this, batch));
   const Scope head("head"), logits("logits");
   return cross_entropy(logits_of(x), batch["targets"]);
 }
@@ -79,11 +79,20 @@ Tensor LanguageModel::next_logits(const Tensor& inputs, KvCache& cache, const st
       "next_logits: expected ids [", sequences.size(), ", T] and a cache of at most ", context_,
       " tokens, got ", inputs, " and ", cache.options().capacity);
   cache.extend(sequences, static_cast<int>(inputs.dim(1)));
-  return logits_of(last_token(hidden(inputs, Pass().with_cache(cache, preceding)))).value().select(1, 0);
+  const Var x = detail::run_with(Pass().with_cache(cache, preceding),
+                                 [&](const Pass& pass) { return hidden(inputs, pass); });
+  return logits_of(last_token(x)).value().select(1, 0);
 }
 
 bool detail::is_packed(const Model& model, const NamedTensors& batch) {
-  return batch.contains("positions") && dynamic_cast<const LanguageModel*>(&model) != nullptr;
+  if (!batch.contains("positions")) return false;
+  if (dynamic_cast<const LanguageModel*>(&model) != nullptr) return true;
+  // Another model may use that name for something else, unless its batch is laid out as PackedExamples' are.
+  const Shape& rows = batch["positions"].shape();
+  return std::ranges::all_of(std::array{"inputs", "targets", "positions"}, [&](const char* name) {
+    return batch.contains(name) && batch[name].dtype() == DType::i32 && rows.rank() == 2 &&
+           batch[name].shape() == rows;
+  });
 }
 
 std::vector<int32_t> detail::sequence_offsets(const NamedTensors& batch) {
@@ -101,7 +110,7 @@ std::vector<int32_t> detail::sequence_offsets(const NamedTensors& batch) {
 }
 
 Pass detail::pass_for_batch(const Pass& pass, const Model& model, const NamedTensors& batch) {
-  if (!is_packed(model, batch)) return pass;
+  if (pass.positions.defined() || !is_packed(model, batch)) return pass;
   return pass.with_sequences(Sequences(sequence_offsets(batch), model.device()),
                              batch["positions"].to(model.device()));
 }

@@ -70,7 +70,8 @@ class Model {
 // attention. `context` is its maximum sequence length.
 // Its batches have the i32 tensors "inputs" and "targets" [B, T], and negative targets are ignored. If rows
 // hold several packed sequences, the batch also has "positions" [B, T], which is 0 where a sequence starts.
-// The trainer and evaluate() then keep attention within each sequence.
+// Attention then stays within each sequence. For such a batch, the trainer and evaluate() give any Model a
+// pass that does so.
 class LanguageModel : public Model {
  public:
   LanguageModel(int vocab, int context, Device device = Device::cpu, DType dtype = DType::f32)
@@ -112,7 +113,7 @@ namespace detail {
 bool is_packed(const Model& model, const NamedTensors& batch);
 // Where each sequence of a packed batch starts, and where the last one ends.
 std::vector<int32_t> sequence_offsets(const NamedTensors& batch);
-// The pass for a batch that may be packed.
+// The pass for a batch that may be packed. A pass that has positions is taken to be that already.
 Pass pass_for_batch(const Pass& pass, const Model& model, const NamedTensors& batch);
 }  // namespace detail
 

@@ -5,9 +5,16 @@
 namespace ft {
 namespace {
 
-// q, k and v.
-std::vector<Var> unpack_heads(const Var& qkv, int64_t kv_heads) {
-  return split(qkv, {qkv.dim(-2) - 2 * kv_heads, kv_heads, kv_heads}, -2);
+constexpr const char* kSpecialAttention = "a KV cache, packed documents or a ring";
+
+bool is_plain(const Pass::Attend& attend) {
+  const auto* function = attend.target<decltype(&Pass::attend_plainly)>();
+  return function != nullptr && *function == Pass::attend_plainly;
+}
+
+void require_delegated(bool was_called) {
+  require(was_called, "with ", kSpecialAttention,
+          ", the function given to with_attention must call ft::attention with the options that it gets");
 }
 
 }  // namespace
@@ -36,10 +43,21 @@ Pass Pass::with_defaults(Backend backend, Recompute mode) const {
 
 Pass Pass::with_attention(AttentionFunction function) const {
   Pass pass = *this;
-  pass.attend = [function = std::move(function)](int, const Var& qkv, int64_t kv_heads,
-                                                 const AttentionOptions& options) {
-    const std::vector<Var> parts = unpack_heads(qkv, kv_heads);
-    return function(parts[0], parts[1], parts[2], options);
+  pass.attend = [function = std::move(function), inner = attend](int layer, const Var& qkv, int64_t kv_heads,
+                                                                 AttentionOptions options) {
+    const std::vector<Var> heads = split(qkv, {qkv.dim(-2) - 2 * kv_heads, kv_heads, kv_heads}, -2);
+    if (is_plain(inner)) return function(heads[0], heads[1], heads[2], options);
+
+    bool was_called = false;
+    options.delegate = [&, next = options.delegate](const Var& q, const Var& k, const Var& v,
+                                                    AttentionOptions changed) {
+      was_called = true;
+      changed.delegate = next;
+      return reshape(inner(layer, concat({q, k, v}, -2), k.dim(-2), changed), q.shape());
+    };
+    Var result = function(heads[0], heads[1], heads[2], options);
+    require_delegated(was_called);
+    return result;
   };
   return pass;
 }
@@ -47,11 +65,17 @@ Pass Pass::with_attention(AttentionFunction function) const {
 Pass Pass::with_cache(KvCache& cache, const Tensor& preceding) const {
   Pass pass = *this;
   pass.positions = cache.positions();
-  pass.attend = [&cache](int layer, const Var& qkv, int64_t kv_heads,
-                         const AttentionOptions& options) -> Var {
-    require(options.causal != Causal::none, "a KV cache serves causal attention only");
-    const std::vector<Var> parts = unpack_heads(qkv.value(), kv_heads);
-    return cache.attend(layer, parts[0].value(), parts[1].value(), parts[2].value(), options);
+  pass.attend = [&cache, inner = attend](int layer, const Var& qkv, int64_t kv_heads,
+                                         AttentionOptions options) {
+    bool was_called = false;
+    options.delegate = [&](const Var& q, const Var& k, const Var& v, const AttentionOptions& changed) -> Var {
+      require(changed.causal != Causal::none, "a KV cache serves causal attention only");
+      require(!std::exchange(was_called, true), "a KV cache serves one call of attention in each layer");
+      return cache.attend(layer, q.value(), k.value(), v.value(), changed);
+    };
+    Var result = inner(layer, qkv.value(), kv_heads, options);
+    require_delegated(was_called);
+    return result;
   };
   pass.history = [preceding](const Tensor& ids) {
     require(preceding.defined(), "with a KV cache, this model needs the ids that precede its inputs");
@@ -76,10 +100,28 @@ Pass Pass::with_sequences(const Sequences& sequences, const Tensor& within) cons
   if (!positions.defined()) pass.positions = within;
   pass.attend = [inner = attend, sequences](int layer, const Var& qkv, int64_t kv_heads,
                                             AttentionOptions options) {
+    require(!options.mask.defined() && !options.bias.defined(),
+            "packed documents take no attention mask or bias that was made for whole rows");
     options.query_sequences = options.key_sequences = sequences;
     return inner(layer, reshape(qkv, {qkv.dim(0) * qkv.dim(1), qkv.dim(2), qkv.dim(3)}), kv_heads, options);
   };
   return pass;
+}
+
+Var detail::run_with(const Pass& pass, const std::function<Var(const Pass&)>& forward) {
+  if (is_plain(pass.attend)) return forward(pass);
+  const auto was_used = std::make_shared<bool>(false);  // A recomputed block calls it again, in backward.
+  Pass watched = pass;
+  watched.attend = [was_used, inner = pass.attend](const auto&... arguments) {
+    *was_used = true;
+    return inner(arguments...);
+  };
+  const int64_t calls_before = calls_on_whole_rows();
+  Var result = forward(watched);
+  require(*was_used || calls_on_whole_rows() == calls_before, "this pass has ", kSpecialAttention,
+          ", but the model attends without it, which would give wrong results. Give the pass to the model's "
+          "layers, or call pass.attend in place of ft::attention");
+  return result;
 }
 
 }  // namespace ft

@@ -19,10 +19,6 @@ enum class Recompute : uint8_t {
 std::string_view name_of(Recompute recompute);
 Recompute parse_recompute(std::string_view name);
 
-// A function with the arguments of ft::attention.
-using AttentionFunction =
-    std::function<Var(const Var& q, const Var& k, const Var& v, const AttentionOptions&)>;
-
 // The caller sets up a Pass once, and the layers follow it. A model therefore needs no code of its own for
 // evaluation, packed documents, a KV cache, ring attention or recomputation.
 struct Pass {
@@ -50,7 +46,9 @@ struct Pass {
 
   // Each with_ function returns a changed copy. This one sets `attention` and `recompute` if they are unset.
   Pass with_defaults(Backend backend, Recompute mode) const;
-  // Makes the layers call `function` instead of ft::attention.
+  // Makes the layers call `function` instead of ft::attention. If the pass has a KV cache, packed documents
+  // or a ring, the function must call ft::attention with the options that it gets, which lead there. It may
+  // change q, k, v and those options first. If it does not make that call, the layer throws.
   Pass with_attention(AttentionFunction function) const;
   // Attends through the cache, for tokens that were just added with extend(). A model that uses `history`
   // also needs `preceding`: i32 [B, N], whose rows end with the ids that the cache's sequences held before.
@@ -75,5 +73,11 @@ struct Pass {
     return recompute == Recompute::qkv ? rebuildable(layer, x) : layer(x);
   }
 };
+
+namespace detail {
+// Returns forward(pass). Throws if the pass has a cache, packed documents or a ring, and `forward` attends to
+// whole rows without ever using it.
+Var run_with(const Pass& pass, const std::function<Var(const Pass&)>& forward);
+}  // namespace detail
 
 }  // namespace ft

@@ -75,7 +75,8 @@ Var Speedrun::point_at_guesses(const Var& x, const Lookback& past) const {
 Var Speedrun::logits_of(const Var& hidden) const { return head_.logits(hidden, kSoftcap); }
 
 Var Speedrun::loss(const NamedTensors& batch, const Pass& pass) const {
-  return head_.loss(hidden(batch["inputs"], pass), batch["targets"], kSoftcap);
+  const Var x = hidden(batch["inputs"], detail::pass_for_batch(pass, *this, batch));
+  return head_.loss(x, batch["targets"], kSoftcap);
 }
 
 std::optional<KvCacheOptions> Speedrun::cache_layout() const {

@@ -55,7 +55,9 @@ Evaluation evaluate(const Model& model, const BatchSource& data, const EvaluateO
     if (const double count = model.count(batch); count > 0) {
       own_count += count;
       own_bytes += bytes_of_targets(batch, options.token_bytes);
-      own.loss += (model.loss(batch.to(model.device()), pass).item() - own.loss) * count / own_count;
+      const Var loss = detail::run_with(
+          pass, [&](const Pass& watched) { return model.loss(batch.to(model.device()), watched); });
+      own.loss += (loss.item() - own.loss) * count / own_count;
     }
     own_rows += rows;
     own.tokens = static_cast<int64_t>(own_count);

@@ -17,7 +17,8 @@ Tensor accumulate(const Model& model, Optimizer& optimizer, const std::vector<Mi
   for (int64_t i = 0; i < std::ssize(batches); ++i) {
     Tape tape;
     if (i + 1 == std::ssize(batches)) optimizer.sum_gradients_during(tape);
-    const Var loss = model.loss(batches[i].tensors, batches[i].pass);
+    const Var loss = detail::run_with(batches[i].pass,
+                                      [&](const Pass& pass) { return model.loss(batches[i].tensors, pass); });
     require(loss.defined() && loss.value().numel() == 1, "a model's loss must be one number, got ",
             loss.value(), "; take its mean");
     const Tensor share = shares.select(0, i);

@@ -175,7 +175,10 @@ Tensor fused_backward(Problem p, const Qkv& in, AttentionState state, const Tens
   return p.bias_needs_grad ? sum_to(dbias, bias) : dbias;
 }
 
+thread_local int64_t whole_row_calls = 0;
+
 Problem start(const Qkv& in, const AttentionOptions& options, std::optional<bool> bias_needs_grad = {}) {
+  if (!options.query_sequences && !options.mask.defined() && !options.bias.defined()) ++whole_row_calls;
   Problem p = make_problem(in.q, in.k, in.v, options, bias_needs_grad);
   if (p.dropout.threshold > 0) p.dropout.stream = random::next_stream(p.device);
   return p;
@@ -221,7 +224,14 @@ void require_fused(const char* op, const AttentionOptions& options) {
 
 }  // namespace
 
+int64_t detail::calls_on_whole_rows() { return whole_row_calls; }
+
 Var attention(const Var& q, const Var& k, const Var& v, const AttentionOptions& options) {
+  if (options.delegate) {
+    AttentionOptions others = options;
+    others.delegate = nullptr;
+    return options.delegate(q, k, v, others);
+  }
   const Scope scope("attention");
   const Qkv in{q.value(), k.value(), v.value()};
   const Problem p = start(in, options);
@@ -233,7 +243,7 @@ Var packed_attention(const Var& qkv, int64_t kv_heads, const AttentionOptions& o
   require(qkv.rank() >= 3 && kv_heads >= 1 && qkv.dim(-2) / 3 >= kv_heads,
           "packed_attention: expected [B, T, Hq + 2 Hkv, D] with Hq >= Hkv = ", kv_heads, " >= 1, got ",
           qkv.shape());
-  if (options.backend == Backend::unfused) {
+  if (options.backend == Backend::unfused || options.delegate) {
     const int64_t heads = qkv.dim(-2) - 2 * kv_heads;
     return attention(slice(qkv, -2, 0, heads), slice(qkv, -2, heads, heads + kv_heads),
                      slice(qkv, -2, heads + kv_heads, qkv.dim(-2)), options);

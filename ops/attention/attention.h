@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <iosfwd>
 #include <optional>
 #include <string_view>
@@ -75,6 +76,11 @@ struct Part {
   int64_t queries = 0, keys = 0;  // the lengths of the full sequences
 };
 
+struct AttentionOptions;
+// A function with the arguments of attention().
+using AttentionFunction =
+    std::function<Var(const Var& q, const Var& k, const Var& v, const AttentionOptions&)>;
+
 // A score is computed as scale * q.k, then soft-capped, and then the bias and ALiBi's term are added.
 struct AttentionOptions {
   Causal causal = Causal::none;
@@ -93,6 +99,9 @@ struct AttentionOptions {
   std::optional<Sequences> query_sequences{};
   std::optional<Sequences> key_sequences{};
   std::optional<Part> part{};
+  // If this is set, attention() and packed_attention() hand the call to it, with the other options. It is how
+  // a Pass leads a function of your own to its KV cache, its packed documents or its ring.
+  AttentionFunction delegate{};
 };
 
 // q is [B, Tq, Hq, D], and k and v are [B, Tk, Hkv, D], with any strides; the result is shaped like q. Hq is
@@ -137,5 +146,11 @@ AttentionGradients attention_backward(const Tensor& q, const Tensor& k, const Te
 // Merges the results of the same queries over disjoint parts of the keys into the result over all of the
 // keys. For the gradients, call attention_backward on each part with the merged state, and sum the dq.
 AttentionState merge_attention(const std::vector<AttentionState>& parts);
+
+namespace detail {
+// How many calls on this thread had nothing that could keep a row's sequences apart: no mask, no bias and no
+// packed sequences.
+int64_t calls_on_whole_rows();
+}  // namespace detail
 
 }  // namespace ft
