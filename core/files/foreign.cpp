@@ -11,11 +11,12 @@ constexpr const char* kConvertTable =
     "Convert it to JSON Lines, as datasets' Dataset.to_json and pandas' to_json(orient=\"records\", "
     "lines=True) do";
 constexpr const char* kUnpack = "Unpack it first";
-constexpr const char* kDecompress = FLASHTAPE_WITH_LIBARCHIVE != 0
-                                        ? "Only text is read in that form, so unpack it first"
-                                        : "This build of Flashtape has no libarchive, which reads compressed "
-                                          "text. Unpack the file, or install "
-                                          "libarchive-dev and build again in an empty build folder";
+constexpr const char* kDecompress =
+    FLASHTAPE_WITH_LIBARCHIVE != 0
+        ? "Only text is read in that form, so unpack it first"
+        : "This build of Flashtape has no libarchive, which reads compressed "
+          "text. Unpack the file, or install "
+          "libarchive-dev and zlib1g-dev, and build again in an empty build folder";
 
 constexpr ForeignFormat kForeignFormats[]{
     {0, "version https://git-lfs.github.com/spec/", "a Git LFS pointer, and not the file that it stands for",

@@ -1,12 +1,13 @@
 #pragma once
 
-#include "flashtape/core/files/files.h"
+#include <functional>
 
-struct archive;  // libarchive's
+#include "flashtape/core/files/files.h"
 
 namespace ft::detail {
 
 // The bytes of a file or a pipe. In a build with libarchive, gzip, zstd, xz, bzip2 and lz4 are decompressed.
+// A stream that fails its checksum, is cut short, or is followed by anything but zeros, is refused.
 class InputStream {
  public:
   explicit InputStream(Path path);
@@ -16,11 +17,8 @@ class InputStream {
   const Path& path() const { return path_; }
 
  private:
-  size_t read_some(char* to, size_t most);
-
   Path path_;
-  File file_;
-  std::shared_ptr<archive> archive_;  // null if the file is empty
+  std::function<size_t(char* to, size_t most)> read_some_;  // returns 0 at the end
 };
 
 }  // namespace ft::detail

@@ -130,6 +130,64 @@ TEST_CASE("misread: compressed text is read, and refused if it is cut short" *
   CHECK(read_text(folder.write("mail.txt", like_uuencode)) == like_uuencode);
 }
 
+TEST_CASE("misread: compressed text with a flipped bit or a missing end is refused, or is the same text" *
+          doctest::skip(
+              FLASHTAPE_WITH_LIBARCHIVE == 0 ||
+              std::system(
+                  "for tool in gzip bzip2 xz zstd lz4; do command -v $tool || exit; done >/dev/null") != 0)) {
+  const TempFolder folder;
+  const std::string half = wordy_text(400);
+  folder.write("half.txt", half);
+  Dice dice(6);
+  for (const std::string tool : {"gzip", "bzip2", "xz", "zstd", "lz4"}) {
+    INFO(tool);
+    REQUIRE(std::system(detail::join(tool, " <", folder / "half.txt", " >", folder / "member").c_str()) == 0);
+    const std::string member = bytes_of(folder / "member"), whole = member + member;
+    const auto text_of = [&](const std::string& bytes) {
+      std::string text = "refused";
+      error_of([&] { text = read_text(folder.write("a.txt.gz", bytes)); });
+      return text;
+    };
+    CHECK(text_of(whole) == half + half);
+    if (tool == "gzip") CHECK(text_of(whole + std::string(70000, '\0')) == half + half);
+    for (size_t size = member.size() + 1; size < whole.size(); size += size < member.size() + 20 ? 1 : 13)
+      CHECK_MESSAGE(text_of(whole.substr(0, size)) == "refused", "cut at ", size);
+    for (int flip = 0; flip < 200; ++flip) {
+      std::string damaged = whole;
+      const int at =
+          flip < 10 ? static_cast<int>(member.size()) + flip : dice.between(0, std::ssize(whole) - 1);
+      damaged[at] = static_cast<char>(damaged[at] ^ 1 << dice.between(0, 7));
+      const std::string text = text_of(damaged);
+      CHECK_MESSAGE((text == "refused" || text == half + half), "flipped at ", at);
+    }
+  }
+}
+
+TEST_CASE("misread: a JSON array gives its items' texts, whatever they hold and however it is laid out") {
+  const TempFolder folder;
+  Dice dice(7);
+  for (int attempt = 0; attempt < 20; ++attempt) {
+    Json rows = Json::array();
+    std::string expected;
+    for (int row = dice.between(1, 400); row > 0; --row) {
+      std::string text;
+      for (int i = dice.between(0, 200); i > 0; --i)
+        text += dice.pick({"\"", "\\", "]", "[", "{", "}", ",", "é", " "});
+      rows.push_back({{"other", {text, {{"a", Json::array()}}}}, {"text", text + "\n"}});
+      expected += text + "\n";
+    }
+    const std::string json = rows.dump(dice.between(-1, 2), ' ', /*ensure_ascii=*/true);
+    CHECK(Corpus({folder.write("a.json", " " + json + "\n")}).text(false) == expected);
+    const std::string cut = json.substr(0, dice.between(1, std::ssize(json) - 1));
+    CHECK_ERROR(Corpus({folder.write("a.json", cut)}).text(false), "the file ends before the array does");
+  }
+  CHECK_ERROR(Corpus({folder.write("a.json", R"([{"text": "a"},])")}).text(false), "at item 2");
+  CHECK_ERROR(Corpus({folder.write("a.json", R"([{"text": "a"}}, {"text": "b"}])")}).text(false),
+              "at item 1");
+  CHECK_ERROR(Corpus({folder.write("a.json", R"([{"text": "a"}] [{"text": "b"}])")}).text(false),
+              "more text follows");
+}
+
 TEST_CASE("misread: a build with no libarchive says that compressed text needs it" *
           doctest::skip(FLASHTAPE_WITH_LIBARCHIVE != 0)) {
   const TempFolder folder;

@@ -100,14 +100,42 @@ int64_t TextSource::read_rows(const OnText& on_text) {
   return rows_without_text_;
 }
 
+// Items are parsed one at a time, since a whole array takes many times its size as a tree. An item ends at a
+// comma or a bracket that lies in no string and in no other brackets.
 void TextSource::read_array(const OnRow& on_row) {
-  const std::string text = reader_.read_all(kMostJsonBytes, std::move(text_));
-  const std::string place = "cannot read " + path_.string() + " as a JSON array";
-  RowPlace item{path_, 0, /*is_in_array=*/true};
-  for (const Json& row : explaining(place, [&] { return parse_data(text); })) {
+  RowPlace item{path_, 1, /*is_in_array=*/true};
+  int64_t depth = 1;
+  bool in_string = false, is_escaped = false;
+  for (size_t start = text_.find('[') + 1, at = start; depth > 0; ++at) {
+    while (at == text_.size()) {
+      text_.erase(0, start);
+      at -= std::exchange(start, 0);
+      require(at <= kMostJsonBytes, item.to_string(), ": it is over 256 MiB");
+      require(reader_.read(text_), cannot_read(item), ": the file ends before the array does");
+    }
+    const char c = text_[at];
+    if (in_string) {
+      in_string = is_escaped || c != '"';
+      is_escaped = !is_escaped && c == '\\';
+      continue;
+    }
+    in_string = c == '"';
+    depth += c == '[' || c == '{' ? 1 : c == ']' || (c == '}' && depth > 1) ? -1 : 0;
+    if (depth > 1 || (depth == 1 && c != ',')) continue;
+    const std::string_view row = std::string_view(text_).substr(start, at - start);
+    const bool is_empty_array =
+        depth == 0 && item.number == 1 && row.find_first_not_of(kBlank) == std::string::npos;
+    if (!is_empty_array && !on_row(explaining(cannot_read(item), [&] { return parse_data(row); }), item))
+      return;
     ++item.number;
-    if (!on_row(row, item)) return;
+    start = at + 1;
+    if (depth == 0) text_.erase(0, start);
   }
+  do {
+    require(text_.find_first_not_of(kBlank) == std::string::npos, "cannot read ", path_.native(),
+            " as a JSON array: more text follows its closing bracket");
+    text_.clear();
+  } while (reader_.read(text_));
 }
 
 void TextSource::read_lines(const OnRow& on_row) {
