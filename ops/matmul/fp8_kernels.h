@@ -27,7 +27,8 @@ struct Fp8 {
   }
 
   FT_HOST_DEVICE static uint16_t encode_pair(float first, float second) {
-#if __CUDA_ARCH__ >= 890
+// CUDA 12.0 has these instructions only for Hopper.
+#if __CUDA_ARCH__ >= 900 || (__CUDA_ARCH__ >= 890 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ > 1200)
     uint16_t pair;
     if constexpr (kFormat == Fp8Format::e4m3) {
       asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(first), "f"(second));

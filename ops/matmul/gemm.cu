@@ -55,6 +55,10 @@ cudaDataType cuda_type(DType dtype) {
 }
 
 cudaDataType cuda_type(Fp8Format format) {
+  static const size_t version = FT_LT_FUNCTION(GetVersion)();
+  require(gpu::target().capability >= 90 || version >= 120103,
+          "FP8 on Ada needs cuBLASLt 12.1.3, from CUDA 12.1 Update 1, but this is ", version / 10000, '.',
+          version / 100 % 100, '.', version % 100, "; install a newer toolkit, or leave --fp8 out");
   return format == Fp8Format::e4m3 ? CUDA_R_8F_E4M3 : CUDA_R_8F_E5M2;
 }
 
