@@ -61,6 +61,11 @@ std::string bytes_at(std::FILE* file, uint64_t offset, size_t most) {
   return bytes;
 }
 
+std::string environment(const std::string& name, const std::string& fallback) {
+  const char* value = std::getenv(name.c_str());
+  return value != nullptr && *value != 0 ? value : fallback;
+}
+
 uint32_t crc32c(const void* data, size_t bytes, uint32_t before) {
   static constexpr auto kTable = [] {
     std::array<uint32_t, 256> table{};

@@ -29,6 +29,9 @@ bool present(const Path& path);
 // Whether both exist and are one file, under whatever names.
 bool same_file(const Path& a, const Path& b);
 
+// An environment variable, or `fallback` if it is unset or empty.
+std::string environment(const std::string& name, const std::string& fallback = "");
+
 // The CRC-32C of some bytes; or of these after others, given theirs.
 uint32_t crc32c(const void* data, size_t bytes, uint32_t before = 0);
 

@@ -22,12 +22,15 @@ class HttpTransfer {
     set(CURLOPT_URL, request.url.c_str());
     set(CURLOPT_USERAGENT, "flashtape");
     set(CURLOPT_PROTOCOLS_STR, "http,https");
-    set(CURLOPT_FOLLOWLOCATION, 1L);
-    set(CURLOPT_MAXREDIRS, 10L);
     set(CURLOPT_CONNECTTIMEOUT, long{std::min(request.timeout_seconds, 15)});
     set(CURLOPT_LOW_SPEED_LIMIT, 1L);
     set(CURLOPT_LOW_SPEED_TIME, long{request.timeout_seconds});
     set(CURLOPT_ERRORBUFFER, message_.data());
+    const std::string file = environment("SSL_CERT_FILE"), folder = environment("SSL_CERT_DIR");
+    if (!file.empty() || !folder.empty()) {
+      set(CURLOPT_CAINFO, file.empty() ? nullptr : file.c_str());
+      set(CURLOPT_CAPATH, file.empty() ? folder.c_str() : nullptr);
+    }
     if (request.token.empty()) return;
     set(CURLOPT_HTTPAUTH, CURLAUTH_BEARER);  // libcurl keeps credentials from the other hosts of a redirect
     set(CURLOPT_XOAUTH2_BEARER, request.token.c_str());
@@ -51,6 +54,9 @@ class HttpTransfer {
                           : message_[0] != 0 ? message_.data()
                                              : curl_easy_strerror(code),
                           status()};
+    const char* redirect = nullptr;
+    curl_easy_getinfo(curl_.get(), CURLINFO_REDIRECT_URL, &redirect);
+    if (redirect != nullptr) response.redirect = redirect;
     long redirects = 0;
     curl_easy_getinfo(curl_.get(), CURLINFO_REDIRECT_COUNT, &redirects);
     for (int hop = 0; hop <= redirects; ++hop) {
@@ -103,6 +109,8 @@ HttpResponse http_get(const HttpRequest& request, int64_t offset,
                       const std::function<void(int64_t, std::string_view)>& on_bytes) {
   HttpTransfer transfer(request);
   BodyReceiver receiver{transfer, on_bytes, offset};
+  transfer.set(CURLOPT_FOLLOWLOCATION, 1L);
+  transfer.set(CURLOPT_MAXREDIRS, 10L);
   if (offset > 0) transfer.set(CURLOPT_RANGE, join(offset, "-").c_str());
   transfer.set(CURLOPT_WRITEFUNCTION, BodyReceiver::receive);
   transfer.set(CURLOPT_WRITEDATA, &receiver);

@@ -1,4 +1,4 @@
-// The two requests that a download needs, through libcurl. Both follow redirects.
+// The two requests that a download needs, through libcurl. They honour SSL_CERT_FILE and SSL_CERT_DIR.
 #pragma once
 
 #include <functional>
@@ -19,10 +19,12 @@ struct HttpResponse {
   std::string failure;  // why the exchange broke off, or ""
   long status = 0;
   std::map<std::string, std::string> headers{};  // by lower-case name: the last value along the redirects
+  std::string redirect{};                        // the whole URL of a redirect that was not followed
 
   std::string header(const std::string& name) const { return headers.contains(name) ? headers.at(name) : ""; }
 };
 
+// This follows no redirect, and http_get follows all.
 HttpResponse http_head(const HttpRequest& request);
 
 // Asks for the body from `offset` on. Unless the status is an error, `on_bytes` gets each piece with its

@@ -12,6 +12,7 @@
 #include "flashtape/core/files/http.h"
 #include "flashtape/core/files/json.h"
 #include "flashtape/core/files/output.h"
+#include "flashtape/models/formats/hub_settings.h"
 #include "flashtape/models/formats/hugging_face.h"
 #include "flashtape/models/formats/hugging_face_folder.h"
 
@@ -21,31 +22,7 @@ namespace {
 using namespace detail;
 namespace fs = std::filesystem;
 
-std::string variable(const char* name, const std::string& fallback = "") {
-  const char* value = std::getenv(name);
-  return value != nullptr && *value != 0 ? value : fallback;
-}
-
-Path hub_home() {
-  return variable("HF_HOME", variable("XDG_CACHE_HOME", variable("HOME") + "/.cache") + "/huggingface");
-}
-
-std::string first_word(const std::string& text) {
-  std::string word;
-  std::istringstream(text) >> word;
-  return word;
-}
-
-std::string hub_token() {
-  const Path saved = hub_home() / "token";
-  return first_word(variable("HF_TOKEN", present(saved) ? read_small_file(saved) : ""));
-}
-
-bool is_told_to_stay_offline() {
-  const std::string value = variable("HF_HUB_OFFLINE");
-  return std::ranges::any_of(std::array{"1", "true", "yes", "on"},
-                             [&](const char* yes) { return strcasecmp(yes, value.c_str()) == 0; });
-}
+constexpr std::string_view kModelsPrefix = "models--";
 
 bool is_hex(const std::string& text, size_t digits) {
   return text.size() == digits && text.find_first_not_of("0123456789abcdef") == std::string::npos;
@@ -91,21 +68,66 @@ File open_in_cache(const Path& path) {
   return file;
 }
 
+bool is_temporary(const HttpResponse& response) {
+  return response.status == 408 || response.status == 429 || response.status >= 500;
+}
+
+// The seconds that a server asks us to wait, in either of two headers; or 0.
+int asked_wait(const HttpResponse& response) {
+  const std::string limit = response.header("ratelimit");  // as "resolvers";r=0;t=55
+  const size_t reset = response.status == 429 ? limit.find("r=0;t=") : std::string::npos;
+  const std::string seconds =
+      reset != std::string::npos ? limit.substr(reset + 6) : response.header("retry-after");
+  return static_cast<int>(std::clamp<long>(std::strtol(seconds.c_str(), nullptr, 10), 0, INT32_MAX));
+}
+
+// Follows redirects until one describes the file. The place that it leads to may answer only to GET.
+HttpResponse ask_about(HttpRequest request) {
+  HttpResponse head = http_head(request);
+  for (int hop = 0; hop < 10 && !head.redirect.empty(); ++hop) {
+    if (head.headers.contains("x-linked-size"))
+      return {.failure = "", .status = 200, .headers = head.headers};
+    if (origin_of(head.redirect) != origin_of(request.url)) request.token.clear();
+    request.url = head.redirect;
+    head.headers.erase("content-length");
+    HttpResponse next = http_head(request);
+    next.headers.merge(head.headers);
+    head = next;
+  }
+  return head;
+}
+
+// Whether ORG/NAME was more likely meant as a path, from some other working folder.
+bool looks_local(const Path& name) {
+  constexpr std::array kFolders{"run",      "runs",       "out",         "output", "outputs", "result",
+                                "results",  "checkpoint", "checkpoints", "ckpt",   "model",   "models",
+                                "adapters", "exports",    "experiments", "build",  "data",    "tmp"};
+  const std::string folder = name.parent_path(), last = name.filename();
+  if (std::ranges::count(kFolders, folder) > 0 || present(folder) || last == "best" || last == "previous" ||
+      last.starts_with("checkpoint-") || last.ends_with(".safetensors") || last.ends_with(".gguf"))
+    return true;
+  std::error_code ignored;
+  for (Path above = fs::current_path(ignored); above.has_relative_path();) {
+    above = above.parent_path();
+    if (present(above / name)) return true;
+  }
+  return false;
+}
+
 class CachedModel {
  public:
   CachedModel(const std::string& name, const DownloadHooks& hooks) : name_(name), hooks_(hooks) {
-    const Path cache = variable("HF_HUB_CACHE", hub_home() / "hub");
-    const std::string folder = "models--" + std::string(name).replace(name.find('/'), 1, "--");
-    folder_ = cache / folder;
-    locks_ = cache / ".locks" / folder;
-    if (present(folder_ / "refs/main")) commit_ = first_word(read_small_file(folder_ / "refs/main"));
+    const std::string folder = join(kModelsPrefix, std::string(name).replace(name.find('/'), 1, "--"));
+    folder_ = hub_.cache / folder;
+    locks_ = hub_.cache / ".locks" / folder;
+    if (present(folder_ / "refs/main")) commit_ = read_small_file(folder_ / "refs/main").substr(0, 40);
     if (!is_hex(commit_, 40)) commit_.clear();
-    if (is_told_to_stay_offline()) why_offline_ = "HF_HUB_OFFLINE is set";
   }
 
   // The config comes first, so that a model which cannot be used is refused before its weights come.
   Path complete() {
-    need("config.json", "the hub at " + endpoint_ + " has no model of that name with a config.json");
+    need("config.json",
+         "the hub at " + hub_.shown_endpoint + " has no model of that name with a config.json");
     parse_hugging_face_config(read_small_file(snapshot() / "config.json"));
     for (const char* file : CompanionFiles::kNames) has(file);
     if (!has("tokenizer.json")) {
@@ -137,53 +159,80 @@ class CachedModel {
   }
 
   HttpRequest request_for(const std::string& file) const {
-    const int timeout = std::atoi(variable("HF_HUB_DOWNLOAD_TIMEOUT").c_str());
-    return {join(endpoint_.substr(0, endpoint_.find_last_not_of('/') + 1), "/", name_, "/resolve/",
-                 commit_.empty() ? "main" : commit_, "/", file),
-            hub_token(), timeout > 0 ? timeout : 60};
+    return {join(hub_.endpoint, "/", name_, "/resolve/", commit_.empty() ? "main" : commit_, "/", file),
+            hub_.token, hub_.timeout_seconds};
   }
 
-  // Whether the snapshot has the file, once it has been downloaded if it could be.
+  // Makes a request again while the server is busy, for as long as it asks, up to ten minutes at a time.
+  HttpResponse patiently(const std::function<HttpResponse()>& request) const {
+    for (int retries = 0;; ++retries) {
+      HttpResponse response = request();
+      const int asked = asked_wait(response), seconds = asked > 0 ? asked : 1 << retries;
+      if (!is_temporary(response) || retries >= (asked > 0 ? 5 : 3) || asked > 600) return response;
+      note(join(hub_.shown_endpoint, " answers with the error ", response.status, "; trying again in ",
+                seconds, " s"));
+      std::this_thread::sleep_for(std::chrono::seconds(seconds));
+    }
+  }
+
+  // Whether the snapshot has the file, once it has been downloaded if it could be. After a refusal, only the
+  // cache is used.
   bool has(const std::string& file) {
     require(is_plain_name(file), "it has a file with the unusable name ", excerpt(file));
-    const auto absence_mark = [&] { return folder_ / ".no_exist" / commit_ / file; };
+    const Path absence_mark = folder_ / ".no_exist" / commit_ / file;
     if (!commit_.empty() && present(snapshot() / file)) return true;
-    if (!commit_.empty() && present(absence_mark())) return false;
-    const HttpResponse head = why_offline_.empty() ? http_head(request_for(file)) : HttpResponse();
-    if (!head.failure.empty()) why_offline_ = join(endpoint_, " cannot be reached: ", head.failure);
-    if (head.status == 429 || head.status >= 500)
-      why_offline_ = join(endpoint_, " answers with the error ", head.status, "; try again later");
-    if (!why_offline_.empty()) {
-      unknown_files_ += (unknown_files_.empty() ? "" : ", ") + file;
-      return false;
+    if (!commit_.empty() && present(absence_mark)) return false;
+    if (why_offline_.empty()) {
+      const HttpResponse head = patiently([&] { return ask_about(request_for(file)); });
+      const std::string cause = head.header("x-error-code");
+      // A 404 that names no cause may come from a proxy, so it counts for this once.
+      if (head.status == 404 && cause == "EntryNotFound" && !commit_.empty()) can_write(absence_mark);
+      if (head.status == 404 && (cause.empty() || cause == "EntryNotFound")) return false;
+      if (head.status != 200 || !head.failure.empty()) {
+        why_offline_ = refusal(head);
+      } else if (const Listing listing = Listing::of(head); can_write(lock_of(listing))) {
+        add_to_snapshot(file, listing);
+        return true;
+      } else {
+        why_offline_ = "it cannot be written to; HF_HUB_CACHE names another";
+      }
     }
-    const std::string cause = head.header("x-error-code");
-    if (head.status == 404 && (cause.empty() || cause == "EntryNotFound")) {
-      if (!commit_.empty()) open_in_cache(absence_mark());
-      return false;
-    }
-    if (head.status != 200) refuse(head);
-    add_to_snapshot(file, Listing::of(head));
-    return true;
+    unknown_files_ += (unknown_files_.empty() ? "" : ", ") + file;
+    return false;
   }
 
-  [[noreturn]] void refuse(const HttpResponse& response) const {
-    const std::string cause = response.header("x-error-code");
-    require(cause != "GatedRepo", "it is gated. Accept its terms at ", endpoint_, "/", name_,
-            ", and set HF_TOKEN to a token of that account");
-    require(cause != "RevisionNotFound" || commit_.empty(),
-            "the hub no longer has the version that is in the cache; delete ", folder_.string());
-    require(response.status != 401 && response.status != 403 && response.status != 404, "the hub at ",
-            endpoint_, " has no model of that name, or does not give it to you (", response.status,
-            "). A private model needs a valid HF_TOKEN");
-    fail(endpoint_, " answers with the status ", response.status);
+  // Makes the file if it is missing.
+  bool can_write(const Path& file) const {
+    std::error_code ignored;
+    fs::create_directories(file.parent_path(), ignored);
+    return (!present(folder_) || access(folder_.c_str(), W_OK) == 0) && File(std::fopen(file.c_str(), "abe"));
   }
+
+  std::string refusal(const HttpResponse& response) const {
+    const std::string cause = response.header("x-error-code"), &hub = hub_.shown_endpoint;
+    const std::string withheld =
+        hub_.why_no_token.empty() ? "" : ". No token is sent while " + hub_.why_no_token;
+    if (!response.failure.empty()) return join(hub, " cannot be reached: ", response.failure);
+    if (is_temporary(response))
+      return join(hub, " answers with the error ", response.status, "; try again later");
+    if (cause == "GatedRepo")
+      return join("it is gated. Accept its terms at ", hub, "/", name_,
+                  ", and set HF_TOKEN to a token of that account", withheld);
+    if (cause == "RevisionNotFound" && !commit_.empty())
+      return "the hub no longer has the version that is in the cache; delete " + folder_.string();
+    if (response.status == 401 || response.status == 403 || response.status == 404)
+      return join("the hub at ", hub, " has no model of that name, or does not give it to you (",
+                  response.status, "). A private model needs a valid HF_TOKEN", withheld);
+    return join(hub, " answers with the status ", response.status);
+  }
+
+  Path lock_of(const Listing& listing) const { return locks_ / (listing.hash + ".lock"); }
 
   void add_to_snapshot(const std::string& file, const Listing& listing) {
     const bool is_first = commit_.empty();
     if (is_first) commit_ = listing.commit;
     const Path blob = folder_ / "blobs" / listing.hash;
-    const File lock = open_in_cache(locks_ / (listing.hash + ".lock"));
+    const File lock = open_in_cache(lock_of(listing));
     flock(fileno(lock.get()), LOCK_EX);  // Where it fails, the hash still tells if two writers have clashed.
     if (!present(blob)) download(file, listing, blob);
     make_folder(snapshot());
@@ -216,8 +265,8 @@ class CachedModel {
     int64_t furthest = size();
     for (int vain_attempts = 0; size() < listing.bytes; furthest = std::max(furthest, size())) {
       std::this_thread::sleep_for(std::chrono::seconds(vain_attempts));
-      const HttpResponse response = http_get(request_for(file), size(), append);
-      if (response.status >= 400 && response.status < 500 && response.status != 429) refuse(response);
+      const HttpResponse response = patiently([&] { return http_get(request_for(file), size(), append); });
+      if (response.status >= 400) fail(refusal(response));
       vain_attempts = size() > furthest ? 0 : vain_attempts + 1;
       require(vain_attempts < kMostVainAttempts, "the download of ", file, " broke off at byte ", size(),
               " of ", listing.bytes, " (",
@@ -234,11 +283,11 @@ class CachedModel {
 
   const std::string& name_;
   const DownloadHooks& hooks_;
-  const std::string endpoint_ = variable("HF_ENDPOINT", "https://huggingface.co");
+  const HubSettings hub_;
   Path folder_, locks_;
-  std::string commit_;         // or "", until the hub has named it
-  std::string why_offline_;    // or ""
-  std::string unknown_files_;  // the optional files that we could not ask the hub about
+  std::string commit_;                          // or "", until the hub has named it
+  std::string why_offline_ = hub_.why_offline;  // or ""
+  std::string unknown_files_;                   // the optional files that we could not ask the hub about
 };
 
 }  // namespace
@@ -246,7 +295,16 @@ class CachedModel {
 bool is_hub_name(const std::string& model) {
   const size_t slash = model.find('/');
   return slash != std::string::npos && is_plain_name(model.substr(0, slash)) &&
-         is_plain_name(model.substr(slash + 1)) && !present(model.substr(0, slash));
+         is_plain_name(model.substr(slash + 1)) && !looks_local(model);
+}
+
+std::optional<std::string> hub_name_of(const Path& folder) {
+  std::string name = folder.parent_path().parent_path().filename();
+  const size_t dashes = name.find("--", kModelsPrefix.size());
+  if (folder.parent_path().filename() != "snapshots" || !name.starts_with(kModelsPrefix) ||
+      dashes == std::string::npos)
+    return std::nullopt;
+  return name.replace(dashes, 2, "/").substr(kModelsPrefix.size());
 }
 
 Path find_model(const std::string& model, const DownloadHooks& hooks) {

@@ -83,8 +83,8 @@ void refuse_as_model(const Path& path) {
   }
   require(!present(path / "config.json"), "there is no ", kModelFile, " in ", path.string());
   require(present(path), "there is no model in ", path.string(),
-          ": it does not exist. A name on the hub is ORG/NAME, with no other slash, where ORG is not a "
-          "folder here");
+          ": it does not exist in this working folder. The hub is asked only about a name ORG/NAME that does "
+          "not look like a path");
   fail("there is no model in ", path.string(), ": expected the folder of a run, or a Hugging Face folder");
 }
 
