@@ -2,8 +2,10 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <climits>
 #include <cstring>
@@ -37,6 +39,53 @@ File open_folder(const Path& folder) { return File(std::fopen(folder.c_str(), "r
 // So that new names outlast a power cut. Some file systems cannot do this.
 void sync_folder(const Path& folder) {
   if (const File opened = open_folder(folder)) fsync(fileno(opened.get()));
+}
+
+// The system drops the lock when the file is closed or its process ends.
+File lock_folder(const Path& folder) {
+  File opened = open_folder(folder);
+  if (opened) flock(fileno(opened.get()), LOCK_EX);
+  return opened;
+}
+
+// Weights and tokens, which the small files beside them describe.
+bool is_described_by_others(const Path& change) {
+  const Path file = change.extension() == kRemoval ? change.stem() : change;
+  return file.extension() == ".safetensors" || file.extension() == ".bin";
+}
+
+// Carries out the changes that count. After a crash at any point, it can start again. The caller has the
+// lock.
+bool carry_out(const Path& main_file) try {
+  const Path folder = folder_of(main_file), changes = hidden_beside(main_file, ".commit");
+  std::error_code ignored;
+  if (!fs::is_directory(fs::symlink_status(changes, ignored))) return false;
+  const auto target_of = [&](const Path& change) {
+    Path target = folder / change.lexically_relative(changes);
+    return target.extension() == kRemoval ? target.replace_extension() : target;
+  };
+  std::vector<Path> all(fs::recursive_directory_iterator(changes), {});
+  const auto last = std::ranges::stable_partition(all, [&](const Path& change) {
+    return change.parent_path() != changes || !is_described_by_others(change);
+  });
+  for (const Path& change : last) fs::remove(target_of(change));
+  for (const Path& change : all) {
+    const Path target = target_of(change);
+    if (fs::is_directory(fs::symlink_status(change))) {
+      // The folder may have come from a stranger, whose links must not lead these changes elsewhere.
+      require(!fs::is_symlink(target), "cannot finish the changes in ", changes.native(), ": ",
+              target.native(), " is a link");
+    } else if (change.extension() == kRemoval) {
+      fs::remove(target);
+    } else {
+      fs::rename(change, target);
+    }
+  }
+  fs::remove_all(changes);
+  sync_folder(folder);
+  return true;
+} catch (const fs::filesystem_error& error) {
+  fail("cannot finish writing ", main_file.string(), ": ", error.code().message());
 }
 
 }  // namespace
@@ -83,7 +132,15 @@ AtomicFile::AtomicFile(Path path) : path_(std::move(path)) {
 }
 
 AtomicFile::~AtomicFile() {
-  if (file_) std::remove(hidden_name_.c_str());
+  if (file_ && has_hidden_name()) std::remove(hidden_name_.c_str());
+}
+
+// Another process that writes the same path takes that name for its own file.
+bool AtomicFile::has_hidden_name() const {
+  struct stat own {
+  }, named{};
+  return fstat(fileno(file_.get()), &own) == 0 && stat(hidden_name_.c_str(), &named) == 0 &&
+         own.st_ino == named.st_ino;
 }
 
 void AtomicFile::write(const void* data, size_t bytes) {
@@ -113,6 +170,7 @@ void AtomicFile::give_name(const Path& name) {
     if (link_as(name)) return;
     check(errno == EEXIST && link_as(hidden_name_));
   }
+  require(has_hidden_name(), "cannot write ", path_.string(), ": another process is writing it too");
   check(std::rename(hidden_name_.c_str(), name.c_str()) == 0);
 }
 
@@ -132,29 +190,33 @@ void remove_file(const Path& path) {
   std::error_code error;
   if (!fs::exists(fs::symlink_status(path, error))) return;
   if (active_transaction != nullptr) return active_transaction->removals_.push_back(path);
-  require(fs::remove(path, error) || !error, "cannot remove ", path.string(), ": ", error.message());
+  fs::remove(path, error);
+  require(!error, "cannot remove ", path.string(), ": ", error.message());
 }
 
 Transaction::Transaction(const Path& main_file)
-    : main_file_(fs::absolute(main_file)), nearest_existing_folder_(nearest_existing(folder_of(main_file))) {
-  require(active_transaction == nullptr, "transactions cannot be nested");
+    : outer_(active_transaction),
+      main_file_(fs::absolute(main_file)),
+      nearest_existing_folder_(nearest_existing(folder_of(main_file))) {
+  if (outer_ != nullptr) return;
   finish(main_file_);
   active_transaction = this;
 }
 
 // After a failure, this takes back the folders that commit() made. Only empty ones can be removed.
 Transaction::~Transaction() {
+  if (outer_ != nullptr) return;
   active_transaction = nullptr;
   files_.clear();
-  std::error_code ignored;
-  fs::remove_all(hidden_beside(main_file_, ".staging"), ignored);
   for (Path made = main_file_.parent_path(); made != nearest_existing_folder_; made = made.parent_path())
     rmdir(made.c_str());
 }
 
-void Transaction::commit() {
-  active_transaction = nullptr;
-  const Path staging = hidden_beside(main_file_, ".staging");
+void Transaction::on_commit(std::function<void()> step) {
+  (outer_ != nullptr ? outer_ : this)->steps_.push_back(std::move(step));
+}
+
+void Transaction::stage(const Path& staging) {
   const auto staged = [&](const Path& file) {
     Path path = staging / fs::absolute(file).lexically_relative(main_file_.parent_path());
     make_folder(path.parent_path());
@@ -163,44 +225,41 @@ void Transaction::commit() {
             file.native(), " together with the files around it: its folder is a link");
     return path;
   };
-  std::error_code error;
-  fs::remove_all(staging, error);
   for (AtomicFile& file : files_) file.give_name(staged(file.path_));
   for (const Path& file : removals_) {
     const Path path = staged(file);
     if (present(path)) continue;  // a new file replaces it
     const File mark(std::fopen((path.native() + kRemoval).c_str(), "we"));
-    require(mark != nullptr, "cannot remove ", file.native(), ": ", std::strerror(errno));
+    if (!mark) fail("cannot remove ", file.native(), ": ", std::strerror(errno));
   }
+  std::error_code error;
   fs::rename(staging, hidden_beside(main_file_, ".commit"), error);
   require(!error, "cannot write ", main_file_.string(), ": ", error.message());
-  finish(main_file_);
 }
 
-bool Transaction::finish(const Path& main_file) try {
-  const Path folder = folder_of(main_file), changes = hidden_beside(main_file, ".commit");
+void Transaction::commit() {
+  if (outer_ != nullptr) return;
+  make_folder(folder_of(main_file_));
+  const File lock = lock_folder(folder_of(main_file_));
+  carry_out(main_file_);
+  for (const auto& step : steps_) step();
+  active_transaction = nullptr;
+  const Path staging = hidden_beside(main_file_, ".staging");
   std::error_code ignored;
-  if (!fs::is_directory(fs::symlink_status(changes, ignored))) return false;
-  const File lock = open_folder(changes);  // its own process may be alive, and doing the same
-  if (lock) flock(fileno(lock.get()), LOCK_EX);
-  if (!present(changes)) return false;
-  for (const Path& change : std::vector<Path>(fs::recursive_directory_iterator(changes), {})) {
-    Path target = folder / change.lexically_relative(changes);
-    if (fs::is_directory(fs::symlink_status(change))) {
-      // The folder may have come from a stranger, whose links must not lead these changes elsewhere.
-      require(!fs::is_symlink(target), "cannot finish the changes in ", changes.native(), ": ",
-              target.native(), " is a link");
-    } else if (target.extension() == kRemoval) {
-      fs::remove(target.replace_extension());
-    } else {
-      fs::rename(change, target);
-    }
+  fs::remove_all(staging, ignored);  // left by a process that was killed
+  try {
+    stage(staging);
+  } catch (...) {
+    fs::remove_all(staging, ignored);
+    throw;
   }
-  fs::remove_all(changes);
-  sync_folder(folder);
-  return true;
-} catch (const fs::filesystem_error& error) {
-  fail("cannot finish writing ", main_file.string(), ": ", error.code().message());
+  carry_out(main_file_);
+}
+
+bool Transaction::finish(const Path& main_file) {
+  if (!present(hidden_beside(main_file, ".commit"))) return false;
+  const File lock = lock_folder(folder_of(main_file));  // Its own process may be alive, and doing the same.
+  return carry_out(main_file);
 }
 
 }  // namespace ft::detail

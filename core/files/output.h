@@ -1,6 +1,7 @@
 // Every file that Flashtape makes is written through this header, so that none is ever seen in part.
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "flashtape/core/files/files.h"
@@ -29,6 +30,7 @@ class AtomicFile {
  private:
   friend class Transaction;
 
+  bool has_hidden_name() const;
   void give_name(const Path& name);
   void check(bool succeeded) const;
 
@@ -44,7 +46,10 @@ void remove_file(const Path& path);
 
 // Changes several files together: all of them, or none. While a Transaction lives, it holds back this
 // thread's AtomicFile::commit() and remove_file(). Its own commit() gathers those changes in a hidden folder,
-// renames that folder, which is the moment at which they count, and then carries them out.
+// renames that folder, which is the moment at which they count, and then carries them out. Meanwhile it keeps
+// the transactions of other processes waiting. Old weights are removed first and new ones come last, so a
+// program that knows nothing of this never finds weights beside the files of other weights.
+// A Transaction that starts while another lives is a part of that one.
 class Transaction {
  public:
   // All of the files lie in or under the folder of `main_file`. Missing folders are made on commit().
@@ -53,6 +58,9 @@ class Transaction {
   Transaction& operator=(const Transaction&) = delete;
   ~Transaction();
 
+  // Runs `step` at the start of commit(), when no other process can change the folder any more. It may remove
+  // files, or throw.
+  void on_commit(std::function<void()> step);
   void commit();
 
   // Carries out a transaction whose process died after it counted, and returns whether there was one. Whoever
@@ -63,7 +71,11 @@ class Transaction {
   friend class AtomicFile;
   friend void remove_file(const Path&);
 
+  void stage(const Path& staging);
+
+  Transaction* outer_;
   Path main_file_, nearest_existing_folder_;
+  std::vector<std::function<void()>> steps_;
   std::vector<AtomicFile> files_;
   std::vector<Path> removals_;
 };
