@@ -1,3 +1,6 @@
+#include <unistd.h>
+
+#include <array>
 #include <cstdlib>
 #include <mutex>
 #include <numeric>
@@ -14,8 +17,9 @@ namespace {
 using namespace detail;
 
 // As Open MPI, MPICH and Slurm tell it. MPI is not started for one process, since that takes a while.
+constexpr std::array kRankCounts{"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"};
 int launched_ranks() {
-  for (const char* name : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
+  for (const char* name : kRankCounts) {
     if (const char* value = std::getenv(name)) return std::atoi(value);
   }
   return 1;
@@ -36,6 +40,12 @@ const Members* lasting(const Members& members) {
 }
 
 }  // namespace
+
+std::string detail::mpi::how_to_run_alone() {
+  std::string advice = ". To train in this process alone, first run: unset";
+  for (const char* name : kRankCounts) advice += std::getenv(name) != nullptr ? " " + std::string(name) : "";
+  return advice;
+}
 
 std::string detail::describe_transfer(Collective::Kind kind, const Members& members) {
   constexpr std::array kNames{"an all-reduce", "a reduce",      "a broadcast",
@@ -97,6 +107,9 @@ Transfer Group::start(const Collective& c) const {
 Group Group::world() {
   static const Group result = [] {
     if (launched_ranks() <= 1) return Group();
+    require(std::getenv("SLURM_PTY_PORT") == nullptr || isatty(STDIN_FILENO) == 0, "this is the terminal of ",
+            launched_ranks(), " tasks of srun --pty, and the others will not join it",
+            mpi::how_to_run_alone());
     const mpi::Place place = mpi::join(launched_ranks());
     gpu::preferred_ordinal = place.local_rank;
     if (std::getenv("OMP_NUM_THREADS") == nullptr)

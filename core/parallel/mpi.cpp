@@ -108,7 +108,8 @@ Place join(int launched) {
   MPI_Comm_size(MPI_COMM_WORLD, &place.size);
   set_rank_in_messages(place.rank);
   require(place.size == launched, "the launcher started ", launched, " processes, but MPI joined ",
-          place.size, ": use the mpirun of the MPI that Flashtape was built with, or srun --mpi=pmix");
+          place.size, ": use the mpirun of the MPI that Flashtape was built with, or srun --mpi=pmix",
+          how_to_run_alone());
   MPI_Comm local{};
   MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &local);
   MPI_Comm_rank(local, &place.local_rank);

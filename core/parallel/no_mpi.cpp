@@ -6,7 +6,8 @@ namespace ft::detail::mpi {
 Place join(int launched) {
   fail("this was launched as ", launched,
        " ranks, but this build of Flashtape has no MPI. Install it (on Debian, "
-       "libopenmpi-dev and openmpi-bin), and build again in an empty build folder");
+       "libopenmpi-dev and openmpi-bin), and build again in an empty build folder",
+       how_to_run_alone());
 }
 
 Transfer start(const Collective& /*c*/, const Members& /*members*/) { return {}; }

@@ -29,6 +29,7 @@ struct Place {
 };
 
 Place join(int launched);
+std::string how_to_run_alone();  // ends the message of a job that cannot be joined
 Transfer start(const Collective& c, const Members& members);
 void abort(int code);
 

@@ -61,3 +61,10 @@ def test_code_blocks_are_excerpts(page, sources):
     assert blocks, "the page shows no code"
     for block in blocks:
         assert any(unindented(block) in source for source in sources), f"no source file has:\n{block}"
+
+
+def test_slurms_commands_and_times_are_as_its_manual_has_them():
+    page = read(ROOT / "docs" / "parallel.md")
+    launches = re.findall(r"srun --kill-on-bad-exit[^`\n]*", page)
+    assert len(launches) == 2 and all("--mpi=pmix" in launch for launch in launches)
+    assert "`KillWait`, which is 30 seconds by default" in " ".join(page.split())
