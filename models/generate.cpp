@@ -5,6 +5,7 @@
 #include "flashtape/core/philox.h"
 #include "flashtape/models/decoding_step.h"
 #include "flashtape/models/sampling.h"
+#include "flashtape/ops/arithmetic/arithmetic.h"
 
 namespace ft {
 namespace {
@@ -99,8 +100,24 @@ class Generation {
       draws.push_back(
           {texts_[s], static_cast<double>(philox.bits64(int64_t{s} << 32 | step_) >> 11) * 0x1p-53});
     const int vocab = std::min(model_.vocab(), options_.vocab.value_or(model_.vocab()));
-    const Ids ids = detail::draw_tokens(logits.slice(1, 0, vocab), draws, options_);
+    const Ids ids = detail::draw_tokens(without_suppressed(logits.slice(1, 0, vocab)), draws, options_);
     for (size_t row = 0; row < ids.size(); ++row) next_[sequences[row]] = ids[row];
+  }
+
+  // Their logits stay finite, since any other counts as the model's fault.
+  Tensor without_suppressed(const Tensor& logits) {
+    if (options_.suppressed_tokens.empty() && (step_ > 0 || options_.suppressed_first_tokens.empty()))
+      return logits;
+    if (step_ <= 1) {
+      Ids ids = step_ == 0 ? options_.suppressed_first_tokens : Ids();
+      ids.insert(ids.end(), options_.suppressed_tokens.begin(), options_.suppressed_tokens.end());
+      std::vector<float> offsets(logits.dim(1));
+      for (const int32_t id : ids) {
+        if (0 <= id && id < logits.dim(1)) offsets[id] = -1e30F;
+      }
+      offsets_ = Tensor::from(offsets).to(accumulator_of(logits.dtype())).to(logits.device());
+    }
+    return (Var(logits.to(offsets_.dtype())) + offsets_).value();
   }
 
   static Tensor row_of(const Ids& text, int64_t begin, int64_t end) {
@@ -113,6 +130,7 @@ class Generation {
   std::vector<Ids> texts_;
   Ids next_;  // the token that the step has drawn for each text
   int step_ = 0;
+  Tensor offsets_;  // that suppress tokens
   detail::DecodingStep decoding_;
 };
 

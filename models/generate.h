@@ -26,6 +26,8 @@ struct SamplingOptions {
   std::function<bool(int sequence)> should_stop{};  // called after each token; true ends that sequence
   // On the GPU, replays the decoding step as a CUDA graph, so the model must read no value on the host.
   bool graph = true;
+  // Tokens that are never sampled, and tokens that are not sampled as the first new one.
+  std::vector<int32_t> suppressed_tokens{}, suppressed_first_tokens{};
 };
 
 // Returns the new tokens that follow `prompt`, which must not be empty. With the KV cache, each step

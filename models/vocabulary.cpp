@@ -7,12 +7,12 @@
 #include "flashtape/ops/reduce/reduce.h"
 
 namespace ft::detail {
-namespace {
 
-Gpt with_vocab(const Gpt& model, int vocab) {
-  model.require_as_configured("add tokens to");
+Gpt enlarged(const Gpt& model, int vocab, int context) {
+  model.require_as_configured("enlarge");
   GptConfig config = model.config();
   config.vocab = vocab;
+  config.context = context;
   const std::vector<Parameters::Entry>& entries = model.parameters().entries();
   Gpt larger = Gpt::blank(config, model.device(), model.dtype(),
                           /*frozen=*/std::ranges::all_of(entries, &Parameters::Entry::frozen));
@@ -23,8 +23,6 @@ Gpt with_vocab(const Gpt& model, int vocab) {
   larger.parameters().refresh();
   return larger;
 }
-
-}  // namespace
 
 std::vector<std::string> token_tables(const GptConfig& config) {
   return config.tied ? std::vector<std::string>{"tokens"} : std::vector<std::string>{"tokens", "head"};
@@ -39,7 +37,8 @@ Tensor token_rows(const Gpt& model, const std::string& table, const std::vector<
 
 void set_token_rows(Gpt& model, const std::string& table, const std::vector<int32_t>& ids,
                     const Tensor& rows) {
-  if (const int32_t last = std::ranges::max(ids); last >= model.vocab()) model = with_vocab(model, last + 1);
+  if (const int32_t last = std::ranges::max(ids); last >= model.vocab())
+    model = enlarged(model, last + 1, model.context());
   const Tensor all = model.parameters().entry(table + ".weight").unpadded();
   for (int64_t i = 0; i < std::ssize(ids); ++i) all.select(0, ids[i]).copy_from(rows.select(0, i));
   model.parameters().refresh();

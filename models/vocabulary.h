@@ -5,6 +5,9 @@
 
 namespace ft::detail {
 
+// A copy with room for this many tokens, and with this context. New rows are not filled in.
+Gpt enlarged(const Gpt& model, int vocab, int context);
+
 // "tokens", and "head" unless it is tied.
 std::vector<std::string> token_tables(const GptConfig& config);
 

@@ -163,13 +163,16 @@ int32_t ChatFormat::end_of_turn_id(const Tokenizer& tokenizer) const {
 
 ChatFormat ChatFormat::plain(const Tokenizer& tokenizer, int32_t end_token) {
   const std::optional<int32_t> start = tokenizer.start_token();
-  const std::string& end = tokenizer.piece(end_token);
+  return plain(start ? tokenizer.piece(*start) : "", tokenizer.piece(end_token));
+}
+
+ChatFormat ChatFormat::plain(const std::string& start_token, const std::string& end_token) {
   return {.name = "plain",
-          .start_token = start ? tokenizer.piece(*start) : "",
-          .end_of_turn = end,
+          .start_token = start_token,
+          .end_of_turn = end_token,
           .system = std::nullopt,
           .user = {},
-          .assistant = {"", end}};
+          .assistant = {"", end_token}};
 }
 
 }  // namespace ft

@@ -31,6 +31,7 @@ struct ChatFormat {
   // Returns a format for a base model: the prompt, the completion and `end_token`, with no markers between
   // them.
   static ChatFormat plain(const Tokenizer& tokenizer, int32_t end_token);
+  static ChatFormat plain(const std::string& start_token, const std::string& end_token);
 
   // Returns a template for this format, which transformers and llama.cpp can run and recognise() can
   // identify.

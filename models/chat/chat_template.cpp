@@ -11,6 +11,11 @@ constexpr std::string_view kLabelStart = "{#- Flashtape's chat format: ", kLabel
 
 // A JSON string is a Jinja string too.
 std::string ChatFormat::jinja() const {
+  // Ollama runs no Jinja. It recognises a template only if that is close to the usual text, letter by letter.
+  if (name == "chatml" && start_token.empty() && !default_system)
+    return "{% for message in messages %}{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + "
+           "'<|im_end|>\\n' }}{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% "
+           "endif %}";
   const auto quoted = [](const std::string& text) { return detail::to_text(detail::Json(text)); };
   const auto between = [&](const Markers& markers, const std::string& text) {
     return detail::join("{{- ", quoted(markers.before), " + ", text, " + ", quoted(markers.after), " -}}");
@@ -26,8 +31,9 @@ std::string ChatFormat::jinja() const {
 
   std::string text;
   const auto line = [&](const auto&... parts) { text += detail::join(parts..., "\n"); };
-  line(kLabelStart, detail::to_text(detail::JsonFields{{"format", name}, {"start_token", start_token}}),
-       kLabelEnd);
+  detail::JsonFields label{{"format", name}, {"start_token", start_token}};
+  if (name == "plain") label.push_back({"end_token", end_of_turn});
+  line(kLabelStart, detail::to_text(label), kLabelEnd);
   line("{{- ", quoted(start_token), " -}}");
   if (system && default_system)
     line("{%- if messages[0]['role'] != 'system' -%}", between(*system, quoted(*default_system)),
@@ -47,7 +53,9 @@ std::optional<ChatFormat> detail::labelled_format(std::string_view jinja) {
   jinja.remove_prefix(kLabelStart.size());
   return explaining("the first line of the chat template is unusable", [&] {
     const Json label = parse_json(jinja.substr(0, jinja.find(kLabelEnd)));
-    ChatFormat format = ChatFormat::named(get<std::string>(label, "format"));
+    const auto name = get<std::string>(label, "format");
+    ChatFormat format = name == "plain" ? ChatFormat::plain("", get<std::string>(label, "end_token"))
+                                        : ChatFormat::named(name);
     format.start_token = get<std::string>(label, "start_token");
     return format;
   });

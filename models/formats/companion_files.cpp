@@ -32,12 +32,24 @@ std::vector<int32_t> ids_in(const CompanionFiles& files, const char* name, const
   });
 }
 
+// transformers 4 notes where it loaded a model and a tokenizer from.
+std::string without_local_paths(const std::string& text) try {
+  Json json = parse_json(text);
+  const size_t size = json.size();
+  for (const char* key : {"_name_or_path", "name_or_path", "special_tokens_map_file", "tokenizer_file"}) {
+    if (get_or<std::string>(json, key, "").starts_with('/')) json.erase(key);
+  }
+  return json.size() == size ? text : to_text(json, true) + "\n";
+} catch (const std::exception&) {
+  return text;
+}
+
 }  // namespace
 
 CompanionFiles CompanionFiles::load(const Path& folder) {
   CompanionFiles files;
   for (const char* name : kNames) {
-    if (present(folder / name)) files.texts[name] = read_small_file(folder / name);
+    if (present(folder / name)) files.texts[name] = without_local_paths(read_small_file(folder / name));
   }
   return files;
 }
@@ -100,16 +112,68 @@ void CompanionFiles::add_end_token(int32_t id, const Tokenizer& tokenizer) {
   texts["generation_config.json"] = to_text(config, true) + "\n";
 }
 
+std::string CompanionFiles::recipe() const {
+  return read_from(*this, "config.json", [](const Json& json) {
+    return json.contains(kRecipeKey) ? to_text(json[kRecipeKey]) : "";
+  });
+}
+
+void CompanionFiles::set_recipe(const std::string& json) {
+  Json config = read_from(*this, "config.json", std::identity());
+  config[kRecipeKey] = parse_json(json);
+  texts["config.json"] = to_text(config, true) + "\n";
+}
+
+void CompanionFiles::list_added_tokens(const Tokenizer& tokenizer) {
+  read_from(*this, "tokenizer_config.json", [&](const Json& config) {
+    if (!member(config, "added_tokens_decoder").is_object()) return;
+    Json completed = config;
+    for (Json token : get_or(parse_json(tokenizer.json()), "added_tokens", Json::array())) {
+      const std::string id = to_text(token["id"]);
+      token.erase("id");
+      completed["added_tokens_decoder"].emplace(id, token);
+    }
+    if (completed != config) texts["tokenizer_config.json"] = to_text(completed, true) + "\n";
+  });
+}
+
+// Some configs are written for other programs, which turn a filter off with a value past its range.
 SamplingOptions CompanionFiles::sampling() const {
-  return read_from(*this, "generation_config.json", [](const Json& json) {
+  SamplingOptions options = read_from(*this, "generation_config.json", [](const Json& json) {
     const bool draws = get_or(json, "do_sample", false);
-    SamplingOptions options{.temperature = draws ? get_or(json, "temperature", 1.0) : 0,
-                            .top_k = get_or(json, "top_k", draws ? 50 : 0),
-                            .top_p = get_or(json, "top_p", 1.0),
-                            .min_p = get_or(json, "min_p", 0.0),
-                            .repetition_penalty = get_or(json, "repetition_penalty", 1.0)};
-    check_sampling(options);
-    return options;
+    const SamplingOptions read{
+        .temperature = draws ? get_or(json, "temperature", 1.0) : 0,
+        .top_k = static_cast<int>(std::clamp<double>(get_or(json, "top_k", draws ? 50.0 : 0), 0, INT32_MAX)),
+        .top_p = std::clamp(get_or(json, "top_p", 1.0), 1e-9, 1.0),
+        .min_p = get_or(json, "min_p", 0.0),
+        .repetition_penalty = get_or(json, "repetition_penalty", 1.0)};
+    check_sampling(read);
+    return read;
+  });
+  suppress_tokens(options);
+  return options;
+}
+
+void CompanionFiles::suppress_tokens(SamplingOptions& options) const {
+  options.suppressed_tokens = ids_in(*this, "generation_config.json", "suppress_tokens");
+  options.suppressed_first_tokens = ids_in(*this, "generation_config.json", "begin_suppress_tokens");
+}
+
+std::string CompanionFiles::unfollowed_settings() const {
+  // Each with the value at which it does nothing.
+  const Json others =
+      parse_json(R"({"num_beams": 1, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": null,
+      "no_repeat_ngram_size": 0, "encoder_no_repeat_ngram_size": 0, "encoder_repetition_penalty": 1, "penalty_alpha": 0,
+      "guidance_scale": 1, "min_length": 0, "min_new_tokens": 0, "max_new_tokens": null, "max_time": null, "bad_words_ids": [],
+      "force_words_ids": [], "sequence_bias": [], "stop_strings": [], "forced_bos_token_id": null, "forced_eos_token_id": null,
+      "exponential_decay_length_penalty": null, "dola_layers": null, "watermarking_config": null, "token_healing": false})");
+  return read_from(*this, "generation_config.json", [&](const Json& json) {
+    std::string names;
+    for (const auto& other : others.items()) {
+      const Json& value = member(json, other.key().c_str());
+      if (!value.is_null() && value != other.value()) names += join(names.empty() ? "" : ", ", other.key());
+    }
+    return names;
   });
 }
 

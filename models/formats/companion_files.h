@@ -13,13 +13,15 @@
 namespace ft {
 
 struct CompanionFiles {
-  // The files that are kept. From config.json, only the model type and the special tokens' ids are used
-  // later.
+  // The files that are kept. From config.json, only the model type, the special tokens' ids and the recipe
+  // are used later.
   static constexpr std::array kNames{"config.json", "generation_config.json", "tokenizer_config.json",
                                      "special_tokens_map.json", "chat_template.jinja"};
 
-  // Reads those of the files that the folder has. They are parsed only by the functions below, whose errors
-  // name the file.
+  static constexpr const char* kRecipeKey = "flashtape_recipe";  // in config.json
+
+  // Reads those of the files that the folder has, without the paths that transformers notes in them. Only the
+  // functions below refuse a file, and their errors name it.
   static CompanionFiles load(const std::filesystem::path& folder);
 
   std::string model_type() const;                    // from config.json; empty if it has none
@@ -32,10 +34,20 @@ struct CompanionFiles {
   // Returns the generation config's sampling options. As in transformers, they are greedy unless it sets
   // do_sample.
   SamplingOptions sampling() const;
+  // Sets just the options' suppressed tokens, as the generation config lists them.
+  void suppress_tokens(SamplingOptions& options) const;
+  // Returns the generation config's other settings that would change transformers' tokens, as a list for
+  // people.
+  std::string unfollowed_settings() const;
+  // Returns a JSON object with the settings by which Flashtape trained the weights, or "".
+  std::string recipe() const;
 
   // These edit `texts`, and preserve the files' other settings.
   void set_chat_template(const std::string& jinja);
   void add_end_token(int32_t id, const Tokenizer& tokenizer);
+  void set_recipe(const std::string& json);
+  // If tokenizer_config.json has a list of added tokens, transformers knows no others. This completes it.
+  void list_added_tokens(const Tokenizer& tokenizer);
 
   std::map<std::string, std::string> texts{};  // each file's contents, by file name
 };

@@ -118,7 +118,7 @@ Json describe_decoder(const GptConfig& c) {
             {"attention_dropout", c.dropout},
             {"rope_theta", c.rope_theta},
             {"rope_parameters", rope}};
-  if (c.rope_scaling != RopeScaling()) json["rope_scaling"] = rope;
+  if (c.rope_scaling != RopeScaling()) (json["rope_scaling"] = rope).erase("rope_theta");
   return json;
 }
 

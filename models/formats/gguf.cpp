@@ -6,7 +6,9 @@
 #include "flashtape/core/files/output.h"
 #include "flashtape/models/formats/gguf_file.h"
 #include "flashtape/models/formats/weight_names.h"
+#include "flashtape/models/vocabulary.h"
 #include "flashtape/ops/arithmetic/arithmetic.h"
+#include "flashtape/ops/reduce/reduce.h"
 
 namespace ft {
 namespace {
@@ -158,14 +160,40 @@ class GgufModel {
   std::string architecture_;
 };
 
+// llama.cpp's programs take these as their defaults.
+void set_sampling_keys(GgufFile& file, const SamplingOptions& sampling) {
+  file.set("general.sampling.temp", static_cast<float>(sampling.temperature));
+  file.set("general.sampling.top_k", int32_t{sampling.top_k});
+  file.set("general.sampling.top_p", static_cast<float>(sampling.top_p));
+  file.set("general.sampling.min_p", static_cast<float>(sampling.min_p));
+  file.set("general.sampling.penalty_repeat", static_cast<float>(sampling.repetition_penalty));
+}
+
+// A copy of the model in which this token's logit is the mean of the others'.
+Gpt with_mean_row(const Gpt& model, int32_t id) {
+  Gpt copy = model.clone();
+  for (const std::string& table : token_tables(model.config())) {
+    const Tensor rows = model.parameters().entry(table + ".weight").unpadded().to(DType::f32);
+    set_token_rows(copy, table, {id}, mean(rows, 0).value().reshape({1, -1}));
+  }
+  return copy;
+}
+
 }  // namespace
 
 std::vector<std::string> write_gguf(const Path& file, const Gpt& model, const Tokenizer& tokenizer,
                                     const CompanionFiles& companions, GgufWeights weights) {
   model.require_as_configured("export");
+  if (companions.end_tokens(tokenizer).empty()) {
+    // llama.cpp would take some ordinary token for the end of a text. The new one is rarer than most others.
+    const Tokenizer with_end = tokenizer.with_special_tokens({std::string(kEndOfText)});
+    return write_gguf(file, with_mean_row(model, with_end.end_of_text().value_or(0)), with_end, companions,
+                      weights);
+  }
   const Family& family = family_that_holds(model.config(), companions.model_type());
   GgufModel gguf(model, family);
   set_tokenizer_keys(gguf.file, tokenizer, companions, model.vocab(), gguf.notes);
+  if (companions.chat_template()) set_sampling_keys(gguf.file, companions.sampling());
   gguf.add_weights(list_weights(model, family), weights);
   Transaction with_any_missing_folders(file);
   gguf.file.write(file);

@@ -67,7 +67,7 @@ void GgufFile::write(const Path& path) const {
   write_padded(file, header.data(), header.size());
   for (const auto& [name, type, values] : tensors_) {
     if (type == GgufWeights::q8_0) {
-      const std::vector<Q8Block> blocks = quantized(name, values().to_vector());
+      const std::vector<Q8Block> blocks = quantized(name, narrowed(name, values(), DType::f32).to_vector());
       write_padded(file, blocks.data(), blocks.size() * sizeof(Q8Block));
     } else {
       const DType dtype = type == GgufWeights::f32    ? DType::f32

@@ -1,7 +1,9 @@
 // llama.cpp has a tokenizer for byte-level BPE, whose way to cut words is chosen by name, and one for
 // SentencePiece, which merges by the tokens' scores.
+#include <set>
 #include <unordered_set>
 
+#include "flashtape/models/chat/chat_format.h"
 #include "flashtape/models/formats/gguf_file.h"
 #include "flashtape/models/tokenizer/model.h"
 
@@ -45,6 +47,26 @@ void set_byte_level_keys(GgufFile& file, const Tokenizer::Model& model) {
   file.set("tokenizer.ggml.merges", merges);
 }
 
+// llama.cpp's SentencePiece aborts on a character that it has neither a token nor byte tokens for. Its
+// byte-level BPE passes over one. So a vocabulary of characters is written as that, with merges that put
+// their bytes together.
+bool is_of_characters_alone(const Tokenizer::Model& model) {
+  return !model.byte_level && !model.spells_space_as_mark() && model.bpe.merges().empty() &&
+         model.byte_ids[0] == Bpe::kNone;
+}
+
+void set_character_keys(GgufFile& file, const Tokenizer::Model& model) {
+  std::set<std::string> merges;
+  for (size_t id = 0; id < model.pieces.size(); ++id) {
+    const std::string& bytes = model.pieces[id];
+    for (size_t cut = 1; cut < bytes.size() && model.kinds[id] == Tokenizer::Model::Kind::ordinary; ++cut)
+      merges.insert(spell(bytes.substr(0, cut)) + " " + spell(bytes.substr(cut, 1)));
+  }
+  file.set("tokenizer.ggml.model", std::string("gpt2"));
+  file.set("tokenizer.ggml.pre", std::string("gpt-2"));
+  file.set("tokenizer.ggml.merges", std::vector(merges.begin(), merges.end()));
+}
+
 // SentencePiece merges any two tokens that spell a third. A tokenizer that was converted from it lists them
 // all.
 bool lists_every_merge(const Tokenizer::Model& model) {
@@ -68,10 +90,9 @@ void set_sentencepiece_keys(GgufFile& file, const Tokenizer& tokenizer, int voca
   if (!lists_every_merge(tokenizer.model()))
     notes.emplace_back(
         "The tokenizer was not made by SentencePiece, so llama.cpp may cut some words into other tokens");
-  if (tokenizer.model().byte_ids[0] == Bpe::kNone)
-    notes.emplace_back(
-        "llama.cpp stops with an error on any character that this tokenizer lacks; one trained with "
-        "--tokenizer bpe takes any text");
+  require(
+      tokenizer.model().byte_ids[0] != Bpe::kNone,
+      "llama.cpp would abort on any character that this tokenizer lacks, since it has no tokens for bytes");
   std::vector<float> scores(vocab, -1e9F);
   for (int64_t rank = std::ssize(merges) - 1; rank >= 0; --rank)
     scores[merges[rank].result] = -static_cast<float>(rank);
@@ -101,6 +122,14 @@ void set_special_tokens(GgufFile& file, const Tokenizer& tokenizer, const Compan
   file.set("tokenizer.ggml.add_eos_token", false);
 }
 
+// The programs that read GGUF add the start token themselves. Without it, ChatML has its usual template.
+std::string template_for_gguf(const std::string& jinja, const Tokenizer& tokenizer) {
+  std::optional<ChatFormat> format = labelled_format(jinja);
+  if (!format || format->name != "chatml") return jinja;
+  if (tokenizer.start_token()) format->start_token.clear();
+  return format->jinja();
+}
+
 }  // namespace
 
 void set_tokenizer_keys(GgufFile& file, const Tokenizer& tokenizer, const CompanionFiles& companions,
@@ -114,16 +143,21 @@ void set_tokenizer_keys(GgufFile& file, const Tokenizer& tokenizer, const Compan
   for (int32_t id = 0; id < vocab; ++id) {
     std::string name = id < tokenizer.size() ? model.spellings[id] : "";
     if (name == " " && !model.byte_level && !model.spells_space_as_mark()) name = kSpaceMark;
+    if (id < tokenizer.size() && is_of_characters_alone(model) &&
+        model.kinds[id] == Tokenizer::Model::Kind::ordinary)
+      name = spell(model.pieces[id]);
     const bool is_usable = !name.empty() && taken.insert(name).second;
     tokens.push_back(is_usable ? name : join("[PAD", id, "]"));
     types.push_back(is_usable ? type_of_token(model, id) : kUnused);
   }
-  model.byte_level ? set_byte_level_keys(file, model) : set_sentencepiece_keys(file, tokenizer, vocab, notes);
+  model.byte_level                ? set_byte_level_keys(file, model)
+  : is_of_characters_alone(model) ? set_character_keys(file, model)
+                                  : set_sentencepiece_keys(file, tokenizer, vocab, notes);
   file.set("tokenizer.ggml.tokens", tokens);
   file.set("tokenizer.ggml.token_type", types);
   set_special_tokens(file, tokenizer, companions, vocab);
   if (const std::optional<std::string> jinja = companions.chat_template())
-    file.set("tokenizer.chat_template", *jinja);
+    file.set("tokenizer.chat_template", template_for_gguf(*jinja, tokenizer));
 }
 
 }  // namespace ft::detail

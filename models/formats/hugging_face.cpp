@@ -103,7 +103,7 @@ Gpt read_hugging_face(const Path& folder, const LoadOptions& options) {
     }
     require_enough_weights(config, elements);
     config.tied = config.tied && !has_head_of_its_own(files, family);
-    Gpt model = Gpt::blank(with_options(config, options), options.device, options.dtype, options.frozen);
+    Gpt model = blank_that_fits(with_options(config, options), options);
     read_weights(files, family, model);
     return model;
   });
@@ -132,7 +132,11 @@ void detail::write_weights_and_config(const Path& folder, const Gpt& model, cons
     const Json original = parse_json(companions.texts.at("config.json"));
     for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"})
       config[key] = get_or(original, key, config[key]);
+    if (original.contains(CompanionFiles::kRecipeKey))
+      config[CompanionFiles::kRecipeKey] = original[CompanionFiles::kRecipeKey];
   }
+  // Without a version from this one on, transformers takes a large tokenizer for a faulty one of Mistral's.
+  config["transformers_version"] = "5.0.0";
   config["torch_dtype"] = config["dtype"] = dtype == DType::f32    ? "float32"
                                             : dtype == DType::bf16 ? "bfloat16"
                                                                    : "float16";
@@ -141,7 +145,7 @@ void detail::write_weights_and_config(const Path& folder, const Gpt& model, cons
 
 void write_hugging_face(const Path& folder, const Gpt& model, std::optional<int32_t> end_of_text) {
   Transaction transaction(folder / kModelFile);
-  for (const Path& old : weight_and_config_files(folder)) remove_file(old);
+  transaction.on_commit([=] { std::ranges::for_each(weight_and_config_files(folder), remove_file); });
   write_weights_and_config(folder, model, {}, end_of_text, end_of_text, DType::f32);
   transaction.commit();
 }

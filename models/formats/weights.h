@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "flashtape/core/memory.h"
 #include "flashtape/models/formats/hugging_face.h"
 
 namespace ft::detail {
@@ -16,12 +17,29 @@ inline GptConfig with_options(GptConfig config, const LoadOptions& options) {
   return config;
 }
 
-// The values in this dtype. Throws if one is too large for f16.
+// A model to load weights into. If they would not fit, it says how much they need before it takes any memory.
+inline Gpt blank_that_fits(const GptConfig& config, const LoadOptions& options) {
+  const size_t needed = [&] {
+    const memory::DryRun dry_run;
+    const Gpt model = Gpt::blank(config, options.device, options.dtype, options.frozen);
+    return memory::usage(options.device).live;
+  }();
+  if (const size_t limit = memory::limit(options.device); needed > limit)
+    throw OutOfMemory(join("out of memory on ", options.device, ": the model's weights alone need ",
+                           memory::format_bytes(needed), " in ", options.dtype, ", and the limit is ",
+                           memory::format_bytes(limit)));
+  return Gpt::blank(config, options.device, options.dtype, options.frozen);
+}
+
+// The values in this dtype, for an export. Throws if one is not finite, or would not be.
 inline Tensor narrowed(const std::string& name, const Tensor& values, DType dtype) {
-  if (dtype != DType::f16) return values.to(dtype);
-  for (const float value : values.to_vector())
-    require(!(std::abs(value) >= 65520), "'", name, "' holds ", value,
-            ", which is too large for f16; use bf16 or f32");
+  const float largest = dtype == DType::f16 ? 65520 : dtype == DType::bf16 ? 3.39e38F : INFINITY;
+  for (const float value : values.to_vector()) {
+    if (std::abs(value) < largest) continue;
+    require(std::isfinite(value), "'", name, "' holds ", value, ", so the model is damaged or has diverged");
+    fail("'", name, "' holds ", value, ", which is too large for ", dtype, "; use ",
+         dtype == DType::f16 ? "bf16 or f32" : "f32");
+  }
   return values.to(dtype);
 }
 

@@ -60,6 +60,9 @@ struct Tokenizer::Model {
 
 namespace detail {
 
+// Bytes as a byte-level vocabulary writes them.
+std::string spell(std::string_view bytes);
+
 std::string replace_all(std::string_view text, std::string_view from, std::string_view to);
 
 // Reads the normalizer, the pre-tokenizer and the post-processor of a tokenizer.json.

@@ -19,12 +19,6 @@ constexpr auto kLetters = [] {
   return letters;
 }();
 
-std::string spell(std::string_view bytes) {
-  std::string token;
-  for (const char byte : bytes) append_utf8(token, kLetters[static_cast<unsigned char>(byte)]);
-  return token;
-}
-
 // A token with another character, as an added one may have, stands for itself.
 std::string bytes_of(const std::string& token) {
   std::string bytes;
@@ -169,6 +163,12 @@ void prepare_characters(const Json& bpe, const Vocabulary& ids, Model& model) {
 }
 
 }  // namespace
+
+std::string spell(std::string_view bytes) {
+  std::string token;
+  for (const char byte : bytes) append_utf8(token, kLetters[static_cast<unsigned char>(byte)]);
+  return token;
+}
 
 Model parse_tokenizer(std::string text) {
   const Json json = parse_json(text);

@@ -184,9 +184,27 @@ TEST_CASE("a user's text cannot pose as a special token, and roles must take tur
   CHECK_ERROR(ChatFormat::named("alpaca"), "unknown chat format 'alpaca'");
 }
 
+DEVICE_TEST("suppressed tokens are never drawn, and the first token has a list of its own") {
+  random::seed(3);
+  const Gpt model({.layers = 1, .heads = 2, .width = 16, .context = 16, .vocab = 6}, device,
+                  device == Device::cuda ? DType::bf16 : DType::f32);
+  SamplingOptions options{
+      .tokens = 10, .temperature = 10, .suppressed_tokens = {0, 1, 2, 99}, .suppressed_first_tokens = {3}};
+  std::set<int32_t> first, later;
+  for (const std::vector<int32_t>& ids :
+       generate_batch(model, std::vector<std::vector<int32_t>>(20, {1}), options)) {
+    first.insert(ids[0]);
+    later.insert(ids.begin() + 1, ids.end());
+  }
+  CHECK(first == std::set{4, 5});
+  CHECK(later == std::set{3, 4, 5});
+  options.temperature = 0;
+  CHECK(std::ranges::min(generate(model, {1}, options)) >= 3);
+}
+
 TEST_CASE("a fault in a generation config is traced to its file") {
   const auto with = [](const char* text) { return CompanionFiles{{{"generation_config.json", text}}}; };
-  CHECK_ERROR(with(R"({"top_p": 5})").sampling(), "generation_config.json is unusable: generate: top-p");
+  CHECK_ERROR(with(R"({"min_p": 5})").sampling(), "generation_config.json is unusable: generate: min-p");
   CHECK_ERROR(with(R"({"eos_token_id": "2"})").end_tokens(Tokenizer::bytes()),
               "is unusable: eos_token_id: expected");
   CHECK_ERROR(with("[]").sampling(), "expected a JSON object, got []");
