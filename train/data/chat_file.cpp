@@ -129,4 +129,13 @@ RowKind detail::kind_of_first_row(const Path& file, const TextOptions& options) 
   return kind;
 }
 
+bool detail::first_row_is_pair_of_texts(const Path& file, const TextOptions& options) {
+  bool is_pair = false;
+  TextSource(file, options).read_json([&](const Json& row, const RowPlace& place) {
+    is_pair = explaining("cannot use " + place.to_string(), [&] { return chat_of(row).is_pair_of_texts; });
+    return false;
+  });
+  return is_pair;
+}
+
 }  // namespace ft

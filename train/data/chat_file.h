@@ -25,6 +25,7 @@ namespace detail {
 // regular files are inspected, since a pipe cannot be read twice.
 enum class RowKind : uint8_t { other, chat, either };
 RowKind kind_of_first_row(const std::filesystem::path& file, const TextOptions& options);
+bool first_row_is_pair_of_texts(const std::filesystem::path& file, const TextOptions& options);
 }  // namespace detail
 
 }  // namespace ft

@@ -26,7 +26,9 @@ Corpus::Corpus(const std::vector<std::string>& paths, TextOptions options) : opt
   for (const std::string& path : paths) {
     require(!path.empty(), "a path of the data is empty");
     std::error_code ignored;
+    const size_t first = files_.size();
     fs::is_directory(path, ignored) ? add_folder(path) : files_.push_back(path);
+    for (const Path& file : std::span(files_).subspan(first)) named_as_[file] = path;
   }
   is_tokens_ = is_token_file(files_[0]);
   for (const Path& file : files_) {
@@ -50,6 +52,14 @@ std::vector<Path> Corpus::leave_out(const std::function<bool(const Path&)>& unwa
   return left_out;
 }
 
+void Corpus::require_data_from_each_path(const std::vector<int64_t>& amounts, std::string_view lack) const {
+  std::map<std::string, int64_t> of_each_path;
+  for (size_t i = 0; i < files_.size(); ++i) of_each_path[named_as_.at(files_[i])] += amounts[i];
+  for (const auto& [path, amount] : of_each_path)
+    require(amount > 0 || options_.allows_empty_paths, path, " is named as data, but ", lack,
+            "; leave it out");
+}
+
 void Corpus::read(bool end_of_text, const std::function<void(std::string_view)>& on_piece) const {
   read_joined(end_of_text ? kEndOfText : "", on_piece);
 }
@@ -71,13 +81,16 @@ void Corpus::read_joined(std::string_view separator,
 void Corpus::read_documents(const std::function<void(std::string_view, const RowPlace&)>& on_document) const {
   require(!is_tokens_, files_[0].string(), " is a token file, where text is needed");
   bool has_text = false;
+  sizes_.clear();
   const auto add = [&](std::string_view document, const RowPlace& place) {
     has_text = has_text || !document.empty();
+    sizes_.back() += std::ssize(document);
     if (!document.empty()) on_document(document, place);
   };
   int64_t rows_without_text = 0;
   std::string plain_text_note;
   for (const Path& file : files_) {
+    sizes_.push_back(0);
     TextSource source(file, options_);
     if (is_json_lines(file) || (options_.json_by_content && starts_like_json(source.start()))) {
       rows_without_text += source.read_rows(add);
@@ -99,6 +112,7 @@ void Corpus::read_documents(const std::function<void(std::string_view, const Row
     options_.on_note(join("Skipped ", rows_without_text, rows_without_text == 1 ? " row" : " rows",
                           " with no text in '", options_.text_field, "'"));
   require(has_text, files_.size() == 1 ? files_[0].string() + " is empty" : "the data files are all empty");
+  require_data_from_each_path(sizes_, "has no text");
 }
 
 std::string Corpus::text(bool end_of_text) const {
@@ -123,13 +137,15 @@ Dataset Corpus::dataset(const std::optional<Tokenizer>& tokenizer, int vocab, in
   if (is_tokens_) {
     std::vector<TokenFile> shards;
     shards.reserve(files_.size());
+    sizes_.clear();
     for (const Path& file : files_) {
-      shards.emplace_back(file, vocab, options_.token_bits);
+      sizes_.push_back(shards.emplace_back(file, vocab, options_.token_bits).size());
       const Path own = tokenizer_path_of(file);
       if (!tokenizer || !present(own) || read_small_file(own) == tokenizer->json()) continue;
       require(Tokenizer::load(own).agrees_with(*tokenizer), file.string(),
               " was made with another tokenizer, ", own.string(), "; tokenize all the data with one");
     }
+    require_data_from_each_path(sizes_, "has no tokens");
     return Dataset::mapped(std::move(shards));
   }
   if (!tokenizer)

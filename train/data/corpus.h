@@ -1,6 +1,7 @@
 // Corpus, which finds the data files under some paths, and reads them as text or as tokens.
 #pragma once
 
+#include <map>
 #include <vector>
 
 #include "flashtape/models/tokenizer/tokenizer.h"
@@ -20,6 +21,10 @@ class Corpus {
   const std::vector<std::filesystem::path>& files() const { return files_; }
   const std::vector<std::filesystem::path>& skipped() const { return skipped_; }
   bool is_tokens() const { return is_tokens_; }
+  // The size of each file when it was last read: its bytes of text, or its tokens.
+  const std::vector<int64_t>& sizes() const { return sizes_; }
+  // Throws unless each path that was named has a file whose amount of data is not 0. `lack` ends the message.
+  void require_data_from_each_path(const std::vector<int64_t>& amounts, std::string_view lack) const;
   // Removes the files for which `unwanted` is true, and returns them. If no file would remain, it removes
   // none.
   std::vector<std::filesystem::path> leave_out(
@@ -47,6 +52,8 @@ class Corpus {
 
   TextOptions options_;
   std::vector<std::filesystem::path> files_, skipped_;
+  std::map<std::filesystem::path, std::string> named_as_;  // for each file, its own path or a folder's
+  mutable std::vector<int64_t> sizes_;
   bool is_tokens_ = false;
 };
 

@@ -12,14 +12,13 @@ Dataset::Dataset(std::vector<int32_t> tokens) : end_(std::ssize(tokens)) {
   });
 }
 
-Dataset Dataset::mapped(std::vector<TokenFile> shards) {
+Dataset Dataset::joined(std::vector<Dataset> parts) {
   Dataset result;
   std::vector<int64_t> starts;
-  starts.reserve(shards.size());
-  for (const TokenFile& shard : shards)
-    starts.push_back(std::exchange(result.end_, result.end_ + shard.size()));
+  starts.reserve(parts.size());
+  for (const Dataset& part : parts) starts.push_back(std::exchange(result.end_, result.end_ + part.size()));
   result.read_ =
-      std::make_shared<Read>([starts, all = std::move(shards)](int64_t first, std::span<int32_t> out) {
+      std::make_shared<Read>([starts, all = std::move(parts)](int64_t first, std::span<int32_t> out) {
         for (size_t s = std::ranges::upper_bound(starts, first) - starts.begin() - 1; !out.empty(); ++s) {
           const int64_t count = std::min(std::ssize(out), starts[s] + all[s].size() - first);
           all[s].read(first - starts[s], out.first(count));
@@ -28,6 +27,23 @@ Dataset Dataset::mapped(std::vector<TokenFile> shards) {
         }
       });
   return result;
+}
+
+Dataset Dataset::mapped(std::vector<TokenFile> shards) {
+  std::vector<Dataset> parts;
+  for (TokenFile& shard : shards) {
+    Dataset& part = parts.emplace_back(Dataset());
+    part.end_ = shard.size();
+    part.read_ = std::make_shared<Read>(
+        [file = std::move(shard)](int64_t first, std::span<int32_t> out) { file.read(first, out); });
+  }
+  return joined(std::move(parts));
+}
+
+void Dataset::read(int64_t first, std::span<int32_t> out) const {
+  require(0 <= first && first + std::ssize(out) <= size(), "cannot read ", out.size(), " tokens from token ",
+          first, " of ", size());
+  (*read_)(begin_ + first, out);
 }
 
 Dataset Dataset::part(int64_t begin, int64_t end) const {
@@ -53,7 +69,7 @@ uint32_t Dataset::fingerprint() const {
   std::vector<int32_t> tokens;
   for (int64_t at = 0; at < count; at += spacing) {
     tokens.resize(std::min({kMostAtAPlace, spacing, count - at}));
-    (*read_)(begin_ + at, tokens);
+    read(at, tokens);
     crc = detail::crc32c(tokens.data(), tokens.size() * sizeof(int32_t), crc);
   }
   return crc;
@@ -87,8 +103,8 @@ Batch Dataset::gather(int64_t count, int context, const std::function<int64_t(in
   for (int64_t b = 0; b < shape[0] && !detail::dry_run(); ++b) {
     const int64_t start = start_of(b), length = std::min<int64_t>(context, size() - 1 - start);
     require(start >= 0 && length >= 0, "a window cannot start at token ", start, " of ", size());
-    (*read_)(begin_ + start, std::span(batch.inputs.mutable_data<int32_t>() + b * context, length));
-    (*read_)(begin_ + start + 1, std::span(batch.targets.mutable_data<int32_t>() + b * context, length));
+    read(start, std::span(batch.inputs.mutable_data<int32_t>() + b * context, length));
+    read(start + 1, std::span(batch.targets.mutable_data<int32_t>() + b * context, length));
   }
   return batch;
 }

@@ -22,10 +22,14 @@ struct Batch {
 class Dataset {
  public:
   explicit Dataset(std::vector<int32_t> tokens);
+  // Concatenates parts, without copying their tokens.
+  static Dataset joined(std::vector<Dataset> parts);
   // Concatenates token files. They are read on demand, so they may be larger than memory.
   static Dataset mapped(std::vector<TokenFile> shards);
 
   int64_t size() const { return end_ - begin_; }
+  // Copies the tokens from number `first` on.
+  void read(int64_t first, std::span<int32_t> out) const;
   // Returns the tokens [begin, end).
   Dataset part(int64_t begin, int64_t end) const;
   // Splits the tokens in two, with the last `fraction` of them in the second part.

@@ -22,6 +22,8 @@ struct TextOptions {
   int token_bits = 0;
   // Receives messages for the user, such as how many rows had no text.
   std::function<void(const std::string&)> on_note{};
+  // If this is false, it is an error if a path that was named gives no data.
+  bool allows_empty_paths = false;
 };
 
 // The location of a JSON row: a line of its file, or an item of the one array that the file holds.
