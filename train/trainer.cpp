@@ -10,6 +10,8 @@
 namespace ft {
 namespace {
 
+constexpr int kShortestRamp = 100;  // in steps, if twice as many are left
+
 double now() {
   static const detail::Stopwatch watch;
   return watch.seconds();
@@ -54,19 +56,33 @@ TrainOptions TrainOptions::preset(std::string_view name) {
       .steps = 5000, .batch = 32, .optimizer = {.learning_rate = 6e-4, .beta2 = 0.95}, .warmup_steps = 200};
 }
 
+// This goes back through the changes of length, from the last one.
 double TrainOptions::learning_rate(int step) const {
   require(stretches.size() % 2 == 0, "train: the stretches must be pairs of a step and a length");
-  double place = step;  // on the schedule as it was before each stretch
+  double place = step;  // on the schedule as it was before each change
   int length = steps;
+  const auto scheduled = [&](double at) {
+    return schedule(static_cast<int>(std::lround(at)),
+                    {optimizer.learning_rate, length, warmup_steps, final_rate_fraction});
+  };
+  double rate = 0, share_of_earlier = 1;
   for (size_t i = stretches.size(); i > 0; i -= 2) {
     const int from = stretches[i - 2], earlier_length = stretches[i - 1];
-    require(from < std::min(length, earlier_length), "train: a stretch at step ", from,
+    require(from <= std::min(length, earlier_length), "train: a stretch at step ", from,
             " is past the run's end");
-    if (place > from) place = from + (place - from) * (earlier_length - from) / (length - from);
+    if (place > from && from < earlier_length) {
+      place = from + (place - from) * (earlier_length - from) / std::max(1, length - from);
+    } else if (place > from) {  // The gap between the last rate and the new schedule closes gradually.
+      const int ramp = std::clamp((length - from) / 2, 1, std::max(warmup_steps, kShortestRamp));
+      const double gap_left = std::max(0.0, 1 - (place - from) / ramp);
+      rate += share_of_earlier * (scheduled(place) - gap_left * scheduled(from));
+      share_of_earlier *= gap_left;
+      place = from;
+    }
     length = earlier_length;
   }
-  return schedule(static_cast<int>(std::lround(place)),
-                  {optimizer.learning_rate, length, warmup_steps, final_rate_fraction});
+  rate += share_of_earlier * scheduled(place);
+  return stretches.empty() ? rate : std::max(0.0, rate);
 }
 
 double detail::tokens_of_a_step(const TrainOptions& options, const BatchSource& data) {

@@ -44,6 +44,8 @@ struct TrainOptions {
   std::vector<int> token_bytes{};  // as in EvaluateOptions
   // The changes of length that Trainer::set_steps has made, as pairs of a step and the total number of steps
   // that applied until then. After that step, the rest of the schedule is rescaled to the steps that remain.
+  // If a pair's two numbers are equal, the run had ended there and was then continued: its rate moves
+  // gradually from where it was to the schedule of the new length.
   std::vector<int> stretches{};
   // Uses FP8 products in the head, and in linear layers whose sizes are at least fp8_width. Evaluation does
   // not use FP8.
