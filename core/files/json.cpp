@@ -1,10 +1,13 @@
 #include "flashtape/core/files/json.h"
 
+#include <charconv>
 #include <cmath>
 #include <unordered_set>
 
 namespace ft::detail {
 namespace {
+
+constexpr std::string_view kFileScheme = "file://";
 
 // A first pass that builds nothing. The library's own hook for such checks takes quadratic time.
 class Checker final : public Json::json_sax_t {
@@ -66,6 +69,27 @@ std::string to_text(const JsonFields& fields, bool indented) {
     text += (indented ? "\n  " : "") + to_text(Json(key)) + (indented ? ": " : ":") + to_text(value);
   }
   return text + (indented ? "\n}" : "}");
+}
+
+std::string storable_path(const std::string& path) {
+  if (Json::parse(to_text(Json(path))) == path) return path;
+  std::string stored(kFileScheme);
+  for (const unsigned char byte : path)
+    stored += byte == '%' || byte >= 0x80 ? join('%', std::hex, int{byte})
+                                          : std::string(1, static_cast<char>(byte));
+  return stored;
+}
+
+std::string path_from_stored(const std::string& stored) {
+  if (!stored.starts_with(kFileScheme)) return stored;
+  std::string path;
+  for (size_t at = kFileScheme.size(); at < stored.size(); ++at) {
+    auto byte = static_cast<unsigned char>(stored[at]);
+    if (byte == '%' && at + 2 < stored.size())
+      at = std::from_chars(&stored[at + 1], &stored[at + 3], byte, 16).ptr - &stored[1];
+    path += static_cast<char>(byte);
+  }
+  return path;
 }
 
 void rethrow_with(const std::string& context) {

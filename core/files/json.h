@@ -31,6 +31,11 @@ Json or_null(const std::optional<T>& value) {
   return value ? Json(*value) : Json();
 }
 
+// JSON holds only UTF-8, and a file's name may be any bytes. Such a name is stored as file:// and its
+// percent-encoding. Any other text is stored as it is.
+std::string storable_path(const std::string& path);
+std::string path_from_stored(const std::string& stored);
+
 // The member `key` of an object, or null if it has none.
 const Json& member(const Json& object, const char* key);
 // The start of a value, for a message.

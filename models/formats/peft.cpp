@@ -15,6 +15,7 @@ namespace {
 constexpr const char* kPeftWeights = "adapter_model.safetensors";
 constexpr const char* kMergeInPeft =
     "Merge it into its base model with PEFT's merge_and_unload(), and save that";
+constexpr const char* kBaseChecksumKey = "flashtape.base_checksum";
 constexpr const char* kPeftPrefix = "base_model.model.";
 
 // transformers' names for the modules of a model that has this config.
@@ -128,6 +129,12 @@ std::string peft_base_name(const Path& folder) {
                     [&] { return get_or<std::string>(config, "base_model_name_or_path", ""); });
 }
 
+std::optional<uint32_t> peft_base_checksum(const Path& folder) {
+  const SafetensorsFile file(folder / kPeftWeights);
+  if (!file.metadata().contains(kBaseChecksumKey)) return std::nullopt;
+  return std::strtoul(file.metadata().at(kBaseChecksumKey).c_str(), nullptr, 10);
+}
+
 // A module that the file leaves out, as with layers_to_transform, gets an A and a B of zeros. These change
 // nothing, and neither gets a gradient while the other is zero.
 LoraAdapter read_peft(const Path& folder, const GptConfig& config) {
@@ -161,10 +168,10 @@ LoraAdapter read_peft(const Path& folder, const GptConfig& config) {
 }
 
 void write_peft(const Path& folder, const LoraAdapter& adapter, const GptConfig& config,
-                const std::string& base_name, DType dtype) {
+                const std::string& base_name, uint32_t base_checksum, DType dtype) {
   const ModuleNames names(config);
   const LoraOptions options = adapter.options.resolved(config);
-  Safetensors file{{}, {{"format", "pt"}}};
+  Safetensors file{{}, {{"format", "pt"}, {kBaseChecksumKey, std::to_string(base_checksum)}}};
   for (const auto& [name, view] : peft_views(adapter, config))
     file.tensors[name] = narrowed(name, view, dtype);
   write_safetensors(folder / kPeftWeights, file);

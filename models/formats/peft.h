@@ -10,10 +10,12 @@ constexpr const char* kPeftConfig = "adapter_config.json";
 
 // The path or hub name of the model that the adapter was trained on, or "".
 std::string peft_base_name(const Path& folder);
+// The checksum of that model's weights, if Flashtape wrote the adapter.
+std::optional<uint32_t> peft_base_checksum(const Path& folder);
 // For a base model of this config. What the model would not compute as PEFT does is refused by name.
 LoraAdapter read_peft(const Path& folder, const GptConfig& config);
 // Writes both files, as part of the caller's Transaction.
 void write_peft(const Path& folder, const LoraAdapter& adapter, const GptConfig& config,
-                const std::string& base_name, DType dtype);
+                const std::string& base_name, uint32_t base_checksum, DType dtype);
 
 }  // namespace ft::detail

@@ -71,7 +71,7 @@ TEST_CASE("program: text goes to a token file, to a model, and out to Hugging Fa
   CHECK(run_in(folder, "export --model run --out hf").failed(1, "pass --overwrite"));
   CHECK(run_in(folder, "export --model hf --out run --overwrite").failed(1, "an export would destroy"));
   const std::string sample =
-      "sample --prompt flash --prompt tape --samples 2 --tokens 9 --top-k 5 --json --model ";
+      "sample --prompt flash --prompt tape --samples 2 --tokens 9 --top-k 5 --seed 0 --json --model ";
   CHECK(run_in(folder, sample + "hf").rows().size() == 4);
   CHECK(run_in(folder, sample + "hf").out == run_in(folder, sample + "run").out);
   CHECK(run_in(folder, "train --init hf --data a.txt --out tuned --steps 1").code == 0);
@@ -82,7 +82,7 @@ TEST_CASE("program: sample takes a prompt file and stop strings, and says its ra
   const Workplace place;
   place.train_run("run");
   place.write("prompt.txt", "\uFEFFflash tape ");
-  const std::string sample = "sample --model run --tokens 60 --min-p 0.05 --repetition-penalty 1.2 ";
+  const std::string sample = "sample --model run --tokens 60 --min-p 0.05 --repetition-penalty 1.2 --seed 0 ";
   const Outcome whole = place.run(sample + "--json --prompt 'flash tape '");
   CHECK(whole.noted("60 tokens in "));
   CHECK(place.run(sample + "--json --prompt-file prompt.txt").out == whole.out);

@@ -127,8 +127,9 @@ TEST_CASE("fine-tuning: what is missing for chats or for LoRA is named") {
   CHECK(place.train("--data a.txt --lora 2 --out run").failed(1, "name one with --init"));
   CHECK(place.tune("--data a.txt --lora-alpha 2 --out run").failed(1, "need --lora RANK"));
   CHECK(place.tune("--data a.txt --lora 2 --lora-targets head --out run").failed(1, "no LoRA target 'head'"));
-  CHECK(place.tune("--data alpaca.jsonl --out run").failed(1, "--chat-format chatml gives a model one"));
-  CHECK(place.tune("--data alpaca.jsonl --chat-format chatml --out run").failed(1, "one example is too few"));
+  CHECK(place.tune("--data chats.jsonl alpaca.jsonl --out run")
+            .failed(1, "--chat-format chatml gives a model one"));
+  CHECK(place.tune("--data alpaca.jsonl --out run").failed(1, "one example is too few"));
   CHECK(place.run("export --model base --format peft --out peft").failed(1, "no adapter"));
   CHECK(place.tune("--data chats.jsonl --steps 1 --out pairs").noted("query 0\u27E6even<|endoftext|>\u27E7"));
   CHECK(place.train("--data chats.jsonl --text-field prompt --steps 1 --out text").code == 0);
@@ -174,16 +175,23 @@ TEST_CASE("fine-tuning: a checkpoint holds only the adapter, and resumes bit for
 
 TEST_CASE("fine-tuning: a base that has moved or changed is an error, and none is written over") {
   const ChatWorkplace place;
-  place.tune_run("run", "--stop-at 2");
-  const Snapshot base = place.snapshot("base");
+  const auto publish_base = [&](int seed) {  // A run keeps no copy of such a base.
+    place.save_base(seed);
+    const SavedModel saved = load_model(place / "base");
+    std::filesystem::remove_all(place / "base");
+    export_model(place / "base", saved);
+  };
   CHECK(place.tune("--data a.txt --lora 2 --out base --overwrite")
             .failed(1, "which its adapter needs as its base"));
+  publish_base(1);
+  place.tune_run("run", "--stop-at 2");
+  const Snapshot base = place.snapshot("base");
   CHECK(place.run("export --model run --out base --overwrite").failed(1, "holds the adapter's base model"));
   CHECK(place.bytes("base/model.safetensors") == base.at("model.safetensors"));
 
   std::filesystem::rename(place / "base", place / "moved");
   CHECK(place.run("chat --model run --prompt a").failed(1, "base; if it has moved, name it with --base"));
-  place.save_base(2);
+  publish_base(2);
   CHECK(place.run("train --resume --out run").failed(1, "has changed: its weights are not"));
   CHECK(place.run("train --resume --out run --base moved").code == 0);
   CHECK(place.run("chat --model run --prompt a --tokens 2").code == 0);

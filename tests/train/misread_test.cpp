@@ -272,7 +272,7 @@ TEST_CASE("misread: another tokenizer gets a warning, and a flag that does nothi
   CHECK(place.run("sample --model run --tokens 1 --tokenizer byte").noted(warning));
   CHECK(place.run("eval --model run --data a.txt --tokenizer byte").noted(warning));
   CHECK(place.train("--init run --data a.txt --out tuned --steps 1 --tokenizer byte").noted(warning));
-  CHECK(place.run("sample --model run --tokens 1 --tokenizer run/best --stop-at-end --device cpu")
+  CHECK(place.run("sample --model run --tokens 1 --tokenizer run/best --stop-at-end --seed 0 --device cpu")
             .errors.starts_with("1 tokens in "));  // its rate, and no note before that
 
   CHECK(place.run("sample --model tuned --tokens 1 --stop-at-end").noted("--stop-at-end has no effect"));

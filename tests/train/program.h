@@ -61,4 +61,9 @@ inline std::string signalling(const std::string& signal, double delay = 0) {
          std::to_string(delay) + "; kill -" + signal + R"( $$) & exec "$0" "$@"')";
 }
 
+// A launcher that suspends the program for some seconds, after its first line of output.
+inline std::string suspending(double seconds) {
+  return signalling("STOP $$; sleep " + std::to_string(seconds) + "; kill -CONT");
+}
+
 }  // namespace test

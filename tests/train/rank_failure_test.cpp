@@ -155,10 +155,11 @@ TEST_CASE("a stop file or SIGUSR1 makes a run save and exit with 0, alone or on 
     CHECK(by_signal.front()["step"] == by_file["step"].get<int>() + 1);
     CHECK(by_signal.back()["finished"] == false);
 
-    job.folder.write("run/STOP", "");  // A request that a crash left behind still counts, once.
-    const Outcome at_once = run_in(job.folder, train + " --resume", launcher);
-    CHECK(at_once.noted("STOP, so the run saves and stops"));
-    CHECK(at_once.rows().back()["step"] == by_signal.back()["step"]);
+    job.folder.write("run/STOP", "");  // A request that a crash left behind was to that run alone.
+    const int later = by_signal.back()["step"].get<int>() + 5;
+    CHECK(run_in(job.folder, detail::join(train, " --resume --stop-at ", later), launcher)
+              .rows()
+              .back()["step"] == later);
     CHECK(!std::filesystem::exists(job.folder / "run/STOP"));
   }
 }

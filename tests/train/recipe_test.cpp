@@ -75,8 +75,12 @@ DEVICE_TEST("a run of --minutes is the run of the steps that it chose, and resum
             .rows()
             .back()["val_loss"] == resumed["val_loss"]);
 
-  // This one corrects its steps as it goes.
-  const Json whole = place.run(train + " --minutes 0.03 --out whole").rows().back();
+  // This one is suspended for a while, so it must correct its steps.
+  const Json whole = place.run(train + " --minutes 0.06 --warmup 1 --out whole", suspending(1)).rows().back();
+  const Json corrected = stored_settings(place, "whole");
+  REQUIRE(corrected.contains("stretches"));
+  CHECK(corrected["steps"] != corrected["stretches"].back());
+  CHECK(whole["step"] == corrected["steps"]);
   CHECK(place.run("train --config whole/resolved-config.json --out parts --stop-at 1" + flags).code == 0);
   CHECK(place.run("train --out parts --resume" + flags).rows().back()["val_loss"] == whole["val_loss"]);
 }

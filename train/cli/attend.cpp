@@ -58,7 +58,7 @@ AttentionOptions options_of(const Context& context, const Tensors& given, const 
 
 int attend(const Context& context) {
   const Arguments& args = context.args;
-  context.check_outputs({args.out});
+  context.check_outputs({{args.out, kAttentionFile}});
   const Tensors given = read_inputs(args.in);
   const bool only_on_cpu =
       context.settings.device != "cuda" && !context.settings.dtype && given.at("q").dtype() == DType::f64;

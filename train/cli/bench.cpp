@@ -232,17 +232,13 @@ int bench_step(const Context& context) {
   setup.repeats = args.repeats;
   if (!setup.init) setup.model.bias = context.settings.bias.value_or(setup.model.form == Form::gpt2);
   setup.model.dropout = context.settings.dropout.value_or(0);
-  context.check_outputs({args.trace});
+  context.check_outputs({{args.trace, kTraceFile}});
   note_on_fp8(context.settings, context.device);
+  require_room_for_step(setup);
   show_progress("timing training steps");
   if (!args.trace.empty()) write_trace(args.trace, log_step(setup));
   if (args.profile) return print_profile(profile_step(setup), args.json), 0;
-  StepMeasurement step;
-  try {
-    step = measure_step(setup);
-  } catch (const OutOfMemory& error) {
-    fail(error.what(), "\n", flags_that_fit(setup, memory::limit(setup.device)));
-  }
+  const StepMeasurement step = measure_step(setup);
   if (setup.training.fp8) print_note(detail::describe_fp8(step.fp8_weights));
   const int batch = setup.training.batch;
   const double tokens_per_s = 1e3 * batch * setup.training.accumulate * setup.context() / step.step_ms;

@@ -23,8 +23,10 @@ void interrupt_reply(int /*signal*/) {
   std::signal(SIGINT, SIG_DFL);
 }
 
-ChatFormat choose_format(const Settings& settings, const CompanionFiles& companions) {
-  if (const std::optional<ChatFormat> format = detail::find_chat_format(settings.chat_format, companions))
+ChatFormat choose_format(const Settings& settings, const SavedLanguageModel& saved) {
+  if (settings.chat_format == "plain") return detail::format_for_data(settings.chat_format, saved);
+  if (const std::optional<ChatFormat> format =
+          detail::find_chat_format(settings.chat_format, saved.companions))
     return *format;
   fail(
       "the model has no chat template, so it was probably not trained to chat. `sample` continues a text "
@@ -32,14 +34,25 @@ ChatFormat choose_format(const Settings& settings, const CompanionFiles& compani
       detail::chat_format_choices());
 }
 
+// A line ends with LF, CRLF or CR. This does not wait to see what follows a CR.
+bool read_line(std::string& line) {
+  static bool after_return = false;
+  line.clear();
+  for (char c = 0; std::cin.get(c);) {
+    if (std::exchange(after_return, c == '\r') && c == '\n') continue;
+    if (c == '\r' || c == '\n') return true;
+    line += c;
+  }
+  return !line.empty();
+}
+
 // A line that ends with a backslash goes on in the next. Gives nothing at the end of the input.
 std::optional<std::string> read_message(bool from_terminal) {
   std::string message;
   for (std::string line;; message.back() = '\n') {
     if (from_terminal) std::fputs(message.empty() ? "\n> " : "  ", stderr);
-    if (!std::getline(std::cin, line)) return message.empty() ? std::nullopt : std::optional(message);
+    if (!read_line(line)) return message.empty() ? std::nullopt : std::optional(message);
     if (line.starts_with("\uFEFF")) line.erase(0, 3);
-    if (line.ends_with('\r')) line.pop_back();
     message += line;
     if (!line.ends_with('\\')) return message;
   }
@@ -73,7 +86,7 @@ int chat(const Context& context) {
   const Arguments& args = context.args;
   const SavedLanguageModel saved = load_to_use(context, context.device, context.dtype);
   const Tokenizer& tokenizer = tokenizer_of(context, saved);
-  const ChatFormat format = choose_format(context.settings, saved.companions);
+  const ChatFormat format = choose_format(context.settings, saved);
   SamplingOptions defaults = saved.companions.sampling();
   defaults.tokens = 2048;
   SamplingOptions sampling = context.sampling_over(defaults);
@@ -83,6 +96,7 @@ int chat(const Context& context) {
   print_note(fmt::format(
       "Model: {}\nChat format: {}; {}", describe(saved), format.name,
       sampling.temperature == 0 ? "greedy" : fmt::format("temperature {}", sampling.temperature)));
+  note_on_generation_config(saved);
   note_no_effect(context.settings.context > saved.model->context(), "--context", "beyond the model's own");
   if (args.message) return reply_to(*args.message, conversation, sampling, args.json), 0;
 
@@ -93,6 +107,7 @@ int chat(const Context& context) {
     if (command == "/exit") break;
     try {
       if (command == "/clear") {
+        sampling.seed += conversation.messages().size();  // or the same message would get the same reply
         conversation.clear();
       } else if (command == "/help") {
         print_note(kChatHelp);

@@ -54,6 +54,21 @@ struct Arguments {
   std::vector<int64_t> window{-1, -1};
 };
 
+// How to tell a file that a command has written before, which it may replace without --overwrite.
+struct FileKind {
+  const char* name;
+  std::string_view mark;         // is in its first bytes
+  std::string_view extension{};  // that no more valuable kind of file has
+};
+constexpr FileKind kPageFile{"a page", "<title>Flashtape", ".html"}, kChartFile{"a chart", "<svg ", ".svg"},
+    kTableFile{"a table of compare's", "attention,recompute,"}, kGraphFile{"a graph", "digraph tape", ".dot"},
+    kTraceFile{"a trace", R"({"traceEvents")"}, kAttentionFile{"a result of attend's", R"("o":{)"};
+
+struct Output {
+  std::filesystem::path path;  // empty if it was not asked for
+  std::optional<FileKind> kind{};
+};
+
 struct Context : Settings::Compute {
   Context(const Arguments& given, const Settings& resolved, Settings::Compute compute);
 
@@ -67,8 +82,8 @@ struct Context : Settings::Compute {
   // Every file that the command reads, but for its data.
   std::vector<std::filesystem::path> input_files() const;
   // Throws now, before any work is done, if an output cannot be written or would replace one of those files
-  // or of `more_inputs`. An empty path is an output that was not asked for.
-  void check_outputs(std::vector<std::filesystem::path> outputs,
+  // or of `more_inputs`; or without --overwrite, if it would replace a file that is not of its kind.
+  void check_outputs(const std::vector<Output>& outputs,
                      const std::vector<std::filesystem::path>& more_inputs = {}) const;
 
   const Arguments& args;
@@ -83,11 +98,20 @@ SavedLanguageModel load_to_use(const Context& context, Device device, DType dtyp
 // Throws if it has none.
 const Tokenizer& tokenizer_of(const Context& context, const SavedLanguageModel& saved);
 
+// Writes an output with write(), in one Transaction. Unless --overwrite is given, it throws if `obstacle`
+// describes something that is in the way: first, and again at the last moment, since another process may have
+// been faster.
+void write_unless_taken(const Context& context, const std::filesystem::path& main_file,
+                        const std::function<std::string()>& obstacle, const std::function<void()>& write);
+// The obstacle, if one of these files exists.
+std::string first_present(const std::vector<std::filesystem::path>& files);
+
 // Does nothing if the path is empty.
 void write_output(const std::string& path, const std::function<std::string()>& contents);
 
 // Tells the user if a flag was given where it does nothing.
 void note_no_effect(bool is_so, const char* flag, const char* where);
+void note_on_generation_config(const SavedLanguageModel& saved);
 void note_on_fp8(const Settings& settings, Device device);
 
 // Each returns the program's exit code.

@@ -42,7 +42,7 @@ void print_conclusion(const Comparison& comparison) {
 int compare(const Context& context) {
   const Arguments& args = context.args;
   const std::optional<Corpus> corpus = context.settings.data ? std::optional(context.corpus()) : std::nullopt;
-  context.check_outputs({args.report, args.svg, args.csv},
+  context.check_outputs({{args.report, kPageFile}, {args.svg, kChartFile}, {args.csv, kTableFile}},
                         corpus ? corpus->files() : std::vector<detail::Path>());
   note_no_effect(!args.axes.empty() && args.svg.empty(), "--axes", "without --svg");
   Comparison comparison{.setup = context.step_setup("tiny")};

@@ -1,8 +1,11 @@
+#include <random>
+
 #include "flashtape/core/files/output.h"
 #include "flashtape/models/formats/hugging_face_folder.h"
 #include "flashtape/train/cli/commands.h"
 #include "flashtape/train/cli/output.h"
 #include "flashtape/train/run/adapter_file.h"
+#include "flashtape/train/run/earlier_run.h"
 #include "flashtape/train/run/prepare.h"
 
 namespace ft::cli {
@@ -32,21 +35,24 @@ StepSetup Context::step_setup(std::string_view default_preset) const {
           settings.preset.value_or(""), " does not suit an adapter; leave --preset out");
   if (settings.init) {
     const std::filesystem::path folder = find_with_progress(*settings.init);
+    Settings filled = settings;
+    detail::inherit_recipe(filled, detail::folder_of_model(folder), /*for_chats=*/false);
     const GptConfig config =
         load_config(folder, {.attention = backend(),
-                             .dropout = settings.dropout.value_or(0),
+                             .dropout = filled.dropout.value_or(0),
                              .recompute = parse_recompute(settings.recompute.value_or("none")),
                              .context = settings.context.value_or(0),
                              .base = settings.base.value_or("")});
     detail::require_same_shape(settings, config);
+    detail::require_same_depth(settings, config);
     StepSetup setup{.model = config,
-                    .training = settings.recipe_for(config),
+                    .training = filled.recipe_for(config),
                     .device = device,
                     .dtype = dtype,
                     .init = folder,
                     .base = settings.base.value_or(""),
                     .lora = settings.lora_options()};
-    setup.training.context = settings.context.value_or(std::min(config.context, detail::kFineTuningContext));
+    setup.training.context = filled.context.value_or(std::min(config.context, detail::kFineTuningContext));
     return setup;
   }
   return {.model = settings.model(default_preset),
@@ -72,13 +78,44 @@ std::vector<detail::Path> Context::input_files() const {
   return files;
 }
 
-void Context::check_outputs(std::vector<detail::Path> outputs,
+void Context::check_outputs(const std::vector<Output>& outputs,
                             const std::vector<detail::Path>& more_inputs) const {
-  std::erase(outputs, detail::Path());
-  detail::require_apart(outputs, input_files());
-  detail::require_apart(outputs, more_inputs);
-  for (const detail::Path& output : outputs) const detail::AtomicFile trial(output);
-  if (!outputs.empty()) outlive_output();
+  std::vector<detail::Path> paths;
+  for (const Output& output : outputs) {
+    if (!output.path.empty()) paths.push_back(output.path);
+  }
+  detail::require_apart(paths, input_files());
+  detail::require_apart(paths, more_inputs);
+  for (const detail::Path& path : paths) const detail::AtomicFile trial(path);
+  for (const auto& [path, kind] : outputs) {
+    if (!kind || args.overwrite || !detail::present(path)) continue;
+    const std::string start = detail::bytes_at(detail::open_for_reading(path).get(), 0, 1024);
+    require(start.empty() || start.find(kind->mark) != std::string::npos ||
+                (path.has_extension() && path.extension() == kind->extension),
+            path.string(), " is already there, and is not ", kind->name,
+            "; choose another name, or pass --overwrite");
+  }
+  if (!paths.empty()) outlive_output();
+}
+
+void write_unless_taken(const Context& context, const detail::Path& main_file,
+                        const std::function<std::string()>& obstacle, const std::function<void()>& write) {
+  const bool may_replace =
+      detail::Transaction::finish(main_file) || context.args.overwrite;  // the first is a retry
+  const auto require_vacant = [&] {
+    const std::string found = may_replace ? "" : obstacle();
+    require(found.empty(), found, "; choose another --out, or pass --overwrite");
+  };
+  require_vacant();
+  detail::Transaction transaction(main_file);
+  transaction.on_commit(require_vacant);
+  write();
+  transaction.commit();
+}
+
+std::string first_present(const std::vector<detail::Path>& files) {
+  const auto found = std::ranges::find_if(files, detail::present);
+  return found == files.end() ? "" : found->string() + " is already there";
 }
 
 SamplingOptions Context::sampling_over(SamplingOptions options) const {
@@ -88,7 +125,9 @@ SamplingOptions Context::sampling_over(SamplingOptions options) const {
   options.top_p = args.top_p.value_or(options.top_p);
   options.min_p = args.min_p.value_or(options.min_p);
   options.repetition_penalty = args.repetition_penalty.value_or(options.repetition_penalty);
-  options.seed = seed;
+  options.seed = settings.seed ? seed : std::random_device()();
+  if (!settings.seed && options.temperature > 0)
+    print_note(fmt::format("--seed {} repeats this text", options.seed));
   options.graph = settings.graph.value_or(options.graph);
   note_no_effect(options.temperature == 0 && args.top_k > 1, "--top-k", "at --temperature 0");
   note_no_effect(options.temperature == 0 && args.top_p.value_or(1) < 1, "--top-p", "at --temperature 0");
@@ -134,6 +173,11 @@ void write_output(const std::string& path, const std::function<std::string()>& c
   if (path.empty()) return;
   detail::write_small_file(path, contents());
   print_note("Wrote " + path);
+}
+
+void note_on_generation_config(const SavedLanguageModel& saved) {
+  if (const std::string names = saved.companions.unfollowed_settings(); !names.empty())
+    print_note("Flashtape does not follow these settings of the model's generation_config.json: " + names);
 }
 
 void note_on_fp8(const Settings& settings, Device device) {

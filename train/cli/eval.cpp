@@ -69,7 +69,7 @@ void evaluate_chats(const Context& context, const SavedLanguageModel& saved, con
   print_note("Chat format: " + format.name);
   note_no_effect(context.settings.pack == true, "--pack", "on chats, which are always packed");
   detail::ChatExamples chats(corpus, context.settings, format, tokenizer_of(context, saved), print_note);
-  chats.keep_those_that_fit(window, saved.model->context(), print_note);
+  chats.keep_those_that_fit(window, context.settings.context.has_value(), saved.model->context(), print_note);
   if (!context.args.each) {
     // Rows need be no longer than the examples make worthwhile.
     const auto row = static_cast<int>(std::min<int64_t>(window, std::max<int64_t>(1024, chats.longest())));

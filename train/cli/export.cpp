@@ -15,7 +15,7 @@ SavedModel load_to_export(const Context& context) {
       "guesses from the text so far, and neither has llama.cpp");
 }
 
-void report_export(const Arguments& args, const SavedModel& saved, const char* how_to_use) {
+void report_export(const Arguments& args, const SavedModel& saved, const std::string& how_to_use) {
   const std::string type(
       detail::family_that_holds(saved.model.config(), saved.companions.model_type()).model_type);
   if (args.json)
@@ -41,50 +41,56 @@ void check_out_folder(const Context& context) {
   }
   require(args.weights == "f32" || !detail::same_file(model, args.out),
           "an export in 16 bits would replace the weights that it is made from; choose another --out");
-  const bool is_a_retry = detail::Transaction::finish(detail::Path(args.out) / detail::kModelFile);
-  if (const std::vector<detail::Path> there = detail::all_model_files(args.out);
-      !there.empty() && !is_a_retry) {
-    require(args.overwrite, args.out, " already holds ",
-            holds_model(args.out) ? "a model" : there[0].filename().string(),
-            "; choose another --out, or pass --overwrite");
-  }
   outlive_output();
+}
+
+void write_folder(const Context& context, const std::function<void()>& write) {
+  const std::string& out = context.args.out;
+  const auto obstacle = [&] {
+    const std::vector<detail::Path> there = detail::all_model_files(out);
+    return there.empty()
+               ? ""
+               : out + " already holds " + (holds_model(out) ? "a model" : there[0].filename().string());
+  };
+  write_unless_taken(context, detail::Path(out) / detail::kModelFile, obstacle, write);
 }
 
 void export_peft(const Context& context) {
   const Arguments& args = context.args;
   check_out_folder(context);
   const SavedLanguageModel saved = load_to_use(context, Device::cpu, DType::f32, /*keep_adapter=*/true);
-  export_adapter(args.out, saved, parse_dtype(args.weights));
+  write_folder(context, [&] { export_adapter(args.out, saved, parse_dtype(args.weights)); });
   const AttachedAdapter attached = saved.adapter.value_or(AttachedAdapter());
   if (!detail::present(attached.base.folder / "config.json"))
-    print_note("The base is one of Flashtape's own models. Export it too, and give that to PEFT as the base");
-  if (!attached.adapter.new_tokens.empty())
     print_note(fmt::format(
-        "The adapter has new tokens. Before PEFT loads it, the base model needs a vocabulary of {}: "
-        "call resize_token_embeddings({}) if it has fewer",
-        saved.model->vocab(), saved.model->vocab()));
+        "The base is one of Flashtape's own models. Export {} too, and give that to PEFT as the base",
+        attached.base.folder.string()));
+  if (!attached.adapter.new_tokens.empty())
+    print_note(
+        fmt::format("The adapter has new tokens, so vLLM and llama.cpp's converter reject it. For those, "
+                    "export the merged model, "
+                    "with --format hf or --format gguf.\nBefore PEFT loads the adapter, the base model needs "
+                    "a vocabulary of {0}: "
+                    "call resize_token_embeddings({0}) if it has fewer",
+                    saved.model->vocab()));
+  const std::string base = detail::name_for_peft(attached.base, args.out);
   if (args.json)
-    return print_json(
-        {{"out", args.out}, {"base", attached.base.name}, {"tokenizer", saved.tokenizer.has_value()}});
-  print_line(fmt::format("Wrote an adapter for {} to {}; PeftModel.from_pretrained loads it",
-                         attached.base.name, args.out));
+    return print_json({{"out", args.out}, {"base", base}, {"tokenizer", saved.tokenizer.has_value()}});
+  print_line(
+      fmt::format("Wrote an adapter for {} to {}; PeftModel.from_pretrained loads it", base, args.out));
 }
 
 void export_hugging_face(const Context& context) {
   const Arguments& args = context.args;
   check_out_folder(context);
   const SavedModel saved = load_to_export(context);
-  export_model(args.out, saved, parse_dtype(args.weights));
+  write_folder(context, [&] { export_model(args.out, saved, parse_dtype(args.weights)); });
   report_export(args, saved, "transformers loads it with from_pretrained");
 }
 
 void export_gguf(const Context& context) {
   const Arguments& args = context.args;
   require(args.out.ends_with(".gguf"), "a GGUF file's name must end in .gguf, unlike ", args.out);
-  const bool is_a_retry = detail::Transaction::finish(args.out);
-  require(args.overwrite || is_a_retry || !detail::present(args.out), args.out,
-          " is already there; choose another --out, or pass --overwrite");
   detail::require_apart({args.out}, context.input_files());
   outlive_output();
   const SavedModel saved = load_to_export(context);
@@ -94,10 +100,23 @@ void export_gguf(const Context& context) {
                                                  {"bf16", GgufWeights::bf16},
                                                  {"f16", GgufWeights::f16},
                                                  {"q8_0", GgufWeights::q8_0}};
-  for (const std::string& note :
-       write_gguf(args.out, saved.model, *saved.tokenizer, saved.companions, types.at(args.weights)))
-    print_note(note);
-  report_export(args, saved, "llama.cpp runs it with -m");
+  const std::string modelfile = ollama_modelfile(args.out, *saved.tokenizer, saved.companions);
+  const detail::Path beside = modelfile.empty() ? "" : detail::Path(args.out).replace_extension(".Modelfile");
+  write_unless_taken(
+      context, args.out,
+      [&] {
+        return first_present({args.out, beside});
+      },
+      [&] {
+        std::ranges::for_each(
+            write_gguf(args.out, saved.model, *saved.tokenizer, saved.companions, types.at(args.weights)),
+            print_note);
+        if (!modelfile.empty()) detail::write_small_file(beside, modelfile);
+      });
+  report_export(
+      args, saved,
+      "llama.cpp runs it with -m" +
+          (modelfile.empty() ? "" : ", and Ollama after `ollama create NAME -f " + beside.string() + "`"));
 }
 
 }  // namespace

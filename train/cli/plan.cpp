@@ -15,7 +15,7 @@ size_t default_budget(Device device) {
 }
 
 int show_tape(const Context& context, const StepSetup& setup) {
-  context.check_outputs({context.args.dot});
+  context.check_outputs({{context.args.dot, kGraphFile}});
   with_planned_tape(setup, [&](const Tape& tape) {
     if (context.args.tape) print_text(detail::join(tape));
     if (context.args.dot.empty()) return;

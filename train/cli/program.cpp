@@ -1,4 +1,7 @@
 // The command line. Exit codes: 0, 1 for an error, and 2 for wrong usage.
+#include <cxxabi.h>
+#include <sys/resource.h>
+
 #include <CLI/CLI.hpp>
 #include <csignal>
 #include <cstring>
@@ -8,7 +11,7 @@
 #include "flashtape/train/cli/flag_checks.h"
 #include "flashtape/train/cli/output.h"
 #include "flashtape/train/cli/program.h"
-#include "flashtape/train/run/prepare.h"
+#include "flashtape/train/run/run_folder.h"
 #include "flashtape/train/run/settings_table.h"
 
 namespace ft::cli {
@@ -44,6 +47,47 @@ std::string help_for_task(const Setting& setting, const std::optional<T>& by_rec
   return help.substr(0, help.find("; default")) + "; default: " + detail::to_text(Json(*by_recipe));
 }
 
+// As the launchers tell it, so that no job has to be joined for a message.
+bool is_later_rank() {
+  return detail::environment("OMPI_COMM_WORLD_RANK",
+                             detail::environment("PMI_RANK", detail::environment("SLURM_PROCID", "0"))) !=
+         "0";
+}
+
+// Format versions 1 and 2 have no checksum of `init`, but a run that started from its own folder has surely
+// replaced that model.
+void refuse_config_of_overwritten_start(const Arguments& args, const Settings& settings) {
+  if (!settings.init || settings.init_checksum || args.settings.init || args.resume) return;
+  const detail::RunFolder run(
+      std::filesystem::absolute(args.config.empty() ? "." : args.config).parent_path());
+  require(!detail::same_file(run.config_file(), args.config) || !run.has_model() ||
+              !run.holds(detail::folder_of_model(*settings.init)),
+          "the run in ", run.path().string(), " has replaced the model that it started from, so ",
+          args.config, " would not repeat it. To start from the model as it is now, name that with --init");
+}
+
+// This allocates nothing, so it also serves where a destructor has run out of memory.
+void print_out_of_memory() {
+  rusage usage{};
+  rlimit limit{};
+  getrusage(RUSAGE_SELF, &usage);
+  getrlimit(RLIMIT_AS, &limit);
+  std::fprintf(stderr, "out of memory: more is needed than the %ld MiB in use", usage.ru_maxrss >> 10);
+  if (limit.rlim_cur != RLIM_INFINITY)
+    std::fprintf(stderr, ", and ulimit -v allows %lu MiB of addresses", limit.rlim_cur >> 20);
+  std::fputs("\n", stderr);
+}
+
+void end_without_abort_if_out_of_memory() {
+  static const std::terminate_handler usual = std::set_terminate([] {
+    if (const std::type_info* type = abi::__cxa_current_exception_type();
+        type == nullptr || *type != typeid(std::bad_alloc))
+      usual();
+    print_out_of_memory();
+    std::_Exit(1);
+  });
+}
+
 class Parser {
  public:
   Parser(const std::string& name, const Task* task)
@@ -73,7 +117,8 @@ class Parser {
     check_all_values(app_);
   }
 
-  int run(int argc, char** argv, const Group& group) {
+  // Only train joins the other ranks of a job, and it then sets `group`.
+  int run(int argc, char** argv, Group& group) {
     Settings settings;
     try {
       app_.parse(argc, argv);
@@ -82,13 +127,14 @@ class Parser {
       if (command_ == train && !settings.data && !args_.resume && !has_task_)
         throw CLI::RequiredError("--data");
     } catch (const CLI::ParseError& error) {
-      if (group.rank() > 0) return 0;  // rank 0 says it
-      std::ostringstream message;      // it may repeat an argument
+      if (is_later_rank()) return 0;  // rank 0 says it
+      std::ostringstream message;     // it may repeat an argument
       const int code = app_.exit(error, std::cout, message);
       print_note(message.str().substr(0, message.str().rfind('\n')));
       return code == 0 ? 0 : 2;
     }
-    require(group.size() == 1 || command_ == train, "only train runs on several ranks");
+    if (command_ == train) group = Group::world();
+    if (command_ == train) refuse_config_of_overwritten_start(args_, settings);
     if (command_ == nullptr) {
       print_note(app_.help());
       return 2;
@@ -140,7 +186,7 @@ class Parser {
     CLI::App& app = *parent.add_subcommand(name, help)->callback([this, command] { command_ = command; });
     detail::for_each_setting([&](const Setting& setting, auto field) {
       if (has_task_ &&
-          (!setting.applies_to_a_task() || (setting.name == std::string("init") && names != "*")))
+          (!setting.applies_to_a_task() || (std::string(setting.name).starts_with("init") && names != "*")))
         return;
       const bool listed = (" " + names + " ").find(detail::join(' ', setting.name, ' ')) != std::string::npos;
       if (listed || names == "*" || setting.kind == Setting::machine)
@@ -161,6 +207,10 @@ class Parser {
     app.add_option(names, args_.backends,
                    "Attention backends: fused unfused tiled flash2 flash3 flash3-fp8; default: " + by_default)
         ->check(parsed_by(parse_backend, ""));
+  }
+
+  void add_overwrite(CLI::App& app) {
+    app.add_flag("--overwrite", args_.overwrite, "Let an output replace a file of another kind");
   }
 
   void add_model_folder(CLI::App& app) {
@@ -200,6 +250,7 @@ class Parser {
   // The three defaults are for the help. `filters` is that of top-k, top-p, min-p and the penalty.
   void add_sampling_flags(CLI::App& app, const std::string& tokens, const std::string& temperature,
                           const std::string& filters = "off") {
+    set_help(app, "--seed", "Random seed; default: a new one, which is printed");
     const auto within = [](double least, double most) { return CLI::Range(least, most).description(""); };
     app.add_option("--tokens", args_.tokens, "Maximum number of tokens to generate; default: " + tokens)
         ->check(at_least(0));
@@ -245,7 +296,7 @@ class Parser {
     app.add_option("--prompt", args_.message, "Reply to this one message and exit, instead of reading stdin");
     app.add_option("--chat-format", args_.settings.chat_format,
                    "Chat format; default: from the model's template")
-        ->check(CLI::IsMember(ChatFormat::names()));
+        ->check(CLI::IsMember(ChatFormat::names()) | CLI::IsMember({"plain"}));
     add_sampling_flags(app, "2048", "the model's generation config, or 0", "the model's, or off");
     add_examples(app, {"chat --model HuggingFaceTB/SmolLM2-135M-Instruct",
                        "chat --model runs/tuned --prompt \"Who are you?\""});
@@ -304,6 +355,7 @@ class Parser {
     app.add_option("RUN", args_.runs, "Folders of the runs to plot")->required();
     app.add_option("--out", args_.out, "HTML file to write; default: report.html, unless --svg is given");
     app.add_option("--svg", args_.svg, "Write the chart of loss against time to this SVG file");
+    add_overwrite(app);
     add_examples(app, {"report runs/modern runs/speedrun --out curves.html"});
   }
 
@@ -324,6 +376,7 @@ class Parser {
     app.add_option("--axes", args_.axes, "Axes of that plot; default: log")
         ->check(CLI::IsMember({"linear", "log"}));
     app.add_option("--csv", args_.csv, "Also write the table to this CSV file");
+    add_overwrite(app);
     add_examples(app, {"compare --context 256 1024 4096 --report memory.html"});
   }
 
@@ -351,6 +404,7 @@ class Parser {
                  "Instead, list the tape's ops and saved tensors, for the first backend and mode")
         ->excludes("--json");
     app.add_option("--dot", args_.dot, "Like --tape, but write a graph to this Graphviz file");
+    add_overwrite(app);
     add_examples(app, {"plan --preset gpt2 --device cuda --budget 24GiB", "plan --layers 1 --tape"});
   }
 
@@ -384,6 +438,7 @@ class Parser {
     app.add_option("--scale", args_.scale, "Scale of the attention scores; default: 1 / sqrt(head size)");
     add_score_flags(app);
     set_help(app, "--dtype", "Precision to compute in; default: that of the input file");
+    add_overwrite(app);
     add_examples(app, {"attend in.safetensors out.safetensors --causal top-left --window 512 -1"});
   }
 
@@ -459,6 +514,7 @@ class Parser {
         ->check(at_least(0));
     step.add_flag("--profile", args_.profile, "Print the time of each op, instead of the whole step's");
     step.add_option("--trace", args_.trace, "Also write a Perfetto trace of one step to this file");
+    add_overwrite(step);
     add_examples(step, {"bench step --preset tiny --profile"});
     add_examples(bench, {"bench attention --seq 1024", "bench step --preset tiny"});
   }
@@ -476,16 +532,20 @@ int run_program(int argc, char** argv, const Task* task) {
   const std::string name =
       task != nullptr && argc > 0 ? std::filesystem::path(argv[0]).filename().string() : "flashtape";
   std::signal(SIGXFSZ, SIG_IGN);  // a limit on file sizes is then an error like a full disk
+  end_without_abort_if_out_of_memory();
   Group group;
   try {
-    group = Group::world();
     return Parser(name, task).run(argc, argv, group);
   } catch (const std::exception& error) {
     // If every rank has this error, rank 0 ends the job before the others repeat it.
     if (group.rank() > 0) std::this_thread::sleep_for(std::chrono::seconds(2));
     const std::string who = group.rank() > 0 ? detail::join(", rank ", group.rank()) : "";
-    const bool no_memory = dynamic_cast<const std::bad_alloc*>(&error) != nullptr;
-    print_note(detail::join(name, who, ": ", no_memory ? "out of memory" : error.what()));
+    if (dynamic_cast<const std::bad_alloc*>(&error) != nullptr) {
+      std::fprintf(stderr, "flashtape%s: ", who.c_str());
+      print_out_of_memory();
+    } else {
+      print_note(detail::join(name, who, ": ", error.what()));
+    }
     if (group.size() > 1) group.abort(1);
     return 1;
   }

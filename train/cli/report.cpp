@@ -16,7 +16,7 @@ int report(const Context& context) {
     for (const auto& file : detail::RunFolder(curve.file.parent_path()).files()) inputs.push_back(file);
   }
   const std::string page = args.out.empty() && args.svg.empty() ? "report.html" : args.out;
-  context.check_outputs({page, args.svg}, inputs);
+  context.check_outputs({{page, kPageFile}, {args.svg, kChartFile}}, inputs);
   write_output(page, [&] { return detail::curves_to_html(runs); });
   write_output(args.svg, [&] { return detail::curves_to_svg(runs); });
   return 0;

@@ -31,6 +31,8 @@ SamplingOptions sampling_of(const Context& context, const SavedLanguageModel& sa
                             const Tokenizer& tokenizer) {
   SamplingOptions options = context.sampling_over({.tokens = 500});
   options.vocab = tokenizer.size();
+  saved.companions.suppress_tokens(options);
+  note_on_generation_config(saved);
   if (!context.args.stop_at_end) return options;
   options.stop_token = tokenizer.end_of_text();
   options.stop_tokens = saved.companions.end_tokens(tokenizer);
@@ -46,8 +48,14 @@ int sample(const Context& context) {
   const SavedLanguageModel saved = load_to_use(context, context.device, context.dtype);
   const Tokenizer& tokenizer = tokenizer_of(context, saved);
   std::vector<std::vector<int32_t>> starts;
-  for (const std::string& prompt : prompts)
-    starts.insert(starts.end(), args.samples, encode_prompt(tokenizer, prompt));
+  for (const std::string& prompt : prompts) {
+    const std::vector<int32_t> ids = encode_prompt(tokenizer, prompt);
+    if (const int room = saved.model->context(); std::ssize(ids) > room)
+      print_note(fmt::format(
+          "A prompt has {} tokens, and the model's context is {}, so it does not see the first {}",
+          ids.size(), room, ids.size() - room));
+    starts.insert(starts.end(), args.samples, ids);
+  }
 
   const bool streams = starts.size() == 1 && !args.json;
   std::vector<StreamDecoder> decoders(starts.size(), StreamDecoder(tokenizer, args.stop_strings));

@@ -47,31 +47,30 @@ void write_token_file(const Context& context, const Corpus& corpus) {
   require(out.ends_with(".bin"), "a token file's name must end in .bin, unlike ", out);
   const bool tokenizer_is_in_place = detail::same_file(context.settings.tokenizer.value_or(""), beside);
   const std::vector<detail::Path> outputs{out, tokenizer_is_in_place ? "" : beside};
-  const bool is_a_retry = detail::Transaction::finish(out);
-  for (const detail::Path& output : outputs) {
-    require(context.args.overwrite || is_a_retry || !detail::present(output), output.string(),
-            " is already there; choose another --out, or pass --overwrite");
-  }
-  detail::Transaction both_files(out);
-  context.check_outputs(outputs, corpus.files());
-
-  const Encoding encoding(corpus, context.settings);
-  const Tokenizer& tokenizer = encoding.tokenizer();
-  TokenFileWriter file(out, tokenizer.size());
-  if (const auto end_of_text = tokenizer.end_of_text(); end_of_text && !tokenizer.start_token())
-    file.add(std::vector{*end_of_text});  // it precedes every document
-  const int64_t dropped = encoding.run([&](const std::vector<int32_t>& ids) {
-    file.add(ids);
-    show_progress(fmt::format("{} tokens", file.size()));
-  });
-  file.commit();
-  if (!tokenizer_is_in_place) detail::write_small_file(beside, tokenizer.json());
-  both_files.commit();
+  int64_t tokens = 0, dropped = 0;
+  int vocab = 0;
+  write_unless_taken(
+      context, out, [&] { return first_present(outputs); },
+      [&] {
+        context.check_outputs({{outputs[0]}, {outputs[1]}}, corpus.files());
+        const Encoding encoding(corpus, context.settings);
+        const Tokenizer& tokenizer = encoding.tokenizer();
+        TokenFileWriter file(out, vocab = tokenizer.size());
+        if (const auto end_of_text = tokenizer.end_of_text(); end_of_text && !tokenizer.start_token())
+          file.add(std::vector{*end_of_text});  // it precedes every document
+        dropped = encoding.run([&](const std::vector<int32_t>& ids) {
+          file.add(ids);
+          show_progress(fmt::format("{} tokens", file.size()));
+        });
+        tokens = file.size();
+        file.commit();
+        if (!tokenizer_is_in_place) detail::write_small_file(beside, tokenizer.json());
+      });
 
   if (context.args.json)
-    return print_json({{"tokens", file.size()}, {"vocab", tokenizer.size()}, {"dropped_bytes", dropped}});
-  print_line(fmt::format("Wrote {} tokens, of a vocabulary of {}, to {}; their tokenizer is {}", file.size(),
-                         tokenizer.size(), out, beside));
+    return print_json({{"tokens", tokens}, {"vocab", vocab}, {"dropped_bytes", dropped}});
+  print_line(fmt::format("Wrote {} tokens, of a vocabulary of {}, to {}; their tokenizer is {}", tokens,
+                         vocab, out, beside));
 }
 
 }  // namespace

@@ -26,7 +26,7 @@ void check_trace(const Context& context, const Run& run) {
   std::vector<detail::Path> others = detail::RunFolder(context.settings.out.value_or("")).files();
   others.emplace_back(context.args.trace);
   detail::require_apart(others, {});
-  context.check_outputs({context.args.trace}, run.data_files());
+  context.check_outputs({{context.args.trace, kTraceFile}}, run.data_files());
 }
 
 // A resolved config lists every setting, so a config's value counts only if it is not the default.
@@ -39,7 +39,7 @@ void note_unused_settings(const Context& context, const Run& run, int ranks) {
     const bool has_rope = run.language_model().config().position_kind() == PositionKind::rotary;
     note_no_effect(chosen(&Settings::rope_theta, GptConfig().rope_theta) && !has_rope, "--rope-theta",
                    "without RoPE, which --form llama and --positions rotary have");
-    note_no_effect(given.depth && !run.settings().chosen_preset().is_scaled(), "--depth",
+    note_no_effect(given.depth && !given.init && !run.settings().chosen_preset().is_scaled(), "--depth",
                    "without --preset modern or speedrun");
   }
   note_no_effect(
@@ -203,7 +203,7 @@ int train(const Context& context) {
     args.task != nullptr ? introduce(*args.task, run, group.size()) : introduce(run, group.size());
   }
   if (leads && run.steps_done() == run.settings().steps)
-    print_note("The run has finished; a larger --steps trains on");
+    print_note("The run has finished. To train it longer, add --minutes, or a larger --steps or --epochs");
 
   std::signal(SIGINT, ask_to_stop);
   std::signal(SIGTERM, ask_to_stop);

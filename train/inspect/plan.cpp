@@ -51,6 +51,23 @@ int largest(int most, const Fits& fits) {
   return static_cast<int>(low);
 }
 
+bool is_too_large_to_plan(const StepSetup& setup) {
+  return static_cast<double>(setup.training.batch) * setup.training.accumulate * setup.context() >
+         kMostTokens;
+}
+
+StepMeasurement dry_step(StepSetup setup, size_t budget) {
+  setup.repeats = 0;
+  setup.keep_gradients = false;
+  setup.data.reset();
+  setup.training.document_start.reset();  // A dry run's tokens mean nothing.
+  if (setup.task)
+    setup.task->training = BatchSource::generated(RowLayout(setup.task->training, setup.context()));
+  const memory::DryRun dry_run;
+  memory::set_limit(setup.device, budget);
+  return measure_step(setup);
+}
+
 int ring_of(const StepSetup& setup) { return setup.ranks > 1 ? setup.training.ring : 1; }
 
 // The number of parts into which the ranks divide a batch.
@@ -80,20 +97,27 @@ int smaller_batch(StepSetup setup, int windows, size_t budget) {
 }  // namespace
 
 std::optional<StepMeasurement> plan_step(StepSetup setup, size_t budget) {
-  const double tokens =
-      static_cast<double>(setup.training.batch) * setup.training.accumulate * setup.context();
-  if (tokens > kMostTokens) return std::nullopt;
-  setup.repeats = 0;
-  setup.keep_gradients = false;
-  setup.data.reset();
-  if (setup.task)
-    setup.task->training = BatchSource::generated(RowLayout(setup.task->training, setup.context()));
-  const memory::DryRun dry_run;
-  memory::set_limit(setup.device, budget);
+  if (is_too_large_to_plan(setup)) return std::nullopt;
   try {
-    return measure_step(setup);
+    return dry_step(std::move(setup), budget);
   } catch (const OutOfMemory&) {
     return std::nullopt;
+  }
+}
+
+void require_room_for_step(const StepSetup& setup) {
+  const size_t limit = memory::limit(setup.device);
+  StepSetup shortened = setup;
+  shortened.training.accumulate =
+      std::min(2, setup.training.accumulate);  // later batches need what the second does
+  if (is_too_large_to_plan(shortened)) return;
+  try {
+    dry_step(shortened, limit);
+  } catch (const OutOfMemory& error) {
+    const std::optional<StepMeasurement> whole = plan_step(shortened);
+    throw OutOfMemory(detail::join(
+        error.what(), whole ? "\nThe whole step needs " + memory::format_bytes(whole->peak_bytes) : "", "\n",
+        flags_that_fit(setup, limit)));
   }
 }
 

@@ -91,6 +91,10 @@ int max_context(StepSetup setup, size_t budget);
 // Suggests command-line flags that would make a step fit the budget, one suggestion per line.
 std::string flags_that_fit(const StepSetup& setup, size_t budget);
 
+// Throws OutOfMemory if the step would exceed the device's limit, without taking any memory. The message says
+// where it would fail, what the whole step needs, and which flags would make it fit.
+void require_room_for_step(const StepSetup& setup);
+
 // Runs a forward pass in a dry run, and calls `use` with its tape.
 void with_planned_tape(const StepSetup& setup, const std::function<void(const Tape&)>& use);
 

@@ -15,10 +15,29 @@ BaseModel identify_base(const std::string& name, const Path& folder);
 // The folder of the base of such an adapter: that of `instead` unless this is empty.
 Path find_base(const Path& adapter_folder, const std::string& instead);
 
+// An adapter's file names no path, so that it can be shared. The subfolder kBaseFolder of its run says where
+// the base is. If the base is one of Flashtape's own models, which may be trained further, it holds a copy.
+constexpr const char* kBaseFolder = "lora-base";
+class KeptBase {
+ public:
+  // Opens the base now, so that it may be replaced before write().
+  explicit KeptBase(const BaseModel& base);
+
+  void write(const Path& run_folder) const;
+  static void remove(const Path& run_folder);
+
+ private:
+  Path folder_;
+  std::optional<SafetensorsFile> own_file_;
+};
+
+// How PEFT's config names the base: as on the hub, or by a path that shows no more than the user has typed.
+std::string name_for_peft(const BaseModel& base, const Path& export_folder);
+
 // A checkpoint's tensors and its adapter's metadata.
 Safetensors adapter_contents(const Gpt& model, const AttachedAdapter& attached);
 // Both load the base, and then attach or merge the adapter as the options say.
-SavedLanguageModel restore_adapted(const SafetensorsFile& file, const GptConfig& config,
+SavedLanguageModel restore_adapted(const SafetensorsFile& file, const Path& folder, const GptConfig& config,
                                    const LoadOptions& options);
 SavedLanguageModel load_peft(const Path& folder, const LoadOptions& options);
 

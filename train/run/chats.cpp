@@ -65,6 +65,10 @@ bool is_chat_data(const Corpus& corpus, const Settings& settings, const Note& no
   return settings.lora.has_value();
 }
 
+bool starts_with_pair_of_texts(const Corpus& corpus, const Settings& settings) {
+  return first_row_is_pair_of_texts(chat_files(corpus, settings)[0], settings.text());
+}
+
 std::optional<ChatFormat> find_chat_format(const std::optional<std::string>& name,
                                            const CompanionFiles& companions) {
   std::optional<ChatFormat> own = own_format(companions);
@@ -96,6 +100,11 @@ ChatFormat format_for_data(const std::optional<std::string>& name, const SavedLa
 }
 
 std::vector<int32_t> give_chat_format(SavedLanguageModel& saved, const ChatFormat& format, const Note& note) {
+  if (const std::optional<ChatFormat> own = own_format(saved.companions); !own || own->name != format.name) {
+    note(join("The model gets the chat format ", format.name,
+              saved.companions.chat_template() ? ", whose template replaces its own" : ""));
+    saved.companions.set_chat_template(format.jinja());
+  }
   if (format.name == "plain") return {};
   std::vector<std::string> texts = format.role_tokens;
   texts.push_back(format.end_of_turn);
@@ -117,11 +126,6 @@ std::vector<int32_t> give_chat_format(SavedLanguageModel& saved, const ChatForma
   for (const int32_t id : ids) listed += " " + after.piece(id);
   if (!ids.empty()) note("The model gets new embeddings for the tokens" + listed);
 
-  if (const std::optional<ChatFormat> own = own_format(saved.companions); !own || own->name != format.name) {
-    note(join("The model gets the chat format ", format.name,
-              saved.companions.chat_template() ? ", whose template replaces its own" : ""));
-    saved.companions.set_chat_template(format.jinja());
-  }
   saved.companions.add_end_token(end_of_turn, after);
   saved.model = std::make_shared<Gpt>(model);
   saved.tokenizer = after;
@@ -134,6 +138,7 @@ ChatExamples::ChatExamples(const Corpus& corpus, const Settings& settings, const
   const std::vector<Path> files = chat_files(corpus, settings);
   if (files.size() < corpus.files().size())
     note("Skipped a folder's files that are not named .jsonl or .ndjson");
+  std::map<Path, int64_t> of_each_file;
   for (const Path& file : files) {
     read_chats(file, settings.text(), [&](const Chat& chat, const RowPlace& place) {
       if (format.name == "plain" && !chat.is_pair_of_texts)
@@ -143,11 +148,15 @@ ChatExamples::ChatExamples(const Corpus& corpus, const Settings& settings, const
             "--chat-format chatml gives a model one");
       examples.push_back(format.example(chat.messages, tokenizer));
       places.push_back(place);
+      ++of_each_file[file];
       require(examples.back().length() >= 1, "it has no token to predict");
     });
   }
   require(!examples.empty(),
           files.size() == 1 ? files[0].string() + " is empty" : "the data files are all empty");
+  std::vector<int64_t> counts;
+  for (const Path& file : corpus.files()) counts.push_back(of_each_file[file]);
+  corpus.require_data_from_each_path(counts, "has no chats, and chats cannot be mixed with text");
 }
 
 int64_t ChatExamples::longest() const {
@@ -156,7 +165,7 @@ int64_t ChatExamples::longest() const {
   return most;
 }
 
-void ChatExamples::keep_those_that_fit(int context, int longest_context, const Note& note) {
+void ChatExamples::keep_those_that_fit(int context, bool was_chosen, int longest_context, const Note& note) {
   const int64_t most = longest();
   if (most <= context) return;
   const size_t all = examples.size();
@@ -176,6 +185,9 @@ void ChatExamples::keep_those_that_fit(int context, int longest_context, const N
           ? join("the longest needs --context ", most)
           : join("the longest has ", most, ", and this model reads at most ", longest_context);
   require(kept > 0, "every example is longer than the context of ", context, " tokens; ", remedy);
+  require(was_chosen || 20 * (all - kept) <= all, all - kept, " of ", all,
+          " examples are longer than the context of ", context, " tokens. The first is at ", first, ", and ",
+          remedy, ". To leave them out, pass --context ", context);
   note(join("Left out ", all - kept, " of ", all, " examples, which are longer than the context of ", context,
             " tokens. The first is at ", first, ", and ", remedy));
 }

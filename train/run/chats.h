@@ -9,6 +9,9 @@ namespace ft::detail {
 // By the first row of the data, unless --text-field or --chat-format settles it.
 bool is_chat_data(const Corpus& corpus, const Settings& settings, const Note& note);
 
+// Whether the first row is a prompt and a completion as strings, which need no chat format.
+bool starts_with_pair_of_texts(const Corpus& corpus, const Settings& settings);
+
 // The part of an error message that lists the formats.
 std::string chat_format_choices();
 // That of this name, or else of the model's template. A model with neither gets nothing, and a template of no
@@ -28,9 +31,10 @@ struct ChatExamples {
                const Tokenizer& tokenizer, const Note& note);
 
   int64_t longest() const;
-  // Takes out the examples that are too long, with a note that counts them. Throws if none is left. The note
-  // advises a longer context only up to `longest_context`.
-  void keep_those_that_fit(int context, int longest_context, const Note& note);
+  // Takes out the examples that are too long, with a note that counts them, and that advises a longer context
+  // up to `longest_context`. Throws if none is left; or if over a twentieth are too long for a context that
+  // the user did not choose.
+  void keep_those_that_fit(int context, bool was_chosen, int longest_context, const Note& note);
 
   std::vector<TokenExample> examples;
   std::vector<RowPlace> places;

@@ -1,6 +1,7 @@
 // A model as a folder for transformers, and an adapter as one for PEFT.
 #include "flashtape/core/files/output.h"
 #include "flashtape/models/formats/peft.h"
+#include "flashtape/train/run/adapter_file.h"
 #include "flashtape/train/run/run_folder.h"
 
 namespace ft {
@@ -32,17 +33,24 @@ std::string tokenizer_config(const Tokenizer& tokenizer, int context) {
   return to_text(config, true) + "\n";
 }
 
-// As part of an export's Transaction: removes an earlier model, and writes the tokenizer and the companion
-// files.
-void replace_all_but_weights(const Path& folder, const SavedModel& saved) {
-  require(
-      !holds_own_model(folder), folder.string(),
-      " holds a run or one of Flashtape's own models, which an export would destroy; choose another folder");
-  require(weight_and_config_files(folder) != std::vector{folder / "config.json"}, folder.string(),
-          " has a config.json that is no model's, which an export would destroy; choose another folder");
-  for (const Path& old : all_model_files(folder)) remove_file(old);
+// Removes an earlier model, and writes the tokenizer and the companion files.
+void replace_all_but_weights(Transaction& transaction, const Path& folder, const SavedModel& saved) {
+  const auto require_replaceable = [folder] {
+    require(!holds_own_model(folder), folder.string(),
+            " holds a run or one of Flashtape's own models, which an export would destroy; choose another "
+            "folder");
+    require(weight_and_config_files(folder) != std::vector{folder / "config.json"}, folder.string(),
+            " has a config.json that is no model's, which an export would destroy; choose another folder");
+  };
+  require_replaceable();
+  transaction.on_commit([=] {
+    require_replaceable();
+    std::ranges::for_each(all_model_files(folder), remove_file);
+  });
 
-  std::map<std::string, std::string> texts = saved.companions.texts;
+  CompanionFiles companions = saved.companions;
+  if (saved.tokenizer) companions.list_added_tokens(*saved.tokenizer);
+  std::map<std::string, std::string>& texts = companions.texts;
   texts.erase("config.json");
   if (saved.tokenizer) {
     texts["tokenizer.json"] = saved.tokenizer->json();
@@ -56,7 +64,7 @@ void replace_all_but_weights(const Path& folder, const SavedModel& saved) {
 void export_model(const Path& folder, const SavedModel& saved, DType weights) {
   require_fit(saved.model, saved.tokenizer);
   Transaction transaction(folder / kModelFile);
-  replace_all_but_weights(folder, saved);
+  replace_all_but_weights(transaction, folder, saved);
   std::optional<int32_t> start_token, end_token;
   if (saved.tokenizer) {
     end_token = saved.tokenizer->end_of_text();
@@ -72,9 +80,9 @@ void export_adapter(const Path& folder, const SavedLanguageModel& saved, DType w
           folder.string());
   const SavedModel gpt = as_gpt(saved);
   Transaction transaction(folder / kModelFile);
-  replace_all_but_weights(folder, gpt);
+  replace_all_but_weights(transaction, folder, gpt);
   write_peft(folder, read_adapter(gpt.model, saved.adapter->adapter), gpt.model.config(),
-             saved.adapter->base.name, weights);
+             name_for_peft(saved.adapter->base, folder), saved.adapter->base.checksum, weights);
   transaction.commit();
 }
 

@@ -8,12 +8,16 @@
 namespace ft::detail {
 
 constexpr const char* kVersionKey = "flashtape.version";
+// Only a run's checkpoint has these two.
+constexpr const char* kSettingsKey = "flashtape.settings";
+constexpr const char* kProgressKey = "flashtape.progress";
 
 Safetensors contents_of(const SavedLanguageModel& saved);
 Safetensors contents_of(const Model& model);  // for a model that only its program can make
-// These two are the reverse. Their errors do not name the file.
-SavedLanguageModel restore(const SafetensorsFile& file, const LoadOptions& options);
+// These are the reverse, for a file in `folder`. Their errors do not name the file.
+SavedLanguageModel restore(const SafetensorsFile& file, const Path& folder, const LoadOptions& options);
 void restore_into(const Model& model, const SafetensorsFile& file);
+CompanionFiles companions_in(const SafetensorsFile& file);
 
 // Throws unless the model has a row for each of the tokenizer's tokens.
 void require_fit(const LanguageModel& model, const std::optional<Tokenizer>& tokenizer);

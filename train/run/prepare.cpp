@@ -8,6 +8,7 @@
 #include "flashtape/models/formats/config_json.h"
 #include "flashtape/models/formats/hub.h"
 #include "flashtape/train/data/data_files.h"
+#include "flashtape/train/data/held_out.h"
 #include "flashtape/train/run/chats.h"
 #include "flashtape/train/run/run_length.h"
 #include "flashtape/train/run/settings_table.h"
@@ -16,15 +17,13 @@ namespace ft::detail {
 namespace {
 
 constexpr int64_t kMostHeldOut = 1 << 20;  // so that the last evaluation of a large corpus ends
+constexpr int kShortestContext = 16;       // that fine-tuning on a short text chooses
 
-// The last tenth is held out.
-std::pair<Dataset, Dataset> hold_out(const Dataset& all, int context) {
-  const int64_t tenth = all.split(0.1).second.size();
-  require(tenth > context, "too little text: it has ", all.size(), " tokens, and a context of ", context,
-          " needs ", int64_t{10} * context + 1, " so that the held-out tenth has ", context + 1,
-          "; add text, pass --val-data, or lower --context");
-  const int64_t middle = all.size() - std::min(tenth, std::max<int64_t>(kMostHeldOut, context + 1));
-  return {all.part(0, middle), all.part(middle, all.size())};
+void require_enough_held_out(int64_t all, int64_t held_out, int context) {
+  const int64_t for_one_file = int64_t{10} * context + 1;
+  require(held_out > context, "too little text: it has ", all, " tokens, and a context of ", context,
+          " needs ", all < for_one_file ? for_one_file : all + 10 * (context + 1 - held_out),
+          " so that the held-out tenth has ", context + 1, "; add text, pass --val-data, or lower --context");
 }
 
 std::string name_files(const std::vector<Path>& files) {
@@ -147,17 +146,6 @@ int choose_vocab(Settings& settings, const std::optional<SavedLanguageModel>& st
   return vocab;
 }
 
-// A scaled preset's rates suit weights of the sizes that it draws, and would ruin most other models.
-void require_form_of_preset(const Settings& settings, const SavedLanguageModel& start) {
-  const Preset preset = settings.chosen_preset();
-  if (!preset.is_scaled()) return;
-  require(!settings.lora, "the recipe of --preset ", preset.name(),
-          " does not suit an adapter; leave --preset out");
-  require(start.is_gpt() == (preset.name() == "modern") && start.config().qk_norm && !start.config().tied,
-          "the recipe of --preset ", preset.name(),
-          " suits only a model that it made; leave --preset out to fine-tune this one");
-}
-
 }  // namespace
 
 void require_same_shape(const Settings& given, GptConfig config) {
@@ -204,8 +192,9 @@ Corpus open_corpus(const std::vector<std::string>& paths, const Settings& settin
                    DataRules rules) {
   TextOptions options = settings.text();
   options.on_note = note;
+  options.allows_empty_paths = rules < DataRules::current;
   Corpus corpus =
-      rules == DataRules::current ? Corpus(paths, options) : open_as_first_release(paths, options);
+      rules == DataRules::first_release ? open_as_first_release(paths, options) : Corpus(paths, options);
   if (!corpus.skipped().empty())
     note(join("Skipped ", name_files(corpus.skipped()),
               ": a folder's binary files, .json files, linked folders and packed copies are not read"));
@@ -249,23 +238,25 @@ void record_resolved(Settings& settings, const GptConfig& config, const TrainOpt
   if (has_tokenizer) settings.vocab = given.vocab;
 }
 
-Prepared prepare_language_model(Settings& settings, const LoadOptions& load,
-                                std::optional<SavedLanguageModel> resumed, DataRules rules,
-                                TimeBudget* budget, const Note& note) {
+Prepared prepare_language_model(
+    Settings& settings, const LoadOptions& load, std::optional<SavedLanguageModel> resumed, DataRules rules,
+    TimeBudget* budget, const std::function<void(const GptConfig&, const TrainOptions&)>& before_new_model,
+    const Note& note) {
   Source data(open_corpus(settings.data.value_or(std::vector<std::string>()), settings, note, rules), note);
   std::vector<Path> data_files = data.files();
   std::optional<Source> val_data;
   if (settings.val_data) {
     val_data.emplace(open_corpus(*settings.val_data, settings, note, rules), note);
     data_files.insert(data_files.end(), val_data->files().begin(), val_data->files().end());
-    if (rules == DataRules::current) data.leave_out(*val_data);
+    if (rules != DataRules::first_release) data.leave_out(*val_data);
   }
 
   for (const Path& file : std::vector(data_files)) {
     if (is_token_file(file)) data_files.push_back(tokenizer_path_of(file));
   }
 
-  const bool resuming = resumed.has_value(), is_scaled = settings.chosen_preset().is_scaled();
+  const bool resuming = resumed.has_value(), context_was_given = settings.context.has_value(),
+             batch_was_given = settings.batch || settings.accumulate;
   const bool has_chats =
       resuming ? settings.chat_format.has_value() : is_chat_data(data.corpus(), settings, note);
   require(settings.init || !settings.lora_options(), "--lora adapts a trained model; name one with --init");
@@ -276,15 +267,15 @@ Prepared prepare_language_model(Settings& settings, const LoadOptions& load,
   if (!start && settings.init) {
     LoadOptions options = load;
     options.with_tokenizer = !settings.tokenizer || is_learned(settings.tokenizer);
-    start = load_to_train(settings, options, note);
-    require_form_of_preset(settings, *start);
+    start = load_to_train(settings, options, has_chats, note);
   }
+  const bool is_scaled = settings.chosen_preset().is_scaled();
   const std::optional<Tokenizer> tokenizer =
       resuming ? start->tokenizer : choose_tokenizer(settings, start, data, val_data, note);
   const int vocab = choose_vocab(settings, start, tokenizer, note);
   if (start && has_chats) {
     Prepared parts = prepare_chats(settings, *start, resuming, data.corpus(),
-                                   val_data ? &val_data->corpus() : nullptr, note);
+                                   val_data ? &val_data->corpus() : nullptr, rules, note);
     parts.data_files = data_files;
     return parts;
   }
@@ -298,16 +289,34 @@ Prepared prepare_language_model(Settings& settings, const LoadOptions& load,
   if (!resuming && (is_scaled || settings.epochs)) settings.shuffle = settings.shuffle.value_or(true);
   GptConfig config = start ? start->config() : settings.model();
   config.vocab = vocab;
-  const int context = settings.context.value_or(
-      start && !is_scaled ? std::min(config.context, kFineTuningContext) : config.context);
+  int context = settings.context.value_or(start && !is_scaled ? std::min(config.context, kFineTuningContext)
+                                                              : config.context);
+  const auto [training, held_out] =
+      val_data ? std::pair(all, val_data->dataset(tokenizer, vocab))
+               : hold_out(all,
+                          rules == DataRules::current ? file_ends(data.corpus(), all, tokenizer)
+                                                      : std::vector{all.size()},
+                          std::max<int64_t>(kMostHeldOut, context + 1));
+  if (start && !context_was_given) {
+    while (context / 2 >= kShortestContext && context >= std::min(training.size(), held_out.size()))
+      context /= 2;
+    settings.context = context;
+  }
+  if (!val_data) require_enough_held_out(all.size(), held_out.size(), context);
   TrainOptions options = settings.recipe_for(config);
+  if (start && !batch_was_given) {
+    const int64_t most_rows = std::max<int64_t>(1, training.size() / context / kFewestStepsOfAnEpoch);
+    options.batch = static_cast<int>(std::min<int64_t>(options.batch, most_rows));
+    options.accumulate = static_cast<int>(std::min<int64_t>(options.accumulate, most_rows / options.batch));
+    settings.batch = options.batch;
+    settings.accumulate = options.accumulate;
+  }
   options.document_start = start_of_document;
   options.context = context;
   if (tokenizer) options.token_bytes = tokenizer->byte_counts();
-  const auto [training, held_out] =
-      val_data ? std::pair(all, val_data->dataset(tokenizer, vocab)) : hold_out(all, context);
 
   record_resolved(settings, config, options, tokenizer.has_value());
+  if (!start) before_new_model(config, options);
   const std::shared_ptr<const LanguageModel> model =
       start ? start->model : settings.chosen_preset().make_model(config, load.device, load.dtype);
   Prepared::Text text{start.value_or(SavedLanguageModel{model}), std::nullopt};

@@ -11,7 +11,8 @@ namespace ft::detail {
 
 using Note = std::function<void(const std::string&)>;
 
-constexpr int kFineTuningContext = 256;  // on text, by default
+constexpr int kFineTuningContext = 256;    // on text, by default
+constexpr int kFewestStepsOfAnEpoch = 25;  // Fine-tuning on little data takes smaller batches, to have these.
 
 constexpr const char* kMergeFirst = "Merge it with `export --format hf`, and start from that folder";
 
@@ -34,29 +35,40 @@ struct Prepared {
   uint32_t recipe_fingerprint = 0;
 };
 
-// A run goes on reading its data by the rules that it started with. Those of the first release skipped a
-// folder's compressed files, left held-out files in the training data, and knew JSON Lines by its name alone.
-enum class DataRules : uint8_t { first_release = 1, current = 2 };
+// A run goes on reading its data by the rules that it started with.
+enum class DataRules : uint8_t {
+  // Also skips a folder's compressed files, leaves held-out files in the training data, and knows JSON Lines
+  // by
+  // its name alone.
+  first_release = 1,
+  tail_held_out = 2,  // Holds out the end of the joined files, and takes paths that give no data.
+  current = 3,
+};
 
 // Both resolve the settings. The model is `resumed`, or the checkpoint's, if there is one; else that of
-// `init`; else new. The budget is null unless the run has `minutes`.
-Prepared prepare_language_model(Settings& settings, const LoadOptions& load,
-                                std::optional<SavedLanguageModel> resumed, DataRules rules,
-                                TimeBudget* budget, const Note& note);
+// `init`; else new. The budget is null unless the run has `minutes`. `before_new_model` may throw, if a model
+// of that config should not be made.
+Prepared prepare_language_model(
+    Settings& settings, const LoadOptions& load, std::optional<SavedLanguageModel> resumed, DataRules rules,
+    TimeBudget* budget, const std::function<void(const GptConfig&, const TrainOptions&)>& before_new_model,
+    const Note& note);
 Prepared prepare_task(const Task& task, Settings& settings, const std::optional<SafetensorsFile>& checkpoint,
                       const Group& tensor_ranks, const Note& note);
 
 // The rest of prepare_language_model, where the data is chats.
 Prepared prepare_chats(Settings& settings, SavedLanguageModel start, bool resuming, const Corpus& data,
-                       const Corpus* val_data, const Note& note);
+                       const Corpus* val_data, DataRules rules, const Note& note);
 // Sets the settings that are unset from what they came to, but not those that follow from others.
 void record_resolved(Settings& settings, const GptConfig& config, const TrainOptions& options,
                      bool has_tokenizer);
 
 // Throws if the settings give other sizes than a loaded model has.
 void require_same_shape(const Settings& given, GptConfig config);
-// The model of `init`. With `lora` it is frozen, and keeps any adapter that it has.
-SavedLanguageModel load_to_train(const Settings& settings, LoadOptions options, const Note& note);
+// The same for --depth, which sets the layers unless --layers does.
+void require_same_depth(const Settings& given, const GptConfig& config);
+// The model of `init`, whose recipe fills the settings. With `lora` it is frozen, and keeps any adapter that
+// it has.
+SavedLanguageModel load_to_train(Settings& settings, LoadOptions options, bool for_chats, const Note& note);
 // Attaches the adapter that the settings ask for, or checks them against the one that the model has.
 void adapt_as_asked(SavedLanguageModel& start, const Settings& settings,
                     const std::vector<int32_t>& new_tokens = {});

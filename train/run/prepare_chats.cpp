@@ -1,34 +1,79 @@
 // A run on chats: its examples, and the defaults that follow from them.
 #include <bit>
+#include <set>
 
 #include "flashtape/core/kernel.h"
+#include "flashtape/models/vocabulary.h"
 #include "flashtape/train/run/chats.h"
 
 namespace ft::detail {
 namespace {
 
-constexpr int kShortestRow = 256, kLongestRow = 2048;
+// Rows grow past kLongRow only for more than a hundredth of the examples, since every step pays for their
+// length.
+constexpr int kShortestRow = 256, kLongRow = 8192;
 constexpr int kMostHeldOutExamples = 1000;
 
-// Every tenth, since a file is often sorted by subject.
-std::vector<TokenExample> take_held_out(std::vector<TokenExample>& examples) {
+// Every tenth, since a file is often sorted by subject. A file's only example is spared if others can be
+// taken.
+std::vector<TokenExample> take_held_out(ChatExamples& chats, DataRules rules) {
+  std::vector<TokenExample>& examples = chats.examples;
   require(examples.size() >= 2,
           "one example is too few, since some are held out; add more, or pass --val-data");
   const size_t every =
       std::min(examples.size(), std::max<size_t>(10, examples.size() / kMostHeldOutExamples));
+  std::set<size_t> taken, alone;
+  for (size_t i = every - 1; i < examples.size(); i += every) {
+    const auto shares_file = [&](size_t other) {
+      return other < examples.size() && chats.places[other].file == chats.places[i].file;
+    };
+    (rules < DataRules::current || shares_file(i - 1) || shares_file(i + 1) ? taken : alone).insert(i);
+  }
+  if (taken.empty()) taken = alone;
   std::vector<TokenExample> kept, held_out;
   for (size_t i = 0; i < examples.size(); ++i)
-    (i % every == every - 1 ? held_out : kept).push_back(std::move(examples[i]));
+    (taken.contains(i) ? held_out : kept).push_back(std::move(examples[i]));
   examples = std::move(kept);
   return held_out;
 }
 
-// A step has at most 8,192 tokens, and fewer if an epoch would then have under 25 steps.
+// The context for those of these lengths that are at most `limit`.
+int context_that_fits(std::vector<int64_t> lengths, int limit) {
+  std::erase_if(lengths, [&](int64_t length) { return length > limit; });
+  if (lengths.empty()) return limit;
+  std::ranges::sort(lengths);
+  const int64_t nearly_all = lengths[lengths.size() - 1 - lengths.size() / 100];
+  const int64_t needed = std::clamp<int64_t>(lengths.back(), 1, std::max<int64_t>(kLongRow, nearly_all));
+  return static_cast<int>(
+      std::min<uint64_t>(limit, std::max<uint64_t>(kShortestRow, std::bit_ceil<uint64_t>(needed))));
+}
+
+// A published model's context is as its makers set it. That of a preset is only the length that it was
+// trained on, and with RoPE it can grow.
+int choose_context(SavedLanguageModel& start, const std::vector<const ChatExamples*>& all, const Note& note) {
+  std::vector<int64_t> lengths;
+  for (const ChatExamples* chats : all) {
+    for (const TokenExample& example : chats->examples) lengths.push_back(example.length());
+  }
+  const int own = start.model->context();
+  const std::string recipe = start.companions.recipe();
+  const bool may_grow = !recipe.empty() && parse_json(recipe).contains("preset") && !start.adapter &&
+                        start.config().position_kind() != PositionKind::learned;
+  const int context =
+      context_that_fits(lengths, may_grow && std::ranges::max(lengths) > own ? std::max(own, kLongRow) : own);
+  if (context <= own) return context;
+  note(join("The model's context grows from ", own, " to ", context, " tokens, to fit the examples"));
+  start.model = std::make_shared<Gpt>(enlarged(as_gpt(start).model, start.model->vocab(), context));
+  return context;
+}
+
+// A step has at most 8,192 tokens.
 void choose_batch(TrainOptions& options, int64_t rows_of_an_epoch, Device device) {
   const auto rows_within = [&](int64_t tokens) {
     return static_cast<int>(std::bit_floor<uint64_t>(std::max<int64_t>(1, tokens / options.context)));
   };
-  const int rows = rows_within(std::min<int64_t>(8192, rows_of_an_epoch * options.context / 25));
+  const int rows =
+      rows_within(std::min<int64_t>(8192, rows_of_an_epoch * options.context / kFewestStepsOfAnEpoch));
   options.batch = std::min(rows, rows_within(device == Device::cuda ? 8192 : 1024));
   options.accumulate = rows / options.batch;
 }
@@ -56,9 +101,12 @@ std::string shown(const TokenExample& example, const Tokenizer& tokenizer) {
 }  // namespace
 
 Prepared prepare_chats(Settings& settings, SavedLanguageModel start, bool resuming, const Corpus& data,
-                       const Corpus* val_data, const Note& note) {
+                       const Corpus* val_data, DataRules rules, const Note& note) {
   require(start.is_gpt(),
           "a speedrun model cannot train on chats, since it would look back from one into another");
+  if (!settings.chat_format && !start.companions.chat_template() &&
+      !starts_with_pair_of_texts(data, settings))
+    settings.chat_format = "chatml";
   const ChatFormat format = format_for_data(settings.chat_format, start);
   settings.chat_format = format.name;
   const std::vector<int32_t> new_tokens =
@@ -72,21 +120,20 @@ Prepared prepare_chats(Settings& settings, SavedLanguageModel start, bool resumi
   ChatExamples training(data, settings, format, tokenizer, note);
   std::optional<ChatExamples> held_out;
   if (val_data != nullptr) held_out.emplace(*val_data, settings, format, tokenizer, note);
-  const int64_t longest = std::max(training.longest(), held_out ? held_out->longest() : 0);
-  const auto suitable =
-      static_cast<int>(std::clamp<uint64_t>(std::bit_ceil<uint64_t>(longest), kShortestRow, kLongestRow));
+  std::vector<const ChatExamples*> all{&training};
+  if (held_out) all.push_back(&*held_out);
   const int context =
-      context_for(*start.model, settings.context.value_or(std::min(suitable, start.model->context())));
+      settings.context ? context_for(*start.model, *settings.context) : choose_context(start, all, note);
   const int limit =
       start.config().position_kind() == PositionKind::learned ? start.model->context() : INT32_MAX;
-  training.keep_those_that_fit(context, limit, note);
-  if (held_out) held_out->keep_those_that_fit(context, limit, note);
+  training.keep_those_that_fit(context, settings.context.has_value(), limit, note);
+  if (held_out) held_out->keep_those_that_fit(context, settings.context.has_value(), limit, note);
   if (!resuming)
     note(join("The first example, in the chat format ", format.name,
               ". The loss counts what is between \u27E6 and \u27E7:\n\n",
               shown(training.examples[0], tokenizer), "\n"));
-  const PackedExamples to_evaluate(
-      held_out ? std::move(held_out->examples) : take_held_out(training.examples), context);
+  const PackedExamples to_evaluate(held_out ? std::move(held_out->examples) : take_held_out(training, rules),
+                                   context);
   const PackedExamples to_train(std::move(training.examples), context);
 
   adapt_as_asked(start, settings, new_tokens);

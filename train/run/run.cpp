@@ -5,6 +5,7 @@
 #include "flashtape/models/formats/hub.h"
 #include "flashtape/models/formats/peft.h"
 #include "flashtape/train/layout.h"
+#include "flashtape/train/run/earlier_run.h"
 #include "flashtape/train/run/run_length.h"
 #include "flashtape/train/run/run_state.h"
 #include "flashtape/train/run/settings_table.h"
@@ -30,18 +31,18 @@ Settings with_absolute_paths(Settings settings) {
   return settings;
 }
 
-Settings resumed_settings(Settings given, const Settings& stored, const Note& note) {
-  if (std::exchange(given.minutes, std::nullopt))
-    note(join("A resumed run keeps its ", stored.steps.value_or(0),
-              " steps; --steps or --epochs changes them"));
+Settings resumed_settings(Settings given, const Settings& stored, bool has_finished, const Note& note) {
+  if (!has_finished && std::exchange(given.minutes, std::nullopt))
+    note(join("The run first finishes its ", stored.steps.value_or(0),
+              " steps. After that, --resume with --minutes trains for that much longer"));
   for_each_setting([&](const Setting& setting, auto field) {
     if (!(given.*field) || given.*field == stored.*field) return;
     const std::string name = setting.name, was = stored.*field ? to_text(Json(*(stored.*field))) : "unset";
     if (name == "preset" && !stored.preset && !stored.init && given.preset == "tiny") return;
-    if (name == "epochs") return;  // which is stored as steps
+    if (name == "epochs" || name == "minutes") return;  // which are stored as steps
     // The model's sizes are held against the model itself.
     const bool fixed = name == "init" || name == "tokenizer" || name == "preset" || name == "optimizer" ||
-                       name == "lora" || name == "chat_format" || (name == "depth" && stored.depth) ||
+                       name == "lora" || name == "chat_format" || name == "depth" ||
                        (name == "context" && stored.chat_format);
     require(!fixed, "a run cannot change its ", name, ", which is ", was);
     if (setting.kind == Setting::recipe || name == "seed" || name == "dtype")
@@ -50,6 +51,7 @@ Settings resumed_settings(Settings given, const Settings& stored, const Note& no
   Settings settings = given.over(stored);
   settings.ring = given.ring;  // These two go with the launch.
   settings.tensor = given.tensor;
+  settings.stretches = given.stretches;
   return settings;
 }
 
@@ -79,6 +81,7 @@ void Run::State::claim(Start start) {
   folder.lock();
   require(start != Start::fresh || !folder.has_model(), path.string(),
           " already holds a model; pass --resume or --overwrite, or choose another --out");
+  folder.remove_stop_file();  // That was a request to an earlier run.
 }
 
 Run::State::State(std::optional<Task> own_task, const Settings& given, Start start, RunHooks given_hooks,
@@ -87,7 +90,8 @@ Run::State::State(std::optional<Task> own_task, const Settings& given, Start sta
       task(std::move(own_task)),
       group(ranks),
       folder(given.out.value_or("")),
-      settings(with_absolute_paths(given)) {
+      settings(with_absolute_paths(given)),
+      batch_was_given(given.batch.has_value()) {
   require(!folder.path().empty(), "a run needs a folder: name one with --out");
   hooks = leads() ? std::move(given_hooks)
                   : RunHooks{.should_stop = given_hooks.should_stop, .interrupted = given_hooks.interrupted};
@@ -121,8 +125,12 @@ std::optional<SafetensorsFile> Run::State::open_for_resume() {
   claim(Start::resume);
   group.sum(0);  // the other ranks wait until the folder is in order
   std::optional<SafetensorsFile> checkpoint = folder.open_checkpoint(notes());
-  settings = resumed_settings(
-      settings, explaining(cannot_resume(), [&] { return stored_settings(checkpoint); }), notes());
+  explaining(cannot_resume(), [&] {
+    stored = stored_settings(checkpoint);
+    steps_at_start = get_or(progress, "step", 0);
+  });
+  if (checkpoint && present(folder.path() / kBaseFolder)) stored.base.reset();
+  settings = resumed_settings(settings, stored, steps_at_start == stored.steps, notes());
   if (!checkpoint) note("The run has no checkpoint, so it starts again from its first step");
   return checkpoint;
 }
@@ -140,11 +148,23 @@ Prepared Run::State::prepare(const std::optional<SafetensorsFile>& checkpoint) {
                          .keep_adapter = true,
                          .base = settings.base.value_or("")};
   std::optional<SavedLanguageModel> resumed;
-  if (checkpoint) resumed = explaining(cannot_resume(), [&] { return restore(*checkpoint, load); });
+  if (checkpoint)
+    resumed = explaining(cannot_resume(), [&] { return restore(*checkpoint, folder.path(), load); });
   if (!checkpoint) progress["data_rules"] = DataRules::current;
-  const DataRules rules = progress.contains("data_rules") ? DataRules::current : DataRules::first_release;
+  const int rules = explaining(cannot_resume(), [&] { return get_or(progress, "data_rules", 1); });
+  require(1 <= rules && rules <= static_cast<int>(DataRules::current), cannot_resume(),
+          ": a later Flashtape has read its data");
+  const auto require_room = [&](const GptConfig& config, const TrainOptions& options) {
+    if (group.size() == 1)
+      require_room_for_step({.model = config,
+                             .training = options,
+                             .device = compute.device,
+                             .dtype = compute.dtype,
+                             .preset = settings.chosen_preset()});
+  };
   Prepared prepared =
-      prepare_language_model(settings, load, std::move(resumed), rules, budget ? &*budget : nullptr, notes());
+      prepare_language_model(settings, load, std::move(resumed), static_cast<DataRules>(rules),
+                             budget ? &*budget : nullptr, require_room, notes());
   if (tensor_ranks.size() > 1) split_gpt(prepared, tensor_ranks);
   return prepared;
 }
@@ -154,21 +174,57 @@ void Run::State::prepare_and_resolve_length(const std::optional<SafetensorsFile>
   if (asked.minutes) budget.emplace(asked, clock, group);
   settings.checkpoint_every = settings.checkpoint_every.value_or(kCheckpointEvery);
   require_apart(folder.files(), parts.emplace(prepare(checkpoint)).data_files);
-  if (parts->text && parts->text->saved.adapter)
+  if (!checkpoint) require_same_init();
+  if (parts->text && parts->text->saved.adapter) {
     folder.require_apart_from_base(parts->text->saved.adapter->base.folder);
+    if (leads()) base.emplace(parts->text->saved.adapter->base);
+  } else if (parts->text) {
+    parts->text->saved.companions.set_recipe(recipe_to_keep(settings));
+    if (parts->text->gpt) parts->text->gpt->companions = parts->text->saved.companions;
+  }
   parts->options.optimizer.group = group;
+  share_batch();
+  if (parts->text && settings.init && group.size() == 1) require_room_for_step(step_setup());
   try {
-    resolve_length(asked, settings, *parts, budget ? &*budget : nullptr, notes());
+    resolve_length(asked, settings, *parts, budget ? &*budget : nullptr, steps_at_start, notes());
   } catch (const OutOfMemory& error) {  // The budget times real steps.
     throw OutOfMemory(with_advice(error));
   }
+  if (settings.stretches || (!checkpoint && settings.steps != stored.steps)) return;
+  parts->options.stretches = stretches_from_here(stored, steps_at_start, parts->options.steps);
+  if (!parts->options.stretches.empty()) settings.stretches = parts->options.stretches;
+}
+
+// A run's config repeats it only while the model that it started from stays as it was.
+void Run::State::require_same_init() {
+  if (!settings.init) return settings.init_checksum.reset();
+  const std::string found =
+      checksum_of_model(task ? Path(*settings.init) : folder_of_model(find_model(*settings.init)));
+  require(settings.init_checksum.value_or(found) == found, "the model in ", *settings.init,
+          " has changed since these settings were recorded, so they would not repeat their run. To start "
+          "from it as it is now, "
+          "remove init_checksum from them");
+  settings.init_checksum = found;
+}
+
+// Gives each rank a row of a batch that the user did not choose. The step keeps its rows if it has enough.
+void Run::State::share_batch() {
+  TrainOptions& options = parts->options;
+  const int sharers = group.size() / settings.tensor.value_or(1) / std::max(1, options.ring);
+  if (batch_was_given || options.batch >= sharers) return;
+  const int rows = options.batch * options.accumulate;
+  if (rows < sharers)
+    note(join("A step has ", sharers, " sequences instead of ", rows, ", so that each rank has one"));
+  options.batch = sharers;
+  while (options.batch < rows && rows % options.batch != 0) ++options.batch;
+  settings.accumulate = options.accumulate = std::max(1, rows / options.batch);
+  settings.batch = options.batch;
 }
 
 void Run::State::start_trainer(const std::optional<SafetensorsFile>& checkpoint) {
-  const int step = explaining(cannot_resume(), [&] { return get_or(progress, "step", 0); });
-  require(step <= parts->options.steps, "the run is already at step ", step, ", past --steps ",
-          parts->options.steps);
-  trainer.emplace(parts->model, parts->training, parts->held_out, parts->options).skip_to(step);
+  require(steps_at_start <= parts->options.steps, "the run is already at step ", steps_at_start,
+          ", past --steps ", parts->options.steps);
+  trainer.emplace(parts->model, parts->training, parts->held_out, parts->options).skip_to(steps_at_start);
   if (task && checkpoint && member(progress, "recipe") != parts->recipe_fingerprint)
     note(
         "This program's schedule, parameter groups or frozen parameters are not those that the run had so "

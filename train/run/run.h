@@ -2,6 +2,7 @@
 //   model.safetensors            the last checkpoint: a saved model, the optimiser's state and the settings
 //   previous/model.safetensors   the checkpoint before it
 //   best/model.safetensors       the model with the lowest validation loss
+//   lora-base/                   with LoRA, the base model or its path
 //   resolved-config.json, metrics.jsonl, and a TensorBoard event file
 // If a file named STOP appears in the folder, the run saves, removes that file, and stops.
 #pragma once

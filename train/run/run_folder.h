@@ -24,6 +24,7 @@ class RunFolder {
   void remove_stop_file() const;
   std::vector<Path> files() const;  // that a run writes, and their folders, whether they exist or not
 
+  bool holds(const Path& model_folder) const;  // whether that is this folder, its best/ or its previous/
   bool has_files_of_a_run() const;
   bool has_model() const;  // as a checkpoint, or in best/
 

@@ -11,9 +11,10 @@ struct Overfitting {
   double starts, wins;
 };
 
-// The tables of a speedrun model memorise a text much sooner, and so does a trained model its chats.
+// The tables of a speedrun model memorise a text much sooner, and so does a trained model its chats, or any
+// text without dropout.
 Overfitting overfitting_of(const Settings& settings) {
-  if (settings.chat_format) return {1, 3};
+  if (settings.chat_format || (settings.init && settings.dropout.value_or(0) == 0)) return {1, 3};
   return settings.preset == "speedrun" ? Overfitting{1, 4} : Overfitting{3, 12};
 }
 
@@ -48,14 +49,15 @@ double steps_of_passes(const Prepared& parts, double passes) {
   return std::ceil(passes * (rows / options.batch / options.accumulate));
 }
 
-// A run on chats may be short, and should still show its held-out loss after each epoch.
-void fit_intervals_to_chats(const Settings& asked, Settings& settings, Prepared& parts) {
+// Fine-tuning may be short, and its best model may come after any epoch.
+void fit_intervals_to_fine_tuning(const Settings& asked, Settings& settings, Prepared& parts) {
   TrainOptions& options = parts.options;
   if (!asked.warmup)
     settings.warmup = options.warmup_steps = std::min(options.warmup_steps, options.steps / 10);
+  const int fewest = std::min(10, (options.steps + 2) / 3);
   if (!asked.eval_every && !asked.minutes)
     settings.eval_every = options.eval_every =
-        static_cast<int>(std::clamp<double>(steps_of_passes(parts, 1), 10, options.eval_every));
+        static_cast<int>(std::clamp<double>(steps_of_passes(parts, 1), fewest, options.eval_every));
 }
 
 }  // namespace
@@ -84,8 +86,20 @@ int most_steps(const Settings& settings, const Prepared& parts) {
                                      : 1e9);
 }
 
+std::vector<int> stretches_from_here(const Settings& stored, int step, int steps) {
+  std::vector<int> stretches = stored.stretches.value_or(std::vector<int>());
+  int length = stored.steps.value_or(steps);
+  if (length == steps) return stretches;
+  // A run that repeats another has the changes that are still to come too.
+  for (; stretches.size() >= 2 && stretches.end()[-2] > step; stretches.resize(stretches.size() - 2))
+    length = stretches.back();
+  if (step < length) stretches.insert(stretches.end(), {step, length});
+  stretches.insert(stretches.end(), {step, step});
+  return stretches;
+}
+
 void resolve_length(const Settings& asked, Settings& settings, Prepared& parts, TimeBudget* budget,
-                    const Note& note) {
+                    int steps_done, const Note& note) {
   TrainOptions& options = parts.options;
   if (asked.epochs) {
     require(!parts.training.is_generated(), "generated data has no epochs; use --steps or --minutes");
@@ -93,9 +107,10 @@ void resolve_length(const Settings& asked, Settings& settings, Prepared& parts, 
     require(steps <= INT32_MAX, *asked.epochs, " epochs would be over 2^31 steps");
     options.steps = static_cast<int>(steps);
   } else if (budget != nullptr) {
-    const int fitting = budget->fit(parts, asked, settings);
+    const int fitting = budget->fit(parts, asked, settings, steps_done);
     options.eval_every = settings.eval_every.value_or(0);
     options.steps = std::min(fitting, most_steps(settings, parts));
+    const char* more = steps_done > 0 ? " more" : "";
     const std::string depth = settings.depth && !asked.depth ? join("depth ", *settings.depth, " and ") : "";
     if (fitting == 1) {
       note(
@@ -103,20 +118,21 @@ void resolve_length(const Settings& asked, Settings& settings, Prepared& parts, 
           "time");
     } else if (options.steps < fitting) {
       note(join(
-          "Chose ", depth, options.steps, " steps, which end early: more than ",
+          "Chose ", depth, options.steps, more, " steps, which end early: more than ",
           overfitting_of(settings).wins,
           " passes would overfit this data. More data would use the time, and --epochs goes past the limit"));
       if (!asked.eval_every) settings.eval_every = options.eval_every = options.steps / 10 + 1;
     } else {
-      note(join("Chose ", depth, "about ", options.steps, " steps to end in ", *asked.minutes,
+      note(join("Chose ", depth, "about ", options.steps, more, " steps to end in ", *asked.minutes,
                 asked.minutes == 1 ? " minute" : " minutes"));
     }
+    options.steps += steps_done;
   } else if (!asked.steps && parts.training.packed() && parts.text) {
     options.steps = most_steps(settings, parts);
-  } else if (!asked.steps && parts.text && settings.chosen_preset().is_scaled()) {
+  } else if (!asked.steps && parts.text && (settings.init || settings.chosen_preset().is_scaled())) {
     options.steps = std::min(options.steps, most_steps(settings, parts));
   }
-  if (parts.training.packed() && parts.text) fit_intervals_to_chats(asked, settings, parts);
+  if (settings.init && parts.text) fit_intervals_to_fine_tuning(asked, settings, parts);
   settings.steps = options.steps;
   settings.epochs.reset();
   settings.minutes.reset();

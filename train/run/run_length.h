@@ -10,9 +10,13 @@ namespace ft::detail {
 // text.
 void fit_preset_to_text(Settings& settings, int vocab, int64_t tokens, TimeBudget* budget);
 
-// Turns the epochs or minutes that were `asked` into steps, in the settings and in the parts' options.
+// Turns the epochs or minutes that were `asked` into steps, in the settings and in the parts' options. The
+// minutes come after the steps that are done.
 void resolve_length(const Settings& asked, Settings& settings, Prepared& parts, TimeBudget* budget,
-                    const Note& note);
+                    int steps_done, const Note& note);
+
+// The stretches of a run that is resumed at `step` with a total of `steps`, and had the settings `stored`.
+std::vector<int> stretches_from_here(const Settings& stored, int step, int steps);
 
 // The most steps that a run on these parts chooses by itself.
 int most_steps(const Settings& settings, const Prepared& parts);

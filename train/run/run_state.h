@@ -1,6 +1,8 @@
 // The inside of a Run. run.cpp sets it up, and run_training.cpp trains it.
 #pragma once
 
+#include "flashtape/train/inspect/step.h"
+#include "flashtape/train/run/adapter_file.h"
 #include "flashtape/train/run/metrics.h"
 #include "flashtape/train/run/run_folder.h"
 #include "flashtape/train/run/scoped_settings.h"
@@ -8,8 +10,6 @@
 namespace ft {
 namespace detail {
 
-constexpr const char* kSettingsKey = "flashtape.settings";
-constexpr const char* kProgressKey = "flashtape.progress";
 constexpr int kCheckpointEvery = 250;  // by default
 
 }  // namespace detail
@@ -22,6 +22,7 @@ struct Run::State {
   detail::Note notes() const {
     return [this](const std::string& text) { note(text); };
   }
+  StepSetup step_setup() const;
   std::string with_advice(const OutOfMemory& error) const;
   bool leads() const { return group.rank() == 0; }
   void note(const std::string& text) const {
@@ -37,6 +38,8 @@ struct Run::State {
   std::optional<SafetensorsFile> open_for_resume();
   detail::Prepared prepare(const std::optional<SafetensorsFile>& checkpoint);
   void prepare_and_resolve_length(const std::optional<SafetensorsFile>& checkpoint);
+  void share_batch();
+  void require_same_init();
   void start_trainer(const std::optional<SafetensorsFile>& checkpoint);
   Settings stored_settings(const std::optional<SafetensorsFile>& checkpoint);
   void restore_state(const SafetensorsFile& checkpoint);
@@ -60,12 +63,16 @@ struct Run::State {
   Settings settings;
   RunHooks hooks;
   detail::Json progress = detail::Json::object();  // as the checkpoint has it
+  Settings stored;                                 // likewise
+  bool batch_was_given;
   std::optional<detail::Prepared> parts;
+  std::optional<detail::KeptBase> base;      // of an adapter
   std::optional<detail::TimeBudget> budget;  // of a run with `minutes`, while its steps may still change
   std::optional<Trainer> trainer;
   std::optional<detail::Metrics> metrics;  // on rank 0
   RunSummary summary;
   std::optional<double> first_loss;  // of the first step, or of the checkpoint that was resumed
+  int steps_at_start = 0;
   bool earlier_run_remains = false;  // in the folder, where no file may change yet
   bool config_is_written = false;
   bool stop_file_was_seen = false;

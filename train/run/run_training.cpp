@@ -3,7 +3,6 @@
 
 #include "flashtape/core/files/files.h"
 #include "flashtape/core/files/output.h"
-#include "flashtape/train/inspect/step.h"
 #include "flashtape/train/optimizer/formulas.h"
 #include "flashtape/train/run/run_length.h"
 #include "flashtape/train/run/run_state.h"
@@ -12,19 +11,20 @@ namespace ft {
 
 using namespace detail;
 
+StepSetup Run::State::step_setup() const {
+  return {.model = task ? GptConfig() : text().saved.config(),
+          .training = parts->options,
+          .device = parts->model->device(),
+          .dtype = parts->model->dtype(),
+          .task = task,
+          .preset = Preset(task || text().gpt ? "tiny" : "speedrun"),
+          .lora = !task && text().saved.adapter ? std::optional(text().saved.adapter->adapter.options)
+                                                : std::nullopt};
+}
+
 std::string Run::State::with_advice(const OutOfMemory& error) const {
-  const Model& model = *parts->model;
   if (group.size() > 1 || (task && parts->options.context == 0)) return error.what();
-  const StepSetup setup{.model = task ? GptConfig() : text().saved.config(),
-                        .training = parts->options,
-                        .device = model.device(),
-                        .dtype = model.dtype(),
-                        .task = task,
-                        .preset = Preset(task || text().gpt ? "tiny" : "speedrun"),
-                        .lora = !task && text().saved.adapter
-                                    ? std::optional(text().saved.adapter->adapter.options)
-                                    : std::nullopt};
-  return join(error.what(), "\n", flags_that_fit(setup, memory::limit(model.device())));
+  return join(error.what(), "\n", flags_that_fit(step_setup(), memory::limit(parts->model->device())));
 }
 
 // On a network file system, a look at the folder can take as long as a step, so it is done only now and then.
@@ -64,8 +64,8 @@ void Run::State::report_start() {
 
 void Run::State::correct_steps(TrainReport& report) {
   if (!budget || trainer->finished()) return;
-  const int steps =
-      std::min(budget->corrected_steps(trainer->options(), report), most_steps(settings, *parts));
+  const int steps = std::min(budget->corrected_steps(trainer->options(), report),
+                             steps_at_start + most_steps(settings, *parts));
   if (steps == trainer->options().steps) return;
   trainer->set_steps(steps);
   settings.steps = report.steps = steps;
@@ -186,6 +186,7 @@ void Run::State::record(TrainReport& report, bool checkpoint_is_due, bool is_las
   if (checkpoint && !std::exchange(config_is_written, true)) folder.write_config(settings);
   if (whole_folder) {
     folder.remove_previous_checkpoint();
+    base ? base->write(folder.path()) : KeptBase::remove(folder.path());
     metrics->publish();
     whole_folder->commit();
   }
@@ -210,6 +211,7 @@ RunSummary Run::train() {
   const Trainer& trainer = *s.trainer;
   const int every = s.settings.checkpoint_every.value_or(0);
   const bool is_new = trainer.steps_done() == 0;
+  if (s.base && !s.earlier_run_remains) s.base->write(s.folder.path());
   if (!is_new) s.finish_evaluation();
   // With these settings, a run that dies before its first checkpoint can start again.
   if (is_new && !s.earlier_run_remains && s.leads()) s.folder.write_config(s.settings);

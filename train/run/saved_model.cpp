@@ -7,6 +7,7 @@
 #include "flashtape/models/formats/weights.h"
 #include "flashtape/models/speedrun.h"
 #include "flashtape/train/run/adapter_file.h"
+#include "flashtape/train/run/earlier_run.h"
 
 namespace ft {
 namespace {
@@ -34,7 +35,7 @@ void require_readable(const SafetensorsFile& file) {
 std::shared_ptr<LanguageModel> blank_model(const SafetensorsFile& file, const GptConfig& config,
                                            const LoadOptions& options) {
   if (!file.metadata().contains(kArchitectureKey))
-    return std::make_shared<Gpt>(Gpt::blank(config, options.device, options.dtype, options.frozen));
+    return std::make_shared<Gpt>(blank_that_fits(config, options));
   const std::string& architecture = file.metadata().at(kArchitectureKey);
   require(architecture == kSpeedrun, "its architecture, ", excerpt(architecture),
           ", is unknown to this Flashtape");
@@ -133,18 +134,26 @@ void detail::restore_into(const Model& model, const SafetensorsFile& file) {
   model.parameters().load(file);
 }
 
-SavedLanguageModel detail::restore(const SafetensorsFile& file, const LoadOptions& options) {
+SavedLanguageModel detail::restore(const SafetensorsFile& file, const Path& folder,
+                                   const LoadOptions& options) {
   const auto& metadata = file.metadata();
   const GptConfig config = with_options(stored_config(file), options);
-  SavedLanguageModel saved = metadata.contains(kAdapterKey) ? restore_adapted(file, config, options)
+  SavedLanguageModel saved = metadata.contains(kAdapterKey) ? restore_adapted(file, folder, config, options)
                                                             : restore_whole(file, config, options);
   if (metadata.contains(kTokenizerKey)) saved.tokenizer = Tokenizer::from_json(metadata.at(kTokenizerKey));
-  for (const std::string name : CompanionFiles::kNames) {
-    if (metadata.contains(kCompanionPrefix + name))
-      saved.companions.texts[name] = metadata.at(kCompanionPrefix + name);
-  }
+  saved.companions = companions_in(file);
+  add_what_the_run_knows(saved, file, folder);
   require_fit(*saved.model, saved.tokenizer);
   return saved;
+}
+
+CompanionFiles detail::companions_in(const SafetensorsFile& file) {
+  CompanionFiles companions;
+  for (const std::string name : CompanionFiles::kNames) {
+    if (file.metadata().contains(kCompanionPrefix + name))
+      companions.texts[name] = file.metadata().at(kCompanionPrefix + name);
+  }
+  return companions;
 }
 
 void save_model(const Path& folder, const SavedModel& saved) {
@@ -154,6 +163,12 @@ void save_model(const Path& folder, const SavedModel& saved) {
 void save_language_model(const Path& folder, const SavedLanguageModel& saved) {
   const Safetensors contents = contents_of(saved);  // Ranks that split the model all take part in this.
   if (saved.model->parameters().tensor_ranks().rank() != 0) return;
+  if (saved.adapter) {
+    Transaction with_its_base(folder / kModelFile);
+    KeptBase(saved.adapter->base).write(folder);
+    write_safetensors(folder / kModelFile, contents);
+    return with_its_base.commit();
+  }
   make_folder(folder);
   write_safetensors(folder / kModelFile, contents);
 }
@@ -193,7 +208,7 @@ SavedLanguageModel load_language_model(const Path& path, const LoadOptions& opti
   }
   if (const std::optional<SafetensorsFile> file = open_own_file(folder))
     return explaining("cannot load " + (folder / kModelFile).string(),
-                      [&] { return restore(*file, options); });
+                      [&] { return restore(*file, folder, options); });
   SavedLanguageModel saved{std::make_shared<Gpt>(read_hugging_face(folder, options)), std::nullopt,
                            CompanionFiles::load(folder)};
   if (options.with_tokenizer && has_tokenizer_files(folder)) saved.tokenizer = Tokenizer::load(folder);

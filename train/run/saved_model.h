@@ -1,7 +1,7 @@
 // Saves, loads and exports models. A saved model is a folder with one file, model.safetensors, so that it can
 // be replaced atomically. The file holds the master weights, and in its metadata the format's version, the
 // config, the tokenizer, the companion files and a checksum. A model with a LoRA adapter is saved as the
-// adapter's weights and the identity of its base model.
+// adapter's weights and the identity of its base model, which the subfolder lora-base holds or points to.
 #pragma once
 
 #include <filesystem>
@@ -21,7 +21,7 @@ struct SavedModel {
 
 // Identifies the model that a LoRA adapter was trained on.
 struct BaseModel {
-  std::string name{};  // its name on the hub, or its path
+  std::string name{};  // its name on the hub, or the last part of its path
   std::filesystem::path folder{};
   uint32_t checksum = 0;  // of its weights
 };

@@ -13,15 +13,20 @@ T read_value(const Json& value) {
   if constexpr (std::is_same_v<T, int>) return static_cast<int>(natural(value, INT32_MAX));
   if constexpr (std::is_same_v<T, uint64_t>)
     require(value.is_number_unsigned(), "expected a whole number from 0");
-  if constexpr (std::is_same_v<T, std::vector<std::string>>) {
-    if (value.is_string()) return {value.get<std::string>()};
-  }
-  if constexpr (std::is_same_v<T, std::vector<int>>) {
-    std::vector<int> numbers;  // One number stands for a list of one, since iterating over it gives itself.
-    for (const Json& item : value) numbers.push_back(read_value<int>(item));
-    return numbers;
+  if constexpr (std::is_same_v<T, std::string>) return path_from_stored(value.get<std::string>());
+  if constexpr (std::is_same_v<T, std::vector<int>> || std::is_same_v<T, std::vector<std::string>>) {
+    if (value.is_object()) fail("expected a list, got ", excerpt(value));
+    T items;  // One value stands for a list of one, since iterating over it gives itself.
+    for (const Json& item : value) items.push_back(read_value<typename T::value_type>(item));
+    return items;
   }
   return value.get<T>();
+}
+
+Json storable(Json value) {
+  if (value.is_string()) return storable_path(value);
+  if (value.is_array()) std::transform(value.begin(), value.end(), value.begin(), storable);
+  return value;
 }
 
 // The settings that are named as fields of the GPT's config.
@@ -71,7 +76,7 @@ Settings Settings::load(const Path& path) {
 std::string Settings::to_json() const {
   JsonFields fields;
   for_each_setting([&](const Setting& setting, auto field) {
-    if (this->*field) fields.push_back({setting.name, *(this->*field)});
+    if (this->*field) fields.push_back({setting.name, storable(*(this->*field))});
   });
   return to_text(fields, true) + "\n";
 }
@@ -84,6 +89,7 @@ Settings Settings::over(const Settings& other) const {
   if (steps || epochs || minutes)
     std::tie(result.steps, result.epochs, result.minutes) = std::tie(steps, epochs, minutes);
   if (result.steps != other.steps) result.stretches = stretches;
+  if (result.init != other.init) result.init_checksum = init_checksum;
   return result;
 }
 

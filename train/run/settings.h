@@ -55,13 +55,15 @@ struct Settings {
   Maybe<int> fp8_width{};
   Maybe<int> tensor{};
   Maybe<double> timeout{};
+  Maybe<std::string> init_checksum{};
 
   // Parses one JSON object. Throws on an unknown key or an invalid value.
   static Settings from_json(std::string_view text);
   static Settings load(const std::filesystem::path& path);
   std::string to_json() const;
   // Returns these settings, with the unset ones taken from `other`. Steps, epochs and minutes count as one
-  // setting, and if the number of steps changes, the stretches of `other` are dropped.
+  // setting, and if the number of steps changes, the stretches of `other` are dropped. So is its
+  // checksum if `init` changes.
   Settings over(const Settings& other) const;
 
   struct Compute {

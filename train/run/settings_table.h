@@ -37,8 +37,8 @@ struct Setting {
   // A Task brings its own model and data, so the settings that describe those do nothing for it.
   bool applies_to_a_task() const {
     const std::string_view key = name;
-    return key == "init" || (kind != data && kind != shape && key != "preset" && key != "depth" &&
-                             key != "dropout" && key != "pack" && key != "shuffle");
+    return key.starts_with("init") || (kind != data && kind != shape && key != "preset" && key != "depth" &&
+                                       key != "dropout" && key != "pack" && key != "shuffle");
   }
 
   // Throws what is wrong with a value, without naming the setting.
@@ -78,7 +78,7 @@ void for_each_setting(const F& f) {
   };
   f({"data", data, "Training data: text files, JSON Lines (text or chats), token files (.bin) or folders"},
     &S::data);
-  f({"val_data", data, "Validation data; default: the last tenth of the text, or every tenth chat"},
+  f({"val_data", data, "Validation data; default: a tenth of each text file, or every tenth chat"},
     &S::val_data);
   f({"encoding", data, "Encoding of text with no byte-order mark, such as gbk or latin1; default: UTF-8"},
     &S::encoding);
@@ -88,7 +88,8 @@ void for_each_setting(const F& f) {
            "16|32|64"),
     &S::token_bits);
   f(parsed("chat_format", data,
-           "Chat format, such as chatml, or plain for no markers; default: from the model's template",
+           "Chat format, such as chatml, or plain for no markers; default: the model's, else chatml for "
+           "messages",
            [](const std::string& name) {
              require(name == "plain" || std::ranges::count(ChatFormat::names(), name) > 0,
                      "expected plain or one of ", to_text(Json(ChatFormat::names())), ", got '", name, "'");
@@ -97,6 +98,8 @@ void for_each_setting(const F& f) {
   f({"out", bookkeeping, "Folder for the run's checkpoints, metrics and settings (required)"}, &S::out);
   f({"init", shape, "Model to fine-tune: a run's folder, a Hugging Face folder, or ORG/NAME on the hub"},
     &S::init);
+  f({"init_checksum", shape, "Checksum that a run recorded of its --init model, to repeat the run"},
+    &S::init_checksum);
   f({"lora", shape, "Freeze the --init model and train a LoRA adapter of this rank, such as 16", 1, 1024},
     &S::lora);
   f({"lora_alpha", shape, "LoRA's alpha, which scales the update by alpha / rank; default: twice the rank",
@@ -112,7 +115,8 @@ void for_each_setting(const F& f) {
      "(bpe for modern and speedrun)"},
     &S::tokenizer);
 
-  f(one_of("preset", recipe, "Model size and hyperparameters, which other flags override; default: tiny",
+  f(one_of("preset", recipe,
+           "Model size and hyperparameters, which other flags override; default: tiny, or that of --init",
            "modern|speedrun|tiny|small|gpt2"),
     &S::preset);
   f({"depth", recipe,
@@ -151,10 +155,8 @@ void for_each_setting(const F& f) {
     &S::muon_scale);
   f({"graph", bookkeeping, "Replay each step as a CUDA graph, to save kernel launches; default: on"},
     &S::graph);
-  f({"fp8", bookkeeping, "Use FP8 matmuls in the output head and in wide linear layers; default: off"},
-    &S::fp8);
-  f({"fp8_width", bookkeeping,
-     "Smallest layer width that --fp8 applies to (0 is every layer); default: 1024"},
+  f({"fp8", recipe, "Use FP8 matmuls in the output head and in wide linear layers; default: off"}, &S::fp8);
+  f({"fp8_width", recipe, "Smallest layer width that --fp8 applies to (0 is every layer); default: 1024"},
     &S::fp8_width);
   f({"shard", bookkeeping, "Under mpirun, shard the optimiser's state across ranks (ZeRO-1); default: off"},
     &S::shard);
@@ -170,14 +172,13 @@ void for_each_setting(const F& f) {
   f({"pack", recipe, "Stop attention from crossing between documents in a sequence; default: off"}, &S::pack);
   f({"steps", recipe, "Number of optimiser steps in the whole run; default: from --preset or --init", 1},
     &S::steps);
-  f({"epochs", recipe, "Train for this many passes over the data, instead of --steps; default for chats: 3",
-     1e-6, 1e6},
+  f({"epochs", recipe,
+     "Train for this many passes over the data, instead of --steps; default with --init: up to 3", 1e-6, 1e6},
     &S::epochs);
   f({"minutes", recipe,
      "Train for this much wall time, instead of --steps (modern and speedrun also pick a depth)", 0.01, 1e5},
     &S::minutes);
-  f({"stretches", recipe,
-     "Changes of length that --minutes recorded, to repeat its run: STEP OLD_TOTAL pairs"},
+  f({"stretches", recipe, "Changes of length that a run recorded, to repeat it: STEP OLD_TOTAL pairs"},
     &S::stretches);
   f({"shuffle", recipe, "Draw sequences without replacement; default: on for modern, speedrun and --epochs"},
     &S::shuffle);

@@ -83,7 +83,8 @@ int TimeBudget::steps_that_fit(double step_seconds) const {
                      (1 + overhead_share_));
 }
 
-int TimeBudget::fit(const Prepared& parts, const Settings& asked, Settings& settings) {
+int TimeBudget::fit(const Prepared& parts, const Settings& asked, Settings& settings, int steps_done) {
+  corrected_at_.step = first_step_ = steps_done + 1;
   const TrainOptions& options = parts.options;
   const double step_seconds = time_a_step(parts);
   step_tokens_ = tokens_of_a_step(options, parts.training);
@@ -119,9 +120,10 @@ int TimeBudget::fit(const Prepared& parts, const Settings& asked, Settings& sett
 // The corrections come closer together toward the end, where less time is left to make up for a change of
 // speed.
 int TimeBudget::corrected_steps(const TrainOptions& options, const TrainReport& report) {
-  const Progress now{report.step, agreed((report.step - 1) * step_tokens_ / report.tokens_per_s)};
+  const Progress now{report.step, agreed((report.step - first_step_) * step_tokens_ / report.tokens_per_s)};
   const double interval = now.seconds - corrected_at_.seconds, left = seconds_left() - ending_seconds_;
-  if (now.step <= options.warmup_steps || interval < std::clamp(left / 3, seconds_ / 100, seconds_ / 12))
+  if (now.step <= std::max(options.warmup_steps, first_step_) ||
+      interval < std::clamp(left / 3, seconds_ / 100, seconds_ / 12))
     return options.steps;
   const double recent = interval / (now.step - std::exchange(corrected_at_, now).step);
   step_seconds_ = step_seconds_ ? (*step_seconds_ + recent) / 2 : recent;

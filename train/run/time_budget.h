@@ -17,9 +17,9 @@ class TimeBudget {
   // Roughly how many tokens a model of this config could train on in the time that is left.
   double affordable_tokens(const GptConfig& config, const TrainOptions& options);
 
-  // Returns the steps that fit. Unless `asked` says how often to evaluate and to save, this chooses that too,
-  // in `settings`. It leaves the model's weights as they are.
-  int fit(const Prepared& parts, const Settings& asked, Settings& settings);
+  // Returns the steps that fit after those that are done. Unless `asked` says how often to evaluate and to
+  // save, this chooses that too, in `settings`. It leaves the model's weights as they are.
+  int fit(const Prepared& parts, const Settings& asked, Settings& settings, int steps_done);
   // The steps that fit by the recent speed. Most calls leave the count as it is.
   int corrected_steps(const TrainOptions& options, const TrainReport& report);
 
@@ -27,7 +27,7 @@ class TimeBudget {
 
  private:
   struct Progress {
-    int step = 1;        // The first step is not timed.
+    int step = 0;
     double seconds = 0;  // of steps alone
   };
 
@@ -43,6 +43,7 @@ class TimeBudget {
   // What the run does besides its steps. Evaluations are counted in steps that take as long.
   double last_evaluation_steps_ = 0, ending_seconds_ = 0, overhead_share_ = 0;
   double step_tokens_ = 0;
+  int first_step_ = 1;  // which is not timed
   Progress corrected_at_;
   std::optional<double> step_seconds_;  // a moving average
 };
