@@ -192,7 +192,7 @@ std::vector<std::string> write_gguf(const Path& file, const Gpt& model, const To
   }
   const Family& family = family_that_holds(model.config(), companions.model_type());
   GgufModel gguf(model, family);
-  set_tokenizer_keys(gguf.file, tokenizer, companions, model.vocab(), gguf.notes);
+  set_tokenizer_keys(gguf.file, tokenizer, companions, model.vocab());
   if (companions.chat_template()) set_sampling_keys(gguf.file, companions.sampling());
   gguf.add_weights(list_weights(model, family), weights);
   Transaction with_any_missing_folders(file);

@@ -73,6 +73,6 @@ class GgufFile {
 
 // Sets the keys of the vocabulary, the special tokens and the chat template, for a model with `vocab` rows.
 void set_tokenizer_keys(GgufFile& file, const Tokenizer& tokenizer, const CompanionFiles& companions,
-                        int vocab, std::vector<std::string>& notes);
+                        int vocab);
 
 }  // namespace ft::detail

@@ -82,14 +82,13 @@ bool lists_every_merge(const Tokenizer::Model& model) {
   return std::ranges::all_of(unlisted_cuts, [](const auto& token) { return token.second <= 0; });
 }
 
-void set_sentencepiece_keys(GgufFile& file, const Tokenizer& tokenizer, int vocab,
-                            std::vector<std::string>& notes) {
+void set_sentencepiece_keys(GgufFile& file, const Tokenizer& tokenizer, int vocab) {
   const std::vector<Merge>& merges = tokenizer.model().bpe.merges();
   require(tokenizer.model().spells_space_as_mark() || merges.empty(),
           "llama.cpp has no tokenizer that merges characters and keeps spaces as they are");
-  if (!lists_every_merge(tokenizer.model()))
-    notes.emplace_back(
-        "The tokenizer was not made by SentencePiece, so llama.cpp may cut some words into other tokens");
+  require(lists_every_merge(tokenizer.model()),
+          "the tokenizer was not made by SentencePiece, so llama.cpp would cut some words into other tokens; "
+          "export this model with --format hf");
   require(
       tokenizer.model().byte_ids[0] != Bpe::kNone,
       "llama.cpp would abort on any character that this tokenizer lacks, since it has no tokens for bytes");
@@ -133,7 +132,7 @@ std::string template_for_gguf(const std::string& jinja, const Tokenizer& tokeniz
 }  // namespace
 
 void set_tokenizer_keys(GgufFile& file, const Tokenizer& tokenizer, const CompanionFiles& companions,
-                        int vocab, std::vector<std::string>& notes) {
+                        int vocab) {
   const Tokenizer::Model& model = tokenizer.model();
   require(tokenizer.fits(vocab), "the tokenizer has ", tokenizer.size(), " tokens, but the model only ",
           vocab);
@@ -152,7 +151,7 @@ void set_tokenizer_keys(GgufFile& file, const Tokenizer& tokenizer, const Compan
   }
   model.byte_level                ? set_byte_level_keys(file, model)
   : is_of_characters_alone(model) ? set_character_keys(file, model)
-                                  : set_sentencepiece_keys(file, tokenizer, vocab, notes);
+                                  : set_sentencepiece_keys(file, tokenizer, vocab);
   file.set("tokenizer.ggml.tokens", tokens);
   file.set("tokenizer.ggml.token_type", types);
   set_special_tokens(file, tokenizer, companions, vocab);

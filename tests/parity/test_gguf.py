@@ -209,6 +209,17 @@ def test_what_llama_cpp_lacks_is_refused_or_noted(tmp_path):
     with llama_cpp(tmp_path / "a.gguf") as post:
         assert post("/completion", prompt=[1, 300], n_predict=1)["tokens_predicted"] == 1
 
+    def refusal_of_tokenizer(**changes):
+        export("llama2")
+        file = tmp_path / "llama2" / "tokenizer.json"
+        edit_json(file, {"model": json.loads(file.read_text())["model"] | changes})
+        return attempt(
+            "export", "--model", file.parent, "--format", "gguf", "--out", tmp_path / "b.gguf"
+        ).stderr
+
+    assert "would cut some words into other tokens" in refusal_of_tokenizer(merges=[])
+    assert "would abort on any character" in refusal_of_tokenizer(byte_fallback=False, unk_token=None)
+
     export("qwen2")
     edit_json(
         tmp_path / "qwen2" / "tokenizer.json",
