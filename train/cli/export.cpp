@@ -71,8 +71,9 @@ void export_peft(const Context& context) {
                     "export the merged model, "
                     "with --format hf or --format gguf.\nBefore PEFT loads the adapter, the base model needs "
                     "a vocabulary of {0}: "
-                    "call resize_token_embeddings({0}) if it has fewer",
-                    saved.model->vocab()));
+                    "call resize_token_embeddings({0}) if it has fewer. To end a turn, give it the "
+                    "generation config of {1}",
+                    saved.model->vocab(), args.out));
   const std::string base = detail::name_for_peft(attached.base, args.out);
   if (args.json)
     return print_json({{"out", args.out}, {"base", base}, {"tokenizer", saved.tokenizer.has_value()}});

@@ -1,7 +1,4 @@
 // The command line. Exit codes: 0, 1 for an error, and 2 for wrong usage.
-#include <cxxabi.h>
-#include <sys/resource.h>
-
 #include <CLI/CLI.hpp>
 #include <csignal>
 #include <cstring>
@@ -9,9 +6,10 @@
 
 #include "flashtape/train/cli/commands.h"
 #include "flashtape/train/cli/flag_checks.h"
+#include "flashtape/train/cli/out_of_memory.h"
 #include "flashtape/train/cli/output.h"
 #include "flashtape/train/cli/program.h"
-#include "flashtape/train/run/run_folder.h"
+#include "flashtape/train/run/prepare.h"
 #include "flashtape/train/run/settings_table.h"
 
 namespace ft::cli {
@@ -52,40 +50,6 @@ bool is_later_rank() {
   return detail::environment("OMPI_COMM_WORLD_RANK",
                              detail::environment("PMI_RANK", detail::environment("SLURM_PROCID", "0"))) !=
          "0";
-}
-
-// Format versions 1 and 2 have no checksum of `init`, but a run that started from its own folder has surely
-// replaced that model.
-void refuse_config_of_overwritten_start(const Arguments& args, const Settings& settings) {
-  if (!settings.init || settings.init_checksum || args.settings.init || args.resume) return;
-  const detail::RunFolder run(
-      std::filesystem::absolute(args.config.empty() ? "." : args.config).parent_path());
-  require(!detail::same_file(run.config_file(), args.config) || !run.has_model() ||
-              !run.holds(detail::folder_of_model(*settings.init)),
-          "the run in ", run.path().string(), " has replaced the model that it started from, so ",
-          args.config, " would not repeat it. To start from the model as it is now, name that with --init");
-}
-
-// This allocates nothing, so it also serves where a destructor has run out of memory.
-void print_out_of_memory() {
-  rusage usage{};
-  rlimit limit{};
-  getrusage(RUSAGE_SELF, &usage);
-  getrlimit(RLIMIT_AS, &limit);
-  std::fprintf(stderr, "out of memory: more is needed than the %ld MiB in use", usage.ru_maxrss >> 10);
-  if (limit.rlim_cur != RLIM_INFINITY)
-    std::fprintf(stderr, ", and ulimit -v allows %lu MiB of addresses", limit.rlim_cur >> 20);
-  std::fputs("\n", stderr);
-}
-
-void end_without_abort_if_out_of_memory() {
-  static const std::terminate_handler usual = std::set_terminate([] {
-    if (const std::type_info* type = abi::__cxa_current_exception_type();
-        type == nullptr || *type != typeid(std::bad_alloc))
-      usual();
-    print_out_of_memory();
-    std::_Exit(1);
-  });
 }
 
 class Parser {
@@ -134,7 +98,6 @@ class Parser {
       return code == 0 ? 0 : 2;
     }
     if (command_ == train) group = Group::world();
-    if (command_ == train) refuse_config_of_overwritten_start(args_, settings);
     if (command_ == nullptr) {
       print_note(app_.help());
       return 2;
@@ -532,7 +495,7 @@ int run_program(int argc, char** argv, const Task* task) {
   const std::string name =
       task != nullptr && argc > 0 ? std::filesystem::path(argv[0]).filename().string() : "flashtape";
   std::signal(SIGXFSZ, SIG_IGN);  // a limit on file sizes is then an error like a full disk
-  end_without_abort_if_out_of_memory();
+  explain_out_of_memory_in_destructors();
   Group group;
   try {
     return Parser(name, task).run(argc, argv, group);
@@ -541,7 +504,6 @@ int run_program(int argc, char** argv, const Task* task) {
     if (group.rank() > 0) std::this_thread::sleep_for(std::chrono::seconds(2));
     const std::string who = group.rank() > 0 ? detail::join(", rank ", group.rank()) : "";
     if (dynamic_cast<const std::bad_alloc*>(&error) != nullptr) {
-      std::fprintf(stderr, "flashtape%s: ", who.c_str());
       print_out_of_memory();
     } else {
       print_note(detail::join(name, who, ": ", error.what()));

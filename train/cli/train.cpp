@@ -29,6 +29,18 @@ void check_trace(const Context& context, const Run& run) {
   context.check_outputs({{context.args.trace, kTraceFile}}, run.data_files());
 }
 
+// Format versions 1 and 2 have no checksum of `init`, but a run that started from its own folder has surely
+// replaced that model.
+void refuse_config_of_overwritten_start(const Arguments& args, const Settings& settings) {
+  if (!settings.init || settings.init_checksum || args.settings.init || args.resume) return;
+  const detail::RunFolder run(
+      std::filesystem::absolute(args.config.empty() ? "." : args.config).parent_path());
+  require(!detail::same_file(run.config_file(), args.config) || !run.has_model() ||
+              !run.holds(detail::folder_of_model(*settings.init)),
+          "the run in ", run.path().string(), " has replaced the model that it started from, so ",
+          args.config, " would not repeat it. To start from the model as it is now, name that with --init");
+}
+
 // A resolved config lists every setting, so a config's value counts only if it is not the default.
 void note_unused_settings(const Context& context, const Run& run, int ranks) {
   const Settings &flags = context.args.settings, &given = context.settings;
@@ -188,6 +200,7 @@ int train(const Context& context) {
           },
       .interrupted = [] { return stop_signal != 0 || output_error() != 0; },
       .started = args.started};
+  refuse_config_of_overwritten_start(args, context.settings);
   outlive_output();
   // Launchers pass this signal on to the ranks, and unlike SIGINT and SIGTERM, follow it with no SIGKILL.
   std::signal(SIGUSR1, [](int) { stop_was_requested = 1; });
