@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 QUOTING_PAGES = [
     *(ROOT / "docs" / name for name in ("api.md", "architecture.md", "models.md")),
     *sorted(ROOT.glob("docs/lessons/[0-9]*.md")),
