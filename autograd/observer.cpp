@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "flashtape/autograd/recording.h"
+#include "flashtape/core/host_values.h"
 #include "flashtape/core/storage.h"
 
 namespace ft {
@@ -45,6 +46,7 @@ void Observer::notify(OpEvent event) {
 
 void detail::report_forward(const char* op, const std::vector<Var>& inputs,
                             const std::vector<Tensor>& outputs) {
+  note_host_values(reinterpret_cast<uintptr_t>(op), outputs.empty() ? 0 : outputs[0].numel());
   if (!Observer::any()) return;
   const auto is_of_a_model = [](const Var& x) { return x.requires_grad() || x.origin().leaf; };
   OpEvent event{op, false, std::ranges::any_of(inputs, is_of_a_model), {}, outputs};

@@ -1,6 +1,7 @@
 #include "flashtape/core/tensor_fill.h"
 
 #include "flashtape/core/gpu.h"
+#include "flashtape/core/host_values.h"
 #include "flashtape/core/storage.h"
 
 namespace ft {
@@ -49,6 +50,7 @@ void detail::Fill::cpu() const {
 void detail::Convert::cpu() const { convert_on_cpu(walk, to, from); }
 
 void Tensor::fill(double value) const {
+  if (value != 0) detail::note_host_values(value);  // Zeros also prepare buffers, on their first use alone.
   detail::run(device(), detail::Fill{detail::Walk(*this, {}), dtype_, value});
 }
 

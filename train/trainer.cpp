@@ -10,7 +10,8 @@
 namespace ft {
 namespace {
 
-constexpr int kShortestRamp = 100;  // in steps, if twice as many are left
+constexpr int kStepsBetweenChecks = 250;  // of a CUDA graph, as between checkpoints by default
+constexpr int kShortestRamp = 100;        // in steps, if twice as many are left
 
 double now() {
   static const detail::Stopwatch watch;
@@ -143,7 +144,7 @@ void Trainer::run_step(int step) {
   };
   const bool wants_graph = options_.graph && detail::Replay::is_possible(model_->device()) &&
                            options_.optimizer.group.size() == 1 && !options_.document_start;
-  replayed_ = wants_graph && replay_->run(work);
+  replayed_ = wants_graph && replay_->run(work, step % kStepsBetweenChecks == 0 || step == options_.steps);
   if (!wants_graph) work();
   if (replayed_) model_->parameters().mark_modified();
 }

@@ -109,7 +109,7 @@ class Trainer {
   bool finished() const { return step_ >= options_.steps; }
   bool evaluates() const;  // whether report() would evaluate at this step
   Optimizer& optimizer() { return optimizer_; }
-  // Whether the last step was the replay of a CUDA graph.
+  // Whether the steps run as a CUDA graph, as of the last one.
   bool replayed() const { return replayed_; }
   // After a step, the names of the weights that were multiplied in FP8.
   const std::vector<std::string>& fp8_weights() const { return fp8_weights_; }

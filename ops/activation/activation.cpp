@@ -1,6 +1,7 @@
 #include "flashtape/ops/activation/activation.h"
 
 #include "flashtape/autograd/tape.h"
+#include "flashtape/core/host_values.h"
 #include "flashtape/ops/activation/formulas.h"
 
 namespace ft {
@@ -38,7 +39,10 @@ Var sqrt(const Var& x) { return activate<detail::Sqrt>("sqrt", x); }
 Var abs(const Var& x) { return activate<detail::Abs>("abs", x); }
 Var sin(const Var& x) { return activate<detail::Sin>("sin", x); }
 Var cos(const Var& x) { return activate<detail::Cos>("cos", x); }
-Var pow(const Var& x, double exponent) { return elementwise("pow", x, detail::Power{exponent}); }
+Var pow(const Var& x, double exponent) {
+  detail::note_host_values(exponent);
+  return elementwise("pow", x, detail::Power{exponent});
+}
 Var tanh(const Var& x) { return activate<detail::Tanh>("tanh", x); }
 Var sigmoid(const Var& x) { return activate<detail::Sigmoid>("sigmoid", x); }
 Var log_sigmoid(const Var& x) { return activate<detail::LogSigmoid>("log_sigmoid", x); }
@@ -49,6 +53,7 @@ Var gelu(const Var& x) { return activate<detail::Gelu>("gelu", x); }
 Var gelu_erf(const Var& x) { return activate<detail::GeluErf>("gelu_erf", x); }
 
 Var clamp(const Var& x, double low, double high) {
+  detail::note_host_values(low, high);
   require(low <= high, "clamp: expected low <= high, got ", low, " and ", high);
   return elementwise("clamp", x, detail::Clamp{low, high});
 }

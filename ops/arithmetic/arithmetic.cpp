@@ -1,5 +1,6 @@
 #include "flashtape/ops/arithmetic/arithmetic.h"
 
+#include "flashtape/core/host_values.h"
 #include "flashtape/ops/arithmetic/formulas.h"
 #include "flashtape/ops/reduce/sum.h"
 
@@ -19,6 +20,7 @@ Tensor combine(const char* op, Formula formula, const Var& a, const Var& b) {
 Tensor negated(const Tensor& x) { return map(Affine{-1, 0}, x); }
 
 Var affine(const char* op, const Var& x, double scale, double shift) {
+  note_host_values(scale, shift);
   require_floating(op, x.value());
   return record(op, {x}, map(Affine{scale, shift}, x.value()), {}, [scale](Backward& pass) {
     pass.add_grad(0, scale == 1 ? pass.output_grad() : map(Affine{scale, 0}, pass.output_grad()));

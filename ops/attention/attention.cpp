@@ -4,6 +4,7 @@
 
 #include "flashtape/autograd/observer.h"
 #include "flashtape/autograd/tape.h"
+#include "flashtape/core/host_values.h"
 #include "flashtape/ops/arithmetic/formulas.h"
 #include "flashtape/ops/attention/problem.h"
 #include "flashtape/ops/attention/tensor_core/backward_memory.h"
@@ -179,6 +180,8 @@ thread_local int64_t whole_row_calls = 0;
 
 Problem start(const Qkv& in, const AttentionOptions& options, std::optional<bool> bias_needs_grad = {}) {
   if (!options.query_sequences && !options.mask.defined() && !options.bias.defined()) ++whole_row_calls;
+  note_host_values(options.scale.value_or(0), options.window.left, options.window.right, options.softcap,
+                   options.dropout);
   Problem p = make_problem(in.q, in.k, in.v, options, bias_needs_grad);
   if (p.dropout.threshold > 0) p.dropout.stream = random::next_stream(p.device);
   return p;

@@ -1,6 +1,7 @@
 #include "flashtape/ops/dropout/dropout.h"
 
 #include "flashtape/autograd/tape.h"
+#include "flashtape/core/host_values.h"
 #include "flashtape/ops/arithmetic/arithmetic.h"
 #include "flashtape/ops/dropout/formulas.h"
 
@@ -9,6 +10,7 @@ namespace ft {
 using namespace detail;
 
 Var dropout(const Var& x, double probability, const Var& residual) {
+  note_host_values(probability);
   require_floating("dropout", x.value());
   require(0 <= probability && probability < 1, "dropout: the probability must be in [0, 1), got ",
           probability);

@@ -1,5 +1,6 @@
 #include "flashtape/ops/matmul/matmul.h"
 
+#include "flashtape/core/host_values.h"
 #include "flashtape/ops/matmul/factor.h"
 #include "flashtape/ops/matmul/fp8.h"
 #include "flashtape/ops/reduce/sum.h"
@@ -32,6 +33,7 @@ void add_product(Backward& pass, int input, const Tensor& a, const Tensor& b, do
 
 // da = dy b^T, and db = a^T dy.
 Var matmul(const Var& a, const Var& b, double scale) {
+  detail::note_host_values(scale);
   require_alike("matmul", a.value(), b.value());
   require(a.rank() >= 2 && b.rank() >= 2 && a.dim(-1) == b.dim(-2),
           "matmul: expected [..., M, K] and [..., K, N], got ", a.shape(), " and ", b.shape());

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "flashtape/autograd/tape.h"
+#include "flashtape/core/host_values.h"
 #include "flashtape/ops/reduce/sum.h"
 
 namespace ft {
@@ -31,6 +32,7 @@ Var transpose(const Var& x, int a, int b) {
 }
 
 Var slice(const Var& x, int dim, int64_t begin, int64_t end) {
+  detail::note_host_values(begin, end);
   if (begin == 0 && end == x.dim(dim)) return x;
   return record("slice", {x}, x.value().slice(dim, begin, end), {}, [dim, begin, end](Backward& pass) {
     const auto [dx, accumulate] = pass.input_grad(0);

@@ -311,3 +311,33 @@ TEST_CASE("program: the config's independent fields are flags, which a run keeps
   CHECK(load_model(folder / "again").model.config() == config);
   CHECK(run_in(folder, "plan --activation tanh").failed(2, "expected gelu|gelu_erf|relu_squared|swiglu"));
 }
+
+GPU_TEST("a number that changes on the host is not replayed with its old value") {
+  struct Weighted : Model {
+    Weighted() : Model(Device::cuda), layer(parameters(), "layer", 4, 4) {}
+    Var loss(const NamedTensors& batch, const Pass&) const override {
+      return mean(pow(layer(batch["x"]), 2)) * weight;
+    }
+
+    Linear layer;
+    double weight = 1;
+  };
+  const BatchSource source = BatchSource::of_examples({{"x", Tensor::full({2, 4}, 1)}});
+  const auto last_loss = [&](bool graph, const std::function<double(int)>& weight_at) {
+    random::seed(1);
+    const auto model = std::make_shared<Weighted>();
+    Trainer trainer(model, source, source, {.steps = 12, .batch = 2, .graph = graph});
+    while (!trainer.finished()) {
+      model->weight = weight_at(trainer.steps_done() + 1);
+      trainer.step();
+    }
+    return std::pair(trainer.report().train_loss, trainer.replayed());
+  };
+  const auto growing = [](int step) { return 1.0 * step; };
+  CHECK(last_loss(true, growing) == last_loss(false, growing));
+  if (debug_options().isolate) return;  // which turns graphs off
+  const auto only_at_first = [](int step) { return step == 1 ? 2.0 : 1.0; };
+  CHECK(last_loss(true, only_at_first) == std::pair(last_loss(false, only_at_first).first, true));
+  CHECK_ERROR(last_loss(true, [](int step) { return step < 8 ? 1.0 : 2.0; }),
+              "have changed since they were recorded");
+}
