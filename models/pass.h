@@ -42,7 +42,8 @@ struct Pass {
   std::function<void(int layer, const Var& x)> on_hidden{};  // run_blocks calls it with each block's output
   Tensor rotations{};                                        // RoPE's table, which a Positions layer sets
   History history = [](const Tensor& ids) { return ids; };
-  Tensor window_rotations{};  // a second RoPE table, if sliding-window layers use another base
+  Tensor window_rotations{};            // a second RoPE table, if sliding-window layers use another base
+  std::optional<double> all_dropout{};  // if set, replaces each layer's own probability
 
   // Each with_ function returns a changed copy. This one sets `attention` and `recompute` if they are unset.
   Pass with_defaults(Backend backend, Recompute mode) const;
@@ -65,7 +66,7 @@ struct Pass {
   const Tensor& rotations_for(Window window) const {
     return window.left >= 0 && window_rotations.defined() ? window_rotations : rotations;
   }
-  double dropout(double probability) const { return training ? probability : 0; }
+  double dropout(double probability) const { return training ? all_dropout.value_or(probability) : 0; }
   // Returns layer(x), for a layer that helps to compute q, k and v. Under Recompute::qkv, backward recomputes
   // the result instead of saving it.
   template <class Layer>

@@ -14,7 +14,10 @@ bool have_one_layout(const NamedTensors& a, const NamedTensors& b) {
 StepInputs::StepInputs(const Model& model, const TrainOptions& options)
     : options_(options),
       layout_(options.optimizer.group, model.parameters()),
-      pass_{.training = true, .attention = options.attention, .recompute = options.recompute},
+      pass_{.training = true,
+            .attention = options.attention,
+            .recompute = options.recompute,
+            .all_dropout = options.dropout},
       batches_(options.accumulate),
       sequences_(options.accumulate),
       shares_(shares_on_device(model, std::vector<double>(options.accumulate))) {

@@ -51,6 +51,7 @@ struct TrainOptions {
   // not use FP8.
   bool fp8 = false;
   int fp8_width = Fp8Products::kGainfulWidth;
+  std::optional<double> dropout{};  // as Pass::all_dropout
 
   // Returns the recipe of "tiny", "small" or "gpt2".
   static TrainOptions preset(std::string_view name);

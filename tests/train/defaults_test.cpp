@@ -13,8 +13,8 @@ namespace {
 struct Project : Workplace {
   // A run of `modern` on a.txt, whose context is 64.
   void pretrain(const std::string& out, const std::string& flags = "") const {
-    succeed("train --data a.txt --preset modern --depth 1 --tokenizer byte --steps 40 --out " + out + " " +
-            flags);
+    succeed("train --data a.txt --preset modern --depth 1 --tokenizer byte --out " + out + " " +
+            (flags.starts_with("--epochs") ? flags : "--steps 40 " + flags));
   }
   // `count` chats, whose replies have `length` bytes.
   void write_chats(const std::string& name, int count, int length = 3, std::string rows = "") const {
@@ -273,6 +273,24 @@ TEST_CASE("defaults: a run trains longer by steps, epochs or minutes, and its ra
   CHECK(loss < place.succeed(start + " --out short").back()["val_loss"]);
   place.succeed("train --config run/resolved-config.json --out again --stop-at 170");
   CHECK(place.succeed("train --resume --out again").back()["val_loss"] == loss);
+}
+
+TEST_CASE("defaults: a run that goes on for many passes gets the regularisation of one that began so") {
+  const Project place;
+  place.pretrain("planned", "--epochs 12 --stop-at 1");
+  place.pretrain("run", "--epochs 1");
+  CHECK(place.settings("run")["dropout"] == 0);
+  for (const char* copy : {"stopped", "chosen"})
+    fs::copy(place / "run", place / copy, fs::copy_options::recursive);
+  place.succeed("train --init run --data a.txt --epochs 12 --stop-at 1 --out more");
+  const Json loss = place.succeed("train --resume --out run --epochs 12").back()["val_loss"];
+  for (const char* key : {"dropout", "weight_decay"}) {
+    CHECK(place.settings("run")[key] == place.settings("planned")[key]);
+    CHECK(place.settings("more")[key] == place.settings("planned")[key]);
+  }
+  place.succeed("train --resume --out stopped --epochs 12 --stop-at 40");
+  CHECK(place.succeed("train --resume --out stopped").back()["val_loss"] == loss);
+  CHECK(place.succeed("train --resume --out chosen --epochs 12 --dropout 0").back()["val_loss"] != loss);
 }
 
 TEST_CASE("defaults: a config is refused once the model that its run started from has changed") {

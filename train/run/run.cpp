@@ -91,7 +91,7 @@ Run::State::State(std::optional<Task> own_task, const Settings& given, Start sta
       group(ranks),
       folder(given.out.value_or("")),
       settings(with_absolute_paths(given)),
-      batch_was_given(given.batch.has_value()) {
+      as_given(given) {
   require(!folder.path().empty(), "a run needs a folder: name one with --out");
   hooks = leads() ? std::move(given_hooks)
                   : RunHooks{.should_stop = given_hooks.should_stop, .interrupted = given_hooks.interrupted};
@@ -178,9 +178,6 @@ void Run::State::prepare_and_resolve_length(const std::optional<SafetensorsFile>
   if (parts->text && parts->text->saved.adapter) {
     folder.require_apart_from_base(parts->text->saved.adapter->base.folder);
     if (leads()) base.emplace(parts->text->saved.adapter->base);
-  } else if (parts->text) {
-    parts->text->saved.companions.set_recipe(recipe_to_keep(settings));
-    if (parts->text->gpt) parts->text->gpt->companions = parts->text->saved.companions;
   }
   parts->options.optimizer.group = group;
   share_batch();
@@ -189,6 +186,12 @@ void Run::State::prepare_and_resolve_length(const std::optional<SafetensorsFile>
     resolve_length(asked, settings, *parts, budget ? &*budget : nullptr, steps_at_start, notes());
   } catch (const OutOfMemory& error) {  // The budget times real steps.
     throw OutOfMemory(with_advice(error));
+  }
+  if (checkpoint ? settings.steps > stored.steps : settings.init.has_value())
+    regularise_for_length(checkpoint ? as_given : asked, settings, *parts, notes());
+  if (parts->text && !parts->text->saved.adapter) {
+    parts->text->saved.companions.set_recipe(recipe_to_keep(settings));
+    if (parts->text->gpt) parts->text->gpt->companions = parts->text->saved.companions;
   }
   if (settings.stretches || (!checkpoint && settings.steps != stored.steps)) return;
   parts->options.stretches = stretches_from_here(stored, steps_at_start, parts->options.steps);
@@ -211,7 +214,7 @@ void Run::State::require_same_init() {
 void Run::State::share_batch() {
   TrainOptions& options = parts->options;
   const int sharers = group.size() / settings.tensor.value_or(1) / std::max(1, options.ring);
-  if (batch_was_given || options.batch >= sharers) return;
+  if (as_given.batch || options.batch >= sharers) return;
   const int rows = options.batch * options.accumulate;
   if (rows < sharers)
     note(join("A step has ", sharers, " sequences instead of ", rows, ", so that each rank has one"));

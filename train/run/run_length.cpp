@@ -11,11 +11,25 @@ struct Overfitting {
   double starts, wins;
 };
 
-// The tables of a speedrun model memorise a text much sooner, and so does a trained model its chats, or any
-// text without dropout.
+// The tables of a speedrun model memorise a text much sooner. So does a trained model its chats, or any text
+// if it has no preset that regularises it.
 Overfitting overfitting_of(const Settings& settings) {
-  if (settings.chat_format || (settings.init && settings.dropout.value_or(0) == 0)) return {1, 3};
+  if (settings.chat_format || (settings.init && !settings.chosen_preset().is_scaled())) return {1, 3};
   return settings.preset == "speedrun" ? Overfitting{1, 4} : Overfitting{3, 12};
+}
+
+struct Regularisation {
+  double dropout, weight_decay;
+};
+
+// For a scaled preset.
+Regularisation regularisation_for(const Settings& settings, double passes) {
+  const Overfitting overfitting = overfitting_of(settings);
+  const double risk = std::clamp(
+      std::log(passes / overfitting.starts) / std::log(overfitting.wins / overfitting.starts), 0.0, 1.0);
+  const Preset preset = settings.chosen_preset();
+  return {std::round(20 * risk) / 100,
+          preset.recipe(preset.config()).optimizer.weight_decay * std::round(10 + 10 * risk) / 10};
 }
 
 std::pair<GptConfig, TrainOptions> preset_at(Settings settings, int depth, int vocab) {
@@ -74,11 +88,28 @@ void fit_preset_to_text(Settings& settings, int vocab, int64_t tokens, TimeBudge
                              : 1.0 * options.steps * options.batch * options.accumulate * config.context;
   const double passes =
       settings.epochs.value_or(settings.steps ? planned / size : std::min(planned / size, overfitting.wins));
-  const double risk = std::clamp(
-      std::log(passes / overfitting.starts) / std::log(overfitting.wins / overfitting.starts), 0.0, 1.0);
-  settings.dropout = settings.dropout.value_or(std::round(20 * risk) / 100);
-  settings.weight_decay =
-      settings.weight_decay.value_or(options.optimizer.weight_decay * std::round(10 + 10 * risk) / 10);
+  const Regularisation suited = regularisation_for(settings, passes);
+  settings.dropout = settings.dropout.value_or(suited.dropout);
+  settings.weight_decay = settings.weight_decay.value_or(suited.weight_decay);
+}
+
+void regularise_for_length(const Settings& given, Settings& settings, Prepared& parts, const Note& note) {
+  const std::optional<Dataset>& text = parts.training.text();
+  if (!parts.text || !text || !settings.chosen_preset().is_scaled()) return;
+  TrainOptions& options = parts.options;
+  const double passes =
+      options.steps * tokens_of_a_step(options, parts.training) / static_cast<double>(text->size());
+  const Regularisation suited = regularisation_for(settings, passes);
+  if (given.dropout || suited.dropout <= settings.dropout.value_or(0)) return;
+  GptConfig config = parts.text->saved.config();
+  settings.dropout = options.dropout = config.dropout = suited.dropout;
+  if (!given.weight_decay)
+    settings.weight_decay = std::max(suited.weight_decay, options.optimizer.weight_decay);
+  const OptimizerOptions regularised = settings.recipe_for(config).optimizer;
+  options.optimizer.weight_decay = regularised.weight_decay;
+  options.optimizer.parameter_groups = regularised.parameter_groups;
+  note(join("Dropout rises to ", suited.dropout, ", and weight decay is ", regularised.weight_decay,
+            ", or so many passes would overfit this data; --dropout overrides that"));
 }
 
 int most_steps(const Settings& settings, const Prepared& parts) {

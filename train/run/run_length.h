@@ -10,6 +10,10 @@ namespace ft::detail {
 // text.
 void fit_preset_to_text(Settings& settings, int vocab, int64_t tokens, TimeBudget* budget);
 
+// The same for a model that is trained further, once the run's steps are known. It only ever raises the two,
+// and leaves alone what was `given`.
+void regularise_for_length(const Settings& given, Settings& settings, Prepared& parts, const Note& note);
+
 // Turns the epochs or minutes that were `asked` into steps, in the settings and in the parts' options. The
 // minutes come after the steps that are done.
 void resolve_length(const Settings& asked, Settings& settings, Prepared& parts, TimeBudget* budget,

@@ -64,7 +64,7 @@ struct Run::State {
   RunHooks hooks;
   detail::Json progress = detail::Json::object();  // as the checkpoint has it
   Settings stored;                                 // likewise
-  bool batch_was_given;
+  Settings as_given;
   std::optional<detail::Prepared> parts;
   std::optional<detail::KeptBase> base;      // of an adapter
   std::optional<detail::TimeBudget> budget;  // of a run with `minutes`, while its steps may still change
