@@ -59,7 +59,7 @@ class GzipReader {
     const uInt room = stream_->avail_out = std::min<size_t>(most, 1 << 30);
     while (stream_->avail_out == room) {
       std::string_view& input = stored_->unread();
-      if (member_has_ended_ && (input.empty() || input[0] == 0)) {
+      if (member_has_ended_ && (input.empty() || input[0] != '\x1F')) {
         stored_->require_end_at(stored_->size - input.size());
         break;
       }

@@ -32,26 +32,29 @@ std::vector<int32_t> ids_in(const CompanionFiles& files, const char* name, const
   });
 }
 
-// transformers 4 notes where it loaded a model and a tokenizer from.
-std::string without_local_paths(const std::string& text) try {
-  Json json = parse_json(text);
-  const size_t size = json.size();
-  for (const char* key : {"_name_or_path", "name_or_path", "special_tokens_map_file", "tokenizer_file"}) {
-    if (get_or<std::string>(json, key, "").starts_with('/')) json.erase(key);
-  }
-  return json.size() == size ? text : to_text(json, true) + "\n";
-} catch (const std::exception&) {
-  return text;
-}
-
 }  // namespace
 
 CompanionFiles CompanionFiles::load(const Path& folder) {
   CompanionFiles files;
   for (const char* name : kNames) {
-    if (present(folder / name)) files.texts[name] = without_local_paths(read_small_file(folder / name));
+    if (present(folder / name)) files.add(name, read_small_file(folder / name));
   }
   return files;
+}
+
+// transformers 4 notes where it loaded a model and a tokenizer from.
+void CompanionFiles::add(const std::string& name, const std::string& text) try {
+  texts[name] = text;
+  const Json json = parse_json(text);
+  Json kept = json;
+  for (const auto& item : json.items()) {
+    const bool is_path = item.key().ends_with("name_or_path") || item.key().ends_with("_file");
+    if (is_path && item.value().is_string() && item.value().get<std::string>().starts_with('/'))
+      kept.erase(item.key());
+  }
+  if (kept != json) texts[name] = to_text(kept, true) + "\n";
+} catch (const Json::exception&) {  // It is a template, or its reader will say what is wrong with it.
+} catch (const Error&) {
 }
 
 std::string CompanionFiles::model_type() const {

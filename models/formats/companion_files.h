@@ -42,6 +42,7 @@ struct CompanionFiles {
   // Returns a JSON object with the settings by which Flashtape trained the weights, or "".
   std::string recipe() const;
 
+  void add(const std::string& name, const std::string& text);  // as load() does
   // These edit `texts`, and preserve the files' other settings.
   void set_chat_template(const std::string& jinja);
   void add_end_token(int32_t id, const Tokenizer& tokenizer);

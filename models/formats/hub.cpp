@@ -2,6 +2,7 @@
 // .no_exist/COMMIT/ for those that the hub lacks, and the commit in refs/main.
 #include "flashtape/models/formats/hub.h"
 
+#include <strings.h>
 #include <sys/file.h>
 #include <unistd.h>
 
@@ -103,8 +104,12 @@ bool looks_local(const Path& name) {
                                 "results",  "checkpoint", "checkpoints", "ckpt",   "model",   "models",
                                 "adapters", "exports",    "experiments", "build",  "data",    "tmp"};
   const std::string folder = name.parent_path(), last = name.filename();
-  if (std::ranges::count(kFolders, folder) > 0 || present(folder) || last == "best" || last == "previous" ||
-      last.starts_with("checkpoint-") || last.ends_with(".safetensors") || last.ends_with(".gguf"))
+  const auto names_folder = [&](const char* usual) {
+    return strcasecmp(usual, folder.substr(folder.rfind('_') + 1).c_str()) == 0;
+  };
+  if (std::ranges::any_of(kFolders, names_folder) || present(folder) || last == "best" ||
+      last == "previous" || last.starts_with("checkpoint-") || last.ends_with(".safetensors") ||
+      last.ends_with(".gguf"))
     return true;
   std::error_code ignored;
   for (Path above = fs::current_path(ignored); above.has_relative_path();) {

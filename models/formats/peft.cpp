@@ -15,7 +15,7 @@ namespace {
 constexpr const char* kPeftWeights = "adapter_model.safetensors";
 constexpr const char* kMergeInPeft =
     "Merge it into its base model with PEFT's merge_and_unload(), and save that";
-constexpr const char* kBaseChecksumKey = "flashtape.base_checksum";
+constexpr const char* kNotesKey = "flashtape.notes";
 constexpr const char* kPeftPrefix = "base_model.model.";
 
 // transformers' names for the modules of a model that has this config.
@@ -129,10 +129,15 @@ std::string peft_base_name(const Path& folder) {
                     [&] { return get_or<std::string>(config, "base_model_name_or_path", ""); });
 }
 
-std::optional<uint32_t> peft_base_checksum(const Path& folder) {
+PeftNotes read_peft_notes(const Path& folder) {
+  if (!present(folder / kPeftWeights)) return {};
   const SafetensorsFile file(folder / kPeftWeights);
-  if (!file.metadata().contains(kBaseChecksumKey)) return std::nullopt;
-  return std::strtoul(file.metadata().at(kBaseChecksumKey).c_str(), nullptr, 10);
+  if (!file.metadata().contains(kNotesKey)) return {};
+  return explaining("cannot load " + (folder / kPeftWeights).string(), [&] {
+    const Json notes = parse_json(file.metadata().at(kNotesKey));
+    return PeftNotes{static_cast<uint32_t>(natural(member(notes, "base_checksum"), UINT32_MAX)),
+                     get<int>(notes, "context")};
+  });
 }
 
 // A module that the file leaves out, as with layers_to_transform, gets an A and a B of zeros. These change
@@ -171,7 +176,10 @@ void write_peft(const Path& folder, const LoraAdapter& adapter, const GptConfig&
                 const std::string& base_name, uint32_t base_checksum, DType dtype) {
   const ModuleNames names(config);
   const LoraOptions options = adapter.options.resolved(config);
-  Safetensors file{{}, {{"format", "pt"}, {kBaseChecksumKey, std::to_string(base_checksum)}}};
+  Safetensors file{
+      {},
+      {{"format", "pt"},
+       {kNotesKey, to_text(Json{{"base_checksum", base_checksum}, {"context", config.context}})}}};
   for (const auto& [name, view] : peft_views(adapter, config))
     file.tensors[name] = narrowed(name, view, dtype);
   write_safetensors(folder / kPeftWeights, file);

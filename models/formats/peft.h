@@ -10,8 +10,12 @@ constexpr const char* kPeftConfig = "adapter_config.json";
 
 // The path or hub name of the model that the adapter was trained on, or "".
 std::string peft_base_name(const Path& folder);
-// The checksum of that model's weights, if Flashtape wrote the adapter.
-std::optional<uint32_t> peft_base_checksum(const Path& folder);
+// What Flashtape notes in an adapter that it writes, beyond what PEFT does.
+struct PeftNotes {
+  std::optional<uint32_t> base_checksum{};
+  int context = 0;  // which may have grown past the base's
+};
+PeftNotes read_peft_notes(const Path& folder);
 // For a base model of this config. What the model would not compute as PEFT does is refused by name.
 LoraAdapter read_peft(const Path& folder, const GptConfig& config);
 // Writes both files, as part of the caller's Transaction.

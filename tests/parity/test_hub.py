@@ -308,6 +308,7 @@ def test_a_name_that_looks_like_a_path_stays_here(hub):
     (hub.home.parent / "mine" / "secret").mkdir(parents=True, exist_ok=True)
     for path in (
         "runs/secret-name",
+        "my_Runs/secret",
         "mine/secret",
         "secret/best",
         "secret/checkpoint-500",

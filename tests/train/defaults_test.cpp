@@ -116,11 +116,19 @@ TEST_CASE("defaults: a model goes on with its own recipe, from its run, its best
   CHECK(4 * expected < place.succeed(tune + "base --optimizer adamw").back()["val_loss"].get<double>());
 
   place.train_run("small", "--lr 0.02 --dropout 0.1");
-  place.succeed("train --init small --data a.txt --steps 2 --out more");
+  place.write("small/config.json", "{}");  // of the user's own, which does not make it a Hugging Face folder
+  place.write("short.txt", wordy_text(40));
+  place.succeed("train --init small --data short.txt --out briefly");
+  CHECK(place.settings("briefly")["batch"] == 1);
+  CHECK(place.settings("briefly")["learning_rate"] == 0.2 * 0.02);
+  place.succeed("train --init briefly --data a.txt --steps 2000 --stop-at 1 --out more");
   for (const char* key : {"learning_rate", "batch", "dropout", "beta2"})
     CHECK(place.settings("more")[key] == place.settings("small")[key]);
+  place.succeed("train --init small --data a.txt --steps 2 --optimizer adamw --lr 1e-4 --out chosen");
+  CHECK(place.settings("chosen")["dropout"] == 0);
   place.succeed("train --init small --data a.txt --steps 2 --lora 2 --out adapted");
   CHECK(place.settings("adapted")["learning_rate"] == 1e-3);
+  CHECK(place.has("adapted/lora-base/model.safetensors"));
 
   fs::copy(FLASHTAPE_SOURCE_FOLDER "/tests/release/version2/modern", place / "old",
            fs::copy_options::recursive);
@@ -146,6 +154,17 @@ TEST_CASE("defaults: fine-tuning on a short text makes few passes, and evaluates
   place.write("short.txt", wordy_text(100));
   CHECK(evaluated_steps("").size() == 4);
   CHECK(place.settings("run")["context"] == 32);
+}
+
+TEST_CASE("defaults: a short run on more of the same text improves a model" *
+          doctest::skip(data_file("tinyshakespeare.txt").empty() || kUnderAddressSanitizer)) {
+  const Project place;
+  const std::string text = bytes_of(data_file("tinyshakespeare.txt"));
+  place.write("first.txt", text.substr(0, 200000));
+  place.write("last.txt", text.substr(text.size() - 10000));
+  place.succeed("train --data first.txt --preset modern --depth 2 --steps 600 --out base");
+  const std::vector<Json> rows = place.succeed("train --init base --data last.txt --out more");
+  CHECK(rows.back()["val_loss"].get<double>() < rows.front()["val_loss"].get<double>() - 0.1);
 }
 
 TEST_CASE("defaults: an adapter outlives the run that is its base, and names no path") {
@@ -228,6 +247,8 @@ TEST_CASE("defaults: the context grows to fit the chats, and leaving many out ne
     CHECK(place.attempt(tune + flags).noted("The model's context grows from 64 to 256"));
     CHECK(place.succeed("eval --model run --data long.jsonl").at(0)["tokens"] == 10 * 101);
   }
+  place.succeed("export --model run --format peft --out peft");
+  CHECK(place.succeed("eval --model peft --data long.jsonl").at(0)["tokens"] == 10 * 101);
 }
 
 TEST_CASE("defaults: a named path that gives no data is an error") {
@@ -327,6 +348,7 @@ TEST_CASE("ranks: a batch that the run chooses is one that its ranks can share" 
   place.write_chats("chats.jsonl", 20);
   const std::string tune = "train --init hf --data chats.jsonl --lora 2 --overwrite --out run";
   CHECK(place.attempt(tune, on_ranks(2)).noted("A step has 2 sequences instead of 1"));
+  CHECK(place.attempt(tune + " --memory-limit 100KiB", on_ranks(2)).failed(1, "The whole step needs"));
   place.write_chats("chats.jsonl", 80, 900);  // On one rank, each step accumulates two batches of one.
   const double alone = place.succeed(tune + " --steps 3").back()["val_loss"];
   CHECK(place.settings("run")["batch"] == 1);
@@ -339,6 +361,7 @@ TEST_CASE("defaults: only train joins the ranks of a launcher, and it says how t
   const std::string in_shell = "SLURM_STEP_NUM_TASKS=4 timeout 60";
   for (const char* arguments : {"--help", "train --help", "plan", "tokenize --tokenizer byte --data a.txt"})
     CHECK(place.run(arguments, in_shell).code == 0);
+  CHECK(place.run("eval --modle run", "SLURM_PROCID=1 " + in_shell).failed(2, "is required"));
   CHECK(place.train("--data a.txt --out run", in_shell).failed(1, "first run: unset SLURM_STEP_NUM_TASKS"));
   CHECK(place.train("--data a.txt --out run </dev/ptmx", "SLURM_PTY_PORT=1 " + in_shell)
             .failed(1, "the others will not join"));
@@ -420,6 +443,8 @@ TEST_CASE("defaults: no output replaces a file of another kind without --overwri
     for (int time = 0; time < 2; ++time) CHECK(place.run(command + "output").code == 0);
   }
   CHECK(place.snapshot("other") == other);
+  place.write("index.html", "<!doctype html>\n<title>Mine</title>");
+  CHECK(place.run("report run --out index.html").failed(1, "is not a page of Flashtape's"));
   CHECK(place.run("report run --overwrite --out a.txt").code == 0);
 }
 

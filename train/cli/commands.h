@@ -57,12 +57,14 @@ struct Arguments {
 // How to tell a file that a command has written before, which it may replace without --overwrite.
 struct FileKind {
   const char* name;
-  std::string_view mark;         // is in its first bytes
-  std::string_view extension{};  // that no more valuable kind of file has
+  std::string_view mark;  // is in its first bytes
 };
-constexpr FileKind kPageFile{"a page", "<title>Flashtape", ".html"}, kChartFile{"a chart", "<svg ", ".svg"},
-    kTableFile{"a table of compare's", "attention,recompute,"}, kGraphFile{"a graph", "digraph tape", ".dot"},
-    kTraceFile{"a trace", R"({"traceEvents")"}, kAttentionFile{"a result of attend's", R"("o":{)"};
+constexpr FileKind kPageFile{"a page of Flashtape's", "<title>Flashtape"};
+constexpr FileKind kChartFile{"a chart of Flashtape's", "<svg xmlns='http://www.w3.org/2000/svg' width='"};
+constexpr FileKind kTableFile{"a table of compare's", "attention,recompute,"};
+constexpr FileKind kGraphFile{"a graph of a tape", "digraph tape"};
+constexpr FileKind kTraceFile{"a trace", R"({"traceEvents")"};
+constexpr FileKind kAttentionFile{"a result of attend's", R"("o":{)"};
 
 struct Output {
   std::filesystem::path path;  // empty if it was not asked for

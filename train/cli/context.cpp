@@ -90,10 +90,8 @@ void Context::check_outputs(const std::vector<Output>& outputs,
   for (const auto& [path, kind] : outputs) {
     if (!kind || args.overwrite || !detail::present(path)) continue;
     const std::string start = detail::bytes_at(detail::open_for_reading(path).get(), 0, 1024);
-    require(start.empty() || start.find(kind->mark) != std::string::npos ||
-                (path.has_extension() && path.extension() == kind->extension),
-            path.string(), " is already there, and is not ", kind->name,
-            "; choose another name, or pass --overwrite");
+    require(start.empty() || start.find(kind->mark) != std::string::npos, path.string(),
+            " is already there, and is not ", kind->name, "; choose another name, or pass --overwrite");
   }
   if (!paths.empty()) outlive_output();
 }

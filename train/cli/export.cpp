@@ -61,7 +61,7 @@ void export_peft(const Context& context) {
   const SavedLanguageModel saved = load_to_use(context, Device::cpu, DType::f32, /*keep_adapter=*/true);
   write_folder(context, [&] { export_adapter(args.out, saved, parse_dtype(args.weights)); });
   const AttachedAdapter attached = saved.adapter.value_or(AttachedAdapter());
-  if (!detail::present(attached.base.folder / "config.json"))
+  if (detail::own_file_in(attached.base.folder))
     print_note(fmt::format(
         "The base is one of Flashtape's own models. Export {} too, and give that to PEFT as the base",
         attached.base.folder.string()));
@@ -102,7 +102,7 @@ void export_gguf(const Context& context) {
                                                  {"f16", GgufWeights::f16},
                                                  {"q8_0", GgufWeights::q8_0}};
   const std::string modelfile = ollama_modelfile(args.out, *saved.tokenizer, saved.companions);
-  const detail::Path beside = modelfile.empty() ? "" : detail::Path(args.out).replace_extension(".Modelfile");
+  const detail::Path beside = detail::Path(args.out).replace_extension(".Modelfile");
   write_unless_taken(
       context, args.out,
       [&] {
@@ -112,7 +112,7 @@ void export_gguf(const Context& context) {
         std::ranges::for_each(
             write_gguf(args.out, saved.model, *saved.tokenizer, saved.companions, types.at(args.weights)),
             print_note);
-        if (!modelfile.empty()) detail::write_small_file(beside, modelfile);
+        modelfile.empty() ? detail::remove_file(beside) : detail::write_small_file(beside, modelfile);
       });
   report_export(
       args, saved,

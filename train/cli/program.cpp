@@ -91,8 +91,8 @@ class Parser {
       if (command_ == train && !settings.data && !args_.resume && !has_task_)
         throw CLI::RequiredError("--data");
     } catch (const CLI::ParseError& error) {
-      if (is_later_rank()) return 0;  // rank 0 says it
-      std::ostringstream message;     // it may repeat an argument
+      if (app_.got_subcommand("train") && is_later_rank()) return 0;  // rank 0 says it
+      std::ostringstream message;                                     // it may repeat an argument
       const int code = app_.exit(error, std::cout, message);
       print_note(message.str().substr(0, message.str().rfind('\n')));
       return code == 0 ? 0 : 2;

@@ -140,7 +140,8 @@ std::string describe_val_loss(const TrainReport& report) {
                      bits ? fmt::format(" ({:.3f} bits per byte)", *bits) : "");
 }
 
-void print_summary(const RunSummary& summary, double seconds, const std::string& out, bool json) {
+void print_summary(const RunSummary& summary, std::optional<double> loss_at_start, double seconds,
+                   const std::string& out, bool json) {
   const TrainReport& last = summary.last;
   if (json) {
     Fields fields = detail::fields_of(last);
@@ -150,7 +151,10 @@ void print_summary(const RunSummary& summary, double seconds, const std::string&
                                  {"finished", summary.finished}});
     return print_json(fields);
   }
-  if (summary.best_val_loss && summary.best_step != last.step) {
+  if (loss_at_start && loss_at_start < summary.best_val_loss) {
+    print_line(fmt::format("No step had a lower val loss than the model that the run started from, {:.4f}",
+                           *loss_at_start));
+  } else if (summary.best_val_loss && summary.best_step != last.step) {
     print_line(fmt::format("The best val loss was {:.4f}, at step {}; that model is in {}",
                            *summary.best_val_loss, summary.best_step,
                            (std::filesystem::path(out) / "best").string()));
@@ -170,6 +174,7 @@ int train(const Context& context) {
   const Group group = Group::world();
   const bool leads = group.rank() == 0;
   int last_traced = 0;
+  std::optional<double> loss_at_start;
   Device device = context.device;
   std::optional<OpLog> log;
   const auto end_trace = [&] {
@@ -187,6 +192,7 @@ int train(const Context& context) {
                                      report.train_loss, *report.val_loss));
             }
             show_progress(report, report.steps);
+            if (report.step == 0) loss_at_start = report.val_loss;
             if (report.step == 0 && log) log.emplace(device);  // The trace is of steps alone.
           },
       .on_evaluation =
@@ -236,7 +242,7 @@ int train(const Context& context) {
                       summary.last.step, out));
     return stop_signal == 0 ? 0 : 128 + stop_signal;
   }
-  if (leads) print_summary(summary, watch.seconds(), out, args.json);
+  if (leads) print_summary(summary, loss_at_start, watch.seconds(), out, args.json);
   if (leads && output_error() != 0)
     print_note(
         fmt::format("The output can no longer be written; the run is saved at step {}", summary.last.step));

@@ -118,6 +118,7 @@ void require_room_for_step(const StepSetup& setup) {
     throw OutOfMemory(detail::join(
         error.what(), whole ? "\nThe whole step needs " + memory::format_bytes(whole->peak_bytes) : "", "\n",
         flags_that_fit(setup, limit)));
+  } catch (const Error&) {  // The real step will say what else is wrong.
   }
 }
 

@@ -101,10 +101,7 @@ BaseModel identify_base(const std::string& name, const Path& folder) {
           checksum_of_weights(whole_path)};
 }
 
-KeptBase::KeptBase(const BaseModel& base) : folder_(base.folder) {
-  if (!present(folder_ / "config.json") && present(folder_ / kModelFile))
-    own_file_.emplace(folder_ / kModelFile);
-}
+KeptBase::KeptBase(const BaseModel& base) : folder_(base.folder), own_file_(own_file_in(folder_)) {}
 
 void KeptBase::write(const Path& run_folder) const {
   const Path kept = run_folder / kBaseFolder;
@@ -191,7 +188,10 @@ SavedLanguageModel restore_adapted(const SafetensorsFile& file, const Path& own_
 SavedLanguageModel load_peft(const Path& folder, const LoadOptions& options) {
   const Path base_folder =
       explaining("cannot load " + folder.string(), [&] { return find_base(folder, options.base); });
-  SavedLanguageModel saved = load_base(base_folder, options);
+  const PeftNotes notes = read_peft_notes(folder);
+  LoadOptions of_base = options;
+  of_base.context = std::max(options.context, notes.context);
+  SavedLanguageModel saved = load_base(base_folder, of_base);
   if (options.with_tokenizer && present(folder / "tokenizer.json")) saved.tokenizer = Tokenizer::load(folder);
   const CompanionFiles own = CompanionFiles::load(folder);
   if (own.chat_template()) saved.companions.texts.erase("chat_template.jinja");
@@ -200,10 +200,9 @@ SavedLanguageModel load_peft(const Path& folder, const LoadOptions& options) {
   const LoraAdapter adapter = read_peft(folder, saved.config());
   const std::string name = options.base.empty() ? peft_base_name(folder) : options.base;
   // A relative path may lead to another model than it did.
-  const std::optional<uint32_t> checksum =
-      name.starts_with("./") && options.base.empty() ? peft_base_checksum(folder) : std::nullopt;
-  const BaseModel base = options.keep_adapter || checksum ? identify_base(name, base_folder) : BaseModel();
-  require(checksum.value_or(base.checksum) == base.checksum, "the model in ", base_folder.string(),
+  const bool checks = notes.base_checksum && name.starts_with("./") && options.base.empty();
+  const BaseModel base = options.keep_adapter || checks ? identify_base(name, base_folder) : BaseModel();
+  require(!checks || notes.base_checksum == base.checksum, "the model in ", base_folder.string(),
           " is not the one that the adapter in ", folder.string(), " was trained on; name that with --base");
   return adapted(saved, adapter, base, options.keep_adapter);
 }

@@ -34,11 +34,10 @@ std::optional<Settings> settings_of_run(const SafetensorsFile& file, const Path&
 }
 
 std::string recipe_in(const Path& folder) {
-  if (present(folder / "config.json") || !present(folder / kModelFile))
-    return CompanionFiles::load(folder).recipe();
-  const SafetensorsFile file(folder / kModelFile);
-  SavedLanguageModel saved{.model = nullptr, .companions = companions_in(file)};
-  add_what_the_run_knows(saved, file, folder);
+  const std::optional<SafetensorsFile> file = own_file_in(folder);
+  if (!file) return CompanionFiles::load(folder).recipe();
+  SavedLanguageModel saved{.model = nullptr, .companions = companions_in(*file)};
+  add_what_the_run_knows(saved, *file, folder);
   return saved.companions.recipe();
 }
 
@@ -51,16 +50,21 @@ std::string recipe_to_keep(const Settings& resolved) {
   return to_text(recipe);
 }
 
-bool inherit_recipe(Settings& settings, const Path& folder, bool for_chats) {
-  const std::string recipe = settings.lora ? "" : recipe_in(folder);
-  if (recipe.empty()) return false;
-  const Settings own = explaining("cannot read the recipe of the model in " + folder.string(), [&] {
-    return Settings::from_json(to_text(recipe_among(parse_json(recipe), for_chats)));
+Inheritance inherit_recipe(Settings& settings, const Path& folder, bool for_chats) {
+  if (settings.lora) return {};
+  const Json given = recipe_among(parse_json(settings.to_json()), for_chats);
+  const std::string text = recipe_in(folder);
+  if (text.empty() || (settings.optimizer && settings.learning_rate && !settings.preset))
+    return {false, to_text(given)};
+  return explaining("cannot read the recipe of the model in " + folder.string(), [&]() -> Inheritance {
+    Json recipe = parse_json(text);
+    const Settings own = Settings::from_json(to_text(recipe_among(recipe, for_chats))),
+                   filled = settings.over(own);
+    if (filled.preset != own.preset || filled.optimizer != own.optimizer) return {false, to_text(given)};
+    settings = filled;
+    recipe.update(given);
+    return {true, to_text(recipe)};
   });
-  const Settings filled = settings.over(own);
-  if (filled.preset != own.preset || filled.optimizer != own.optimizer) return false;
-  settings = filled;
-  return true;
 }
 
 void add_what_the_run_knows(SavedLanguageModel& saved, const SafetensorsFile& file, const Path& folder) {

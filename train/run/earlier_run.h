@@ -10,9 +10,14 @@ namespace ft::detail {
 // The settings of a run that its model keeps, as JSON for CompanionFiles::set_recipe. They name no file.
 std::string recipe_to_keep(const Settings& resolved);
 
-// Fills the settings that are unset from the recipe of the model in `folder`, and returns whether it did. It
-// does not if they ask for LoRA, or for another preset or optimiser.
-bool inherit_recipe(Settings& settings, const Path& folder, bool for_chats);
+struct Inheritance {
+  bool has_happened = false;
+  // For the new run's model to keep. It lacks what the run goes on to choose for its own data.
+  std::string recipe;
+};
+// Fills the settings that are unset from the recipe of the model in `folder`. It does not if they ask for
+// LoRA, for another preset or optimiser, or give an optimiser and its rate in place of a preset.
+Inheritance inherit_recipe(Settings& settings, const Path& folder, bool for_chats);
 
 // Format versions 1 and 2 may have a run's recipe and its plain chat format only among the run's settings.
 // This gives them to the model that was loaded from this file in this folder.

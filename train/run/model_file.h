@@ -21,6 +21,8 @@ CompanionFiles companions_in(const SafetensorsFile& file);
 
 // Throws unless the model has a row for each of the tokenizer's tokens.
 void require_fit(const LanguageModel& model, const std::optional<Tokenizer>& tokenizer);
+// The folder's model.safetensors, if Flashtape wrote it in its own format.
+std::optional<SafetensorsFile> own_file_in(const Path& folder);
 // A model may be named by its model.safetensors too.
 Path folder_of_model(const Path& path);
 

@@ -10,6 +10,7 @@
 #include "flashtape/train/data/data_files.h"
 #include "flashtape/train/data/held_out.h"
 #include "flashtape/train/run/chats.h"
+#include "flashtape/train/run/earlier_run.h"
 #include "flashtape/train/run/run_length.h"
 #include "flashtape/train/run/settings_table.h"
 
@@ -321,6 +322,7 @@ Prepared prepare_language_model(
       start ? start->model : settings.chosen_preset().make_model(config, load.device, load.dtype);
   Prepared::Text text{start.value_or(SavedLanguageModel{model}), std::nullopt};
   text.saved.tokenizer = tokenizer;
+  if (!start) text.saved.companions.set_recipe(recipe_to_keep(settings));
   if (text.saved.is_gpt()) text.gpt = as_gpt(text.saved);
   return {.model = model,
           .training = settings.shuffle == true ? BatchSource::shuffled(training) : training,

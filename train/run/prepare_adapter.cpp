@@ -1,4 +1,5 @@
 // The model that a run starts from, with or without LoRA.
+#include "flashtape/core/files/output.h"
 #include "flashtape/models/formats/hub.h"
 #include "flashtape/train/run/adapter_file.h"
 #include "flashtape/train/run/earlier_run.h"
@@ -38,11 +39,13 @@ void require_same_depth(const Settings& given, const GptConfig& config) {
 
 SavedLanguageModel load_to_train(Settings& settings, LoadOptions options, bool for_chats, const Note& note) {
   const Path folder = folder_of_model(find_model(settings.init.value_or(""), {note}));
+  Transaction::finish(folder / kModelFile);
   const Settings given = settings;
-  const bool inherits = inherit_recipe(settings, folder, for_chats);
+  const auto [inherits, recipe] = inherit_recipe(settings, folder, for_chats);
   options.dropout = settings.dropout.value_or(0);
   options.keep_adapter = options.frozen = settings.lora.has_value();
   SavedLanguageModel start = load_language_model(folder, options);
+  if (!recipe.empty()) start.companions.set_recipe(recipe);
   if (!inherits) require_form_of_preset(settings, start);
   require_same_depth(given, start.config());
   if (inherits && settings.preset && !given.preset)

@@ -76,6 +76,8 @@ void Run::State::claim(Start start) {
   require(!is_new_to_us || start != Start::fresh || folder.has_model() || !present(path / kMetricsFile),
           path.string(), " has a ", kMetricsFile,
           " that a run would replace; pass --overwrite, or choose another --out");
+  require(!is_new_to_us || folder.has_model() || !present(path / kBaseFolder), path.string(),
+          " has a folder ", kBaseFolder, ", which a run would replace; choose another --out");
   for (const std::string& data : settings.data.value_or(std::vector<std::string>()))
     require(!same_file(data, path), "a run needs a folder of its own, not that of its data");
   folder.lock();
@@ -154,17 +156,16 @@ Prepared Run::State::prepare(const std::optional<SafetensorsFile>& checkpoint) {
   const int rules = explaining(cannot_resume(), [&] { return get_or(progress, "data_rules", 1); });
   require(1 <= rules && rules <= static_cast<int>(DataRules::current), cannot_resume(),
           ": a later Flashtape has read its data");
-  const auto require_room = [&](const GptConfig& config, const TrainOptions& options) {
-    if (group.size() == 1)
-      require_room_for_step({.model = config,
-                             .training = options,
-                             .device = compute.device,
-                             .dtype = compute.dtype,
-                             .preset = settings.chosen_preset()});
+  const auto before_new_model = [&](const GptConfig& config, const TrainOptions& options) {
+    require_room({.model = config,
+                  .training = options,
+                  .device = compute.device,
+                  .dtype = compute.dtype,
+                  .preset = settings.chosen_preset()});
   };
   Prepared prepared =
       prepare_language_model(settings, load, std::move(resumed), static_cast<DataRules>(rules),
-                             budget ? &*budget : nullptr, require_room, notes());
+                             budget ? &*budget : nullptr, before_new_model, notes());
   if (tensor_ranks.size() > 1) split_gpt(prepared, tensor_ranks);
   return prepared;
 }
@@ -180,18 +181,23 @@ void Run::State::prepare_and_resolve_length(const std::optional<SafetensorsFile>
     if (leads()) base.emplace(parts->text->saved.adapter->base);
   }
   parts->options.optimizer.group = group;
-  share_batch();
-  if (parts->text && settings.init && group.size() == 1) require_room_for_step(step_setup());
+  if (parts->text && settings.init) require_room(step_setup());
+  const int rows = parts->options.batch * parts->options.accumulate;
+  share_batch(parts->options);
+  settings.batch = parts->options.batch;
+  settings.accumulate = parts->options.accumulate;
+  if (settings.batch > rows)
+    note(join("A step has ", parts->options.batch, " sequences instead of ", rows,
+              ", so that each rank has one"));
   try {
     resolve_length(asked, settings, *parts, budget ? &*budget : nullptr, steps_at_start, notes());
   } catch (const OutOfMemory& error) {  // The budget times real steps.
     throw OutOfMemory(with_advice(error));
   }
-  if (checkpoint ? settings.steps > stored.steps : settings.init.has_value())
-    regularise_for_length(checkpoint ? as_given : asked, settings, *parts, notes());
-  if (parts->text && !parts->text->saved.adapter) {
-    parts->text->saved.companions.set_recipe(recipe_to_keep(settings));
-    if (parts->text->gpt) parts->text->gpt->companions = parts->text->saved.companions;
+  if (checkpoint && settings.steps > stored.steps) regularise_for_length(as_given, settings, *parts, notes());
+  if (!checkpoint && settings.init) {
+    regularise_for_length(asked, settings, *parts, notes());
+    if (!asked.learning_rate) lower_rate_of_short_run(settings, *parts, notes());
   }
   if (settings.stretches || (!checkpoint && settings.steps != stored.steps)) return;
   parts->options.stretches = stretches_from_here(stored, steps_at_start, parts->options.steps);
@@ -211,17 +217,20 @@ void Run::State::require_same_init() {
 }
 
 // Gives each rank a row of a batch that the user did not choose. The step keeps its rows if it has enough.
-void Run::State::share_batch() {
-  TrainOptions& options = parts->options;
+void Run::State::share_batch(TrainOptions& options) const {
   const int sharers = group.size() / settings.tensor.value_or(1) / std::max(1, options.ring);
   if (as_given.batch || options.batch >= sharers) return;
   const int rows = options.batch * options.accumulate;
-  if (rows < sharers)
-    note(join("A step has ", sharers, " sequences instead of ", rows, ", so that each rank has one"));
   options.batch = sharers;
   while (options.batch < rows && rows % options.batch != 0) ++options.batch;
-  settings.accumulate = options.accumulate = std::max(1, rows / options.batch);
-  settings.batch = options.batch;
+  options.accumulate = std::max(1, rows / options.batch);
+}
+
+void Run::State::require_room(StepSetup setup) const {
+  share_batch(setup.training);
+  setup.ranks = group.size();
+  setup.tensor = settings.tensor.value_or(1);
+  require_room_for_step(setup);
 }
 
 void Run::State::start_trainer(const std::optional<SafetensorsFile>& checkpoint) {

@@ -11,12 +11,13 @@ struct Overfitting {
   double starts, wins;
 };
 
-// The tables of a speedrun model memorise a text much sooner. So does a trained model its chats, or any text
-// if it has no preset that regularises it.
+// The tables of a speedrun model memorise a text much sooner.
 Overfitting overfitting_of(const Settings& settings) {
-  if (settings.chat_format || (settings.init && !settings.chosen_preset().is_scaled())) return {1, 3};
   return settings.preset == "speedrun" ? Overfitting{1, 4} : Overfitting{3, 12};
 }
+
+// That a run makes by its own choice. A trained model soon has little left to learn but the data itself.
+double most_passes(const Settings& settings) { return settings.init ? 3 : overfitting_of(settings).wins; }
 
 struct Regularisation {
   double dropout, weight_decay;
@@ -112,9 +113,17 @@ void regularise_for_length(const Settings& given, Settings& settings, Prepared& 
             ", or so many passes would overfit this data; --dropout overrides that"));
 }
 
+void lower_rate_of_short_run(Settings& settings, Prepared& parts, const Note& note) {
+  constexpr double kStepsToRecover = 2000, kLeastShare = 0.2;
+  const double share = std::max(kLeastShare, std::sqrt(parts.options.steps / kStepsToRecover));
+  if (!parts.text || !parts.training.text() || !settings.preset || settings.lora || share >= 1) return;
+  settings.learning_rate = parts.options.optimizer.learning_rate *= share;
+  note(join("The run is short, so its learning rate is ", std::lround(100 * share),
+            "% of the recipe's; --learning-rate overrides that"));
+}
+
 int most_steps(const Settings& settings, const Prepared& parts) {
-  return static_cast<int>(parts.text ? std::min(steps_of_passes(parts, overfitting_of(settings).wins), 1e9)
-                                     : 1e9);
+  return static_cast<int>(parts.text ? std::min(steps_of_passes(parts, most_passes(settings)), 1e9) : 1e9);
 }
 
 std::vector<int> stretches_from_here(const Settings& stored, int step, int steps) {
@@ -149,8 +158,7 @@ void resolve_length(const Settings& asked, Settings& settings, Prepared& parts, 
           "time");
     } else if (options.steps < fitting) {
       note(join(
-          "Chose ", depth, options.steps, more, " steps, which end early: more than ",
-          overfitting_of(settings).wins,
+          "Chose ", depth, options.steps, more, " steps, which end early: more than ", most_passes(settings),
           " passes would overfit this data. More data would use the time, and --epochs goes past the limit"));
       if (!asked.eval_every) settings.eval_every = options.eval_every = options.steps / 10 + 1;
     } else {

@@ -14,6 +14,10 @@ void fit_preset_to_text(Settings& settings, int vocab, int64_t tokens, TimeBudge
 // and leaves alone what was `given`.
 void regularise_for_length(const Settings& given, Settings& settings, Prepared& parts, const Note& note);
 
+// A preset's peak rate undoes much of what a trained model knows, and a short run on text cannot win that
+// back.
+void lower_rate_of_short_run(Settings& settings, Prepared& parts, const Note& note);
+
 // Turns the epochs or minutes that were `asked` into steps, in the settings and in the parts' options. The
 // minutes come after the steps that are done.
 void resolve_length(const Settings& asked, Settings& settings, Prepared& parts, TimeBudget* budget,

@@ -38,7 +38,8 @@ struct Run::State {
   std::optional<SafetensorsFile> open_for_resume();
   detail::Prepared prepare(const std::optional<SafetensorsFile>& checkpoint);
   void prepare_and_resolve_length(const std::optional<SafetensorsFile>& checkpoint);
-  void share_batch();
+  void share_batch(TrainOptions& options) const;
+  void require_room(StepSetup setup) const;
   void require_same_init();
   void start_trainer(const std::optional<SafetensorsFile>& checkpoint);
   Settings stored_settings(const std::optional<SafetensorsFile>& checkpoint);

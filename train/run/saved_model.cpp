@@ -69,12 +69,10 @@ SavedLanguageModel restore_whole(const SafetensorsFile& file, const GptConfig& c
 std::optional<SafetensorsFile> open_own_file(const Path& folder) {
   const bool configured = present(folder / "config.json");
   if (!holds_model(folder) || !(configured || present(folder / kModelFile))) refuse_as_model(folder);
-  if (!present(folder / kModelFile)) return std::nullopt;
-  SafetensorsFile file(folder / kModelFile);
-  if (file.metadata().contains(kVersionKey)) return file;
-  require(configured, "cannot load ", (folder / kModelFile).string(),
+  std::optional<SafetensorsFile> file = own_file_in(folder);
+  require(file || configured, "cannot load ", (folder / kModelFile).string(),
           ": it was not saved by Flashtape, and has no config.json beside it");
-  return std::nullopt;
+  return file;
 }
 
 bool is_peft_folder(const Path& folder) { return !holds_model(folder) && present(folder / kPeftConfig); }
@@ -151,7 +149,7 @@ CompanionFiles detail::companions_in(const SafetensorsFile& file) {
   CompanionFiles companions;
   for (const std::string name : CompanionFiles::kNames) {
     if (file.metadata().contains(kCompanionPrefix + name))
-      companions.texts[name] = file.metadata().at(kCompanionPrefix + name);
+      companions.add(name, file.metadata().at(kCompanionPrefix + name));
   }
   return companions;
 }
@@ -178,6 +176,12 @@ bool holds_model(const Path& folder) { return present(folder / kModelFile) || pr
 SavedModel load_model(const Path& folder, const LoadOptions& options) {
   return as_gpt(load_language_model(folder, options),
                 folder.string() + " holds a speedrun model, which is no Gpt; use load_language_model");
+}
+
+std::optional<SafetensorsFile> detail::own_file_in(const Path& folder) {
+  if (!present(folder / kModelFile)) return std::nullopt;
+  SafetensorsFile file(folder / kModelFile);
+  return file.metadata().contains(kVersionKey) ? std::optional(std::move(file)) : std::nullopt;
 }
 
 Path detail::folder_of_model(const Path& path) {
