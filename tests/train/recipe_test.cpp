@@ -61,7 +61,7 @@ DEVICE_TEST("modern and speedrun learn, evaluate, sample, and resume on the same
 
 DEVICE_TEST("a run of --minutes is the run of the steps that it chose, and resumes as that") {
   const Workplace place;
-  place.write("long.txt", wordy_text(100000));
+  place.write("long.txt", wordy_text(device == Device::cuda ? 1000000 : 100000));
   const std::string flags = " --json --device " + std::string(name_of(device));
   const std::string train =
       "train --data long.txt --tokenizer char --preset modern --depth 1 --deterministic" + flags;
@@ -75,8 +75,15 @@ DEVICE_TEST("a run of --minutes is the run of the steps that it chose, and resum
             .rows()
             .back()["val_loss"] == resumed["val_loss"]);
 
-  // This one is suspended for a while, so it must correct its steps.
-  const Json whole = place.run(train + " --minutes 0.06 --warmup 1 --out whole", suspending(1)).rows().back();
+  // This one is suspended for a quarter of its time, so it must correct its steps. It gets time to start on
+  // any machine.
+  const double seconds = 2 + 3 * stopped.rows().back()["seconds"].get<double>();
+  const Json whole =
+      place
+          .run(detail::join(train, " --warmup 1 --log-every 1 --out whole --minutes ", seconds / 60),
+               suspending(seconds / 4))
+          .rows()
+          .back();
   const Json corrected = stored_settings(place, "whole");
   REQUIRE(corrected.contains("stretches"));
   CHECK(corrected["steps"] != corrected["stretches"].back());
