@@ -65,15 +65,15 @@ void export_peft(const Context& context) {
     print_note(fmt::format(
         "The base is one of Flashtape's own models. Export {} too, and give that to PEFT as the base",
         attached.base.folder.string()));
-  if (!attached.adapter.new_tokens.empty())
+  if (!attached.adapter.new_tokens.empty()) {
     print_note(
-        fmt::format("The adapter has new tokens, so vLLM and llama.cpp's converter reject it. For those, "
-                    "export the merged model, "
-                    "with --format hf or --format gguf.\nBefore PEFT loads the adapter, the base model needs "
-                    "a vocabulary of {0}: "
-                    "call resize_token_embeddings({0}) if it has fewer. To end a turn, give it the "
-                    "generation config of {1}",
+        "The adapter has new tokens, so vLLM and llama.cpp's converter reject it. For those, export the "
+        "merged model, with --format hf or --format gguf");
+    print_note(
+        fmt::format("For PEFT, first call resize_token_embeddings({}) on a base model with fewer tokens, "
+                    "and give generate() the generation config of {}",
                     saved.model->vocab(), args.out));
+  }
   const std::string base = detail::name_for_peft(attached.base, args.out);
   if (args.json)
     return print_json({{"out", args.out}, {"base", base}, {"tokenizer", saved.tokenizer.has_value()}});
@@ -103,21 +103,17 @@ void export_gguf(const Context& context) {
                                                  {"q8_0", GgufWeights::q8_0}};
   const std::string modelfile = ollama_modelfile(args.out, *saved.tokenizer, saved.companions);
   const detail::Path beside = detail::Path(args.out).replace_extension(".Modelfile");
-  write_unless_taken(
-      context, args.out,
-      [&] {
-        return first_present({args.out, beside});
-      },
-      [&] {
-        std::ranges::for_each(
-            write_gguf(args.out, saved.model, *saved.tokenizer, saved.companions, types.at(args.weights)),
-            print_note);
-        modelfile.empty() ? detail::remove_file(beside) : detail::write_small_file(beside, modelfile);
-      });
-  report_export(
-      args, saved,
-      "llama.cpp runs it with -m" +
-          (modelfile.empty() ? "" : ", and Ollama after `ollama create NAME -f " + beside.string() + "`"));
+  const std::vector<detail::Path> outputs{args.out, beside};
+  const auto write = [&] {
+    for (const std::string& note :
+         write_gguf(args.out, saved.model, *saved.tokenizer, saved.companions, types.at(args.weights)))
+      print_note(note);
+    modelfile.empty() ? detail::remove_file(beside) : detail::write_small_file(beside, modelfile);
+  };
+  const auto obstacle = [&] { return first_present(outputs); };
+  write_unless_taken(context, args.out, obstacle, write);
+  const std::string in_ollama = ", and Ollama after `ollama create NAME -f " + beside.string() + "`";
+  report_export(args, saved, "llama.cpp runs it with -m" + (modelfile.empty() ? "" : in_ollama));
 }
 
 }  // namespace

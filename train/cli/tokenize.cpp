@@ -49,23 +49,23 @@ void write_token_file(const Context& context, const Corpus& corpus) {
   const std::vector<detail::Path> outputs{out, tokenizer_is_in_place ? "" : beside};
   int64_t tokens = 0, dropped = 0;
   int vocab = 0;
-  write_unless_taken(
-      context, out, [&] { return first_present(outputs); },
-      [&] {
-        context.check_outputs({{outputs[0]}, {outputs[1]}}, corpus.files());
-        const Encoding encoding(corpus, context.settings);
-        const Tokenizer& tokenizer = encoding.tokenizer();
-        TokenFileWriter file(out, vocab = tokenizer.size());
-        if (const auto end_of_text = tokenizer.end_of_text(); end_of_text && !tokenizer.start_token())
-          file.add(std::vector{*end_of_text});  // it precedes every document
-        dropped = encoding.run([&](const std::vector<int32_t>& ids) {
-          file.add(ids);
-          show_progress(fmt::format("{} tokens", file.size()));
-        });
-        tokens = file.size();
-        file.commit();
-        if (!tokenizer_is_in_place) detail::write_small_file(beside, tokenizer.json());
-      });
+  const auto write = [&] {
+    context.check_outputs({{outputs[0]}, {outputs[1]}}, corpus.files());
+    const Encoding encoding(corpus, context.settings);
+    const Tokenizer& tokenizer = encoding.tokenizer();
+    TokenFileWriter file(out, vocab = tokenizer.size());
+    if (const auto end_of_text = tokenizer.end_of_text(); end_of_text && !tokenizer.start_token())
+      file.add(std::vector{*end_of_text});  // it precedes every document
+    dropped = encoding.run([&](const std::vector<int32_t>& ids) {
+      file.add(ids);
+      show_progress(fmt::format("{} tokens", file.size()));
+    });
+    tokens = file.size();
+    file.commit();
+    if (!tokenizer_is_in_place) detail::write_small_file(beside, tokenizer.json());
+  };
+  const auto obstacle = [&] { return first_present(outputs); };
+  write_unless_taken(context, out, obstacle, write);
 
   if (context.args.json)
     return print_json({{"tokens", tokens}, {"vocab", vocab}, {"dropped_bytes", dropped}});

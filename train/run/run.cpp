@@ -199,7 +199,8 @@ void Run::State::prepare_and_resolve_length(const std::optional<SafetensorsFile>
     regularise_for_length(asked, settings, *parts, notes());
     if (!asked.learning_rate) lower_rate_of_short_run(settings, *parts, notes());
   }
-  if (settings.stretches || (!checkpoint && settings.steps != stored.steps)) return;
+  const bool goes_on_from_stored = checkpoint || settings.steps == stored.steps;
+  if (settings.stretches || !goes_on_from_stored) return;
   parts->options.stretches = stretches_from_here(stored, steps_at_start, parts->options.steps);
   if (!parts->options.stretches.empty()) settings.stretches = parts->options.stretches;
 }
@@ -211,8 +212,7 @@ void Run::State::require_same_init() {
       checksum_of_model(task ? Path(*settings.init) : folder_of_model(find_model(*settings.init)));
   require(settings.init_checksum.value_or(found) == found, "the model in ", *settings.init,
           " has changed since these settings were recorded, so they would not repeat their run. To start "
-          "from it as it is now, "
-          "remove init_checksum from them");
+          "from it as it is now, remove init_checksum from them");
   settings.init_checksum = found;
 }
 
