@@ -10,6 +10,7 @@
 #include <climits>
 #include <cstring>
 #include <set>
+#include <span>
 
 #include "flashtape/core/error.h"
 
@@ -65,10 +66,10 @@ bool carry_out(const Path& main_file) try {
     return target.extension() == kRemoval ? target.replace_extension() : target;
   };
   std::vector<Path> all(fs::recursive_directory_iterator(changes), {});
-  const auto last = std::ranges::stable_partition(all, [&](const Path& change) {
+  const auto first_of_last = std::stable_partition(all.begin(), all.end(), [&](const Path& change) {
     return change.parent_path() != changes || !is_described_by_others(change);
   });
-  for (const Path& change : last) fs::remove(target_of(change));
+  for (const Path& change : std::span(first_of_last, all.end())) fs::remove(target_of(change));
   for (const Path& change : all) {
     const Path target = target_of(change);
     if (fs::is_directory(fs::symlink_status(change))) {

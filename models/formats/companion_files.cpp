@@ -144,7 +144,7 @@ void CompanionFiles::list_added_tokens(const Tokenizer& tokenizer) {
 SamplingOptions CompanionFiles::sampling() const {
   SamplingOptions options = read_from(*this, "generation_config.json", [](const Json& json) {
     const bool draws = get_or(json, "do_sample", false);
-    const SamplingOptions read{
+    SamplingOptions read{
         .temperature = draws ? get_or(json, "temperature", 1.0) : 0,
         .top_k = static_cast<int>(std::clamp<double>(get_or(json, "top_k", draws ? 50.0 : 0), 0, INT32_MAX)),
         .top_p = std::clamp(get_or(json, "top_p", 1.0), 1e-9, 1.0),
