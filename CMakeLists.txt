@@ -40,33 +40,26 @@ flashtape_folder(ops/view view.h)
 flashtape_folder(models block.h generate.h gpt.h gpt_config.h layers.h lora.h model.h pass.h speedrun.h
   tensor_parallel.h)
 flashtape_folder(models/chat chat_format.h conversation.h example.h)
-flashtape_folder(models/formats companion_files.h gguf.h hub.h hugging_face.h)
+flashtape_folder(models/formats companion_files.h gguf.h hub.h saved_model.h)
 flashtape_folder(models/tokenizer tokenizer.h)
-flashtape_folder(train evaluate.h preset.h score.h task.h train_step.h trainer.h)
+flashtape_folder(train evaluate.h score.h train_step.h trainer.h)
 flashtape_folder(train/data batch_source.h chat_file.h corpus.h dataset.h packed_examples.h text_file.h token_file.h)
 flashtape_folder(train/inspect comparison.h measure.h op_log.h report.h step.h)
 flashtape_folder(train/optimizer optimizer.h schedule.h)
-flashtape_folder(train/run run.h saved_model.h settings.h)
+flashtape_folder(train/run run.h)
+flashtape_folder(train/tasks preset.h resolve.h settings.h task.h)
 
 # <flashtape/flashtape.h> leaves these two out, so that only programs that include them need CUDA's or Eigen's headers.
 install(FILES core/cuda_stream.h core/eigen_maps.h DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/flashtape/core)
 flashtape_forward_header(cuda.h core/cuda_stream.h)
 flashtape_forward_header(eigen.h core/eigen_maps.h)
 
-# The first release had these headers at other paths, which still work.
-flashtape_forward_header(models/files/hugging_face.h models/formats/hugging_face.h)
-flashtape_forward_header(models/files/safetensors.h core/files/safetensors.h)
-flashtape_forward_header(train/optimizer.h train/optimizer/optimizer.h)
-flashtape_forward_header(train/parallel/group.h core/parallel/group.h)
-flashtape_forward_header(train/parallel/ring.h ops/parallel/ring.h)
-flashtape_forward_header(train/tokenizer/tokenizer.h models/tokenizer/tokenizer.h)
-
 # These files are compiled together, which saves most of their time. The CPU's kernels stay apart, because what the
 # compiler inlines depends on the size of the unit.
 flashtape_unit(files.cxx "(core/files|train/data)/.*[.]cpp" $<$<CONFIG:Release>:-O2>)
 flashtape_unit(formats.cxx "models/(chat|formats)/.*[.]cpp" ${FLASHTAPE_PLUMBING_OPTIONS})
 flashtape_unit(tokenizer.cxx "models/tokenizer/.*[.]cpp" $<$<CONFIG:Release>:-O2>)
-flashtape_unit(runs.cxx "train/(inspect|run)/.*[.]cpp" ${FLASHTAPE_PLUMBING_OPTIONS})
+flashtape_unit(runs.cxx "train/(inspect|run|tasks)/.*[.]cpp" ${FLASHTAPE_PLUMBING_OPTIONS})
 flashtape_unit(model.cxx "(autograd|models|core/parallel|ops/parallel)/[^/]*[.]cpp")
 flashtape_unit(train.cxx "train/(optimizer/)?[^/]*[.]cpp")
 flashtape_unit(elementwise.cu "(core|ops/(activation|arithmetic|compare|dropout|rotary))/.*[.]cu")

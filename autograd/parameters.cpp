@@ -121,13 +121,25 @@ void Parameters::split(const std::string& name, const Split& split) const {
           "' is already split, or has padding rows");
   require(tensor_ranks() == Group() || tensor_ranks() == split.group, "parameters: '", name,
           "' must be split over the same ranks as the others");
-  const Tensor share = split.share_of(whole.master);
-  const auto [master, value] = allocate_master_and_value(share.shape(), whole.frozen());
-  write(master, value, share);
-  detail::for_writing(whole.var.origin().leaf) = {name, value, {}, false, whole.frozen()};
+  reallocate(name, split.share_of(whole.master)).split = split;
+}
+
+void Parameters::grow(const std::string& name, int64_t rows, int64_t padding_rows) const {
+  const Tensor before = entry(name).unpadded();
+  require(!shared_->flat.master.defined(), "parameters: '", name, "' grew after the optimiser was made");
+  const Tensor after = Tensor::zeros(before.shape().with(0, rows), before.dtype(), device_);
+  after.slice(0, 0, before.dim(0)).copy_from(before);
+  reallocate(name, after).padding_rows = padding_rows;
+}
+
+// Gives a parameter another shape. Its Vars follow.
+Parameters::Entry& Parameters::reallocate(const std::string& name, const Tensor& values) const {
   Entry& changed = *std::ranges::find(for_writing().entries, name, &Entry::name);
+  const auto [master, value] = allocate_master_and_value(values.shape(), changed.frozen());
+  write(master, value, values);
+  detail::for_writing(changed.var.origin().leaf) = {name, value, {}, false, changed.frozen()};
   changed.master = master;
-  changed.split = split;
+  return changed;
 }
 
 Group Parameters::tensor_ranks() const {
@@ -170,7 +182,6 @@ const Parameters::Flat& Parameters::flat() const {
   if (shared_->flat.master.defined()) return shared_->flat;
   Shared& shared = for_writing();
   int64_t total = 0;
-  std::vector<int64_t> ends;
   for (const Kind kind : {Kind::linear, Kind::table, Kind::vector}) {
     for (const bool is_whole : {true, false}) {  // Ranks treat these differently, so each forms one range.
       for (Entry& entry : shared.entries) {
@@ -179,7 +190,6 @@ const Parameters::Flat& Parameters::flat() const {
         total += detail::round_up(entry.master.numel(), kAlignment);
       }
     }
-    ends.push_back(total);
   }
   const auto [master, value] = allocate_master_and_value({total});
   const Tensor grad = Tensor::empty({total}, master.dtype(), device_, Role::gradient);
@@ -197,7 +207,7 @@ const Parameters::Flat& Parameters::flat() const {
     move_into(value, leaf.value);
     move_into(grad, leaf.grad);
   }
-  return shared.flat = {master, value, grad, ends[0], ends[1]};
+  return shared.flat = {master, value, grad};
 }
 
 }  // namespace ft

@@ -64,7 +64,6 @@ class Parameters {
   // The flat buffers, which hold every trainable parameter end to end, for optimisers.
   struct Flat {
     Tensor master, value, grad;
-    int64_t linear_elements = 0, matrix_elements = 0;  // the ends of the `linear` and the `table` parameters
   };
 
   // In the flat buffers, each parameter is padded to a multiple of this many elements, because matrix
@@ -88,6 +87,9 @@ class Parameters {
   // optimiser.
   void freeze(const Selector& which = "*") const;
   void unfreeze(const Selector& which = "*") const;
+
+  // Gives a table this many rows, of which the last `padding_rows` are padding. New rows are zero.
+  void grow(const std::string& name, int64_t rows, int64_t padding_rows) const;
 
   // Keeps only this rank's share of a parameter. All splits must be over one group, and must come before the
   // optimiser is made. Files and copies still have whole parameters, so from then on, each of the group's
@@ -137,6 +139,7 @@ class Parameters {
 
   Shared& for_writing() const;
   std::pair<Tensor, Tensor> allocate_master_and_value(const Shape& shape, bool frozen = false) const;
+  Entry& reallocate(const std::string& name, const Tensor& values) const;
   void set_frozen(const Selector& which, bool frozen) const;
 
   std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();

@@ -82,7 +82,7 @@ def main() -> None:
     parser.add_argument("--program", type=Path, default=HERE.parent / "build" / "flashtape")
     args, shared = parser.parse_known_args()
     flag = "--backends" if args.what == "attention" else "--backend"
-    ours = [args.program.resolve(), "bench", args.what, "--json", *shared, flag, *args.ours]
+    ours = [args.program.resolve(), "bench", args.what, "--json", *shared, "--attention", *args.ours]
     theirs = [sys.executable, HERE / "torch_peer.py", args.what, *shared]
     theirs += [flag, *args.peers] if args.peers else []
     theirs += ["--compile", args.compile] if args.compile else []

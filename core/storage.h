@@ -42,6 +42,8 @@ class Storage {
   bool is_borrowed() const { return bytes == 0 && data != nullptr; }
   // Whether a dry run is going on that began after this was made.
   bool outlives_dry_run() const;
+  // False for what a dry run has made, unless it is a copy of real ids.
+  bool has_values() const { return !dry_run() || outlives_dry_run() || holds_real_ids; }
 
   const size_t bytes;
   const Device device;
@@ -49,6 +51,7 @@ class Storage {
   void* data = nullptr;
   uint64_t serial = 0;
   uint64_t version = 0;  // counts writes, so that a tape can tell that what it saved has changed
+  bool holds_real_ids = false;
 
  private:
   std::shared_ptr<Ledger> ledger_;

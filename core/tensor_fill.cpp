@@ -61,6 +61,13 @@ void Tensor::copy_from(const Tensor& source) const {
     if (!detail::dry_run()) detail::gpu::upload(mutable_raw(), source.contiguous().raw(), bytes());
     return;
   }
+  // A dry run keeps real ids, since the memory of a step can depend on how its rows are packed and scored.
+  if (dtype_ == DType::i32 && source.storage()->outlives_dry_run() && !storage()->outlives_dry_run() &&
+      device() == Device::cpu && source.device() == Device::cpu && source.dtype() == dtype_ &&
+      source.shape() == shape_ && source.is_contiguous() && is_contiguous() && bytes() == storage()->bytes) {
+    std::copy_n(source.data<int32_t>(), numel(), mutable_data<int32_t>());
+    storage()->holds_real_ids = true;
+  }
   const bool has_gpu_form = source.dtype() != DType::f64 || device() == Device::cpu;
   const Tensor from = readable_beside(*this, has_gpu_form ? source : source.to(dtype_));
   detail::run(device(), detail::Convert{detail::Walk(*this, {&from, 1}), dtype_, from.dtype()});

@@ -53,7 +53,7 @@ class Generation {
       choose_next_tokens(active);
       for (const int s : std::exchange(active, {})) {
         const int32_t id = next_[s];
-        if (id == options_.stop_token || std::ranges::count(options_.stop_tokens, id) > 0) continue;
+        if (std::ranges::count(options_.stop_tokens, id) > 0) continue;
         texts_[s].push_back(id);
         results[s].push_back(id);
         if (options_.on_token) options_.on_token(s, id);

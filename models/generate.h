@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "flashtape/models/gpt.h"
+#include "flashtape/models/model.h"
 
 namespace ft {
 
@@ -15,14 +15,13 @@ struct SamplingOptions {
   int top_k = 0;             // samples from the k likeliest tokens; 0 is off
   double top_p = 1;          // then keeps the fewest of those that hold this share of their probability
   uint64_t seed = 0;
-  std::optional<int32_t> stop_token{};  // ends a sequence, and is left out of it
-  std::optional<int> vocab{};           // samples only ids below this, for a smaller tokenizer
+  std::vector<int32_t> stop_tokens{};  // each ends a sequence, and is left out of it
+  std::optional<int> vocab{};          // samples only ids below this, for a smaller tokenizer
   std::function<void(int sequence, int32_t id)> on_token{};  // called with each token as it is sampled
   double min_p = 0;  // samples only tokens whose probability is at least min_p times the largest
   // Divides the positive logits, and multiplies the negative ones, of the tokens that the sequence already
   // has, prompt included.
   double repetition_penalty = 1;
-  std::vector<int32_t> stop_tokens{};               // further tokens that act as stop_token does
   std::function<bool(int sequence)> should_stop{};  // called after each token; true ends that sequence
   // On the GPU, replays the decoding step as a CUDA graph, so the model must read no value on the host.
   bool graph = true;

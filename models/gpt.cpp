@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "flashtape/models/gpt_config_table.h"
-#include "flashtape/models/tensor_parallel.h"
 #include "flashtape/ops/dropout/dropout.h"
 
 namespace ft {
@@ -25,18 +24,8 @@ Var Gpt::loss(const NamedTensors& batch, const Pass& pass) const {
   return head.loss(x, batch["targets"], config_.logit_softcap);
 }
 
-Var Gpt::loss(const Tensor& inputs, const Tensor& targets, const Reading& reading) const {
-  return loss({{"inputs", inputs}, {"targets", targets}}, reading.pass_for(inputs, device(), true));
-}
-
-Var Gpt::evaluation_loss(const Tensor& inputs, const Tensor& targets, const Reading& reading) const {
-  return loss({{"inputs", inputs}, {"targets", targets}}, reading.pass_for(inputs, device(), false));
-}
-
-Pass Reading::pass_for(const Tensor& ids, Device device, bool training) const {
-  Pass pass{.training = training, .positions = positions};
-  if (attention) pass = pass.with_attention(attention);
-  return document_start ? pass.with_documents(ids, *document_start, device) : pass;
+Var Gpt::loss(const Tensor& inputs, const Tensor& targets) const {
+  return loss({{"inputs", inputs}, {"targets", targets}}, {.training = true});
 }
 
 namespace {
@@ -107,21 +96,31 @@ Gpt Gpt::clone() const {
   return copy;
 }
 
-void Gpt::split_over(const Group& group) {
-  for (Block& block : blocks) ft::split_over(group, parameters(), block);
+std::vector<LayerRef> Gpt::list_layers() {
+  std::vector<LayerRef> layers{&tokens, &head, &positions};
+  for (Block& block : blocks) layers.emplace_back(&block);
+  return layers;
 }
 
-void Gpt::require_as_configured(const char* action, bool may_be_split) const {
+void Gpt::grow_vocab(int vocab) {
+  LanguageModel::grow_vocab(vocab);
+  config_.vocab = this->vocab();
+}
+
+bool Gpt::is_as_configured() const {
   const bool is_split = parameters().tensor_ranks().size() > 1;
-  require(may_be_split || !is_split, "cannot ", action,
-          " a GPT that is split over ranks; clone() returns a whole one");
   const auto is_plain = [is_split](const Block& b) {  // A split replaces the two projections.
     return b.attention.qkv.is_plain() && b.mlp.up.is_plain() &&
            (is_split || (b.attention.out.is_plain() && b.mlp.down.is_plain()));
   };
-  require(parameters().entries().size() == configured_parameters_ && std::ssize(blocks) == config_.layers &&
-              std::ranges::all_of(blocks, is_plain),
-          "cannot ", action,
+  return parameters().entries().size() == configured_parameters_ && std::ssize(blocks) == config_.layers &&
+         std::ranges::all_of(blocks, is_plain);
+}
+
+void Gpt::require_as_configured(const char* action, bool may_be_split) const {
+  require(may_be_split || parameters().tensor_ranks().size() == 1, "cannot ", action,
+          " a GPT that is split over ranks; clone() returns a whole one");
+  require(is_as_configured(), "cannot ", action,
           " a GPT whose layers were changed; make the changes again on a new one, and use parameters().save, "
           "load or copy_from");
 }

@@ -10,18 +10,6 @@
 
 namespace ft {
 
-// Options for a batch whose rows are not simply one sequence each, counted from position 0. They are a subset
-// of what a Pass can say, and pass_for() converts them to one.
-struct Reading {
-  // Each occurrence of this token starts a new document: positions restart at 0, and attention does not cross
-  // it.
-  std::optional<int32_t> document_start{};
-  Tensor positions{};             // i32 [T] or [B, T]; overrides the default positions
-  AttentionFunction attention{};  // replaces ft::attention; with document_start, it gets packed sequences
-
-  Pass pass_for(const Tensor& ids, Device device, bool training) const;
-};
-
 // A stack of pre-norm blocks. Copies share their parameters.
 // Token ids are i32 [B, T], on either device, with T at most the context.
 class Gpt : public LanguageModel {
@@ -40,18 +28,17 @@ class Gpt : public LanguageModel {
   Var loss(const NamedTensors& batch, const Pass& pass) const override;
   std::optional<KvCacheOptions> cache_layout() const override;
   std::string description() const override;  // the config, as JSON
-  // Splits every block. Each rank keeps all of the embeddings, the norms and the head. Copies of the model
-  // that were made before must not be used afterwards.
-  void split_over(const Group& group) override;
+  std::vector<LayerRef> list_layers() override;
+  void grow_vocab(int vocab) override;
 
   // The mean cross-entropy of predicting `targets` [B, T], with dropout. Negative targets are ignored.
-  Var loss(const Tensor& inputs, const Tensor& targets, const Reading& reading = {}) const;
-  // The same loss without dropout.
-  Var evaluation_loss(const Tensor& inputs, const Tensor& targets, const Reading& reading = {}) const;
+  Var loss(const Tensor& inputs, const Tensor& targets) const;
 
   const GptConfig& config() const { return config_; }  // as GptConfig::resolved() returns it
-  // Throws, naming `action`, if parameters were added or a Linear has a replacement, because the config alone
-  // could then not rebuild this model. Unless `may_be_split`, it also throws if the model is split over
+  // False if parameters were added or a Linear has a replacement, so that the config alone could not rebuild
+  // this model.
+  bool is_as_configured() const;
+  // Throws, naming `action`, unless it is. Unless `may_be_split`, it also throws if the model is split over
   // ranks.
   void require_as_configured(const char* action, bool may_be_split = false) const;
 

@@ -15,8 +15,7 @@ struct FormDefaults {
 
 FormDefaults defaults_of(const GptConfig& c) {
   if (c.form == Form::llama) return {NormKind::rms, PositionKind::rotary, ActivationKind::swiglu};
-  return {NormKind::layer, PositionKind::learned,
-          c.erf_gelu ? ActivationKind::gelu_erf : ActivationKind::gelu};
+  return {NormKind::layer, PositionKind::learned, ActivationKind::gelu};
 }
 
 void check_size(const char* name, int size, int most) {
@@ -47,9 +46,8 @@ void check_fields(const GptConfig& c) {
   for (const int window : c.windows) require(window >= 0, "GPT: a window cannot be negative, got ", window);
 }
 
-// So that each model has one resolved config, which can be stored in the oldest format that holds it.
+// So that each model has one resolved config.
 void unset_what_repeats_the_form(GptConfig& c) {
-  if (c.form == Form::gpt2 && c.activation) c.erf_gelu = c.activation == ActivationKind::gelu_erf;
   const FormDefaults defaults = defaults_of(c);
   if (c.norm == defaults.norm) c.norm.reset();
   if (c.positions == defaults.positions) c.positions.reset();
@@ -61,21 +59,6 @@ void unset_what_repeats_the_form(GptConfig& c) {
 }
 
 }  // namespace
-
-std::string_view name_of(Form form) { return form == Form::gpt2 ? "gpt2" : "llama"; }
-
-Form parse_form(std::string_view name) {
-  require(name == "gpt2" || name == "llama", "unknown form '", name, "': expected gpt2 or llama");
-  return name == "gpt2" ? Form::gpt2 : Form::llama;
-}
-
-GptConfig GptConfig::preset(std::string_view name) {
-  if (name == "tiny") return {};
-  if (name == "small") return {.layers = 6, .heads = 6, .width = 384, .context = 256, .dropout = 0.2};
-  require(name == "gpt2", "unknown preset '", name,
-          "': expected tiny, small or gpt2; ft::Preset also has modern and speedrun");
-  return {.layers = 12, .heads = 12, .width = 768, .context = 1024, .vocab = 50257, .bias = true};
-}
 
 NormKind GptConfig::norm_kind() const { return norm.value_or(defaults_of(*this).norm); }
 PositionKind GptConfig::position_kind() const { return positions.value_or(defaults_of(*this).positions); }
@@ -101,16 +84,6 @@ GptConfig GptConfig::resolved() const {
           "GPT: rotary positions need an even head size, not ", c.head_size);
   unset_what_repeats_the_form(c);
   return c;
-}
-
-std::string detail::field_beyond_form(const GptConfig& config) {
-  std::string name;
-  for_each_config_field([&](const ConfigField& field, auto value) {
-    if (name.empty() && field.version > 1 && config.*value != GptConfig().*value) name = field.name;
-  });
-  if (!name.empty() || config.form == Form::llama) return name;
-  if (config.kv_heads != config.heads) return "kv_heads";
-  return config.head_size * config.heads != config.width ? "head_size" : "";
 }
 
 }  // namespace ft

@@ -14,9 +14,6 @@ enum class Form : uint8_t {
   llama,  // RMS norm, rotary positions and SwiGLU
 };
 
-std::string_view name_of(Form form);
-Form parse_form(std::string_view name);
-
 enum class NormKind : uint8_t { layer, rms };
 
 struct GptConfig {
@@ -34,9 +31,8 @@ struct GptConfig {
   int hidden = 0;    // the MLP's hidden size; 0 means 4 x width, or about 8/3 x width if it is gated
   bool tied = true;  // whether the output head shares the token embedding's weight
   double norm_epsilon = 1e-5;
-  bool erf_gelu = false;  // with Form::gpt2, uses the exact GELU instead of the tanh approximation
-  int kv_heads = 0;       // 0 means the same as `heads`
-  int head_size = 0;      // 0 means width / heads
+  int kv_heads = 0;   // 0 means the same as `heads`
+  int head_size = 0;  // 0 means width / heads
   double rope_theta = 10000;
 
   // The options below are independent of one another. If norm, positions or activation is unset, `form`
@@ -57,8 +53,6 @@ struct GptConfig {
   double attention_scale = 0;      // the scale of the scores; 0 means 1 / sqrt(head size)
   double logit_softcap = 0;        // a cap C turns each logit z into C tanh(z / C); 0 is no cap
 
-  // Returns the config of "tiny", "small" or "gpt2". ft::Preset also has the other presets.
-  static GptConfig preset(std::string_view name);
   // Returns the canonical config: each size of 0 is replaced by its default, and each optional field that
   // only repeats its default is unset. Throws if the values are invalid.
   GptConfig resolved() const;

@@ -12,15 +12,15 @@ struct ConfigField {
   int most = 0;                // of a size, which is at least 1
   bool may_be_zero = false;    // which resolved() replaces
   std::string_view choices{};  // the names of an enumeration's values, in their order
-  int version = 1;             // of the format that first stored it
+  bool is_optional = false;    // whether a file leaves it out if it is at its default
 };
 
 // Calls f(field, member) for each.
 template <class F>
 void for_each_config_field(const F& f) {
   using C = GptConfig;
-  const auto added = [](const char* name, const char* help, std::string_view choices = {}) {
-    return ConfigField{.name = name, .help = help, .choices = choices, .version = 2};
+  const auto optional = [](const char* name, const char* help, std::string_view choices = {}) {
+    return ConfigField{.name = name, .help = help, .choices = choices, .is_optional = true};
   };
   f({.name = "form",
      .help = "Architecture (llama has RoPE, RMSNorm and SwiGLU); default: from --preset",
@@ -42,38 +42,33 @@ void for_each_config_field(const F& f) {
   f({"tied", "Tie the output head to the token embedding; default: on, except for modern and speedrun"},
     &C::tied);
   f({"norm_epsilon", "Epsilon of the norms; default: 1e-5"}, &C::norm_epsilon);
-  f({"erf_gelu", "Use the exact GELU in the gpt2 form, instead of the tanh approximation; default: off"},
-    &C::erf_gelu);
   f({"rope_theta", "Base of RoPE's frequencies; default: 10000"}, &C::rope_theta);
-  f(added("norm", "Normalisation, LayerNorm or RMSNorm; default: from --form", "layer|rms"), &C::norm);
-  f(added("positions", "Position encoding; default: from --form", "learned|rotary|none"), &C::positions);
-  f(added("activation", "Activation function of the MLP; default: from --form",
-          "gelu|gelu_erf|relu_squared|swiglu|geglu"),
+  f(optional("norm", "Normalisation, LayerNorm or RMSNorm; default: from --form", "layer|rms"), &C::norm);
+  f(optional("positions", "Position encoding; default: from --form", "learned|rotary|none"), &C::positions);
+  f(optional("activation", "Activation function of the MLP; default: from --form",
+             "gelu|gelu_erf|relu_squared|swiglu|geglu"),
     &C::activation);
-  f(added("qkv_bias", "Use a bias in the q, k and v projections; default: same as --bias"), &C::qkv_bias);
-  f(added("qk_norm", "Apply RMSNorm to each head of q and k; default: on only for modern and speedrun"),
+  f(optional("qkv_bias", "Use a bias in the q, k and v projections; default: same as --bias"), &C::qkv_bias);
+  f(optional("qk_norm", "Apply RMSNorm to each head of q and k; default: on only for modern and speedrun"),
     &C::qk_norm);
-  f(added("windows", "Sliding-window sizes, repeated over the layers (0 is full attention); default: 0"),
+  f(optional("windows", "Sliding-window sizes, repeated over the layers (0 is full attention); default: 0"),
     &C::windows);
-  f(added("mlp_bias", "Use biases in the MLP; default: same as --bias"), &C::mlp_bias);
-  f(added("rope_scaling", "Scale RoPE's frequencies for a longer context; default: no scaling"),
+  f(optional("mlp_bias", "Use biases in the MLP; default: same as --bias"), &C::mlp_bias);
+  f(optional("rope_scaling", "Scale RoPE's frequencies for a longer context; default: no scaling"),
     &C::rope_scaling);
-  f(added("window_rope_theta", "Base of RoPE in sliding-window layers; default: as in the other layers"),
+  f(optional("window_rope_theta", "Base of RoPE in sliding-window layers; default: as in the other layers"),
     &C::window_rope_theta);
-  f(added("out_norms", "Also normalise the outputs of attention and of the MLP; default: off"),
+  f(optional("out_norms", "Also normalise the outputs of attention and of the MLP; default: off"),
     &C::out_norms);
-  f(added("scaled_embeddings", "Multiply token embeddings by sqrt(width); default: off"),
+  f(optional("scaled_embeddings", "Multiply token embeddings by sqrt(width); default: off"),
     &C::scaled_embeddings);
-  f(added("attention_scale", "Scale of the attention scores; default: 1 / sqrt(head size)"),
+  f(optional("attention_scale", "Scale of the attention scores; default: 1 / sqrt(head size)"),
     &C::attention_scale);
-  f(added("logit_softcap", "Cap the logits at C, as C tanh(logit / C); default: no cap"), &C::logit_softcap);
+  f(optional("logit_softcap", "Cap the logits at C, as C tanh(logit / C); default: no cap"),
+    &C::logit_softcap);
 }
 
-// The first field of a resolved config that makes it neither GPT-2's form nor Llama's, or "". Format version
-// 1 holds only models that have none.
-std::string field_beyond_form(const GptConfig& config);
-
-// As one JSON object, without the fields of version 2 that are at their defaults.
+// As one JSON object, without the optional fields that are at their defaults.
 std::string config_to_text(const GptConfig& config);
 
 }  // namespace ft::detail

@@ -19,6 +19,8 @@ Tensor initial_weights(const Parameters& parameters, const Shape& shape, double 
       .broadcast_to(shape);
 }
 
+int64_t padded_rows(int64_t count) { return detail::round_up(count, count > 1024 ? 128 : 8); }
+
 }  // namespace
 
 Linear::Linear(Parameters& parameters, const std::string& name, int64_t in, int64_t out, bool with_bias,
@@ -43,13 +45,24 @@ Var Norm::operator()(const Var& x) const {
   return options.rms ? rms_norm(x, weight, options.epsilon) : layer_norm(x, weight, bias, options.epsilon);
 }
 
+std::string detail::layer_name_of(const Var& weight) {
+  const std::string& name = weight.origin().leaf->name;
+  return name.substr(0, name.rfind('.'));
+}
+
 Embedding::Embedding(Parameters& parameters, const std::string& name, int64_t count, int64_t width,
                      double deviation)
     : count(count) {
-  const int64_t rows = detail::round_up(count, count > 1024 ? 128 : 8);
+  const int64_t rows = padded_rows(count);
   const Tensor table = initial_weights(parameters, {rows, width}, deviation);
   if (deviation != 0) table.slice(0, count, rows).fill(0);
   weight = parameters.add(name + ".weight", table, Parameters::Kind::table, rows - count);
+}
+
+void Embedding::grow(const Parameters& parameters, int64_t new_count) {
+  const int64_t rows = padded_rows(new_count);
+  parameters.grow(weight.origin().leaf->name, rows, rows - new_count);
+  count = new_count;
 }
 
 Var Embedding::operator()(const Tensor& ids) const {

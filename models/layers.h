@@ -53,6 +53,8 @@ struct Embedding {
   Var logits(const Var& x, double softcap = 0) const;
   // cross_entropy(logits(x), targets), without ever holding all of the logits.
   Var loss(const Var& x, const Tensor& targets, double softcap = 0) const;
+  // Makes room for more tokens, whose rows are zero.
+  void grow(const Parameters& parameters, int64_t new_count);
 
   int64_t count;
   Var weight;  // [count + padding, width]: rows of zeros pad it to a size that is fast to multiply
@@ -85,5 +87,10 @@ struct Positions {
   PositionOptions options;
   Var weight;  // [context, width]; defined only for learned positions
 };
+
+namespace detail {
+// The name that a layer was given, from its weight's: "block0.qkv" for "block0.qkv.weight".
+std::string layer_name_of(const Var& weight);
+}  // namespace detail
 
 }  // namespace ft

@@ -13,32 +13,64 @@ namespace {
 
 using detail::AdaptedLayer;
 
-// Every projection of one block.
-std::vector<AdaptedLayer> layers_of_block(const GptConfig& c, int block) {
-  using Parts = std::vector<AdaptedLayer::Part>;
-  const int64_t q = int64_t{c.heads} * c.head_size, kv = int64_t{c.kv_heads} * c.head_size, hidden = c.hidden;
-  const Parts of_qkv = c.position_kind() == PositionKind::learned
-                           ? Parts{{"qkv", {0, q + 2 * kv}}}
-                           : Parts{{"q", {0, q}}, {"k", {q, q + kv}}, {"v", {q + kv, q + 2 * kv}}};
-  const Parts of_up = is_gated(c.activation_kind())
-                          ? Parts{{"gate", {0, hidden}}, {"up", {hidden, 2 * hidden}}}
-                          : Parts{{"up", {0, hidden}}};
-  const auto layer = [&](const char* name, int64_t in, const Parts& parts) {
-    return AdaptedLayer{block, detail::join("block", block, ".", name), in, parts.back().rows.end, parts};
-  };
-  return {layer("qkv", c.width, of_qkv), layer("attention_out", q, {{"o", {0, c.width}}}),
-          layer("mlp_up", c.width, of_up), layer("mlp_down", hidden, {{"down", {0, c.width}}})};
-}
+// Collects the linear layers in a model's list, with the targets that each has.
+class Projections {
+ public:
+  explicit Projections(Model& model) : joins_qkv_(detail::has_learned_positions(model)) {
+    for (const LayerRef& layer : model.list_layers()) std::visit([&](auto* listed) { add(*listed); }, layer);
+    require(!all.empty(), "LoRA has nothing to adapt, since the model's list_layers() names no linear layer");
+  }
 
-Linear& linear_of(Gpt& model, const AdaptedLayer& layer) {
-  Block& block = model.blocks.at(layer.block);
-  if (layer.name.ends_with("qkv")) return block.attention.qkv;
-  if (layer.name.ends_with("attention_out")) return block.attention.out;
-  return layer.name.ends_with("mlp_up") ? block.mlp.up : block.mlp.down;
+  std::vector<AdaptedLayer> all;
+
+ private:
+  // The targets divide the layer's rows in this order.
+  void add(Linear& layer, const std::vector<std::pair<std::string, int64_t>>& targets) {
+    AdaptedLayer& added = all.emplace_back(AdaptedLayer{&layer, detail::layer_name_of(layer.weight), {}});
+    for (int64_t end = 0; const auto& [target, rows] : targets) {
+      added.parts.push_back({target, {end, end + rows}});
+      end += rows;
+    }
+  }
+  void add_whole(Linear& layer, const std::string& target) { add(layer, {{target, layer.weight.dim(0)}}); }
+
+  void add(Linear& layer) {
+    const std::string name = detail::layer_name_of(layer.weight);
+    add_whole(layer, name.substr(name.rfind('.') + 1));
+  }
+  void add(Attention& layer) {
+    const int64_t q = layer.options.heads * layer.options.head_size,
+                  kv = layer.options.kv_heads * layer.options.head_size;
+    joins_qkv_ ? add_whole(layer.qkv, "qkv") : add(layer.qkv, {{"q", q}, {"k", kv}, {"v", kv}});
+    add_whole(layer.out, "o");
+  }
+  void add(Mlp& layer) {
+    const int64_t hidden = layer.options.hidden;
+    is_gated(layer.options.activation) ? add(layer.up, {{"gate", hidden}, {"up", hidden}})
+                                       : add_whole(layer.up, "up");
+    add_whole(layer.down, "down");
+  }
+  void add(Block& block) { add(block.attention), add(block.mlp); }
+  void add(const Embedding& /*table*/) {}
+  void add(const Positions& /*table*/) {}
+
+  bool joins_qkv_;
+};
+
+// The layers that the options adapt. Throws, naming `action`, if the model has been changed or split.
+std::vector<AdaptedLayer> plain_layers(Model& model, const LoraOptions& options, const char* action) {
+  require(model.parameters().tensor_ranks().size() == 1, "cannot ", action,
+          " a model that is split over ranks");
+  std::vector<AdaptedLayer> layers = detail::adapted_layers(model, options);
+  for (const Projections projections(model); const AdaptedLayer& layer : projections.all)
+    require(layer.linear->is_plain(), "cannot ", action, " a model whose layers were changed, as ",
+            layer.name, " was");
+  return layers;
 }
 
 // Our names for what may be one of PEFT's.
 std::vector<std::string> targets_named(const std::string& name, const std::vector<std::string>& all) {
+  if (std::ranges::count(all, name) > 0) return {name};
   if (name == "all-linear") return all;
   if (name == "c_attn") return {"qkv"};
   if (name == "c_fc") return {"up"};
@@ -58,17 +90,19 @@ const Tensor& weight_of(const LoraAdapter& adapter, const std::string& name, con
 struct Factors {
   Factors(const LoraAdapter& adapter, const AdaptedLayer& layer)
       : a(weight_of(adapter, layer.name + ".lora_a",
-                    {adapter.options.rank * std::ssize(layer.parts), layer.in})),
-        b(weight_of(adapter, layer.name + ".lora_b", {layer.out, adapter.options.rank})) {}
+                    {adapter.options.rank * std::ssize(layer.parts), layer.in()})),
+        b(weight_of(adapter, layer.name + ".lora_b", {layer.out(), adapter.options.rank})) {}
 
   Tensor a, b;
 };
 
-void set_new_tokens(Gpt& model, const LoraAdapter& adapter) {
+void set_new_tokens(LanguageModel& model, const LoraAdapter& adapter) {
   if (adapter.new_tokens.empty() || adapter.weights.empty()) return;
-  const Shape shape{std::ssize(adapter.new_tokens), model.config().width};
-  for (const std::string& table : detail::token_tables(model.config()))
+  model.grow_vocab(std::ranges::max(adapter.new_tokens) + 1);
+  for (const std::string& table : detail::token_table_names(model)) {
+    const Shape shape{std::ssize(adapter.new_tokens), model.parameters()[table + ".weight"].dim(1)};
     detail::set_token_rows(model, table, adapter.new_tokens, weight_of(adapter, table + ".rows", shape));
+  }
 }
 
 }  // namespace
@@ -109,12 +143,13 @@ void add_lora(Parameters& parameters, Linear& layer, const std::string& name, in
   };
 }
 
-LoraOptions LoraOptions::resolved(const GptConfig& config) const {
+LoraOptions LoraOptions::resolved(Model& model) const {
   require(rank >= 1, "LoRA needs a rank of 1 or more, got ", rank);
   std::vector<std::string> all;
   std::string listed;
-  for (const AdaptedLayer& layer : layers_of_block(config.resolved(), 0)) {
+  for (const Projections projections(model); const AdaptedLayer& layer : projections.all) {
     for (const AdaptedLayer::Part& part : layer.parts) {
+      if (std::ranges::count(all, part.target) > 0) continue;
       listed += (all.empty() ? "" : ", ") + part.target;
       all.push_back(part.target);
     }
@@ -131,31 +166,26 @@ LoraOptions LoraOptions::resolved(const GptConfig& config) const {
   return {rank, alpha.value_or(2.0 * rank), all};
 }
 
-std::vector<AdaptedLayer> detail::adapted_layers(const GptConfig& config, const LoraOptions& options) {
-  const std::vector<std::string> targets = options.resolved(config).targets;
-  std::vector<AdaptedLayer> layers;
-  for (int block = 0; block < config.layers; ++block) {
-    for (AdaptedLayer& layer : layers_of_block(config.resolved(), block)) {
-      std::erase_if(layer.parts, [&](const AdaptedLayer::Part& part) {
-        return std::ranges::count(targets, part.target) == 0;
-      });
-      if (!layer.parts.empty()) layers.push_back(layer);
-    }
-  }
+std::vector<AdaptedLayer> detail::adapted_layers(Model& model, const LoraOptions& options) {
+  const std::vector<std::string> targets = options.resolved(model).targets;
+  std::vector<AdaptedLayer> layers = Projections(model).all;
+  for (AdaptedLayer& layer : layers)
+    std::erase_if(layer.parts,
+                  [&](const auto& part) { return std::ranges::count(targets, part.target) == 0; });
+  std::erase_if(layers, [](const AdaptedLayer& layer) { return layer.parts.empty(); });
   return layers;
 }
 
-void attach_adapter(Gpt& model, const LoraAdapter& adapter) {
-  model.require_as_configured("attach an adapter to");
-  const LoraOptions options = adapter.options.resolved(model.config());
+void attach_adapter(LanguageModel& model, const LoraAdapter& adapter) {
+  const LoraOptions options = adapter.options.resolved(model);
+  const std::vector<AdaptedLayer> layers = plain_layers(model, options, "attach an adapter to");
   set_new_tokens(model, adapter);
   model.parameters().freeze();
-  for (const AdaptedLayer& layer : detail::adapted_layers(model.config(), options)) {
+  for (const AdaptedLayer& layer : layers) {
     std::vector<RowRange> parts;
     parts.reserve(layer.parts.size());
     for (const AdaptedLayer::Part& part : layer.parts) parts.push_back(part.rows);
-    add_lora(model.parameters(), linear_of(model, layer), layer.name, options.rank, options.alpha.value_or(0),
-             parts);
+    add_lora(model.parameters(), *layer.linear, layer.name, options.rank, options.alpha.value_or(0), parts);
     if (adapter.weights.empty()) continue;
     const Factors stored(adapter, layer);
     model.parameters().assign(layer.name + ".lora_a", stored.a);
@@ -163,23 +193,23 @@ void attach_adapter(Gpt& model, const LoraAdapter& adapter) {
   }
 }
 
-LoraAdapter read_adapter(const Gpt& model, LoraAdapter attached) {
-  attached.options = attached.options.resolved(model.config());
+LoraAdapter read_adapter(const LanguageModel& model, LoraAdapter attached) {
+  auto& listed = const_cast<LanguageModel&>(model);  // Its layers are only read.
+  attached.options = attached.options.resolved(listed);
   attached.weights.clear();
-  for (const AdaptedLayer& layer : detail::adapted_layers(model.config(), attached.options)) {
+  for (const AdaptedLayer& layer : detail::adapted_layers(listed, attached.options)) {
     for (const std::string& name : {layer.name + ".lora_a", layer.name + ".lora_b"})
       attached.weights[name] = model.parameters().entry(name).whole();
   }
   if (attached.new_tokens.empty()) return attached;
-  for (const std::string& table : detail::token_tables(model.config()))
+  for (const std::string& table : detail::token_table_names(listed))
     attached.weights[table + ".rows"] = detail::token_rows(model, table, attached.new_tokens);
   return attached;
 }
 
-void merge_adapter(Gpt& model, const LoraAdapter& adapter) {
-  model.require_as_configured("merge an adapter into");
-  const LoraOptions options = adapter.options.resolved(model.config());
-  const std::vector<AdaptedLayer> layers = detail::adapted_layers(model.config(), options);
+void merge_adapter(LanguageModel& model, const LoraAdapter& adapter) {
+  const LoraOptions options = adapter.options.resolved(model);
+  const std::vector<AdaptedLayer> layers = plain_layers(model, options, "merge an adapter into");
   std::vector<Factors> factors;  // All are checked before any weight changes.
   factors.reserve(layers.size());
   for (const AdaptedLayer& layer : layers) factors.emplace_back(adapter, layer);

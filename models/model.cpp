@@ -1,5 +1,7 @@
 #include "flashtape/models/model.h"
 
+#include "flashtape/core/storage.h"
+#include "flashtape/models/tensor_parallel.h"
 #include "flashtape/ops/loss/loss.h"
 #include "flashtape/ops/view/view.h"
 
@@ -44,9 +46,44 @@ NamedTensors NamedTensors::to(Device device) const {
 }
 
 void Model::split_over(const Group& group) {
-  require(group.size() == 1,
-          "this model cannot be split over tensor ranks; leave --tensor out. A GPT can be, and so can a "
-          "model of your own that overrides split_over");
+  if (group.size() == 1) return;
+  for (const LayerRef& layer : list_layers()) {
+    const auto split = [&](auto* listed) {
+      if constexpr (requires { ft::split_over(group, parameters_, *listed); })
+        ft::split_over(group, parameters_, *listed);
+    };
+    std::visit(split, layer);
+  }
+  require(parameters_.tensor_ranks().size() > 1,
+          "this model cannot be split over tensor ranks, since its list_layers() names no block; leave "
+          "--tensor out");
+}
+
+std::vector<Embedding*> detail::token_tables(LanguageModel& model) {
+  std::vector<Embedding*> tables;
+  for (const LayerRef& layer : model.list_layers()) {
+    Embedding* const* table = std::get_if<Embedding*>(&layer);
+    if (table != nullptr && (*table)->count == model.vocab()) tables.push_back(*table);
+  }
+  return tables;
+}
+
+bool detail::has_learned_positions(Model& model) {
+  return std::ranges::any_of(model.list_layers(), [](const LayerRef& layer) {
+    Positions* const* positions = std::get_if<Positions*>(&layer);
+    return positions != nullptr && (*positions)->weight.defined();
+  });
+}
+
+void LanguageModel::grow_vocab(int vocab) {
+  if (vocab <= vocab_) return;
+  const std::vector<Embedding*> tables = detail::token_tables(*this);
+  for (Embedding* table : tables) table->grow(parameters(), vocab);
+  const NoGrad no_grad;
+  require(!tables.empty() && logits(Tensor::zeros({1, 1}, DType::i32)).dim(-1) >= vocab, "the model has ",
+          vocab_, " tokens and needs ", vocab,
+          ". It can get more only if its embedding and its head are Embeddings that list_layers() names");
+  vocab_ = vocab;
 }
 
 Var LanguageModel::loss(const NamedTensors& batch, const Pass& pass) const {
@@ -56,6 +93,7 @@ Var LanguageModel::loss(const NamedTensors& batch, const Pass& pass) const {
 }
 
 double LanguageModel::count(const NamedTensors& batch) const {
+  if (!batch.contains("targets")) return Model::count(batch);  // It is for another objective.
   return static_cast<double>(
       std::ranges::count_if(batch["targets"].to_vector<int32_t>(), [](int32_t id) { return id >= 0; }));
 }
@@ -84,6 +122,14 @@ Tensor LanguageModel::next_logits(const Tensor& inputs, KvCache& cache, const st
   return logits_of(last_token(x)).value().select(1, 0);
 }
 
+Tensor document_positions(const Tensor& ids, int32_t start) {
+  require(ids.defined() && ids.rank() == 2, "packed documents: expected ids [B, T], got ", ids);
+  std::vector<int32_t> positions;
+  for (const int32_t id : ids.to_vector<int32_t>())
+    positions.push_back(id == start || positions.size() % ids.dim(1) == 0 ? 0 : positions.back() + 1);
+  return Tensor::from(positions, ids.shape());
+}
+
 bool detail::is_packed(const Model& model, const NamedTensors& batch) {
   if (!batch.contains("positions")) return false;
   if (dynamic_cast<const LanguageModel*>(&model) != nullptr) return true;
@@ -100,9 +146,10 @@ std::vector<int32_t> detail::sequence_offsets(const NamedTensors& batch) {
   require(positions.dtype() == DType::i32 && positions.rank() == 2 &&
               positions.shape() == batch["inputs"].shape(),
           "a batch's positions must be i32 and shaped like its inputs, got ", positions);
+  const bool has_values = positions.storage()->has_values();
   std::vector<int32_t> offsets;
   for (int32_t at = 0; const int32_t position : positions.to_vector<int32_t>()) {
-    if (at % positions.dim(1) == 0 || (position == 0 && !dry_run())) offsets.push_back(at);
+    if (at % positions.dim(1) == 0 || (position == 0 && has_values)) offsets.push_back(at);
     ++at;
   }
   offsets.push_back(static_cast<int32_t>(positions.numel()));

@@ -3,9 +3,9 @@
 #pragma once
 
 #include <map>
+#include <variant>
 
-#include "flashtape/autograd/parameters.h"
-#include "flashtape/models/pass.h"
+#include "flashtape/models/block.h"
 
 namespace ft {
 
@@ -34,6 +34,16 @@ class NamedTensors {
   std::map<std::string, Tensor> tensors_;
 };
 
+// What a function that makes a model is asked for.
+struct ModelSetup {
+  Device device;
+  DType dtype;
+  int context;  // the sequence length of the batches that the model will get
+};
+
+// A layer of a model, as Model::list_layers() names it.
+using LayerRef = std::variant<Block*, Attention*, Mlp*, Linear*, Embedding*, Positions*>;
+
 // The base of every trainable model. Derive from it, add layers to parameters() in the constructor, and
 // override loss().
 class Model {
@@ -53,8 +63,12 @@ class Model {
   // A run stores this text, and resumes only with a model that returns the same. Include what the parameters'
   // names and shapes do not show, such as the number of heads.
   virtual std::string description() const { return ""; }
-  // Divides the model's layers among these ranks, as --tensor asks. tensor_parallel.h does so for the
-  // library's layers. By default it throws, unless the group has one rank.
+  // Lists the layers that may be changed from outside. LoRA adapts the linear layers among them and within
+  // them, split_over() splits the blocks, attention layers and MLPs, and new tokens get rows in the
+  // embeddings.
+  virtual std::vector<LayerRef> list_layers() { return {}; }
+  // Divides the listed layers among these ranks, as --tensor asks. Throws if there are several ranks and no
+  // such layer. Copies of the model that were made before must not be used afterwards.
   virtual void split_over(const Group& group);
 
   Parameters& parameters() { return parameters_; }
@@ -87,6 +101,11 @@ class LanguageModel : public Model {
   // text again for each token.
   virtual std::optional<KvCacheOptions> cache_layout() const { return std::nullopt; }
 
+  // Gives each listed Embedding that has a row for every token more rows, which are zero. It does nothing if
+  // the vocabulary is that large already. Copies of the model that were made before must not be used
+  // afterwards.
+  virtual void grow_vocab(int vocab);
+
   // The mean cross-entropy of the logits, and the number of targets that are not negative.
   Var loss(const NamedTensors& batch, const Pass& pass) const override;
   double count(const NamedTensors& batch) const override;
@@ -109,7 +128,14 @@ class LanguageModel : public Model {
   int vocab_, context_;
 };
 
+// Returns the "positions" of packed rows in which each `start` token of the ids [B, T] begins a document.
+Tensor document_positions(const Tensor& ids, int32_t start);
+
 namespace detail {
+// The listed embeddings that have a row for each token. A tied head is there twice.
+std::vector<Embedding*> token_tables(LanguageModel& model);
+// Whether a listed layer has a vector for each position, so that the context cannot grow.
+bool has_learned_positions(Model& model);
 bool is_packed(const Model& model, const NamedTensors& batch);
 // Where each sequence of a packed batch starts, and where the last one ends.
 std::vector<int32_t> sequence_offsets(const NamedTensors& batch);

@@ -84,17 +84,6 @@ Pass Pass::with_cache(KvCache& cache, const Tensor& preceding) const {
   return pass;
 }
 
-Pass Pass::with_documents(const Tensor& ids, int32_t start, Device device) const {
-  require(ids.defined() && ids.rank() == 2, "packed documents: expected ids [B, T], got ", ids);
-  std::vector<int32_t> offsets, within_document;
-  for (int32_t at = 0; const int32_t id : ids.to_vector<int32_t>()) {
-    if (id == start || at % ids.dim(1) == 0) offsets.push_back(at);
-    within_document.push_back(at++ - offsets.back());
-  }
-  offsets.push_back(static_cast<int32_t>(ids.numel()));
-  return with_sequences(Sequences(offsets, device), Tensor::from(within_document, ids.shape(), device));
-}
-
 Pass Pass::with_sequences(const Sequences& sequences, const Tensor& within) const {
   Pass pass = *this;
   if (!positions.defined()) pass.positions = within;

@@ -54,12 +54,9 @@ struct Pass {
   // Attends through the cache, for tokens that were just added with extend(). A model that uses `history`
   // also needs `preceding`: i32 [B, N], whose rows end with the ids that the cache's sequences held before.
   Pass with_cache(KvCache& cache, const Tensor& preceding = {}) const;
-  // Begins a new document at each `start` token of the ids [B, T]. Attention stays within a document, and
-  // positions restart at 0 unless the pass already has positions. The pass's existing `attend` is then called
-  // on packed sequences, [B * T, H, D].
-  Pass with_documents(const Tensor& ids, int32_t start, Device device) const;
-  // Like with_documents, for boundaries that are already known. `within` [B, T] is each token's position in
-  // its own sequence.
+  // For packed rows: attention stays within each of the sequences. `within` [B, T] is each token's position
+  // in its own sequence, which counts unless the pass already has positions. The pass's existing `attend` is
+  // then called on [B * T, H, D].
   Pass with_sequences(const Sequences& sequences, const Tensor& within) const;
 
   // Returns the RoPE table for a layer with this sliding window.

@@ -85,6 +85,19 @@ std::optional<KvCacheOptions> Speedrun::cache_layout() const {
 
 std::string Speedrun::description() const { return "speedrun " + detail::config_to_text(config_); }
 
+std::vector<LayerRef> Speedrun::list_layers() {
+  std::vector<LayerRef> layers{&tokens_, &head_};
+  for (BlockWithValues& each : blocks_) {
+    layers.emplace_back(&each.block);
+    if (each.table) layers.emplace_back(&*each.table);
+  }
+  return layers;
+}
+
+void Speedrun::split_over(const Group& group) {
+  require(group.size() == 1, "a speedrun model cannot be split over tensor ranks; leave --tensor out");
+}
+
 namespace {
 
 GptConfig checked(const GptConfig& given) {

@@ -21,8 +21,11 @@ class Speedrun : public LanguageModel {
   Var loss(const NamedTensors& batch, const Pass& pass) const override;
   std::optional<KvCacheOptions> cache_layout() const override;
   std::string description() const override;
+  std::vector<LayerRef> list_layers() override;
+  void split_over(const Group& group) override;  // throws, unless the group has one rank
 
-  const GptConfig& config() const { return config_; }  // as GptConfig::resolved() returns it
+  // As GptConfig::resolved() returns it. Its vocabulary, which sizes the table of bigrams, does not grow.
+  const GptConfig& config() const { return config_; }
 
  private:
   // A Block with value embeddings: each token's row of a table is added to v, through a gate for each head.

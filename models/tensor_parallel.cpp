@@ -10,8 +10,7 @@ namespace {
 
 // The name of one of the layer's parameters: "block0.qkv" and then the suffix.
 std::string parameter_of(const Linear& layer, const char* suffix) {
-  const std::string& weight = layer.weight.origin().leaf->name;
-  return weight.substr(0, weight.rfind('.')) + suffix;
+  return detail::layer_name_of(layer.weight) + suffix;
 }
 
 void require_splittable(const Parameters& parameters, std::initializer_list<const Linear*> layers) {

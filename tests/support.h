@@ -97,6 +97,13 @@ inline Tensor floats(const std::vector<float>& values, const Shape& shape, Devic
   return Tensor::from(values, shape, device);
 }
 
+inline NamedTensors named(const Batch& batch) {
+  return {{"inputs", batch.inputs}, {"targets", batch.targets}};
+}
+
+// A copy that shares the model's parameters, as a Trainer takes it.
+inline std::shared_ptr<Gpt> shared(const Gpt& model) { return std::make_shared<Gpt>(model); }
+
 // Seeded choices for property tests.
 class Dice {
  public:

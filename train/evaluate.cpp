@@ -10,7 +10,7 @@ namespace {
 
 // Of the text that the batch's targets stand for. A model may have more tokens than its tokenizer.
 double bytes_of_targets(const NamedTensors& batch, const std::vector<int>& token_bytes) {
-  if (token_bytes.empty()) return 0;
+  if (token_bytes.empty() || !batch.contains("targets")) return 0;
   double bytes = 0;
   for (const int32_t id : batch["targets"].to_vector<int32_t>())
     bytes += 0 <= id && id < std::ssize(token_bytes) ? token_bytes[id] : 0;
@@ -29,12 +29,11 @@ int detail::context_for(const Model& model, int context) {
 }
 
 Evaluation evaluate(const Model& model, const BatchSource& data, const EvaluateOptions& options) {
-  if (const std::optional<Dataset>& text = data.text())
-    require(text->size() >= 2, "evaluate: the text needs at least 2 tokens, but has ", text->size());
   require(options.batch >= 1 && options.most_windows.value_or(1) >= 1,
           "evaluate: the counts must be positive");
   const int context = detail::context_for(model, options.context);
   const int64_t all = data.size(context);
+  require(all >= 1, "evaluate: the data has nothing to score; a text needs at least 2 tokens");
   const int64_t every = detail::ceil_div(all, std::min(all, options.most_windows.value_or(all)));
   const int64_t wanted = detail::ceil_div(all, every);
   const Group job = options.group.size() > 1 ? options.group : model.parameters().tensor_ranks();
@@ -49,9 +48,7 @@ Evaluation evaluate(const Model& model, const BatchSource& data, const EvaluateO
   for (int64_t first = group.rank() * batch_size; first < wanted; first += group.size() * batch_size) {
     const int64_t rows = std::min(batch_size, wanted - first);
     const NamedTensors batch = data.read(context, first * every, rows, every);
-    Pass pass = detail::pass_for_batch({.attention = options.attention}, model, batch);
-    if (options.document_start)
-      pass = pass.with_documents(batch["inputs"], *options.document_start, model.device());
+    const Pass pass = detail::pass_for_batch({.attention = options.attention}, model, batch);
     if (const double count = model.count(batch); count > 0) {
       own_count += count;
       own_bytes += bytes_of_targets(batch, options.token_bytes);

@@ -21,8 +21,7 @@ struct EvaluateOptions {
   // Evaluates at most this many rows, spread evenly over the data.
   std::optional<int64_t> most_windows{};
   std::function<bool(const Evaluation&)> on_progress{};  // called after each batch; false stops early
-  std::optional<int32_t> document_start{};  // separates packed documents: see Pass::with_documents
-  Group group{};                            // the ranks that divide the batches among them
+  Group group{};                                         // the ranks that divide the batches among them
   std::optional<Backend> attention{};
   std::vector<int> token_bytes{};  // for a language model: Tokenizer::byte_counts()
 };

@@ -27,14 +27,13 @@ StepInputs::StepInputs(const Model& model, const TrainOptions& options)
             "--ring must divide the ", group.size(), " groups of tensor ranks, but is ", options.ring,
             ". The numbers that would work are ", list_divisors(group.size()));
     const Ring& ring = ring_.emplace(group, options.ring, options.context);
-    require(!options.document_start, "a ring cannot take packed documents");
     pass_ =
         pass_.with_attention([ring](const Var& q, const Var& k, const Var& v, const AttentionOptions& given) {
           return ring_attention(q, k, v, ring, given);
         });
     pass_.positions = ring.share_of(Tensor::range(options.context, model.device()).reshape({1, -1}));
     pass_.history = [](const Tensor&) -> Tensor {
-      fail("a ring cannot train a model that looks at earlier ids, as speedrun does; leave --ring out");
+      fail("a ring cannot train a model that looks at earlier ids; leave --ring out");
     };
   }
   const int64_t rings = group.size() / options.ring, own_ring = group.rank() / options.ring;
@@ -45,6 +44,9 @@ StepInputs::StepInputs(const Model& model, const TrainOptions& options)
   first_row_ = options.batch * own_ring / rings;
   end_row_ = options.batch * (own_ring + 1) / rings;
 }
+
+// Unfused attention launches other kernels for each packing.
+bool StepInputs::can_be_replayed() const { return options_.attention != Backend::unfused || !sequences_[0]; }
 
 random::State StepInputs::random_state(int step) const {
   return {options_.seed,        step, 0, static_cast<int32_t>(first_row_), ring_ ? ring_->member() : 0,
@@ -61,11 +63,10 @@ NamedTensors StepInputs::own_part(const NamedTensors& all, int batch) const {
 // Puts the offsets of a packed batch's sequences where a graph finds them. Returns whether they needed a
 // larger buffer, which gets some spare capacity, so that the graph is seldom recorded anew.
 bool StepInputs::load_sequences(const Model& model, const NamedTensors& own, int batch) {
-  require(!ring_ && !options_.document_start,
-          "examples that are packed into rows take neither a ring nor --pack; leave that out");
+  require(!ring_, "a ring cannot take packed documents or examples");
   const Device device = model.device();
   if (device == Device::cpu) {  // It has no graph, and spare capacity would change how it rounds its sums.
-    batches_[batch].pass = pass_for_batch(pass_, model, own);
+    batches_[batch].pass = pass_for_batch(pass_, model, batches_[batch].tensors);
     return false;
   }
   const std::vector<int32_t> offsets = sequence_offsets(own);
@@ -94,9 +95,7 @@ bool StepInputs::load(const Model& model, const NamedTensors& all) {
       has_moved = true;
     }
     for (const auto& [name, tensor] : batch.tensors) tensor.copy_from(own[name]);
-    batch.pass = options_.document_start
-                     ? pass_.with_documents(own["inputs"], *options_.document_start, model.device())
-                     : pass_;
+    batch.pass = pass_;
     if (is_packed(model, own) && load_sequences(model, own, i)) has_moved = true;
     const double share = count > 0 ? (is_divided ? count_of(own) : count) / count : 0;
     shares.push_back(share / layout_.tensor.size());  // Each tensor rank computes this same loss.

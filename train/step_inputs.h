@@ -14,6 +14,7 @@ class StepInputs {
   // Takes the rows of all ranks. Returns whether the addresses have changed, as they do when the shapes
   // change.
   bool load(const Model& model, const NamedTensors& all);
+  bool can_be_replayed() const;  // as a CUDA graph, on what load() has taken
   // The random state of a step, from which each rank drops the elements that one process would.
   random::State random_state(int step) const;
 

@@ -11,6 +11,7 @@ class Stopwatch {
   Stopwatch() = default;
   explicit Stopwatch(Clock::time_point start) : start_(start) {}
 
+  Clock::time_point start() const { return start_; }
   double seconds() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }
   // From another's start to this one's.
   double seconds_after(const Stopwatch& other) const {

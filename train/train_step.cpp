@@ -1,7 +1,5 @@
 #include "flashtape/train/train_step.h"
 
-#include <numeric>
-
 #include "flashtape/ops/arithmetic/arithmetic.h"
 
 namespace ft {
@@ -29,22 +27,6 @@ Tensor accumulate(const Model& model, Optimizer& optimizer, const std::vector<Mi
   return total.value();
 }
 
-Tensor step_on(const Model& model, Optimizer& optimizer, std::vector<MicroBatch> batches) {
-  require(!batches.empty(), "train_step: there is no batch");
-  const Group& group = optimizer.options().group;
-  const bool is_divided =
-      batches.size() > 1 || group.size() > 1;  // If not, a batch on the GPU need not be read.
-  std::vector<double> shares;
-  for (MicroBatch& batch : batches) {
-    shares.push_back(is_divided ? model.count(batch.tensors.to(Device::cpu)) : 1);
-    batch.pass = detail::pass_for_batch(batch.pass, model, batch.tensors);
-    batch.tensors = batch.tensors.to(model.device());
-  }
-  const double all = group.sum(std::accumulate(shares.begin(), shares.end(), 0.0));
-  for (double& share : shares) share = all > 0 ? share / all : 0;
-  return detail::accumulate_and_update(model, optimizer, batches, detail::shares_on_device(model, shares));
-}
-
 }  // namespace
 
 Tensor detail::shares_on_device(const Model& model, const std::vector<double>& shares) {
@@ -65,20 +47,12 @@ Tensor detail::accumulate_and_update(const Model& model, Optimizer& optimizer,
 }
 
 Tensor train_step(const Model& model, Optimizer& optimizer, const NamedTensors& batch) {
-  return step_on(model, optimizer, {{batch, {.training = true}}});
-}
-
-Tensor train_step(const LanguageModel& model, Optimizer& optimizer, const Batch& batch) {
-  return train_step(model, optimizer, std::span(&batch, 1));
-}
-
-Tensor train_step(const LanguageModel& model, Optimizer& optimizer, std::span<const Batch> batches,
-                  const Reading& reading) {
-  std::vector<MicroBatch> named;
-  for (const Batch& batch : batches)
-    named.push_back({{{"inputs", batch.inputs}, {"targets", batch.targets}},
-                     reading.pass_for(batch.inputs, model.device(), true)});
-  return step_on(model, optimizer, std::move(named));
+  const Group& group = optimizer.options().group;
+  // On one rank, a batch on the GPU need not be read.
+  const double own = group.size() > 1 ? model.count(batch.to(Device::cpu)) : 1, all = group.sum(own);
+  const MicroBatch whole{batch.to(model.device()), detail::pass_for_batch({.training = true}, model, batch)};
+  return detail::accumulate_and_update(model, optimizer, {whole},
+                                       detail::shares_on_device(model, {all > 0 ? own / all : 0}));
 }
 
 }  // namespace ft

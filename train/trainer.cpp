@@ -18,13 +18,12 @@ double now() {
   return watch.seconds();
 }
 
-TrainOptions checked(TrainOptions options, const Model* model, const BatchSource& training,
-                     const BatchSource& held_out) {
+TrainOptions checked(TrainOptions options, const Model* model, const BatchSource& training) {
   if (model == nullptr) fail("train: there is no model");
   require(std::min({options.steps, options.batch, options.accumulate, options.log_every}) >= 1,
           "train: the steps, the batch, the batches to accumulate and the steps between reports must be "
           "positive");
-  require(options.batch <= INT32_MAX / options.accumulate, "train: a step can have at most 2^31 windows");
+  require(options.batch <= INT32_MAX / options.accumulate, "train: a step can have at most 2^31 rows");
   require(options.warmup_steps >= 0 && options.eval_every >= 0, "train: step counts cannot be negative");
   require(0 <= options.final_rate_fraction && options.final_rate_fraction <= 1,
           "train: the final rate's fraction must be from 0 to 1, got ", options.final_rate_fraction);
@@ -32,30 +31,16 @@ TrainOptions checked(TrainOptions options, const Model* model, const BatchSource
   require(model->dtype() != DType::f16, "train: f16 gradients underflow without loss scaling; use bf16");
   require(!options.fp8 || model->dtype() == DType::bf16, "train: FP8 needs a model in bf16, not ",
           model->dtype(), "; add --dtype bf16");
-  require(
-      dynamic_cast<const LanguageModel*>(model) != nullptr || (options.ring == 1 && !options.document_start),
-      "train: a ring and packed documents need a LanguageModel");
-  const int context = options.context = detail::context_for(*model, options.context);
-  const std::optional<Dataset>&text = training.text(), &held_out_text = held_out.text();
-  if (text && held_out_text) {
-    require(text->size() > context && held_out_text->size() > context, "too little text: a context of ",
-            context, " needs at least ", context + 1,
-            " tokens to train on and as many held out, but there are ", text->size(), " and ",
-            held_out_text->size());
-  }
+  require(options.ring == 1 || dynamic_cast<const LanguageModel*>(model) != nullptr,
+          "train: a ring needs a LanguageModel, with its own loss");
+  require(options.ring == 1 || !training.facts().is_packed,
+          "a ring cannot take packed documents or examples");
+  options.context = detail::context_for(*model, options.context);
   if (!options.optimizer.on_skip) options.optimizer.on_skip = [](int) {};  // The next report throws instead.
   return options;
 }
 
 }  // namespace
-
-TrainOptions TrainOptions::preset(std::string_view name) {
-  GptConfig::preset(name);  // checks the name
-  if (name == "tiny") return {};
-  if (name == "small") return {.steps = 5000, .batch = 64};
-  return {
-      .steps = 5000, .batch = 32, .optimizer = {.learning_rate = 6e-4, .beta2 = 0.95}, .warmup_steps = 200};
-}
 
 // This goes back through the changes of length, from the last one.
 double TrainOptions::learning_rate(int step) const {
@@ -87,9 +72,7 @@ double TrainOptions::learning_rate(int step) const {
 }
 
 double detail::tokens_of_a_step(const TrainOptions& options, const BatchSource& data) {
-  const std::optional<PackedExamples>& packed = data.packed();
-  return (packed ? 1 - packed->padding() : 1) * options.batch * options.accumulate *
-         std::max(1, options.context);
+  return (1 - data.facts().padding) * options.batch * options.accumulate * std::max(1, options.context);
 }
 
 std::string detail::describe_fp8(const std::vector<std::string>& weights) {
@@ -113,7 +96,7 @@ Trainer::Trainer(std::shared_ptr<const Model> model, BatchSource training, Batch
     : model_(std::move(model)),
       training_(std::move(training)),
       held_out_(std::move(held_out)),
-      options_(checked(options, model_.get(), training_, held_out_)),
+      options_(checked(options, model_.get(), training_)),
       optimizer_(model_->parameters(), options_.optimizer),
       inputs_(std::make_shared<detail::StepInputs>(*model_, options_)),
       replay_(std::make_shared<detail::Replay>()),
@@ -122,9 +105,6 @@ Trainer::Trainer(std::shared_ptr<const Model> model, BatchSource training, Batch
       started_(now()) {
   memory::reset_peak(model_->device());
 }
-
-Trainer::Trainer(Gpt model, BatchSource training, BatchSource held_out, const TrainOptions& options)
-    : Trainer(std::make_shared<Gpt>(std::move(model)), std::move(training), std::move(held_out), options) {}
 
 void Trainer::run_step(int step) {
   random::set_state(inputs_->random_state(step));
@@ -143,7 +123,7 @@ void Trainer::run_step(int step) {
     if (fp8) fp8_weights_ = fp8->taken_from(model_->parameters());
   };
   const bool wants_graph = options_.graph && detail::Replay::is_possible(model_->device()) &&
-                           options_.optimizer.group.size() == 1 && !options_.document_start;
+                           options_.optimizer.group.size() == 1 && inputs_->can_be_replayed();
   replayed_ = wants_graph && replay_->run(work, step % kStepsBetweenChecks == 0 || step == options_.steps);
   if (!wants_graph) work();
   if (replayed_) model_->parameters().mark_modified();
@@ -211,8 +191,8 @@ Evaluation Trainer::evaluate_on(const BatchSource& data, std::optional<int> batc
                                 const std::function<bool(const Evaluation&)>& on_progress) const {
   const auto rows = batches ? std::optional(int64_t{*batches} * options_.batch) : std::nullopt;
   return evaluate(*model_, data,
-                  {options_.batch, options_.context, rows, on_progress, options_.document_start,
-                   options_.optimizer.group, options_.attention, options_.token_bytes});
+                  {options_.batch, options_.context, rows, on_progress, options_.optimizer.group,
+                   options_.attention, options_.token_bytes});
 }
 
 TrainReport train(const Model& model, const BatchSource& training, const BatchSource& held_out,

@@ -27,13 +27,12 @@ struct TrainOptions {
   int context = 0;               // the sequence length; 0 means a language model's own context
   OptimizerOptions optimizer{};  // its learning rate is the peak of the schedule
   int warmup_steps = 100;
-  double final_rate_fraction = 0.1;         // the last step's learning rate, as a fraction of the peak
-  int eval_every = 250;                     // steps between evaluations; 0 evaluates only after the last step
-  int log_every = 10;                       // steps between reports, each of which waits for the GPU
-  uint64_t seed = 0;                        // seeds the batches and dropout
-  std::optional<int32_t> document_start{};  // separates packed documents: see Pass::with_documents
+  double final_rate_fraction = 0.1;  // the last step's learning rate, as a fraction of the peak
+  int eval_every = 250;              // steps between evaluations; 0 evaluates only after the last step
+  int log_every = 10;                // steps between reports, each of which waits for the GPU
+  uint64_t seed = 0;                 // seeds the batches and dropout
   // On the GPU, replays the step as a CUDA graph, with the same results. It is not used with several ranks,
-  // under an Observer, or with document_start, which changes the kernels' sizes from step to step.
+  // under an Observer, or for unfused attention on packed rows, whose kernels differ from step to step.
   bool graph = true;
   // How many of the ranks in optimizer.group share each sequence, by ring attention.
   int ring = 1;
@@ -52,9 +51,6 @@ struct TrainOptions {
   bool fp8 = false;
   int fp8_width = Fp8Products::kGainfulWidth;
   std::optional<double> dropout{};  // as Pass::all_dropout
-
-  // Returns the recipe of "tiny", "small" or "gpt2".
-  static TrainOptions preset(std::string_view name);
 
   // Returns the scheduled learning rate of a step. Steps count from 1.
   double learning_rate(int step) const;
@@ -89,7 +85,6 @@ class Trainer {
  public:
   Trainer(std::shared_ptr<const Model> model, BatchSource training, BatchSource held_out,
           const TrainOptions& options);
-  Trainer(Gpt model, BatchSource training, BatchSource held_out, const TrainOptions& options);
 
   // Runs the next step, which on the GPU may only be queued. Returns whether a report is due: after the first
   // and last steps, and as log_every and eval_every say. If it throws OutOfMemory, the step does not count

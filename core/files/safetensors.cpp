@@ -135,6 +135,7 @@ Tensor SafetensorsFile::read(const std::string& name) const {
   const Entry& e = entry(name);
   Tensor tensor =
       explaining("cannot read " + path_.string(), [&] { return Tensor::empty(e.shape, e.dtype); });
+  if (dry_run()) return tensor;
   if (e.wide) {
     std::vector<int64_t> values(tensor.numel());
     read_bytes(data_start_ + e.begin, values.data(), e.end - e.begin);
@@ -155,7 +156,7 @@ void SafetensorsFile::read_into(const std::string& name, const Tensor& target) c
   const Entry& e = entry(name);
   require(is_floating(e.dtype) == is_floating(target.dtype()) && e.shape == target.shape(), "'", name,
           "' should be like ", target.dtype(), " ", target.shape(), ", but is ", e.dtype, " ", e.shape);
-  if (target.storage()->outlives_dry_run()) return;  // A dry run changes no real tensor.
+  if (dry_run()) return;
   if (target.device() == Device::cpu && target.dtype() == e.dtype && target.is_contiguous())
     return read_bytes(data_start_ + e.begin, target.mutable_raw(), target.bytes());
   if (e.shape.rank() == 0 || !is_floating(e.dtype)) return target.copy_from(read(name));
@@ -175,7 +176,13 @@ Safetensors read_safetensors(const Path& path) {
   return result;
 }
 
-void write_safetensors(const Path& path, const Safetensors& contents) {
+namespace {
+
+using ByteSink = std::function<void(const void* data, size_t bytes)>;
+
+// `contents` gives the tensors' shapes and dtypes, and give_bytes(name, sink) their values.
+void write_file(const Path& path, const Safetensors& contents,
+                const std::function<void(const std::string&, const ByteSink&)>& give_bytes) {
   require(!contents.tensors.contains(kMetadata), "a tensor cannot be named ", kMetadata);
   Json header{{kMetadata, contents.metadata}};
   header[kMetadata].emplace("format", "pt");
@@ -199,13 +206,40 @@ void write_safetensors(const Path& path, const Safetensors& contents) {
   file.write(&header_bytes, sizeof(header_bytes));
   file.write(text.data(), text.size());
   uint32_t crc = crc32c(text.data(), text.size());
-  for (const auto& [name, tensor] : contents.tensors) {
-    const Tensor host = tensor.to(Device::cpu).contiguous();
-    file.write(host.raw(), host.bytes());
-    if (contents.checksummed) crc = crc32c(host.raw(), host.bytes(), crc);
-  }
+  const ByteSink sink = [&](const void* data, size_t bytes) {
+    file.write(data, bytes);
+    if (contents.checksummed) crc = crc32c(data, bytes, crc);
+  };
+  for (const auto& named : contents.tensors) give_bytes(named.first, sink);
   if (contents.checksummed) file.rewrite(8 + checksum_offset(text), hex(crc).data(), kNoChecksum.size());
   file.commit();
+}
+
+}  // namespace
+
+void write_safetensors(const Path& path, const Safetensors& contents) {
+  write_file(path, contents, [&](const std::string& name, const ByteSink& sink) {
+    const Tensor host = contents.tensors.at(name).to(Device::cpu).contiguous();
+    sink(host.raw(), host.bytes());
+  });
+}
+
+void SafetensorsFile::copy_to(const Path& path, const std::map<std::string, std::string>& metadata,
+                              const std::function<bool(const std::string&)>& wanted) const {
+  Safetensors layout{{}, metadata, /*checksummed=*/true};
+  for (const auto& [name, e] : entries_) {
+    if (wanted(name)) layout.tensors[name] = Tensor::empty({}, e.dtype).broadcast_to(e.shape);
+  }
+  write_file(path, layout, [&](const std::string& name, const ByteSink& sink) {
+    const Entry& e = entry(name);
+    require(!e.wide, "cannot copy '", name, "', which is I64");
+    std::vector<char> piece(1 << 18);
+    for (int64_t at = e.begin; at < e.end; at += std::ssize(piece)) {
+      piece.resize(std::min(std::ssize(piece), e.end - at));
+      read_bytes(data_start_ + at, piece.data(), piece.size());
+      sink(piece.data(), piece.size());
+    }
+  });
 }
 
 }  // namespace ft

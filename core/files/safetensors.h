@@ -3,6 +3,7 @@
 
 #include <cstdio>
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <memory>
 #include <string>
@@ -36,11 +37,15 @@ class SafetensorsFile {
   const std::map<std::string, std::string>& metadata() const { return metadata_; }
   bool checksummed() const { return checksummed_; }
 
-  // Reads one tensor onto the CPU.
+  // Reads one tensor onto the CPU. In a dry run, this and read_into() read nothing.
   Tensor read(const std::string& name) const;
   // Reads one tensor into `target`, which must have its shape. If `target` is on the CPU and has the stored
   // layout, no temporary copy is made.
   void read_into(const std::string& name, const Tensor& target) const;
+  // Writes a checksummed file with this metadata and the tensors whose names are `wanted`, without holding
+  // any of them in memory.
+  void copy_to(const std::filesystem::path& path, const std::map<std::string, std::string>& metadata,
+               const std::function<bool(const std::string& name)>& wanted) const;
 
  private:
   void read_header(uint64_t file_bytes);

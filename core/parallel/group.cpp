@@ -43,7 +43,7 @@ const Members* lasting(const Members& members) {
 
 std::string detail::mpi::how_to_run_alone() {
   std::string advice = ". To train in this process alone, first run: unset";
-  for (const char* name : kRankCounts) advice += std::getenv(name) != nullptr ? " " + std::string(name) : "";
+  for (const char* name : kRankCounts) advice += std::getenv(name) != nullptr ? detail::join(' ', name) : "";
   return advice;
 }
 

@@ -66,21 +66,27 @@ void update_config(GptConfig& config, const Json& object) {
   });
 }
 
+// A model's description() is this text, and a run resumes only if that is unchanged, so its spelling is
+// fixed. It has a key of its own for the exact GELU in GPT-2's form.
 std::string config_to_text(const GptConfig& config) {
   Json object = config_to_json(config);
   for_each_config_field([&](const ConfigField& field, auto value) {
-    if (field.version > 1 && config.*value == GptConfig().*value) object.erase(field.name);
+    if (field.is_optional && config.*value == GptConfig().*value) object.erase(field.name);
   });
+  object["erf_gelu"] = config.form == Form::gpt2 && config.activation == ActivationKind::gelu_erf;
+  if (object["erf_gelu"]) object.erase("activation");
   return to_text(object);
 }
 
 GptConfig config_from_text(std::string_view text) {
   const Json object = parse_json(text);
   for_each_config_field([&](const ConfigField& field, auto) {
-    require(field.version > 1 || !member(object, field.name).is_null(), "it has no '", field.name, "'");
+    require(field.is_optional || !member(object, field.name).is_null(), "it has no '", field.name, "'");
   });
   GptConfig config;
   update_config(config, object);
+  if (get<bool>(object, "erf_gelu") && config.form == Form::gpt2)
+    config.activation = ActivationKind::gelu_erf;
   return config;
 }
 

@@ -10,7 +10,7 @@ namespace ft::detail {
 Json config_to_json(const GptConfig& config);
 // Changes the fields that the object has.
 void update_config(GptConfig& config, const Json& object);
-// The reverse of config_to_text. It refuses text that lacks a field of version 1.
+// The reverse of config_to_text. It refuses text that lacks a field that is not optional.
 GptConfig config_from_text(std::string_view text);
 
 }  // namespace ft::detail

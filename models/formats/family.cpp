@@ -42,7 +42,7 @@ GptConfig read_gpt2(const Json& json) {
           .hidden = get_or(json, "n_inner", 0),
           .tied = get_or(json, "tie_word_embeddings", true),
           .norm_epsilon = get_or(json, "layer_norm_epsilon", 1e-5),
-          .erf_gelu = activation == "gelu"};
+          .activation = activation == "gelu" ? ActivationKind::gelu_erf : ActivationKind::gelu};
 }
 
 Json describe_gpt2(const GptConfig& c) {
@@ -274,7 +274,7 @@ Json spelled_out(GptConfig c, const Family& family) {
   if (c.windows.empty()) c.window_rope_theta = 0;
   if (c.positions != PositionKind::rotary) c.rope_theta = c.window_rope_theta = 0;
   c.windows = windows;
-  return with(config_to_json(c), {{"form", nullptr}, {"erf_gelu", nullptr}});
+  return with(config_to_json(c), {{"form", nullptr}});
 }
 
 // What would change if the config were written as this family's, and read back.

@@ -172,7 +172,7 @@ void set_sampling_keys(GgufFile& file, const SamplingOptions& sampling) {
 // A copy of the model in which this token's logit is the mean of the others'.
 Gpt with_mean_row(const Gpt& model, int32_t id) {
   Gpt copy = model.clone();
-  for (const std::string& table : token_tables(model.config())) {
+  for (const std::string& table : token_table_names(copy)) {
     const Tensor rows = model.parameters().entry(table + ".weight").unpadded().to(DType::f32);
     set_token_rows(copy, table, {id}, mean(rows, 0).value().reshape({1, -1}));
   }

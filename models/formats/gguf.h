@@ -2,6 +2,7 @@
 #pragma once
 
 #include "flashtape/models/formats/companion_files.h"
+#include "flashtape/models/gpt.h"
 
 namespace ft {
 

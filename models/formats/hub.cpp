@@ -130,7 +130,7 @@ class CachedModel {
   }
 
   // The config comes first, so that a model which cannot be used is refused before its weights come.
-  Path complete() {
+  Path complete(bool with_weights) {
     need("config.json",
          "the hub at " + hub_.shown_endpoint + " has no model of that name with a config.json");
     parse_hugging_face_config(read_small_file(snapshot() / "config.json"));
@@ -139,7 +139,7 @@ class CachedModel {
       for (const char* file : {"vocab.json", "merges.txt", "added_tokens.json"}) has(file);
     }
     const std::string unknown_files = unknown_files_;
-    if (present(snapshot() / kShardIndex) || !has(kModelFile)) {
+    if (with_weights && (present(snapshot() / kShardIndex) || !has(kModelFile))) {
       need(kShardIndex, "it has no weights in safetensors, and PyTorch's own format is not read");
       for (const Path& shard : safetensors_files(snapshot()))
         need(shard.filename(), "it lacks the shard " + shard.filename().string());
@@ -312,11 +312,11 @@ std::optional<std::string> hub_name_of(const Path& folder) {
   return name.replace(dashes, 2, "/").substr(kModelsPrefix.size());
 }
 
-Path find_model(const std::string& model, const DownloadHooks& hooks) {
+Path find_model(const std::string& model, const DownloadHooks& hooks, bool with_weights) {
   if (!is_hub_name(model)) return model;
   return explaining(model + " is no folder here, and cannot be had from the hub", [&] {
     try {
-      return CachedModel(model, hooks).complete();
+      return CachedModel(model, hooks).complete(with_weights);
     } catch (const fs::filesystem_error& error) {
       fail(error.what());
     }

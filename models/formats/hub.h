@@ -25,6 +25,8 @@ std::optional<std::string> hub_name_of(const std::filesystem::path& folder);
 
 // Returns a path unchanged. For a hub name, downloads the files that the cache lacks, and returns the model's
 // folder in the cache. An interrupted download resumes, and each file is checked against the hub's hash.
-std::filesystem::path find_model(const std::string& model, const DownloadHooks& hooks = {});
+// Without weights, only the config, the tokenizer and the companion files are downloaded.
+std::filesystem::path find_model(const std::string& model, const DownloadHooks& hooks = {},
+                                 bool with_weights = true);
 
 }  // namespace ft

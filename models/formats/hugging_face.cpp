@@ -10,10 +10,8 @@
 #include "flashtape/models/formats/weights.h"
 #include "flashtape/ops/arithmetic/arithmetic.h"
 
-namespace ft {
+namespace ft::detail {
 namespace {
-
-using namespace detail;
 
 constexpr const char* kHead = "lm_head.weight";
 
@@ -87,31 +85,35 @@ GptConfig parse_hugging_face_config(std::string_view text) {
   });
 }
 
-Gpt read_hugging_face(const Path& folder, const LoadOptions& options) {
-  Transaction::finish(folder / kModelFile);
-  const std::string text = read_small_file(folder / "config.json");
+OpenedModel open_hugging_face(const Path& folder, const LoadOptions& options, Weights weights) {
+  const std::string text = read_small_file(folder / "config.json"),
+                    failure = "cannot load " + folder.string();
   GptConfig config = explaining("cannot load " + (folder / "config.json").string(),
                                 [&] { return parse_hugging_face_config(text); });
   const Family& family = family_named(parse_json(text));
-  const std::vector<Path> paths = safetensors_files(folder);
+  std::vector<Path> paths =
+      weights == Weights::needed || holds_model(folder) ? safetensors_files(folder) : std::vector<Path>();
+  if (weights == Weights::optional && !std::ranges::all_of(paths, present)) paths.clear();
   const std::vector<SafetensorsFile> files(paths.begin(), paths.end());
-
-  return explaining("cannot load " + folder.string(), [&] {
-    int64_t elements = 0;
-    for (const SafetensorsFile& file : files) {
-      for (const auto& [name, entry] : file.entries()) elements += entry.shape.numel();
-    }
-    require_enough_weights(config, elements);
+  explaining(failure, [&] {
+    if (weights == Weights::needed) require_enough_weights(config, files);
     config.tied = config.tied && !has_head_of_its_own(files, family);
-    Gpt model = blank_that_fits(with_options(config, options), options);
-    read_weights(files, family, model);
-    return model;
   });
+  SavedLanguageModel saved{.companions = CompanionFiles::load(folder)};
+  if (options.with_tokenizer && has_tokenizer_files(folder)) saved.tokenizer = Tokenizer::load(folder);
+
+  return [=, &family](const LoadOptions& wanted) {
+    return explaining(failure, [&] {
+      const auto model = std::make_shared<Gpt>(blank_that_fits(with_options(config, wanted), wanted));
+      if (!dry_run()) read_weights(files, family, *model);
+      return with_model(saved, model);
+    });
+  };
 }
 
-void detail::write_weights_and_config(const Path& folder, const Gpt& model, const CompanionFiles& companions,
-                                      std::optional<int32_t> start_token, std::optional<int32_t> end_token,
-                                      DType dtype) {
+void write_weights_and_config(const Path& folder, const Gpt& model, const CompanionFiles& companions,
+                              std::optional<int32_t> start_token, std::optional<int32_t> end_token,
+                              DType dtype) {
   require(dtype == DType::f32 || dtype == DType::bf16 || dtype == DType::f16,
           "an export's weights are f32, bf16 or f16, not ", dtype);
   model.require_as_configured("export");
@@ -143,11 +145,4 @@ void detail::write_weights_and_config(const Path& folder, const Gpt& model, cons
   write_small_file(folder / "config.json", to_text(config, true) + "\n");
 }
 
-void write_hugging_face(const Path& folder, const Gpt& model, std::optional<int32_t> end_of_text) {
-  Transaction transaction(folder / kModelFile);
-  transaction.on_commit([=] { std::ranges::for_each(weight_and_config_files(folder), remove_file); });
-  write_weights_and_config(folder, model, {}, end_of_text, end_of_text, DType::f32);
-  transaction.commit();
-}
-
-}  // namespace ft
+}  // namespace ft::detail

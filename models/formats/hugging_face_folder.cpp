@@ -68,6 +68,11 @@ std::vector<Path> safetensors_files(const Path& folder) {
   return shards_in_index(folder);
 }
 
+bool has_tokenizer_files(const Path& folder) {
+  return present(folder / "tokenizer.json") ||
+         (present(folder / "vocab.json") && present(folder / "merges.txt"));
+}
+
 void refuse_as_model(const Path& path) {
   std::error_code ignored;
   if (std::filesystem::is_regular_file(path, ignored))

@@ -4,7 +4,6 @@
 #include <vector>
 
 #include "flashtape/core/files/files.h"
-#include "flashtape/models/formats/companion_files.h"
 
 namespace ft::detail {
 
@@ -21,10 +20,6 @@ std::vector<Path> safetensors_files(const Path& folder);
 // Says what `path` is, if it is something that people take for a model's folder.
 [[noreturn]] void refuse_as_model(const Path& path);
 
-// Writes config.json and the weights, as part of the caller's Transaction. The token ids of the companions'
-// config.json win over the two that are given.
-void write_weights_and_config(const Path& folder, const Gpt& model, const CompanionFiles& companions,
-                              std::optional<int32_t> start_token, std::optional<int32_t> end_token,
-                              DType dtype);
+bool has_tokenizer_files(const Path& folder);
 
 }  // namespace ft::detail

@@ -1,7 +1,7 @@
 // PEFT has an A and a B for each of q, k, v, gate and up. They are views of ours, which are joined.
 #include "flashtape/models/formats/peft.h"
 
-#include <set>
+#include <cstring>
 
 #include "flashtape/core/files/output.h"
 #include "flashtape/core/files/safetensors.h"
@@ -29,7 +29,8 @@ class ModuleNames {
     if (!is_gpt2_) return join(in_mlp ? "mlp." : "self_attn.", target, "_proj");
     return join(in_mlp ? "mlp." : "attn.", target == "qkv" ? "c_attn" : target == "up" ? "c_fc" : "c_proj");
   }
-  std::string of(int block, const std::string& target) const {
+  std::string of(const AdaptedLayer& layer, const std::string& target) const {
+    const int block = std::stoi(layer.name.substr(std::strlen("block")));
     return join(kPeftPrefix, is_gpt2_ ? "transformer.h." : "model.layers.", block, ".", in_block(target));
   }
   std::string of_table(const std::string& table) const {
@@ -45,13 +46,13 @@ class ModuleNames {
 };
 
 // Each of PEFT's tensors by its name, as a view of the adapter's.
-std::map<std::string, Tensor> peft_views(const LoraAdapter& adapter, const GptConfig& config) {
-  const ModuleNames names(config);
+std::map<std::string, Tensor> peft_views(const LoraAdapter& adapter, Gpt& model) {
+  const ModuleNames names(model.config());
   const int64_t rank = adapter.options.rank;
   std::map<std::string, Tensor> views;
-  for (const AdaptedLayer& layer : adapted_layers(config, adapter.options)) {
+  for (const AdaptedLayer& layer : adapted_layers(model, adapter.options)) {
     for (int64_t first = 0; const auto& [target, rows] : layer.parts) {
-      const std::string module = names.of(layer.block, target);
+      const std::string module = names.of(layer, target);
       views[module + ".lora_A.weight"] =
           adapter.weights.at(layer.name + ".lora_a").slice(0, first, first + rank);
       views[module + ".lora_B.weight"] =
@@ -59,7 +60,7 @@ std::map<std::string, Tensor> peft_views(const LoraAdapter& adapter, const GptCo
       first += rank;
     }
   }
-  for (const std::string& table : token_tables(config)) {
+  for (const std::string& table : token_table_names(model)) {
     if (!adapter.new_tokens.empty()) views[names.of_new_rows(table)] = adapter.weights.at(table + ".rows");
   }
   return views;
@@ -103,14 +104,14 @@ std::vector<int32_t> read_new_tokens(const Json& config, int vocab) {
 }
 
 // The targets are those that the file has tensors for, so no pattern in the config needs to be matched.
-LoraOptions read_options(const Json& config, const SafetensorsFile& file, const GptConfig& model) {
+LoraOptions read_options(const Json& config, const SafetensorsFile& file, Gpt& model) {
   LoraOptions options{get<int>(config, "r"), get<double>(config, "lora_alpha")};
   if (get_or(config, "use_rslora", false))
     options.alpha = options.alpha.value_or(0) * std::sqrt(options.rank);
-  const ModuleNames names(model);
-  for (const std::string& target : LoraOptions().resolved(model).targets) {
-    for (int block = 0; block < model.layers; ++block) {
-      const auto found = file.entries().find(names.of(block, target) + ".lora_A.weight");
+  const ModuleNames names(model.config());
+  for (const AdaptedLayer& layer : adapted_layers(model, {})) {
+    for (const auto& [target, rows] : layer.parts) {
+      const auto found = file.entries().find(names.of(layer, target) + ".lora_A.weight");
       if (found == file.entries().end()) continue;
       require(found->second.shape.rank() == 2 && found->second.shape[0] == options.rank, "'", found->first,
               "' is ", found->second.shape, ", but r is ", options.rank);
@@ -142,23 +143,24 @@ PeftNotes read_peft_notes(const Path& folder) {
 
 // A module that the file leaves out, as with layers_to_transform, gets an A and a B of zeros. These change
 // nothing, and neither gets a gradient while the other is zero.
-LoraAdapter read_peft(const Path& folder, const GptConfig& config) {
+LoraAdapter read_peft(const Path& folder, Gpt& model) {
+  const GptConfig& config = model.config();
   const Json json = read_peft_config(folder);
   require(present(folder / kPeftWeights), "there is no ", kPeftWeights, " in ", folder.string(),
           "; PyTorch's own format is not read. Load the adapter in PEFT, and save it again");
   const SafetensorsFile file(folder / kPeftWeights);
   return explaining("cannot load the adapter in " + folder.string(), [&] {
     refuse_variants(json);
-    LoraAdapter adapter{read_options(json, file, config), read_new_tokens(json, config.vocab)};
+    LoraAdapter adapter{read_options(json, file, model), read_new_tokens(json, config.vocab)};
     const int64_t rank = adapter.options.rank;
-    for (const AdaptedLayer& layer : adapted_layers(config, adapter.options)) {
-      adapter.weights[layer.name + ".lora_a"] = Tensor::zeros({rank * std::ssize(layer.parts), layer.in});
-      adapter.weights[layer.name + ".lora_b"] = Tensor::zeros({layer.out, rank});
+    for (const AdaptedLayer& layer : adapted_layers(model, adapter.options)) {
+      adapter.weights[layer.name + ".lora_a"] = Tensor::zeros({rank * std::ssize(layer.parts), layer.in()});
+      adapter.weights[layer.name + ".lora_b"] = Tensor::zeros({layer.out(), rank});
     }
-    for (const std::string& table : token_tables(config))
+    for (const std::string& table : token_table_names(model))
       adapter.weights[table + ".rows"] = Tensor::zeros({std::ssize(adapter.new_tokens), config.width});
 
-    const std::map<std::string, Tensor> views = peft_views(adapter, config);
+    const std::map<std::string, Tensor> views = peft_views(adapter, model);
     for (const auto& [name, entry] : file.entries())
       require(views.contains(name), "its tensor '", name,
               "' belongs to no projection in the base model's blocks. ", kMergeInPeft);
@@ -172,15 +174,15 @@ LoraAdapter read_peft(const Path& folder, const GptConfig& config) {
   });
 }
 
-void write_peft(const Path& folder, const LoraAdapter& adapter, const GptConfig& config,
-                const std::string& base_name, uint32_t base_checksum, DType dtype) {
-  const ModuleNames names(config);
-  const LoraOptions options = adapter.options.resolved(config);
+void write_peft(const Path& folder, const LoraAdapter& adapter, Gpt& model, const std::string& base_name,
+                uint32_t base_checksum, DType dtype) {
+  const ModuleNames names(model.config());
+  const LoraOptions options = adapter.options.resolved(model);
   Safetensors file{
       {},
       {{"format", "pt"},
-       {kNotesKey, to_text(Json{{"base_checksum", base_checksum}, {"context", config.context}})}}};
-  for (const auto& [name, view] : peft_views(adapter, config))
+       {kNotesKey, to_text(Json{{"base_checksum", base_checksum}, {"context", model.context()}})}}};
+  for (const auto& [name, view] : peft_views(adapter, model))
     file.tensors[name] = narrowed(name, view, dtype);
   write_safetensors(folder / kPeftWeights, file);
 
@@ -189,7 +191,7 @@ void write_peft(const Path& folder, const LoraAdapter& adapter, const GptConfig&
     const std::string module = names.in_block(target);
     modules.push_back(names.is_gpt2() ? module : module.substr(module.find('.') + 1));
   }
-  for (const std::string& table : token_tables(config)) {
+  for (const std::string& table : token_table_names(model)) {
     if (!adapter.new_tokens.empty()) new_tokens[names.of_table(table)] = adapter.new_tokens;
   }
   const double alpha = options.alpha.value_or(0);

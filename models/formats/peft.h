@@ -2,6 +2,7 @@
 #pragma once
 
 #include "flashtape/core/files/files.h"
+#include "flashtape/models/gpt.h"
 #include "flashtape/models/lora.h"
 
 namespace ft::detail {
@@ -16,10 +17,10 @@ struct PeftNotes {
   int context = 0;  // which may have grown past the base's
 };
 PeftNotes read_peft_notes(const Path& folder);
-// For a base model of this config. What the model would not compute as PEFT does is refused by name.
-LoraAdapter read_peft(const Path& folder, const GptConfig& config);
+// For this base model. What the model would not compute as PEFT does is refused by name.
+LoraAdapter read_peft(const Path& folder, Gpt& model);
 // Writes both files, as part of the caller's Transaction.
-void write_peft(const Path& folder, const LoraAdapter& adapter, const GptConfig& config,
-                const std::string& base_name, uint32_t base_checksum, DType dtype);
+void write_peft(const Path& folder, const LoraAdapter& adapter, Gpt& model, const std::string& base_name,
+                uint32_t base_checksum, DType dtype);
 
 }  // namespace ft::detail

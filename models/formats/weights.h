@@ -3,15 +3,13 @@
 
 #include <cmath>
 
-#include "flashtape/core/memory.h"
-#include "flashtape/models/formats/hugging_face.h"
+#include "flashtape/core/files/safetensors.h"
+#include "flashtape/models/formats/saved_model.h"
 
 namespace ft::detail {
 
 inline GptConfig with_options(GptConfig config, const LoadOptions& options) {
   config.attention = options.attention;
-  config.dropout = options.dropout;
-  config.recompute = options.recompute;
   if (config.position_kind() != PositionKind::learned)
     config.context = std::max(config.context, options.context);
   return config;
@@ -19,7 +17,7 @@ inline GptConfig with_options(GptConfig config, const LoadOptions& options) {
 
 // A model to load weights into. If they would not fit, it says how much they need before it takes any memory.
 inline Gpt blank_that_fits(const GptConfig& config, const LoadOptions& options) {
-  const size_t needed = [&] {
+  const size_t needed = dry_run() ? 0 : [&] {
     const memory::DryRun dry_run;
     const Gpt model = Gpt::blank(config, options.device, options.dtype, options.frozen);
     return memory::usage(options.device).live;
@@ -44,7 +42,12 @@ inline Tensor narrowed(const std::string& name, const Tensor& values, DType dtyp
 }
 
 // Refuses a config that promises more than its files hold, before that much is allocated.
-inline void require_enough_weights(const GptConfig& config, int64_t elements) {
+inline void require_enough_weights(const GptConfig& config, const std::vector<SafetensorsFile>& files) {
+  int64_t elements = 0;
+  for (const SafetensorsFile& file : files) {
+    for (const auto& [name, entry] : file.entries())
+      elements += name.starts_with(kOptimizerPrefix) ? 0 : entry.shape.numel();
+  }
   const GptConfig c = config.resolved();
   const int64_t rows = c.vocab + (c.position_kind() == PositionKind::learned ? c.context : 0) +
                        int64_t{c.layers} * 2 * (c.hidden + c.heads * c.head_size);

@@ -1,4 +1,5 @@
 // A language model's head and its loss as one op, a chunk of rows at a time.
+#include "flashtape/core/storage.h"
 #include "flashtape/ops/index/index.h"
 #include "flashtape/ops/loss/logits_product.h"
 #include "flashtape/ops/loss/loss.h"
@@ -25,7 +26,7 @@ int64_t rows_of_a_chunk(int64_t rows, int64_t row_bytes, Device device, bool has
 // The rows whose targets count, if leaving out the others is worth a copy, as in fine-tuning on replies. Only
 // the CPU does so: on the GPU, their number would change the sizes of a CUDA graph's kernels.
 Tensor few_counted_rows(const Tensor& targets) {
-  if (targets.device() != Device::cpu || dry_run()) return {};
+  if (targets.device() != Device::cpu || !targets.storage()->has_values()) return {};
   std::vector<int32_t> rows;
   for (int32_t row = 0; const int32_t target : targets.to_vector<int32_t>()) {
     if (target >= 0) rows.push_back(row);

@@ -105,12 +105,12 @@ TEST_CASE("library: a dry run changes no real tensor") {
     model.parameters().load(folder / "other.safetensors");
     model.parameters().freeze("tokens.*");
     AdamW optimizer(model.parameters());
-    train_step(model, optimizer, batch);
+    train_step(model, optimizer, named(batch));
   }
   tape.backward(loss);
   AdamW optimizer(model.parameters()), twins(twin.parameters());
   optimizer.step();
-  train_step(twin, twins, batch);
+  train_step(twin, twins, named(batch));
   CHECK(model.parameters().flat().master.to_vector() == twin.parameters().flat().master.to_vector());
 }
 

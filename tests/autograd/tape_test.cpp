@@ -189,7 +189,7 @@ DEVICE_TEST("flattening parameters keeps their values and gradients, and puts ma
   }
   const Parameters::Flat& flat = parameters.flat();
   CHECK(flat.master.select(0, 0).item() == 3);
-  CHECK(flat.master.select(0, flat.matrix_elements).item() == 1.001F);
+  CHECK(flat.master.select(0, Parameters::kAlignment).item() == 1.001F);
   CHECK(bias.value().to_vector() == std::vector<float>{1, 2});
   CHECK(bias.grad().to_vector() == std::vector<float>{3, 4});
   CHECK((bias.grad().storage() == flat.grad.storage() && bias.grad().dtype() == DType::f32));

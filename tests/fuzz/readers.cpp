@@ -4,6 +4,7 @@
 
 #include "flashtape/flashtape.h"
 #include "flashtape/models/formats/family.h"
+#include "flashtape/models/formats/hugging_face.h"
 
 namespace test {
 namespace {
@@ -112,10 +113,13 @@ bool read_with(std::string_view reader, const std::string& bytes, const std::str
     return accepted;
   }
   if (reader == "config") {
-    return accepts([&] { detail::family_that_holds(parse_hugging_face_config(bytes)); }) || accepts([&] {
+    return accepts([&] { detail::family_that_holds(detail::parse_hugging_face_config(bytes)); }) ||
+           accepts([&] {
              const Settings settings = Settings::load(write(folder + "/settings.json", bytes));
-             Settings::from_json(settings.to_json()).model();
-             settings.recipe().learning_rate(1);
+             Settings model_alone = Settings::from_json(settings.to_json());  // It must name no file to open.
+             model_alone.data = model_alone.val_data = std::nullopt;
+             model_alone.init = model_alone.tokenizer = model_alone.base = std::nullopt;
+             resolve({}, model_alone, {ResolveOptions::Purpose::plan}).task.recipe.learning_rate(1);
            });
   }
   return accepts([&] {
@@ -148,9 +152,11 @@ std::vector<std::string> examples_for(std::string_view reader, const std::string
                                              : Tokenizer::characters(kText, true))
                              .json());
     } else if (reader == "config") {
-      write_hugging_face(folder + "/exported", model);
+      export_model(folder + "/exported", {model});
       Settings settings{.data = {{"a.txt"}}, .preset = "tiny", .memory_limit = "8GiB"};
-      settings.record(model.config(), {.context = 2});
+      settings.layers = model.config().layers;
+      settings.windows = {4};
+      settings.record({.context = 2});
       examples.insert(examples.end(), {bytes_of(folder + "/exported/config.json"), settings.to_json()});
     } else if (reader == "tokens") {
       TokenFileWriter writer(folder + "/a.bin", form == Form::gpt2 ? 9 : 70000);

@@ -133,7 +133,9 @@ DEVICE_TEST("packed documents have the loss that each has alone") {
       total += model.loss(document(inputs), document(targets)).item() * (end - first);
       first = end;
     }
-    CHECK(model.loss(inputs, targets, {.document_start = 0}).item() == doctest::Approx(total / 16));
+    const NamedTensors packed{
+        {"inputs", inputs}, {"targets", targets}, {"positions", document_positions(inputs, 0)}};
+    CHECK(model.loss(packed, {}).item() == doctest::Approx(total / 16));
     CHECK(model.loss(inputs, targets).item() != doctest::Approx(total / 16));
   }
 }
@@ -155,7 +157,7 @@ TEST_CASE("top-k and top-p draw among the likeliest tokens, in proportion") {
       CHECK(std::abs(shares[id] - (p[id] >= sorted[2] ? p[id] / kept : 0)) < 0.04);
     }
   }
-  CHECK(std::ranges::count(generate(model, {1}, {.tokens = 500, .stop_token = 4}), 4) == 0);
+  CHECK(std::ranges::count(generate(model, {1}, {.tokens = 500, .stop_tokens = {4}}), 4) == 0);
   CHECK(std::ranges::max(generate(model, {1}, {.tokens = 100, .vocab = 3})) == 2);
   CHECK_ERROR(generate(model, {1}, {.top_p = 0}), "top-p must be in (0, 1]");
 }
@@ -166,6 +168,6 @@ TEST_CASE("impossible models are refused") {
   CHECK_ERROR(Gpt({.form = Form::llama, .kv_heads = 3}), "do not divide the 4 heads");
   CHECK_ERROR(Gpt(kSmall).logits(Tensor::full({1, 1}, 11, DType::i32)), "id 11 is outside [0, 11)");
   CHECK_ERROR(Gpt({.layers = 0}), "layers must be from 1");
-  CHECK_ERROR(GptConfig::preset("huge"), "expected tiny, small or gpt2");
+  CHECK_ERROR(Preset("huge").config(), "expected tiny, small, gpt2, modern or speedrun");
   CHECK_ERROR(Gpt(kSmall).logits(Tensor::zeros({1, 9}, DType::i32)), "T at most 8");
 }

@@ -87,7 +87,8 @@ TEST_CASE("lora: an adapter that does not fit is refused before any weight chang
   Gpt model = lora_base(Form::llama, Device::cpu), other = model.clone();
   CHECK_ERROR(attach_adapter(model, {{.targets = {"qkv"}}}),
               "no LoRA target 'qkv'; it has q, k, v, o, gate, up, down");
-  CHECK_ERROR(LoraOptions{.targets = {"q"}}.resolved({}), "it has qkv, o, up, down");
+  Gpt with_learned_positions({.layers = 1});
+  CHECK_ERROR(LoraOptions{.targets = {"q"}}.resolved(with_learned_positions), "it has qkv, o, up, down");
   attach_adapter(model, {{.rank = 2}});
   randomise_adapter(model);
   LoraAdapter adapter = read_adapter(model, {{.rank = 2}});
@@ -95,7 +96,7 @@ TEST_CASE("lora: an adapter that does not fit is refused before any weight chang
   CHECK_ERROR(merge_adapter(other, adapter), "the adapter has no 'block1.mlp_down.lora_b'");
   CHECK(largest_difference(other.blocks[0].mlp.up.weight.value(), model.blocks[0].mlp.up.weight.value()) ==
         0);
-  CHECK_ERROR(merge_adapter(model, adapter), "a GPT whose layers were changed");
+  CHECK_ERROR(merge_adapter(model, adapter), "a model whose layers were changed");
 }
 
 TEST_CASE("lora: new tokens travel with the adapter, and lengthen the vocabulary") {

@@ -61,15 +61,19 @@ DEVICE_TEST("library: documents count together with a given attention, and with 
   random::seed(2);
   const Gpt model(plain_config(), device);
   const Tensor ids = with_documents();
-  const auto loss = [&](const Reading& reading) { return model.evaluation_loss(ids, ids, reading).item(); };
-  const double built_in = loss({.document_start = 0});
-  CHECK(std::abs(built_in - loss({})) > 1e-3);
-  CHECK(loss({.document_start = 0, .attention = attention}) == doctest::Approx(built_in).epsilon(1e-6));
+  const NamedTensors whole{{"inputs", ids}, {"targets", ids}};
+  NamedTensors packed = whole;
+  packed.set("positions", document_positions(ids, 0));
+  CHECK(packed["positions"].to_vector<int>() == std::vector{0, 1, 0, 1, 2, 3, 4, 0, 1, 2, 0, 1});
+  const auto loss = [&](const Pass& pass) { return model.loss(packed, pass).item(); };
+  CHECK(std::abs(loss({}) - model.loss(whole, {}).item()) > 1e-3);
+  CHECK(loss(Pass().with_attention(attention)) == doctest::Approx(loss({})).epsilon(1e-6));
 
-  const Tensor within_documents = Tensor::from<int32_t>({0, 1, 0, 1, 2, 3, 4, 0, 1, 2, 0, 1}, {12});
-  CHECK(loss({.document_start = 0, .positions = within_documents}) ==
-        doctest::Approx(built_in).epsilon(1e-6));
-  CHECK(std::abs(loss({.document_start = 0, .positions = Tensor::range(12)}) - built_in) > 1e-3);
+  const Sequences documents({0, 2, 7, 10, 12}, device);
+  const Tensor within = packed["positions"].to(device);
+  CHECK(loss(Pass().with_sequences(documents, within)) == doctest::Approx(loss({})).epsilon(1e-6));
+  CHECK(std::abs(loss(Pass{.positions = Tensor::range(12)}.with_sequences(documents, within)) - loss({})) >
+        1e-3);
 }
 
 TEST_CASE("library: a recomputed block outlives the copy of the model that made the loss") {
@@ -104,7 +108,7 @@ TEST_CASE("a replacement on any Linear counts, in the fused MLP too, and trains 
     CHECK(model.loss(ids, ids).item() == doctest::Approx(before));
 
     AdamW optimizer(model.parameters(), {.learning_rate = 0.02});
-    for (int step = 0; step < 10; ++step) train_step(model, optimizer, {ids, ids});
+    for (int step = 0; step < 10; ++step) train_step(model, optimizer, {{"inputs", ids}, {"targets", ids}});
     CHECK(model.loss(ids, ids).item() < before - 0.02);
     CHECK(optimizer.state().size() == 5);
     CHECK_ERROR(model.clone(), "cannot clone a GPT whose layers were changed");
@@ -190,12 +194,7 @@ DEVICE_TEST("a GPT beyond the two forms has right gradients, follows its cache, 
     CHECK(largest_difference(model.next_logits(ids.slice(1, t, t + 1), cache), logits.select(1, t)) < 1e-5);
 
   const TempFolder folder;
-  const auto version_of = [&](const Gpt& saved) {
-    save_model(folder / "saved", {saved});
-    return SafetensorsFile(folder / "saved/model.safetensors").metadata().at("flashtape.version");
-  };
-  CHECK(version_of(Gpt(plain_config())) == "1");
-  CHECK(version_of(model) == "2");
+  save_model(folder / "saved", {model});
   const Gpt loaded = load_model(folder / "saved", {device}).model;
   CHECK((loaded.config() == model.config() && largest_difference(loaded.logits(ids).value(), logits) == 0));
   CHECK_ERROR(export_model(folder / "hf", {model}), "no family has its form");
@@ -219,7 +218,7 @@ DEVICE_TEST("scaled RoPE divides the frequencies of slow pairs, and leaves those
 
 // The gpt2 preset at its full size, on a short text.
 DEVICE_TEST("gpt2 with all but its last block frozen keeps nothing for the rest, whose bits stay") {
-  GptConfig config = GptConfig::preset("gpt2");
+  GptConfig config = Preset("gpt2").config();
   config.context = 16;
   const DType dtype = device == Device::cuda ? DType::bf16 : DType::f32;
   const Gpt model(config, device, dtype);
@@ -231,7 +230,7 @@ DEVICE_TEST("gpt2 with all but its last block frozen keeps nothing for the rest,
     training += entry.frozen() ? 0 : entry.master.numel();
 
   const Dataset text(random::integers({100}, config.vocab).to_vector<int32_t>());
-  Trainer trainer(model, text, text, {.batch = 1, .warmup_steps = 0});
+  Trainer trainer(shared(model), text, text, {.batch = 1, .warmup_steps = 0});
   std::vector<memory::Holding> at_the_turn;
   {
     const Observer observer([&](const OpEvent& event) {

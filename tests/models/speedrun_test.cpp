@@ -64,7 +64,11 @@ DEVICE_TEST("speedrun is causal, and a packed document sees no token of the one 
   const Tensor ids = Tensor::from(std::vector{1, 2, 3, 10, 4, 5, 6, 7}, {1, 8});
   const Tensor alone = model.hidden(ids.slice(1, 3, 8), {}).value();
   const Tensor joined = model.hidden(ids, {}).value();
-  const Tensor packed = model.hidden(ids, Pass().with_documents(ids, 10, device)).value();
+  const Tensor packed =
+      model
+          .hidden(ids, detail::pass_for_batch({}, model,
+                                              {{"inputs", ids}, {"positions", document_positions(ids, 10)}}))
+          .value();
   CHECK(largest_difference(joined.slice(1, 0, 3), model.hidden(ids.slice(1, 0, 3), {}).value()) < 1e-4);
   CHECK(largest_difference(packed.slice(1, 3, 8), alone) < 1e-4);
   CHECK(largest_difference(joined.slice(1, 3, 8), alone) > 0.1);
@@ -91,6 +95,6 @@ TEST_CASE("a speedrun model is saved and loaded whole, and is never taken for a 
   const SavedLanguageModel loaded = load_language_model(folder / "m");
   const NamedTensors batch = random_batch(2, 8);
   CHECK(loaded.model->loss(batch, {}).item() == model->loss(batch, {}).item());
-  CHECK_ERROR(load_model(folder / "m"), "speedrun");
-  CHECK_ERROR(Speedrun(GptConfig::preset("tiny")), "speedrun always has RMS norms");
+  CHECK_ERROR(load_model(folder / "m"), "holds a model that is no Gpt");
+  CHECK_ERROR(Speedrun(Preset("tiny").config()), "speedrun always has RMS norms");
 }

@@ -23,8 +23,8 @@ int main(int argc, char** argv) try {
     for (int step = 0; step < batches.dim(0); ++step) {
       const ft::Tensor batch = batches.select(0, step);
       const int64_t end = batch.dim(1);
-      losses.select(0, step).copy_from(
-          ft::train_step(model, optimizer, {batch.slice(1, 0, end - 1), batch.slice(1, 1, end)}));
+      losses.select(0, step).copy_from(ft::train_step(
+          model, optimizer, {{"inputs", batch.slice(1, 0, end - 1)}, {"targets", batch.slice(1, 1, end)}}));
     }
   }
   ft::write_safetensors(argv[3], out);

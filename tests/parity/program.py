@@ -11,15 +11,14 @@ ROOT = Path(__file__).parents[2]
 PROGRAM = Path(os.environ.get("FLASHTAPE_PROGRAM", ROOT / "build" / "flashtape"))
 MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"]
 # A text that never changes, so that a near tie between two tokens cannot come and go.
-FIXED_TEXT = (ROOT / "tests" / "release" / "client.cpp").read_text()
+FIXED_TEXT = (ROOT / "tests" / "parity" / "fixed_text.txt").read_text()
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def attempt(*arguments):
     command = [PROGRAM, *map(str, arguments), "--json"]
-    return subprocess.run(
-        command + ([] if "--dtype" in command else ["--dtype", "f32"]), capture_output=True, text=True
-    )
+    in_f32 = [] if "--dtype" in command or "export" in command else ["--dtype", "f32"]
+    return subprocess.run(command + in_f32, capture_output=True, text=True)
 
 
 def run(*arguments):

@@ -137,6 +137,14 @@ def test_a_model_is_downloaded_once_into_the_usual_cache(hub):
     assert json.loads((hub.home / "run" / "resolved-config.json").read_text())["init"] == NAME
 
 
+def test_a_plan_downloads_no_weights(hub):
+    hub.works("plan", "--init", NAME, "--lora", 2, "--budget", "4MiB")
+    assert hub.cached(f"snapshots/{COMMIT}/config.json").exists()
+    assert not any("safetensors" in path for _, _, path, _ in hub.requests)
+    hub.works()
+    assert any("safetensors" in path for _, _, path, _ in hub.requests)
+
+
 def test_a_path_is_never_asked_of_the_hub(hub):
     (hub.home / "org").mkdir()
     for path in (NAME, "./other/model", "model", "a/b/c"):

@@ -8,7 +8,7 @@ TEST_CASE("FP8 takes the head and the layers that are wide enough, and says whic
     const Gpt model({.layers = 2, .heads = 2, .width = 32, .context = 8, .vocab = 16, .hidden = 16},
                     Device::cpu, dtype);
     const Dataset data(std::vector<int32_t>(100, 3));
-    Trainer trainer(model, data, data, {.batch = 2, .fp8 = true, .fp8_width = least_width});
+    Trainer trainer(shared(model), data, data, {.batch = 2, .fp8 = true, .fp8_width = least_width});
     trainer.step();
     return detail::describe_fp8(trainer.fp8_weights());
   };

@@ -70,7 +70,7 @@ TEST_CASE(
 TEST_CASE("misread: a token file that shrinks while it is in use is an error") {
   const TempFolder folder;
   const Dataset data =
-      Dataset::mapped({TokenFile(folder.write("a.bin", bytes_of_ids<uint16_t>(100000, 65)), 65)});
+      Dataset::of_files({TokenFile(folder.write("a.bin", bytes_of_ids<uint16_t>(100000, 65)), 65)});
   std::filesystem::resize_file(folder / "a.bin", 100);
   CHECK_ERROR(data.random_batch(4, 16, 0, 1), "a.bin to its end: it was truncated");
 }
@@ -255,7 +255,7 @@ TEST_CASE("misread: an empty value is a usage error, and numbers are decimal") {
     CHECK_MESSAGE(place.run(command).failed(2, "empty"), std::string(command));
   CHECK(place.run("sample --model run --temperature nan").failed(2, "finite"));
   CHECK_ERROR(Settings::from_json(R"({"data": [""]})"), "data: it is empty");
-  CHECK_ERROR(Run({.data = {{""}}, .out = place / "run"}), "is empty");
+  CHECK_ERROR(Run({}, {.data = {{""}}, .out = place / "run"}), "is empty");
 
   CHECK(place.train("--data a.txt --out run --steps 0100 --seed 0x10 --stop-at 009 --json")
             .rows()

@@ -96,7 +96,8 @@ DEVICE_TEST("packing: a step's loss is the mean over its scored tokens, however 
   const PackedExamples data(numbered_examples(30, 2, 32), 32);
   const auto weights = [&](int batch, int accumulate) {
     const Gpt model = packing_model(device);
-    Trainer trainer(model, data, data, {.steps = 3, .batch = batch, .accumulate = accumulate, .context = 32});
+    Trainer trainer(shared(model), data, data,
+                    {.steps = 3, .batch = batch, .accumulate = accumulate, .context = 32});
     trainer.step();
     return model.parameters().flat().grad;
   };
@@ -137,10 +138,10 @@ GPU_TEST(
     Gpt model = packing_model(Device::cuda, DType::bf16);
     attach_adapter(model, {{.rank = 8}});
     const TrainOptions options{.steps = 40, .batch = 2, .accumulate = 2, .warmup_steps = 0, .graph = graph};
-    Trainer first(model, data, data, options);
+    Trainer first(shared(model), data, data, options);
     int replayed = 0;
     while (first.steps_done() < resumed_at) first.step();
-    Trainer second(model, data, data, options);
+    Trainer second(shared(model), data, data, options);
     second.skip_to(resumed_at);
     second.optimizer().load_state(
         [state = first.optimizer().state()](const std::string& name, const Tensor& into) {
@@ -154,7 +155,8 @@ GPU_TEST(
   CHECK(largest_difference(weights(true, 0), expected) == 0);
   CHECK(largest_difference(weights(true, 13), expected) == 0);
 
-  Trainer unfused(packing_model(Device::cuda, DType::bf16, Backend::unfused), data, data, {.batch = 1});
+  Trainer unfused(shared(packing_model(Device::cuda, DType::bf16, Backend::unfused)), data, data,
+                  {.batch = 1});
   CHECK_ERROR(
       [&] {
         while (!unfused.finished()) unfused.step();

@@ -78,7 +78,7 @@ void check_bytes(const Group& group, Device device) {
   const auto bytes = [&](const Group& ranks) {
     const Gpt model({.layers = 2, .width = 64, .context = 384}, device);
     const Dataset data(std::vector<int32_t>(1000));
-    Trainer trainer(model, data, data,
+    Trainer trainer(shared(model), data, data,
                     {.batch = 2, .optimizer = {.group = ranks, .shard = true}, .ring = ranks.size()});
     memory::BytesByRole at_the_turn;
     const Observer observer([&](const OpEvent& event) {

@@ -1,3 +1,5 @@
+#include <cstring>
+
 #include "train/program.h"
 
 using namespace test;
@@ -34,7 +36,7 @@ DEVICE_TEST("program: plan gives the measured peak, and its largest batch runs u
 TEST_CASE("a dry run allocates nothing, needs no GPU, and leaves the random numbers alone") {
   random::seed(5);
   const memory::Usage before = memory::usage(Device::cpu);
-  const StepSetup setup{GptConfig::preset("gpt2"), {.batch = 64}, Device::cuda, DType::bf16};
+  const StepSetup setup{Preset("gpt2").config(), {.batch = 64}, Device::cuda, DType::bf16};
   CHECK(plan_step(setup).value_or(StepMeasurement()).peak_bytes > size_t{20} << 30);
   CHECK_FALSE(plan_step(setup, size_t{20} << 30));
   CHECK((memory::usage(Device::cpu).reserved == before.reserved && random::state().seed == 5));
@@ -86,4 +88,64 @@ TEST_CASE("program: a trace has slices that follow one another, and a counter of
   }
   CHECK((counts["attention"] == 3 && counts["attention backward"] == 3 && counts["optimizer"] == 3 &&
          counts["bytes"] > 50));
+}
+
+DEVICE_TEST("program: plan gives the peak of train with the same flags") {
+  const TempFolder folder;
+  Dice dice(28);
+  std::string chats, documents;
+  for (int i = 0; i < 150; ++i) {
+    chats +=
+        Json{{"prompt", wordy_text(dice.between(1, 14))}, {"completion", wordy_text(dice.between(1, 14))}}
+            .dump() +
+        "\n";
+    documents += Json{{"text", wordy_text(dice.between(2, 60))}}.dump() + "\n";
+  }
+  folder.write("chats.jsonl", chats);
+  folder.write("documents.jsonl", documents);
+  const std::string common = detail::join(" --json --device ", device);
+  for (const char* preset : {"tiny --layers 2 --width 64", "modern --depth 2", "speedrun --depth 2"}) {
+    const std::string out(preset, std::strchr(preset, ' '));
+    run_in(folder,
+           detail::join(
+               "train --data documents.jsonl --tokenizer bpe --vocab 280 --context 256 --steps 1 --preset ",
+               preset, " --out ", out, common))
+        .rows();
+  }
+
+  const char *count = std::getenv("FLASHTAPE_TEST_PLANS"), *seed = std::getenv("FLASHTAPE_TEST_SEED");
+  dice = Dice(seed != nullptr ? std::atoi(seed) : 1);
+  for (int trial = 0; trial < (count != nullptr ? std::atoi(count) : 20); ++trial) {
+    const bool fine_tunes = trial % 4 != 0, on_chats = trial % 2 == 1;
+    const std::string model = std::array{"tiny", "speedrun", "modern"}[trial % 3];
+    std::string flags =
+        fine_tunes ? " --init " + model + dice.pick({"", " --lora 2", " --lora 8 --lora-targets o down"})
+                   : detail::join(" --preset ", model, model == "tiny" ? " --layers " : " --depth ",
+                                  dice.between(1, 3));
+    flags += on_chats ? detail::join(" --data chats.jsonl --chat-format ", dice.pick({"chatml", "plain"}))
+                      : detail::join(" --data documents.jsonl", dice.pick({"", " --pack"}),
+                                     dice.pick({"", " --context 32"}));
+    flags += detail::join(dice.pick({"", " --batch 3", " --batch 2 --accumulate 3"}),
+                          dice.pick({"", "", " --dropout 0.1"}), dice.pick({" --steps 6", " --epochs 0.3"}),
+                          " --dtype ", dice.pick({"f32", "bf16"}), " --attention ",
+                          dice.pick({"fused", "fused", "unfused"}), " --recompute ",
+                          dice.pick({"none", "qkv", "block"}), common);
+    const double planned = run_in(folder, "plan --budget 1KiB" + flags).rows().at(0)["peak_bytes"];
+    const double measured =
+        run_in(folder, detail::join("train --out run", trial, flags)).rows().back()["peak_bytes"];
+    MESSAGE("planned / measured: ", planned / measured, " with", flags);
+    CHECK(std::abs(planned / measured - 1) < 0.01);
+  }
+}
+
+TEST_CASE("program: plan --init needs only a config.json") {
+  const TempFolder folder;
+  export_model(folder / "whole", {Gpt({.layers = 1, .width = 32, .form = Form::llama})});
+  folder.write("bare/config.json", bytes_of(folder / "whole/config.json"));
+  for (const std::string flags : {"", " --lora 4"}) {
+    const std::vector<Json> bare = run_in(folder, "plan --json --budget 9MiB --init bare" + flags).rows();
+    CHECK(bare == run_in(folder, "plan --json --budget 9MiB --init whole" + flags).rows());
+    CHECK(bare.at(0)["max_context"] > 0);
+  }
+  CHECK(run_in(folder, "bench step --init bare").failed(1, "there is no model.safetensors in"));
 }

@@ -106,7 +106,7 @@ DEVICE_TEST(
   });
   const Gpt model({.layers = 1, .width = 16, .vocab = 11}, device), twin = model.clone();
   const TrainOptions options{.batch = 1, .accumulate = 2, .warmup_steps = 0, .schedule = schedule::constant};
-  Trainer trainer(model, source, source, options);
+  Trainer trainer(shared(model), source, source, options);
   AdamW optimizer(twin.parameters());
   for (int step = 1; step < 12; ++step) {
     trainer.step();
@@ -173,14 +173,13 @@ DEVICE_TEST("a task's run resumes bit for bit, even with a negative loss, and on
   CHECK_ERROR(
       Run(regression_task([](Regression& model) { model.name = "a curve"; }), in("cut"), Start::resume),
       "its model is \"a line\", but this program makes \"a curve\"");
-  CHECK_ERROR(Run(in("cut"), Start::resume), "defined by the program that trained it");
+  CHECK_ERROR(Run({}, in("cut"), Start::resume), "defined by the program that trained it");
   CHECK_ERROR(load_model(folder / "cut"), "call parameters().load");
 
   Run resumed(task, in("cut"), Start::resume);
   CHECK((resumed.steps_done() == 25 && resumed.train().finished));
   const std::vector<float> weights = whole.model().parameters().flat().master.to_vector();
   CHECK(resumed.model().parameters().flat().master.to_vector() == weights);
-  CHECK_ERROR(resumed.saved(), "has no GPT");
 
   Settings from_the_run = in("next");
   from_the_run.init = folder / "whole";
@@ -250,7 +249,7 @@ TEST_CASE("library: a run leaves the process's seed, memory limit, threads and d
   random::seed(42);
   const auto before = process();
   size_t limit_within = 0;
-  Run run(settings, Start::fresh,
+  Run run({}, settings, Start::fresh,
           {.on_report = [&](const TrainReport&) { limit_within = memory::limit(Device::cpu); }});
   CHECK(process() == before);
   run.train();

@@ -153,7 +153,7 @@ memory::Usage usage_of_a_step(const Group& job, int tensor, Device device) {
   Gpt model(kWide, device);
   model.split_over(job.split([&](int rank) { return rank / tensor; }));
   const Dataset data(std::vector<int32_t>(100));
-  Trainer trainer(model, data, data,
+  Trainer trainer(shared(model), data, data,
                   {.batch = 2, .optimizer = {.group = job, .shard = true}, .graph = false});
   trainer.step();
   return memory::usage(device);

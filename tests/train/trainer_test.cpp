@@ -17,7 +17,7 @@ struct Learner {
     AdamW optimizer(model.parameters());
     std::vector<double> result(steps);
     for (int step = 0; step < steps; ++step)
-      result[step] = train_step(model, optimizer, data.random_batch(4, 32, 0, step)).item();
+      result[step] = train_step(model, optimizer, named(data.random_batch(4, 32, 0, step))).item();
     return result;
   }
 
@@ -60,7 +60,8 @@ DEVICE_TEST("Muon steps a linear layer along an orthogonal matrix, and leaves th
     Parameters parameters(device);
     const Var table = parameters.add("table", Tensor::zeros({1, 1}));
     const Var weight = parameters.add("weight", Tensor::zeros(shape), Parameters::Kind::linear);
-    Optimizer optimizer(parameters, {.learning_rate = 1, .muon = true, .muon_scale = 1 / std::sqrt(24)});
+    Optimizer optimizer(parameters,
+                        {.learning_rate = 1, .muon = true, .muon_rule = {.scale = 1 / std::sqrt(24)}});
     // Singular values from 1 to 50, along known vectors.
     const Tensor grad = Tensor::zeros(shape, DType::f32, device);
     for (int i = 0; i < 8; ++i) grad.select(0, i).select(0, 7 - i).fill(1 + 7 * i);
@@ -174,7 +175,7 @@ DEVICE_TEST("training: a deterministic run repeats bit for bit") {
     const Gpt model({.layers = 2, .heads = 2, .context = 400, .dropout = 0.1}, device, DType::bf16);
     AdamW optimizer(model.parameters());
     for (int step = 0; step < 3; ++step)
-      train_step(model, optimizer, {random::integers({2, 400}, 65), random::integers({2, 400}, 65)});
+      train_step(model, optimizer, named({random::integers({2, 400}, 65), random::integers({2, 400}, 65)}));
     return model.parameters().flat().master.to_vector();
   };
   CHECK(weights() == weights());
@@ -208,7 +209,7 @@ DEVICE_TEST("steps return to the same live bytes, and take no more from the syst
   AdamW optimizer(run.model.parameters());
   const auto usage_after = [&](int steps) {
     for (int step = 0; step < steps; ++step)
-      train_step(run.model, optimizer, run.data.random_batch(16, 32, 0, step));
+      train_step(run.model, optimizer, named(run.data.random_batch(16, 32, 0, step)));
     return std::pair(memory::usage(device).live, memory::usage(device).reserved);
   };
   const auto steady = usage_after(1);
@@ -219,15 +220,13 @@ DEVICE_TEST("steps return to the same live bytes, and take no more from the syst
 DEVICE_TEST("accumulation takes the mean over all counted tokens") {
   const auto after_a_step = [&](bool divided) {
     const Learner run(device);
-    AdamW optimizer(run.model.parameters());
     const Batch all = run.data.random_batch(8, 32, 0, 1);
     all.targets.reshape({-1}).slice(0, 11, 256 - 101).fill(-1);
-    const auto half = [&](int first) {
-      return Batch{all.inputs.slice(0, first, first + 4), all.targets.slice(0, first, first + 4)};
-    };
-    const double loss =
-        train_step(run.model, optimizer, divided ? std::vector{half(0), half(4)} : std::vector{all}).item();
-    return std::pair(loss, optimizer.state().at("mean/block0.qkv.weight"));
+    const BatchSource source = BatchSource::generated([&](const BatchRequest&) { return named(all); });
+    Trainer trainer(shared(run.model), source, source,
+                    {.batch = divided ? 4 : 8, .accumulate = divided ? 2 : 1});
+    trainer.step();
+    return std::pair(trainer.report().train_loss, trainer.optimizer().state().at("mean/block0.qkv.weight"));
   };
   const auto whole = after_a_step(false), divided = after_a_step(true);
   CHECK(divided.first == doctest::Approx(whole.first));
@@ -255,7 +254,7 @@ TEST_CASE("train reports, can be stopped, and refuses what cannot work") {
   CHECK(train(run.model, run.data, run.data, {}, [](const TrainReport& report) {
           return report.step < 10;
         }).step == 10);
-  CHECK_ERROR(train(run.model, run.data, Dataset({1, 2}), {}), "needs at least 33 tokens");
+  CHECK_ERROR(train(run.model, Dataset({1, 2}), run.data, {}), "needs at least 33 tokens");
   CHECK_ERROR(train(run.model, run.data, run.data, {.steps = 20, .optimizer = {.learning_rate = 1e30}}),
               "diverged");
 }

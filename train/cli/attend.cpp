@@ -1,10 +1,39 @@
 #include <set>
 
-#include "flashtape/train/cli/commands.h"
-#include "flashtape/train/cli/output.h"
+#include "flashtape/train/cli/command.h"
 
 namespace ft::cli {
 namespace {
+
+struct AttendCommand : AttentionCommand {
+  AttendCommand(CLI::App& parent, const Task& own)
+      : AttentionCommand(parent, own, "attend", "Run one attention call on tensors from a safetensors file",
+                         detail::kAttend) {
+    app.add_option("IN", input,
+                   "Input file with q, k, v [B, T, H, D], and optionally do (the gradient of o), mask, bias, "
+                   "alibi_slopes, cu_seqlens_q and cu_seqlens_k")
+        ->required();
+    app.add_option("OUT", out,
+                   "Output file, for o; softmax's m and l if fused; dq, dk, dv and dbias if IN has do")
+        ->required();
+    const auto set_causal = [this](const CLI::results_t& given) {
+      causal = given.empty() || given[0].empty() ? "bottom-right" : given[0];
+      return causal == "bottom-right" || causal == "top-left";
+    };
+    app.add_option("--causal", set_causal,
+                   "Apply a causal mask, aligned bottom-right unless you add top-left")
+        ->expected(0, 1);
+    app.add_option("--scale", scale, "Scale of the attention scores; default: 1 / sqrt(head size)");
+    set_help("--dtype", "Precision to compute in; default: that of the input file");
+    add_overwrite();
+    describe_use({"--causal", "--window", "--attention"},
+                 {"attend in.safetensors out.safetensors --causal top-left --window 512 -1"});
+  }
+  int run() override;
+
+  std::string out, causal;
+  std::optional<double> scale;
+};
 
 using Tensors = std::map<std::string, Tensor>;
 
@@ -20,8 +49,7 @@ Tensors read_inputs(const std::string& path) {
   return given;
 }
 
-AttentionOptions options_of(const Context& context, const Tensors& given, const Tensor& q) {
-  const Arguments& args = context.args;
+AttentionOptions options_of(const AttendCommand& command, const Tensors& given, const Tensor& q) {
   const Device device = q.device();
   const DType real = accumulator_of(q.dtype());
   Var bias;
@@ -38,72 +66,76 @@ AttentionOptions options_of(const Context& context, const Tensors& given, const 
             offsets);
     return Sequences(offsets.to_vector<int32_t>(), device);
   };
-  return {.causal = args.causal.empty()         ? Causal::none
-                    : args.causal == "top-left" ? Causal::top_left
-                                                : Causal::bottom_right,
-          .scale = args.scale,
-          .window = {args.window[0], args.window[1]},
+  return {.causal = command.causal.empty()         ? Causal::none
+                    : command.causal == "top-left" ? Causal::top_left
+                                                   : Causal::bottom_right,
+          .scale = command.scale,
+          .window = {command.window[0], command.window[1]},
           .mask = given.contains("mask") ? given.at("mask").to(device) : Tensor(),
           .bias = bias,
           .alibi_slopes =
               given.contains("alibi_slopes") ? given.at("alibi_slopes").to(real).to(device) : Tensor(),
-          .softcap = args.softcap,
-          .dropout = context.settings.dropout.value_or(0),
-          .backend = context.backend(),
+          .softcap = command.softcap,
+          .dropout = command.settings.dropout.value_or(0),
+          .backend = command.backend(),
           .query_sequences = sequences("cu_seqlens_q"),
           .key_sequences = sequences("cu_seqlens_k")};
 }
 
-}  // namespace
-
-int attend(const Context& context) {
-  const Arguments& args = context.args;
-  context.check_outputs({{args.out, kAttentionFile}});
-  const Tensors given = read_inputs(args.in);
+int AttendCommand::run() {
+  check_outputs({{out, kAttentionFile}});
+  const Tensors given = read_inputs(input);
   const bool only_on_cpu =
-      context.settings.device != "cuda" && !context.settings.dtype && given.at("q").dtype() == DType::f64;
-  const Device device = only_on_cpu ? Device::cpu : context.device;
-  const auto input = [&](const char* name) {  // in the file's dtype, unless --dtype names one
+      settings.device != "cuda" && !settings.dtype && given.at("q").dtype() == DType::f64;
+  if (only_on_cpu) device = Device::cpu;
+  const auto operand = [&](const char* name) {  // in the file's dtype, unless --dtype names one
     require_floating(name, given.at(name));
-    return (!context.settings.dtype ? given.at(name) : given.at(name).to(context.dtype)).to(device);
+    return (!settings.dtype ? given.at(name) : given.at(name).to(dtype)).to(device);
   };
-  const Var q = Var::parameter(input("q")), k = Var::parameter(input("k")), v = Var::parameter(input("v"));
-  const AttentionOptions options = options_of(context, given, q.value());
-  const Backend backend = choose_backend(q.value(), k.value(), v.value(), options);
+  const Var q = Var::parameter(operand("q")), k = Var::parameter(operand("k")),
+            v = Var::parameter(operand("v"));
+  const AttentionOptions options = options_of(*this, given, q.value());
+  const Backend chosen = choose_backend(q.value(), k.value(), v.value(), options);
 
-  Safetensors out;
-  if (backend != Backend::unfused) {  // the tape keeps m and l to itself
+  Safetensors results;
+  if (chosen != Backend::unfused) {  // the tape keeps m and l to itself
     const AttentionState state = attention_forward(q.value(), k.value(), v.value(), options);
-    out.tensors = {{"m", state.m.to(Device::cpu)}, {"l", state.l.to(Device::cpu)}};
-    random::seed(context.seed);
+    results.tensors = {{"m", state.m.to(Device::cpu)}, {"l", state.l.to(Device::cpu)}};
+    random::seed(seed());
   }
   memory::reset_peak(device);
   Tape tape;
   const Var o = attention(q, k, v, options);
   const size_t saved_bytes = attention_saved_bytes(device);
-  out.tensors["o"] = o.value();
+  results.tensors["o"] = o.value();
   if (given.contains("do")) {
     require(given.at("do").shape() == o.shape(), "do is ", given.at("do").shape(),
             ", but must be shaped like q, ", o.shape());
-    tape.backward(o, input("do"));
+    tape.backward(o, operand("do"));
     for (const auto& [name, x] :
          {std::pair("dq", q), std::pair("dk", k), std::pair("dv", v), std::pair("dbias", options.bias)}) {
-      if (x.defined()) out.tensors[name] = x.grad().to(x.dtype());
+      if (x.defined()) results.tensors[name] = x.grad().to(x.dtype());
     }
   }
   const size_t peak_bytes = memory::usage(device).peak;
-  write_safetensors(args.out, out);
+  write_safetensors(out, results);
 
-  if (args.json) {
-    print_json({{"backend", std::string(name_of(backend))},
+  if (json) {
+    print_json({{"backend", std::string(name_of(chosen))},
                 {"saved_bytes", saved_bytes},
                 {"peak_bytes", peak_bytes}});
   } else {
     print_line(fmt::format("{} attention on {} saved {} beyond q, k, v and o, and peaked at {}; wrote {}",
-                           name_of(backend), name_of(device), memory::format_bytes(saved_bytes),
-                           memory::format_bytes(peak_bytes), args.out));
+                           name_of(chosen), name_of(device), memory::format_bytes(saved_bytes),
+                           memory::format_bytes(peak_bytes), out));
   }
   return 0;
+}
+
+}  // namespace
+
+std::unique_ptr<Command> add_attend(CLI::App& parent, const Task& task) {
+  return std::make_unique<AttendCommand>(parent, task);
 }
 
 }  // namespace ft::cli

@@ -4,12 +4,29 @@
 #include <csignal>
 #include <iostream>
 
-#include "flashtape/train/cli/commands.h"
-#include "flashtape/train/cli/output.h"
-#include "flashtape/train/run/chats.h"
+#include "flashtape/models/formats/model_chat_format.h"
+#include "flashtape/train/cli/command.h"
 
 namespace ft::cli {
 namespace {
+
+struct ChatCommand : GeneratingCommand {
+  ChatCommand(CLI::App& parent, const Task& own)
+      : GeneratingCommand(parent, own, "chat", "Chat with an instruction-tuned model in the terminal",
+                          detail::kChat) {
+    set_help("--context", "Maximum tokens of conversation to keep; default: the model's context, up to 8192");
+    app.add_option("--system", system, "System message; default: from the model's template");
+    app.add_option("--prompt", only_message, "Reply to this one message and exit, instead of reading stdin");
+    set_help("--chat-format", "Chat format; default: from the model's template");
+    add_sampling_flags("2048", "the model's generation config, or 0", "the model's, or off");
+    describe_use({"--system", "--prompt", "--tokens", "--temperature"},
+                 {"chat --model HuggingFaceTB/SmolLM2-135M-Instruct",
+                  "chat --model runs/tuned --prompt \"Who are you?\""});
+  }
+  int run() override;
+
+  std::optional<std::string> system, only_message;
+};
 
 constexpr const char* kChatHelp =
     "End a line with \\ to go on in the next. Ctrl-C cuts a reply short, /clear starts anew, and /exit or "
@@ -80,25 +97,22 @@ void reply_to(const std::string& message, Conversation& conversation, SamplingOp
                            std::ssize(reply.ids) == sampling.tokens ? "--tokens" : "the end of the context"));
 }
 
-}  // namespace
-
-int chat(const Context& context) {
-  const Arguments& args = context.args;
-  const SavedLanguageModel saved = load_to_use(context, context.device, context.dtype);
-  const Tokenizer& tokenizer = tokenizer_of(context, saved);
-  const ChatFormat format = choose_format(context.settings, saved);
+int ChatCommand::run() {
+  const SavedLanguageModel saved = load();
+  const Tokenizer& tokenizer = tokenizer_of(saved);
+  const ChatFormat format = choose_format(settings, saved);
   SamplingOptions defaults = saved.companions.sampling();
   defaults.tokens = 2048;
-  SamplingOptions sampling = context.sampling_over(defaults);
+  SamplingOptions sampling = sampling_over(defaults);
   sampling.stop_tokens = saved.companions.end_tokens(tokenizer);
   Conversation conversation(saved.model, tokenizer, format,
-                            {args.system, context.settings.context.value_or(ConversationOptions().context)});
+                            {system, settings.context.value_or(ConversationOptions().context)});
   print_note(fmt::format(
-      "Model: {}\nChat format: {}; {}", describe(saved), format.name,
+      "Model: {}\nChat format: {}; {}", describe(*saved.model, task.name), format.name,
       sampling.temperature == 0 ? "greedy" : fmt::format("temperature {}", sampling.temperature)));
   note_on_generation_config(saved);
-  note_no_effect(context.settings.context > saved.model->context(), "--context", "beyond the model's own");
-  if (args.message) return reply_to(*args.message, conversation, sampling, args.json), 0;
+  note_no_effect(settings.context > saved.model->context(), "--context", "beyond the model's own");
+  if (only_message) return reply_to(*only_message, conversation, sampling, json), 0;
 
   const bool from_terminal = isatty(STDIN_FILENO) != 0;
   if (from_terminal) print_note(kChatHelp);
@@ -112,7 +126,7 @@ int chat(const Context& context) {
       } else if (command == "/help") {
         print_note(kChatHelp);
       } else if (!command.empty()) {
-        reply_to(*message, conversation, sampling, args.json);
+        reply_to(*message, conversation, sampling, json);
       }
     } catch (const Error& error) {
       if (!from_terminal) throw;
@@ -122,6 +136,12 @@ int chat(const Context& context) {
   }
   if (from_terminal) std::fputs("\n", stderr);
   return 0;
+}
+
+}  // namespace
+
+std::unique_ptr<Command> add_chat(CLI::App& parent, const Task& task) {
+  return std::make_unique<ChatCommand>(parent, task);
 }
 
 }  // namespace ft::cli

@@ -1,9 +1,32 @@
-#include "flashtape/core/files/output.h"
-#include "flashtape/train/cli/commands.h"
-#include "flashtape/train/cli/output.h"
+#include "flashtape/train/cli/command.h"
 
 namespace ft::cli {
 namespace {
+
+struct CompareCommand : StepCommand {
+  CompareCommand(CLI::App& parent, const Task& own)
+      : StepCommand(parent, own, "compare",
+                    "Measure a training step's memory and time with each attention backend") {
+    app.remove_option(app.get_option("--context"));
+    const std::string usual = has_own_model() ? "1, 2, 4 and 8 times the recipe's" : "256 512 1024 2048 4096";
+    app.add_option("--context", lengths, "Sequence lengths; default: " + usual)->check(at_least(1));
+    if (!has_own_model()) set_help("--batch", "Batch size, in sequences; default: 1");
+    add_alternatives("fused unfused", "none");
+    app.add_option("--report", report, "Also write a page of charts to this HTML file");
+    app.add_option("--svg", svg, "Also plot peak memory against sequence length to this SVG file");
+    app.add_option("--axes", axes, "Axes of that plot; default: log")
+        ->check(CLI::IsMember({"linear", "log"}));
+    app.add_option("--csv", csv, "Also write the table to this CSV file");
+    add_overwrite();
+    describe_use(
+        {"--init", "--lora", "--preset", "--batch", "--context", "--attention", "--recompute", "--report"},
+        {"compare --context 256 1024 4096 --report memory.html"});
+  }
+  int run() override;
+
+  std::vector<int> lengths;
+  std::string report, svg, axes, csv;
+};
 
 using memory::format_bytes;
 
@@ -37,41 +60,38 @@ void print_conclusion(const Comparison& comparison) {
   for (const std::string& finding : comparison.findings()) print_line(std::exchange(gap, "") + finding);
 }
 
-}  // namespace
+// Those of the default contexts that the step can take, or else its own.
+std::vector<int> usual_contexts(const Comparison& comparison, bool has_own_model) {
+  const int own = comparison.setup.context();
+  std::vector<int> contexts =
+      has_own_model ? std::vector{own, 2 * own, 4 * own, 8 * own} : comparison.contexts;
+  std::erase_if(contexts, [&](int other) { return !comparison.setup.can_take_context(other); });
+  return contexts.empty() ? std::vector{own} : contexts;
+}
 
-int compare(const Context& context) {
-  const Arguments& args = context.args;
-  const std::optional<Corpus> corpus = context.settings.data ? std::optional(context.corpus()) : std::nullopt;
-  context.check_outputs({{args.report, kPageFile}, {args.svg, kChartFile}, {args.csv, kTableFile}},
-                        corpus ? corpus->files() : std::vector<detail::Path>());
-  note_no_effect(!args.axes.empty() && args.svg.empty(), "--axes", "without --svg");
-  Comparison comparison{.setup = context.step_setup("tiny")};
+int CompareCommand::run() {
+  note_no_effect(!axes.empty() && svg.empty(), "--axes", "without --svg");
+  if (!has_own_model()) settings.batch = settings.batch.value_or(1);
+  if (!lengths.empty() && !task.training.defined()) settings.context = std::ranges::min(lengths);
+  const std::vector<Output> outputs{{report, kPageFile}, {svg, kChartFile}, {csv, kTableFile}};
+  const auto in_silence = [](const std::string&) {};  // resolved() gives the notes
+  check_outputs(outputs, settings.data ? detail::open_corpus(*settings.data, settings, in_silence).files()
+                                       : std::vector<detail::Path>());
+  const Resolved run = resolved(ResolveOptions::Purpose::measure);
+  check_outputs(outputs, run.data_files);
+
+  Comparison comparison{.setup = StepSetup::of(run.task, device, dtype)};
   StepSetup& setup = comparison.setup;
-  if (setup.task) {
-    const int own = setup.context();
-    comparison.contexts = {own, 2 * own, 4 * own, 8 * own};
-  } else {
-    setup.training.batch = context.settings.batch.value_or(1);
-  }
-  std::erase_if(comparison.contexts, [&](int other) { return !setup.can_take_context(other); });
-  if (comparison.contexts.empty()) comparison.contexts = {setup.model.context};
-  setup.repeats = context.device == Device::cuda ? 3 : 1;
-  if (!args.lengths.empty()) comparison.contexts = args.lengths;
-  comparison.attentions = context.backends(comparison.attentions);
-  comparison.recomputes = context.recomputes(comparison.recomputes);
-  if (corpus && setup.init) {
-    setup.data = corpus->dataset(load_tokenizer(*setup.init), setup.model.vocab);
-  } else if (corpus) {
-    const std::string text = corpus->text(false);
-    const Tokenizer tokenizer = Tokenizer::characters(text);
-    setup.data = Dataset(tokenizer.encode(text));
-    setup.model.vocab = std::max(tokenizer.size(), context.settings.vocab.value_or(0));
-  }
-  comparison.data_names = context.settings.data.value_or(std::vector<std::string>());
+  setup.repeats = device == Device::cuda ? 3 : 1;
+  comparison.contexts = lengths.empty() ? usual_contexts(comparison, has_own_model()) : lengths;
+  comparison.attentions = parsed_or(backends, parse_backend, comparison.attentions);
+  comparison.recomputes = parsed_or(recomputes, parse_recompute, comparison.recomputes);
+  if (settings.data) comparison.data_names = *settings.data;
+  if (!settings.data && !task.training.defined()) comparison.data_names = {"random tokens"};
 
   print_note(fmt::format("Training steps: {}\nDevice: {}; memory limit {}\n", comparison.describe_model(),
                          describe(setup.device), format_bytes(memory::limit(setup.device))));
-  if (!args.json) {
+  if (!json) {
     print_line(fmt::format(kColumns, "", "", "attention", "other", "", "", "", "", "gradient"));
     print_line(fmt::format(kColumns, "context", "attention", "saved", "saved", "logits", "model", "peak",
                            "step", "diff."));
@@ -80,14 +100,19 @@ int compare(const Context& context) {
       [](const ComparisonRow& row) {
         show_progress(fmt::format("running {} at context {}", name_of(row), row.context));
       },
-      [&](const ComparisonRow& row) { args.json ? print_line(to_json(row)) : print_row(row); });
-  if (!args.json) print_conclusion(comparison);
-  write_output(args.report, [&] { return to_html(comparison); });
-  write_output(args.svg, [&] {
-    return to_svg(comparison, 720, args.axes == "linear" ? Axes::linear : Axes::logarithmic);
-  });
-  write_output(args.csv, [&] { return to_csv(comparison); });
+      [&](const ComparisonRow& row) { json ? print_line(to_json(row)) : print_row(row); });
+  if (!json) print_conclusion(comparison);
+  write_output(report, [&] { return to_html(comparison); });
+  write_output(svg,
+               [&] { return to_svg(comparison, 720, axes == "linear" ? Axes::linear : Axes::logarithmic); });
+  write_output(csv, [&] { return to_csv(comparison); });
   return 0;
+}
+
+}  // namespace
+
+std::unique_ptr<Command> add_compare(CLI::App& parent, const Task& task) {
+  return std::make_unique<CompareCommand>(parent, task);
 }
 
 }  // namespace ft::cli

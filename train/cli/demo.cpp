@@ -1,11 +1,21 @@
-#include "flashtape/train/cli/commands.h"
-#include "flashtape/train/cli/output.h"
+#include "flashtape/train/cli/command.h"
 
 namespace ft::cli {
 
 const char* demo_text();  // the build makes it from the project's own sources
 
 namespace {
+
+struct DemoCommand : Command {
+  DemoCommand(CLI::App& parent, const Task& own)
+      : Command(parent, own, "demo",
+                "Train a small GPT with fused and with unfused attention, and compare the two",
+                detail::kDemo) {
+    set_help("--steps", "Number of optimiser steps for each of the two models; default: 1200");
+    describe_use({"--steps"}, {"demo --steps 300"});
+  }
+  int run() override;
+};
 
 constexpr const char* kDemoColumns = "{:<9}  {:>8}  {:>15}  {:>11}  {:>9}";
 
@@ -15,23 +25,20 @@ size_t attention_bytes_of_a_step(const Gpt& model, const Batch& batch) {
   return attention_saved_bytes(model.device());
 }
 
-}  // namespace
-
-int demo(const Context& context) {
-  const Arguments& args = context.args;
+int DemoCommand::run() {
   const Tokenizer tokenizer = Tokenizer::characters(demo_text());
   const auto [training, held_out] = Dataset(tokenizer.encode(demo_text())).split(0.1);
   GptConfig config{.layers = 2, .heads = 4, .width = 64, .context = 128, .vocab = tokenizer.size()};
-  const TrainOptions options{.steps = context.settings.steps.value_or(1200),
+  const TrainOptions options{.steps = settings.steps.value_or(1200),
                              .batch = 6,
                              .optimizer = {.learning_rate = 3e-3},
                              .eval_every = 0,
-                             .seed = context.seed};
+                             .seed = seed()};
   print_note(
       fmt::format("Training one small GPT twice from one seed, on {} characters of Flashtape's own source.\n"
                   "Device: {}; {} steps at context {}\n",
-                  training.size(), describe(context.device), options.steps, config.context));
-  if (!args.json)
+                  training.size(), describe(device), options.steps, config.context));
+  if (!json)
     print_line(
         fmt::format(kDemoColumns, "attention", "val loss", "attention saved", "peak memory", "tokens/s"));
 
@@ -40,8 +47,8 @@ int demo(const Context& context) {
   for (const Backend backend : {Backend::fused, Backend::unfused}) {
     const std::string name(name_of(backend));
     config.attention = backend;
-    random::seed(context.seed);
-    const Gpt model(config, context.device, context.dtype);
+    random::seed(seed());
+    const Gpt model(config, device, dtype);
     const size_t saved =
         attention_bytes_of_a_step(model, training.random_batch(options.batch, config.context, 0, 0));
     const TrainReport last = ft::train(model, training, held_out, options, [&](const TrainReport& report) {
@@ -50,10 +57,10 @@ int demo(const Context& context) {
     });
     const double val_loss = last.val_loss.value_or(0);
     if (backend == Backend::fused) {
-      text = tokenizer.decode(generate(model, tokenizer.encode(prompt),
-                                       {.tokens = 240, .temperature = 0.6, .seed = context.seed}));
+      text = tokenizer.decode(
+          generate(model, tokenizer.encode(prompt), {.tokens = 240, .temperature = 0.6, .seed = seed()}));
     }
-    if (args.json) {
+    if (json) {
       print_json({{"attention", name},
                   {"step", last.step},
                   {"train_loss", last.train_loss},
@@ -67,7 +74,7 @@ int demo(const Context& context) {
                              fmt::format("{:.0f}", last.tokens_per_s)));
     }
   }
-  if (args.json) {
+  if (json) {
     print_json({{"text", text}});
     return 0;
   }
@@ -78,6 +85,12 @@ int demo(const Context& context) {
                   "Next: 'compare' shows the gap grow with the context, and 'train' takes your own text.",
                   config.context, prompt, text));
   return 0;
+}
+
+}  // namespace
+
+std::unique_ptr<Command> add_demo(CLI::App& parent, const Task& task) {
+  return std::make_unique<DemoCommand>(parent, task);
 }
 
 }  // namespace ft::cli

@@ -1,3 +1,3 @@
-#include "flashtape/train/cli/commands.h"
+#include "flashtape/train/cli/program.h"
 
-int main(int argc, char** argv) { return ft::cli::run_program(argc, argv, nullptr); }
+int main(int argc, char** argv) { return ft::program_main(argc, argv, {}); }

@@ -8,6 +8,8 @@
 #include <cstring>
 
 #include "flashtape/core/files/utf8.h"
+#include "flashtape/models/formats/model_file.h"
+#include "flashtape/train/tasks/preset.h"
 
 namespace ft::cli {
 namespace {
@@ -97,17 +99,22 @@ std::string format_seconds(double seconds) {
   return whole >= 60 ? fmt::format("{}m {:02}s", whole / 60, whole % 60) : fmt::format("{}s", whole);
 }
 
-std::string describe(const SavedLanguageModel& saved) {
-  const GptConfig& c = saved.config();
-  const LanguageModel& model = *saved.model;
-  const char* form = c.form == Form::gpt2 ? "GPT-2 form"
-                     : c.out_norms        ? "Gemma 3 form"
-                     : c.qk_norm          ? "Qwen3 form"
-                                          : "Llama form";
-  return fmt::format("{}, {} layers, {} heads, width {}, context {}: {:.2f}M parameters in {}",
-                     saved.is_gpt() ? form : "speedrun", c.layers, c.heads, c.width, c.context,
-                     static_cast<double>(model.parameters().element_count()) / 1e6,
-                     name_of(model.parameters().dtype()));
+std::string describe(const Model& model, const std::string& task_name) {
+  std::string name = task_name;
+  if (const GptConfig* c = detail::config_of(model)) {
+    const char* form = dynamic_cast<const Gpt*>(&model) == nullptr ? "speedrun"
+                       : c->form == Form::gpt2                     ? "GPT-2 form"
+                       : c->out_norms                              ? "Gemma 3 form"
+                       : c->qk_norm                                ? "Qwen3 form"
+                                                                   : "Llama form";
+    name = fmt::format("{}, {}, context {}", form, detail::describe_sizes(*c), c->context);
+  }
+  return fmt::format("{}: {} parameters in {}", name, format_count(model.parameters().element_count()),
+                     name_of(model.dtype()));
+}
+
+std::string format_count(int64_t count) {
+  return count < 100'000 ? std::to_string(count) : fmt::format("{:.2f}M", static_cast<double>(count) / 1e6);
 }
 
 }  // namespace ft::cli

@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "flashtape/core/files/json.h"
-#include "flashtape/train/run/saved_model.h"
 #include "flashtape/train/stopwatch.h"
 #include "flashtape/train/trainer.h"
 
@@ -39,6 +38,8 @@ void show_progress(const TrainReport& report, int steps, const std::string& labe
 void clear_progress();
 
 std::string format_seconds(double seconds);
-std::string describe(const SavedLanguageModel& saved);
+std::string format_count(int64_t count);
+// The model's form and sizes, or for a model of the user's, the name of its task.
+std::string describe(const Model& model, const std::string& task_name);
 
 }  // namespace ft::cli

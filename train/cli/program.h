@@ -3,13 +3,13 @@
 // on.
 #pragma once
 
-#include "flashtape/train/task.h"
+#include "flashtape/train/tasks/task.h"
 
 namespace ft {
 
-// A complete main() for a task, which returns the exit code. It offers the commands `train`, `compare`,
-// `plan` and `bench step`, without the flags that describe a GPT or its text. Training also runs under
-// mpirun.
+// A complete main() for a task, which returns the exit code. It offers `train`, `report`, `compare`, `plan`
+// and `bench step`, without the flags for what the task brings itself. A language model with a tokenizer also
+// gets `sample`, `chat` and `eval`. Training also runs under mpirun.
 int program_main(int argc, char** argv, const Task& task);
 
 }  // namespace ft

@@ -1,12 +1,29 @@
 #include <fmt/format.h>
 
 #include "flashtape/core/files/output.h"
-#include "flashtape/train/cli/commands.h"
-#include "flashtape/train/cli/output.h"
-#include "flashtape/train/run/prepare.h"
+#include "flashtape/train/cli/command.h"
 
 namespace ft::cli {
 namespace {
+
+struct TokenizeCommand : Command {
+  TokenizeCommand(CLI::App& parent, const Task& own)
+      : Command(parent, own, "tokenize", "Encode text into a token file for training, or print its token ids",
+                detail::kTokenize) {
+    set_help("--data", "Text to encode: text files, JSON Lines or folders")->required();
+    set_help("--tokenizer", "Tokenizer: char, byte, bpe, a tokenizer.json or a model's folder")->required();
+    set_help("--vocab", "Vocabulary size for --tokenizer bpe; default: 4096");
+    app.add_option("--out", out,
+                   "Write the token file NAME.bin, and NAME.tokenizer.json; default: print the ids");
+    app.add_flag("--overwrite", overwrite, "Replace the output files if they exist");
+    flags.device = "cpu";
+    describe_use({"--vocab", "--out"},
+                 {"tokenize --tokenizer bpe --vocab 8192 --data corpus/ --out corpus.bin"});
+  }
+  int run() override;
+
+  std::string out;
+};
 
 // A tokenizer and the corpus that it is to encode. The corpus is read once, since it may come from a pipe.
 class Encoding {
@@ -33,25 +50,25 @@ class Encoding {
   Tokenizer tokenizer_;
 };
 
-void print_ids(const Context& context, const Corpus& corpus) {
+void print_ids(const TokenizeCommand& command, const Corpus& corpus) {
   std::vector<int32_t> all;
-  const int64_t dropped = Encoding(corpus, context.settings).run([&](const std::vector<int32_t>& ids) {
+  const int64_t dropped = Encoding(corpus, command.settings).run([&](const std::vector<int32_t>& ids) {
     all.insert(all.end(), ids.begin(), ids.end());
   });
-  if (context.args.json) return print_json({{"ids", all}, {"dropped_bytes", dropped}});
+  if (command.json) return print_json({{"ids", all}, {"dropped_bytes", dropped}});
   print_line(fmt::format("{}", fmt::join(all, " ")));
 }
 
-void write_token_file(const Context& context, const Corpus& corpus) {
-  const std::string &out = context.args.out, beside = tokenizer_path_of(out);
+void write_token_file(const TokenizeCommand& command, const Corpus& corpus) {
+  const std::string &out = command.out, beside = tokenizer_path_of(out);
   require(out.ends_with(".bin"), "a token file's name must end in .bin, unlike ", out);
-  const bool tokenizer_is_in_place = detail::same_file(context.settings.tokenizer.value_or(""), beside);
+  const bool tokenizer_is_in_place = detail::same_file(command.settings.tokenizer.value_or(""), beside);
   const std::vector<detail::Path> outputs{out, tokenizer_is_in_place ? "" : beside};
   int64_t tokens = 0, dropped = 0;
   int vocab = 0;
   const auto write = [&] {
-    context.check_outputs({{outputs[0]}, {outputs[1]}}, corpus.files());
-    const Encoding encoding(corpus, context.settings);
+    command.check_outputs({{outputs[0]}, {outputs[1]}}, corpus.files());
+    const Encoding encoding(corpus, command.settings);
     const Tokenizer& tokenizer = encoding.tokenizer();
     TokenFileWriter file(out, vocab = tokenizer.size());
     if (const auto end_of_text = tokenizer.end_of_text(); end_of_text && !tokenizer.start_token())
@@ -65,22 +82,24 @@ void write_token_file(const Context& context, const Corpus& corpus) {
     if (!tokenizer_is_in_place) detail::write_small_file(beside, tokenizer.json());
   };
   const auto obstacle = [&] { return first_present(outputs); };
-  write_unless_taken(context, out, obstacle, write);
+  command.write_unless_taken(out, obstacle, write);
 
-  if (context.args.json)
-    return print_json({{"tokens", tokens}, {"vocab", vocab}, {"dropped_bytes", dropped}});
+  if (command.json) return print_json({{"tokens", tokens}, {"vocab", vocab}, {"dropped_bytes", dropped}});
   print_line(fmt::format("Wrote {} tokens, of a vocabulary of {}, to {}; their tokenizer is {}", tokens,
                          vocab, out, beside));
 }
 
+int TokenizeCommand::run() {
+  note_no_effect(settings.vocab && settings.tokenizer != "bpe", "--vocab", "without --tokenizer bpe");
+  const Corpus files = corpus();
+  out.empty() ? print_ids(*this, files) : write_token_file(*this, files);
+  return 0;
+}
+
 }  // namespace
 
-int tokenize(const Context& context) {
-  const Settings& settings = context.settings;
-  note_no_effect(settings.vocab && settings.tokenizer != "bpe", "--vocab", "without --tokenizer bpe");
-  const Corpus corpus = context.corpus();
-  context.args.out.empty() ? print_ids(context, corpus) : write_token_file(context, corpus);
-  return 0;
+std::unique_ptr<Command> add_tokenize(CLI::App& parent, const Task& task) {
+  return std::make_unique<TokenizeCommand>(parent, task);
 }
 
 }  // namespace ft::cli

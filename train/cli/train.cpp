@@ -4,13 +4,46 @@
 #include <csignal>
 
 #include "flashtape/core/files/output.h"
-#include "flashtape/train/cli/commands.h"
-#include "flashtape/train/cli/output.h"
+#include "flashtape/train/cli/command.h"
 #include "flashtape/train/run/metrics.h"
 #include "flashtape/train/run/run_folder.h"
 
 namespace ft::cli {
 namespace {
+
+struct TrainCommand : Command {
+  TrainCommand(CLI::App& parent, const Task& own)
+      : Command(
+            parent, own, "train",
+            own.model ? "Train the model" : "Train a GPT from scratch, or fine-tune a model on text or chats",
+            detail::kSteps) {
+    if (has_own_model()) set_help("--init", "Start from the weights in a run's folder or a safetensors file");
+    CLI::Option* resuming = app.add_flag("--resume", resume, "Continue the run in --out, with its settings");
+    app.add_flag("--overwrite", overwrite, "Replace the run in --out")->excludes(resuming);
+    app.add_option("--trace", trace, "Write a Perfetto trace of the first three steps to this file");
+    app.add_flag("--find-nan", find_nan, "Stop at the first op that makes a NaN, and name it (slow)");
+    app.add_option("--stop-at", stop_at, "Save and exit after this step")->check(at_least(1));
+    describe_use(
+        {"--data", "--val-data", "--out", "--init", "--lora", "--preset", "--depth", "--context", "--steps",
+         "--epochs", "--minutes", "--batch", "--learning-rate", "--resume", "--overwrite"},
+        {"train --data my.txt --preset modern --minutes 2 --out runs/mine",
+         "train --init HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --lora 16 --out runs/tuned"});
+  }
+  void check_usage() override {
+    if (!settings.out) throw CLI::RequiredError("--out");
+    if (!settings.data && !resume && !task.training.defined()) throw CLI::RequiredError("--data");
+  }
+  bool joins_ranks() const override { return true; }
+  Settings::Compute apply_settings() override {
+    return settings.apply();
+  }  // A run says itself why it has no GPU.
+  int run() override;
+
+  std::chrono::steady_clock::time_point started = std::chrono::steady_clock::now();  // before the device is
+  bool resume = false, find_nan = false;
+  std::string trace;
+  std::optional<int> stop_at;
+};
 
 volatile std::sig_atomic_t stop_signal = 0, stop_was_requested = 0;
 
@@ -21,42 +54,43 @@ void ask_to_stop(int signal) {
 }
 
 // The trace's folder may be the run's, so this is checked once the run has made it.
-void check_trace(const Context& context, const Run& run) {
-  if (context.args.trace.empty()) return;
-  std::vector<detail::Path> others = detail::RunFolder(context.settings.out.value_or("")).files();
-  others.emplace_back(context.args.trace);
+void check_trace(const TrainCommand& command, const Run& run) {
+  if (command.trace.empty()) return;
+  std::vector<detail::Path> others = detail::RunFolder(command.settings.out.value_or("")).files();
+  others.emplace_back(command.trace);
   detail::require_apart(others, {});
-  context.check_outputs({{context.args.trace, kTraceFile}}, run.data_files());
+  command.check_outputs({{command.trace, kTraceFile}}, run.data_files());
 }
 
-// Format versions 1 and 2 have no checksum of `init`, but a run that started from its own folder has surely
+// An older config has no checksum of `init`, but a run that started from its own folder has surely
 // replaced that model.
-void refuse_config_of_overwritten_start(const Arguments& args, const Settings& settings) {
-  if (!settings.init || settings.init_checksum || args.settings.init || args.resume) return;
+void refuse_config_of_overwritten_start(const TrainCommand& command) {
+  const Settings& settings = command.settings;
+  if (!settings.init || settings.init_checksum || command.flags.init || command.resume) return;
   const detail::RunFolder run(
-      std::filesystem::absolute(args.config.empty() ? "." : args.config).parent_path());
-  require(!detail::same_file(run.config_file(), args.config) || !run.has_model() ||
-              !run.holds(detail::folder_of_model(*settings.init)),
+      std::filesystem::absolute(command.config.empty() ? "." : command.config).parent_path());
+  require(!detail::same_file(run.config_file(), command.config) || !run.has_model() ||
+              !detail::run_holds(run.path(), detail::folder_of_model(*settings.init)),
           "the run in ", run.path().string(), " has replaced the model that it started from, so ",
-          args.config, " would not repeat it. To start from the model as it is now, name that with --init");
+          command.config,
+          " would not repeat it. To start from the model as it is now, name that with --init");
 }
 
 // A resolved config lists every setting, so a config's value counts only if it is not the default.
-void note_unused_settings(const Context& context, const Run& run, int ranks) {
-  const Settings &flags = context.args.settings, &given = context.settings;
+void note_unused_settings(const TrainCommand& command, const Run& run, int ranks) {
+  const Settings &flags = command.flags, &given = command.settings;
   const auto chosen = [&](auto field, auto by_default) {
     return flags.*field || (given.*field).value_or(by_default) != by_default;
   };
-  if (context.args.task == nullptr) {
-    const bool has_rope = run.language_model().config().position_kind() == PositionKind::rotary;
+  if (const GptConfig* config = detail::config_of(run.model())) {
+    const bool has_rope = config->position_kind() == PositionKind::rotary;
     note_no_effect(chosen(&Settings::rope_theta, GptConfig().rope_theta) && !has_rope, "--rope-theta",
                    "without RoPE, which --form llama and --positions rotary have");
-    note_no_effect(given.depth && !given.init && !run.settings().chosen_preset().is_scaled(), "--depth",
-                   "without --preset modern or speedrun");
+    note_no_effect(given.depth && !given.init && !Preset(run.settings().preset.value_or("tiny")).is_scaled(),
+                   "--depth", "without --preset modern or speedrun");
   }
-  note_no_effect(
-      chosen(&Settings::muon_scale, OptimizerOptions().muon_scale) && run.settings().optimizer != "muon",
-      "--muon-scale", "without --optimizer muon");
+  note_no_effect(chosen(&Settings::muon_scale, MuonRule().scale) && run.settings().optimizer != "muon",
+                 "--muon-scale", "without --optimizer muon");
   note_on_fp8(run.settings(), run.model().device());
   note_no_effect(given.shard == true && ranks == 1, "--shard", "on one rank");
   note_no_effect(flags.timeout && ranks == 1, "--timeout", "on one rank");
@@ -76,61 +110,41 @@ int64_t count_trainable(const Parameters& parameters) {
   return count;
 }
 
-void introduce(const Task& task, const Run& run, int ranks) {
-  const Settings& s = run.settings();
-  const Parameters& parameters = run.model().parameters();
-  const int64_t training = count_trainable(parameters);
-  print_note(
-      fmt::format("Model: {}: {} parameters in {}{}\nSteps: {} to {}, each {} rows\nDevice: {}", task.name,
-                  parameters.element_count(), name_of(parameters.dtype()),
-                  training < parameters.element_count() ? fmt::format(", of which {} train", training) : "",
-                  run.steps_done(), s.steps.value_or(0), s.batch.value_or(0) * s.accumulate.value_or(0),
-                  describe_devices(run, ranks)));
-}
-
-std::string describe_adapter(const SavedLanguageModel& saved) {
-  if (!saved.adapter) return "";
-  const LoraOptions& lora = saved.adapter->adapter.options;
-  return fmt::format("\nLoRA: rank {} and alpha {} on {}; only these {:.3g}M parameters train", lora.rank,
-                     lora.alpha.value_or(0), fmt::join(lora.targets, ", "),
-                     static_cast<double>(count_trainable(saved.model->parameters())) / 1e6);
-}
-
 std::string describe_data(const Run& run) {
-  const std::optional<PackedExamples>&training = run.training_source().packed(),
-        &held_out = run.held_out_source().packed();
-  if (!training || !held_out)
-    return fmt::format("{} tokens to train on, {} held out, vocabulary {}", run.training().size(),
-                       run.held_out().size(), run.language_model().config().vocab);
-  int64_t tokens = 0, scored = 0;
-  for (const TokenExample& example : training->examples()) {
-    tokens += example.length();
-    scored += std::ranges::count(example.is_scored, true);
-  }
-  return fmt::format(
-      "{} example{} to train on, {} held out; {} tokens, of which {} are scored; {:.1f}% padding",
-      training->examples().size(), training->examples().size() == 1 ? "" : "s", held_out->examples().size(),
-      tokens, scored, 100 * training->padding());
+  const BatchSource::Facts &training = run.task().training.facts(), &held_out = run.task().held_out.facts();
+  if (training.count == 0 || held_out.count == 0) return "";
+  const auto* language_model = dynamic_cast<const LanguageModel*>(&run.model());
+  return fmt::format("\nData: {} {} to train on, {} held out{}{}", training.count, training.unit,
+                     held_out.count,
+                     language_model != nullptr ? fmt::format(", vocabulary {}", language_model->vocab()) : "",
+                     training.details.empty() ? "" : "; " + training.details);
 }
 
-double passes_over_data(const Run& run, double rows) {
-  const std::optional<PackedExamples>& packed = run.training_source().packed();
-  if (!packed) return rows * run.settings().context.value_or(0) / static_cast<double>(run.training().size());
-  const double epochs = std::max(1.0, std::round(rows / static_cast<double>(packed->rows())));
-  return epochs * rows / packed->rows_of_epochs(run.settings().seed.value_or(0), epochs);
+// Epochs can differ a little in length.
+std::string describe_passes(const Task& task) {
+  const TrainOptions& recipe = task.recipe;
+  if (task.training.facts().count == 0) return "";
+  const double rows = 1.0 * recipe.steps * recipe.batch * recipe.accumulate;
+  const double epochs =
+      std::max(1.0, std::round(rows / task.training.rows_in(1, recipe.context, recipe.seed)));
+  return fmt::format(": {:.2f} passes over the data",
+                     epochs * rows / task.training.rows_in(epochs, recipe.context, recipe.seed));
 }
 
 void introduce(const Run& run, int ranks) {
-  const SavedLanguageModel& model = run.language_model();
   const Settings& s = run.settings();
-  const int rows = s.batch.value_or(0) * s.accumulate.value_or(0), context = s.context.value_or(0);
-  const double passes = passes_over_data(run, 1.0 * s.steps.value_or(0) * rows);
+  const TrainOptions& recipe = run.task().recipe;
+  const Parameters& parameters = run.model().parameters();
+  const int64_t trainable = count_trainable(parameters), rows = int64_t{recipe.batch} * recipe.accumulate;
   print_note(fmt::format(
-      "Model: {}, {} attention{}\nData: {}\n"
-      "Steps: {} to {}, each {} x {} tokens: {:.2f} passes over the data{}\nDevice: {}",
-      describe(model), name_of(model.config().attention), describe_adapter(model), describe_data(run),
-      run.steps_done(), s.steps.value_or(0), rows, context, passes,
-      s.dropout > 0 ? fmt::format(", with dropout {}", *s.dropout) : "", describe_devices(run, ranks)));
+      "Model: {}{}{}{}\nSteps: {} to {}, each {}{}{}\nDevice: {}", describe(run.model(), run.task().name),
+      trainable < parameters.element_count() ? fmt::format(", of which {} train", format_count(trainable))
+                                             : "",
+      s.attention ? fmt::format(", {} attention", *s.attention) : "", describe_data(run), run.steps_done(),
+      recipe.steps,
+      recipe.context > 0 ? fmt::format("{} x {} tokens", rows, recipe.context) : fmt::format("{} rows", rows),
+      describe_passes(run.task()), s.dropout > 0 ? fmt::format(", with dropout {}", *s.dropout) : "",
+      describe_devices(run, ranks)));
 }
 
 std::string describe_val_loss(const TrainReport& report) {
@@ -166,26 +180,22 @@ void print_summary(const RunSummary& summary, std::optional<double> loss_at_star
       summary.finished ? "" : ", where --resume goes on"));
 }
 
-}  // namespace
-
-int train(const Context& context) {
-  const Arguments& args = context.args;
-  const detail::Stopwatch watch(args.started);
+int TrainCommand::run() {
+  const detail::Stopwatch watch(started);
   const Group group = Group::world();
   const bool leads = group.rank() == 0;
   int last_traced = 0;
   std::optional<double> loss_at_start;
-  Device device = context.device;
   std::optional<OpLog> log;
   const auto end_trace = [&] {
-    if (log) write_trace(args.trace, log->finish());
+    if (log) write_trace(trace, log->finish());
     log.reset();
   };
   const RunHooks hooks{
       .on_note = print_note,
       .on_report =
           [&](const TrainReport& report) {
-            if (args.json) {
+            if (json) {
               print_json(detail::fields_of(report));
             } else if (report.val_loss) {
               print_line(fmt::format("step {:>6}  train loss {:.4f}  val loss {:.4f}", report.step,
@@ -202,24 +212,22 @@ int train(const Context& context) {
       .should_stop =
           [&](int step) {
             if (step >= last_traced) end_trace();
-            return step >= args.stop_at.value_or(INT32_MAX) || stop_was_requested != 0;
+            return step >= stop_at.value_or(INT32_MAX) || stop_was_requested != 0;
           },
       .interrupted = [] { return stop_signal != 0 || output_error() != 0; },
-      .started = args.started};
-  refuse_config_of_overwritten_start(args, context.settings);
+      .started = started};
+  refuse_config_of_overwritten_start(*this);
   outlive_output();
   // Launchers pass this signal on to the ranks, and unlike SIGINT and SIGTERM, follow it with no SIGKILL.
   std::signal(SIGUSR1, [](int) { stop_was_requested = 1; });
-  if (args.task == nullptr && context.settings.init && !args.resume)
-    find_with_progress(*context.settings.init);
-  const Start start = args.resume ? Start::resume : args.overwrite ? Start::overwrite : Start::fresh;
-  Run run = args.task != nullptr ? Run(*args.task, context.settings, start, hooks, group)
-                                 : Run(context.settings, start, hooks, group);
+  if (!has_own_model() && settings.init && !resume) find_with_progress(*settings.init);
+  const Start start = resume ? Start::resume : overwrite ? Start::overwrite : Start::fresh;
+  Run run(task, settings, start, hooks, group);
   run.settings().apply();  // A resumed run has stored settings, and what we print should follow them.
   if (leads) {
-    check_trace(context, run);
-    note_unused_settings(context, run, group.size());
-    args.task != nullptr ? introduce(*args.task, run, group.size()) : introduce(run, group.size());
+    check_trace(*this, run);
+    note_unused_settings(*this, run, group.size());
+    introduce(run, group.size());
   }
   if (leads && run.steps_done() == run.settings().steps)
     print_note("The run has finished. To train it longer, add --minutes, or a larger --steps or --epochs");
@@ -228,13 +236,13 @@ int train(const Context& context) {
   std::signal(SIGTERM, ask_to_stop);
   if (std::signal(SIGHUP, ask_to_stop) == SIG_IGN) std::signal(SIGHUP, SIG_IGN);  // as under nohup
   std::optional<NanCheck> nan_check;
-  if (args.find_nan) nan_check.emplace();
+  if (find_nan) nan_check.emplace();
   last_traced = run.steps_done() + 3;
-  if (leads && !args.trace.empty()) log.emplace(device = run.model().device());
+  if (leads && !trace.empty()) log.emplace(device = run.model().device());
   const RunSummary summary = run.train();
   group.sum(0);  // If rank 0 hangs while it saves, the others end the job at the time limit.
   end_trace();
-  const std::string out = context.settings.out.value_or("");
+  const std::string out = settings.out.value_or("");
   if (summary.kept_earlier_run) {
     if (leads)
       print_note(
@@ -242,11 +250,17 @@ int train(const Context& context) {
                       summary.last.step, out));
     return stop_signal == 0 ? 0 : 128 + stop_signal;
   }
-  if (leads) print_summary(summary, loss_at_start, watch.seconds(), out, args.json);
+  if (leads) print_summary(summary, loss_at_start, watch.seconds(), out, json);
   if (leads && output_error() != 0)
     print_note(
         fmt::format("The output can no longer be written; the run is saved at step {}", summary.last.step));
   return summary.finished || stop_signal == 0 ? 0 : 128 + stop_signal;
+}
+
+}  // namespace
+
+std::unique_ptr<Command> add_train(CLI::App& parent, const Task& task) {
+  return std::make_unique<TrainCommand>(parent, task);
 }
 
 }  // namespace ft::cli

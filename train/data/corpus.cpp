@@ -146,7 +146,7 @@ Dataset Corpus::dataset(const std::optional<Tokenizer>& tokenizer, int vocab, in
               " was made with another tokenizer, ", own.string(), "; tokenize all the data with one");
     }
     require_data_from_each_path(sizes_, "has no tokens");
-    return Dataset::mapped(std::move(shards));
+    return Dataset::of_files(std::move(shards));
   }
   if (!tokenizer)
     fail("the model has no tokenizer to read ", files_[0].string(), " with; name one with --tokenizer");

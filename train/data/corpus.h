@@ -57,9 +57,4 @@ class Corpus {
   bool is_tokens_ = false;
 };
 
-namespace detail {
-// The file that a run locks, which also marks its folder.
-constexpr const char* kRunLock = ".flashtape-lock";
-}  // namespace detail
-
 }  // namespace ft

@@ -6,7 +6,7 @@
 #include "flashtape/core/files/foreign.h"
 #include "flashtape/core/files/json.h"
 #include "flashtape/core/files/text_reader.h"
-#include "flashtape/train/data/corpus.h"
+#include "flashtape/models/formats/model_file.h"
 
 namespace ft::detail {
 namespace {

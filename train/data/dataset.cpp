@@ -29,7 +29,24 @@ Dataset Dataset::joined(std::vector<Dataset> parts) {
   return result;
 }
 
-Dataset Dataset::mapped(std::vector<TokenFile> shards) {
+// Multiplying by a large odd number mixes each bit into the higher ones, and the shift brings those back
+// down.
+Dataset Dataset::random(int vocab, uint64_t seed) {
+  require(vocab >= 1, "random tokens need a vocabulary, got ", vocab);
+  Dataset result;
+  result.end_ = 1 << 30;
+  result.read_ = std::make_shared<Read>(
+      [vocab, key = detail::Philox(seed).bits64(0)](int64_t at, std::span<int32_t> out) {
+        constexpr uint64_t kMultiplier = 0x9E3779B97F4A7C15;
+        for (int32_t& token : out) {
+          const uint64_t bits = (key + at++) * kMultiplier;
+          token = static_cast<int32_t>(((bits ^ bits >> 32) * kMultiplier >> 32) * vocab >> 32);
+        }
+      });
+  return result;
+}
+
+Dataset Dataset::of_files(std::vector<TokenFile> shards) {
   std::vector<Dataset> parts;
   for (TokenFile& shard : shards) {
     Dataset& part = parts.emplace_back(Dataset());
@@ -78,7 +95,7 @@ uint32_t Dataset::fingerprint() const {
 Batch Dataset::random_batch(int batch, int context, uint64_t seed, int64_t step) const {
   require(batch >= 1 && context >= 1, "a batch needs a positive size and context, got ", batch, " and ",
           context);
-  require(size() > context, "a context of ", context, " needs at least ", context + 1,
+  require(size() > context, "too little text: a context of ", context, " needs at least ", context + 1,
           " tokens, but there are ", size());
   const detail::Philox philox(detail::Philox(~seed).bits64(step));  // ~seed: apart from the model's numbers
   return gather(batch, context,

@@ -24,8 +24,10 @@ class Dataset {
   explicit Dataset(std::vector<int32_t> tokens);
   // Concatenates parts, without copying their tokens.
   static Dataset joined(std::vector<Dataset> parts);
+  // Returns 2^30 random tokens, which are computed as they are read.
+  static Dataset random(int vocab, uint64_t seed);
   // Concatenates token files. They are read on demand, so they may be larger than memory.
-  static Dataset mapped(std::vector<TokenFile> shards);
+  static Dataset of_files(std::vector<TokenFile> shards);
 
   int64_t size() const { return end_ - begin_; }
   // Copies the tokens from number `first` on.

@@ -180,9 +180,4 @@ std::string read_text(const Path& path, const TextOptions& options) {
   return TextSource(path, options).read_text();
 }
 
-void read_json_lines(const Path& path, const TextOptions& options,
-                     const std::function<void(std::string_view)>& on_text) {
-  TextSource(path, options).read_rows([&](std::string_view text, const RowPlace&) { on_text(text); });
-}
-
 }  // namespace ft

@@ -39,9 +39,4 @@ struct RowPlace {
 // Throws, with the file and the offset, on bytes that are invalid in its encoding. The size limit is 1 GiB.
 std::string read_text(const std::filesystem::path& path, const TextOptions& options = {});
 
-// Calls `on_text` with the text field of each line of a JSON Lines file, which may be of any size. Empty
-// lines are skipped, and so are rows whose field is null or missing. The limit for a line is 256 MiB.
-void read_json_lines(const std::filesystem::path& path, const TextOptions& options,
-                     const std::function<void(std::string_view)>& on_text);
-
 }  // namespace ft

@@ -4,6 +4,7 @@
 #include <iomanip>
 #include <map>
 
+#include "flashtape/core/files/json.h"
 #include "flashtape/core/files/utf8.h"
 
 namespace ft {
@@ -22,7 +23,7 @@ void measure(ComparisonRow& row, const StepSetup& setup, std::vector<float>& fir
   try {
     row.step = measure_step(setup);
   } catch (const OutOfMemory&) {
-    row.planned_peak_bytes = plan_step(setup).value_or(StepMeasurement()).peak_bytes;
+    row.planned_peak_bytes = plan_peak(setup).value_or(0);
     return;
   }
   std::vector<float> gradients = std::move(row.step->gradients);
@@ -43,16 +44,13 @@ void measure(ComparisonRow& row, const StepSetup& setup, std::vector<float>& fir
 
 void Comparison::run(const std::function<void(const ComparisonRow&)>& on_start,
                      const std::function<void(const ComparisonRow&)>& on_row) {
-  for (const int context : contexts)
-    if (setup.data && setup.data->size() <= context)
-      fail("too little text: a context of ", context, " needs more than the data's ", setup.data->size(),
-           " tokens");
+  const BatchSource::Facts data = setup.chosen_task().training.facts();
   for (const int context : contexts) {
-    require(setup.task || setup.can_take_context(context), "the context can be at most the model's, ",
-            setup.model.context, ", got ", context);
-    require(setup.can_take_context(context), "the task cannot take a context of ", context,
-            " instead of its own, ", setup.context(),
-            ": its source or its model refuses that, or its batches do not change with it");
+    require(!data.is_text || data.count > context, "too little text: a context of ", context,
+            " needs more than the data's ", data.count, " tokens");
+    detail::explaining(
+        join("the task cannot take a context of ", context, " instead of its own, ", setup.context()),
+        [&] { setup.require_context(context); });
   }
   device = describe(setup.device);
   limit_bytes = memory::limit(setup.device);
@@ -76,16 +74,11 @@ void Comparison::run(const std::function<void(const ComparisonRow&)>& on_start,
 }
 
 std::string Comparison::describe_model() const {
-  if (setup.task) return join(setup.task->name, ", batch ", setup.training.batch, ", ", name_of(setup.dtype));
-  const auto count = [](int n, const char* noun) { return join(n, ' ', noun, n == 1 ? "" : "s"); };
-  return join(count(setup.model.layers, "layer"), ", ", count(setup.model.heads, "head"), ", width ",
-              setup.model.width, setup.lora ? join(", LoRA of rank ", setup.lora->rank) : "", ", batch ",
-              setup.training.batch, ", ", name_of(setup.dtype));
+  return join(setup.chosen_task().name, ", batch ", setup.training.batch, ", ", name_of(setup.dtype));
 }
 
 std::string Comparison::describe_data() const {
-  if (data_names.empty() && setup.task) return "the task's batches";
-  if (data_names.empty()) return setup.data ? "given tokens" : "random tokens";
+  if (data_names.empty()) return setup.task ? "the task's batches" : "random tokens";
   std::string line;
   for (std::string_view name : data_names) {
     if (!line.empty()) line += ", ";

@@ -1,43 +1,15 @@
 #include "flashtape/core/kernel.h"
-#include "flashtape/train/inspect/step.h"
+#include "flashtape/train/inspect/planned_rows.h"
 #include "flashtape/train/layout.h"
 
 namespace ft {
 namespace {
 
+using detail::RowLayout;
+
 // A dry run takes time in proportion to the tokens of a step, and no device holds a step that is near this
 // size.
 constexpr int kMostTokens = 1 << 28;
-
-// What one row of a task's batches looks like. It comes from a real draw, since in a dry run a source's own
-// code would compute with values that mean nothing.
-struct RowLayout {
-  struct Item {
-    std::string name;
-    Shape shape;
-    DType dtype;
-
-    bool operator==(const Item&) const = default;
-  };
-
-  RowLayout(const BatchSource& source, int context) {
-    if (source.text()) {  // A plan may be for a context that is longer than the text.
-      items = {{"inputs", {1, context}, DType::i32}, {"targets", {1, context}, DType::i32}};
-      return;
-    }
-    for (const auto& [name, tensor] : source.draw({1, context}))
-      items.push_back({name, tensor.shape(), tensor.dtype()});
-  }
-
-  NamedTensors operator()(const BatchRequest& request) const {
-    NamedTensors batch;
-    for (const Item& item : items)
-      batch.set(item.name, Tensor::empty(item.shape.with(0, request.rows), item.dtype));
-    return batch;
-  }
-
-  std::vector<Item> items;
-};
 
 // The largest n in [0, most] for which fits(n) was seen to hold, taking it that larger needs more.
 template <class Fits>
@@ -56,22 +28,48 @@ bool is_too_large_to_plan(const StepSetup& setup) {
          kMostTokens;
 }
 
-StepMeasurement dry_step(StepSetup setup, size_t budget) {
-  setup.repeats = 0;
-  setup.keep_gradients = false;
-  setup.data.reset();
-  setup.training.document_start.reset();  // A dry run's tokens mean nothing.
-  if (setup.task)
-    setup.task->training = BatchSource::generated(RowLayout(setup.task->training, setup.context()));
-  const memory::DryRun dry_run;
-  memory::set_limit(setup.device, budget);
-  return measure_step(setup);
-}
-
 int ring_of(const StepSetup& setup) { return setup.ranks > 1 ? setup.training.ring : 1; }
 
 // The number of parts into which the ranks divide a batch.
 int batch_parts(const StepSetup& setup) { return std::max(1, setup.ranks / setup.tensor / ring_of(setup)); }
+
+int64_t own_rows(const StepSetup& setup) {
+  return detail::ceil_div(setup.training.batch, batch_parts(setup));
+}
+
+StepSetup with_rows(StepSetup setup, const BatchSource& rows) {
+  Task task = setup.chosen_task();
+  task.training = rows;
+  setup.set_context(setup.context());
+  setup.task = task;
+  return setup;
+}
+
+// Throws OutOfMemory where a step would.
+size_t dry_peak(const StepSetup& setup, size_t budget, int classes = 1) {
+  size_t peak = 0;
+  for (const BatchSource& rows : detail::heaviest_rows(setup, classes)) {
+    // Later batches need what the second does, besides their inputs.
+    StepSetup shortened = with_rows(setup, rows);
+    shortened.training.accumulate = std::min(2, setup.training.accumulate);
+    const int64_t later_rows = (setup.training.accumulate - shortened.training.accumulate) * own_rows(setup);
+    const RowLayout layout(setup.chosen_task().training, setup.context());
+
+    const memory::DryRun dry_run;
+    memory::set_limit(setup.device, budget);
+    Trainer trainer = detail::make_trainer(shortened);
+    const NamedTensors later_inputs = layout({later_rows, setup.context()}).to(setup.device);
+    trainer.step();
+    peak = std::max(peak, memory::usage(setup.device).peak);
+  }
+  return peak;
+}
+
+bool step_fits(const StepSetup& setup, size_t budget) try {
+  return !is_too_large_to_plan(setup) && dry_peak(setup, budget) <= budget;
+} catch (const OutOfMemory&) {
+  return false;
+}
 
 // The least recomputation, from the setup's on, with which this attention fits.
 std::optional<Recompute> least_recompute(StepSetup setup, Backend attention, size_t budget) {
@@ -79,45 +77,57 @@ std::optional<Recompute> least_recompute(StepSetup setup, Backend attention, siz
   for (const Recompute mode : {Recompute::none, Recompute::qkv, Recompute::block}) {
     if (mode < setup.recompute()) continue;
     setup.set_recompute(mode);
-    if (plan_step(setup, budget)) return mode;
+    if (step_fits(setup, budget)) return mode;
   }
   return std::nullopt;
 }
 
-// The largest smaller batch that divides a step's windows and fits, or 0.
-int smaller_batch(StepSetup setup, int windows, size_t budget) {
+// The largest smaller batch that divides a step's rows and fits, or 0.
+int smaller_batch(StepSetup setup, int rows, size_t budget) {
   for (int batch = std::min(max_batch(setup, budget), setup.training.batch - 1); batch > 0; --batch) {
     setup.training.batch = batch;
-    setup.training.accumulate = std::min(2, windows / batch);  // later ones need what the second does
-    if (windows % batch == 0 && plan_step(setup, budget)) return batch;
+    setup.training.accumulate = rows / batch;
+    if (rows % batch == 0 && step_fits(setup, budget)) return batch;
   }
   return 0;
 }
 
 }  // namespace
 
-std::optional<StepMeasurement> plan_step(StepSetup setup, size_t budget) {
+std::optional<StepMeasurement> plan_step(const StepSetup& setup, size_t budget) try {
   if (is_too_large_to_plan(setup)) return std::nullopt;
-  try {
-    return dry_step(std::move(setup), budget);
-  } catch (const OutOfMemory&) {
-    return std::nullopt;
-  }
+  StepSetup first_step = setup;
+  first_step.training.steps = 1;
+  first_step = with_rows(first_step, detail::heaviest_rows(first_step).back());
+  first_step.repeats = 0;
+  first_step.keep_gradients = false;
+  const memory::DryRun dry_run;
+  memory::set_limit(setup.device, budget);
+  return measure_step(first_step);
+} catch (const OutOfMemory&) {
+  return std::nullopt;
+}
+
+std::optional<size_t> plan_peak(const StepSetup& setup, size_t budget) try {
+  if (is_too_large_to_plan(setup)) return std::nullopt;
+  // A product with fewer rows can have a larger workspace, which shows only in a small step.
+  constexpr size_t kSmallStep = 64 << 20;
+  const size_t peak = dry_peak(setup, budget);
+  return peak < kSmallStep && setup.device == Device::cpu ? dry_peak(setup, budget, /*classes=*/64) : peak;
+} catch (const OutOfMemory&) {
+  return std::nullopt;
 }
 
 void require_room_for_step(const StepSetup& setup) {
+  if (is_too_large_to_plan(setup)) return;
   const size_t limit = memory::limit(setup.device);
-  StepSetup shortened = setup;
-  shortened.training.accumulate =
-      std::min(2, setup.training.accumulate);  // later batches need what the second does
-  if (is_too_large_to_plan(shortened)) return;
   try {
-    dry_step(shortened, limit);
+    dry_peak(setup, limit);
   } catch (const OutOfMemory& error) {
-    const std::optional<StepMeasurement> whole = plan_step(shortened);
-    throw OutOfMemory(detail::join(
-        error.what(), whole ? "\nThe whole step needs " + memory::format_bytes(whole->peak_bytes) : "", "\n",
-        flags_that_fit(setup, limit)));
+    const std::optional<size_t> whole = plan_peak(setup);
+    throw OutOfMemory(detail::join(error.what(),
+                                   whole ? "\nThe whole step needs " + memory::format_bytes(*whole) : "",
+                                   "\n", flags_that_fit(setup, limit)));
   } catch (const Error&) {  // The real step will say what else is wrong.
   }
 }
@@ -126,52 +136,59 @@ int max_batch(StepSetup setup, size_t budget) {
   const int parts = batch_parts(setup);
   return parts * largest(kMostTokens / setup.context() / setup.training.accumulate / parts, [&](int rows) {
            setup.training.batch = parts * rows;
-           return plan_step(setup, budget).has_value();
+           return step_fits(setup, budget);
          });
 }
 
-bool StepSetup::can_take_context(int other) const {
+void StepSetup::require_context(int other) const {
+  const BatchSource source = chosen_task().training;
+  if (other == context()) return;
+  require(RowLayout(source, other).items != RowLayout(source, context()).items,
+          "its batches do not change with the context");
   StepSetup changed = *this;
   changed.set_context(other);
-  if (!task || other == context()) return task || other <= changed.model.context;
-  try {
-    if (RowLayout(task->training, other).items == RowLayout(task->training, context()).items) return false;
-    with_planned_tape(changed, [](const Tape&) {});
-    return true;
-  } catch (const Error&) {
-    return false;
-  }
+  with_planned_tape(changed, [](const Tape&) {});
+}
+
+bool StepSetup::can_take_context(int other) const try {
+  require_context(other);
+  return true;
+} catch (const Error&) {
+  return false;
 }
 
 void with_planned_tape(const StepSetup& setup, const std::function<void(const Tape&)>& use) {
-  const RowLayout layout(setup.task ? setup.task->training : BatchSource(Dataset(std::vector<int32_t>())),
-                         setup.context());
+  const Task task = setup.chosen_task();
+  const RowLayout layout(task.training, setup.context());
   const memory::DryRun dry_run;
   const std::shared_ptr<Model> model = setup.make_model();
+  detail::context_for(*model, setup.context());  // checks the context
   model->split_over(detail::tensor_ranks_of(Group::planned(setup.ranks), setup.tensor));
-  const NamedTensors batch =
-      layout({detail::ceil_div(setup.training.batch, batch_parts(setup)), setup.context()}).to(setup.device);
+  const NamedTensors batch = layout({own_rows(setup), setup.context()}).to(setup.device);
+  const Pass pass{.training = true,
+                  .attention = setup.attention(),
+                  .recompute = setup.recompute(),
+                  .all_dropout = setup.training.dropout};
   const Tape tape;
-  model->loss(batch, {.training = true, .attention = setup.attention(), .recompute = setup.recompute()});
+  task.with_objective(model)->loss(batch, detail::pass_for_batch(pass, *model, batch));
   use(tape);
 }
 
 int max_context(StepSetup setup, size_t budget) {
   const StepSetup given = setup;
+  const bool is_text = setup.chosen_task().training.facts().is_text;
   const auto fits = [&](int context) {
     setup.set_context(context);
-    return (setup.task || given.can_take_context(context)) && plan_step(setup, budget).has_value();
+    try {
+      return (is_text || given.can_take_context(context)) && step_fits(setup, budget);
+    } catch (const Error&) {  // The model does not take this context.
+      return false;
+    }
   };
   const int most = std::min(1 << 24, kMostTokens / setup.training.batch / setup.training.accumulate);
-  if (setup.task) {  // Its model may take only some contexts, so we try the multiples of the one that it has.
-    const int unit = setup.context();
-    return unit * largest(most / unit, [&](int multiple) {
-             return given.can_take_context(unit * multiple) && fits(unit * multiple);
-           });
-  }
-  const int unit = 64 * ring_of(setup);
-  if (!fits(unit)) return ring_of(setup) == 1 ? largest(unit - 1, fits) : 0;
-  return unit * largest(most / unit, [&](int multiple) { return fits(unit * multiple); });
+  const int unit = is_text ? 64 * ring_of(setup) : setup.context();
+  const int multiples = largest(most / unit, [&](int multiple) { return fits(unit * multiple); });
+  return multiples == 0 && is_text && ring_of(setup) == 1 ? largest(unit - 1, fits) : unit * multiples;
 }
 
 std::string flags_that_fit(const StepSetup& setup, size_t budget) {
@@ -184,9 +201,9 @@ std::string flags_that_fit(const StepSetup& setup, size_t budget) {
   }
   if (const auto mode = least_recompute(setup, setup.attention(), budget); mode && mode != given)
     offer("--recompute ", name_of(*mode));
-  const int windows = setup.training.batch * setup.training.accumulate;
-  if (const int batch = smaller_batch(setup, windows, budget); batch > 0)
-    offer("--batch ", batch, " --accumulate ", windows / batch);
+  const int rows = setup.training.batch * setup.training.accumulate;
+  if (const int batch = smaller_batch(setup, rows, budget); batch > 0)
+    offer("--batch ", batch, " --accumulate ", rows / batch);
   if (const int context = max_context(setup, budget); context >= 16 && context < setup.context())
     offer("--context ", context);
   return lines.empty() ? "No one flag makes it fit: use a smaller model, or see what `flashtape plan` finds"

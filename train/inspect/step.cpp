@@ -1,44 +1,16 @@
 #include "flashtape/train/inspect/step.h"
 
 #include <map>
-#include <set>
 
-#include "flashtape/core/philox.h"
 #include "flashtape/core/storage.h"
 #include "flashtape/train/inspect/measure.h"
 #include "flashtape/train/layout.h"
-#include "flashtape/train/run/saved_model.h"
 #include "flashtape/train/stopwatch.h"
 
 namespace ft {
 namespace {
 
 using namespace detail;
-
-Dataset random_tokens(const StepSetup& setup) {
-  std::vector<int32_t> tokens(setup.context() + (dry_run() ? 1 : 1 << 20));
-  const Philox philox(setup.training.seed);
-  for (size_t i = 0; i < tokens.size() && !dry_run(); ++i)
-    tokens[i] = static_cast<int32_t>(philox.bits64(i) % setup.model.vocab);
-  return Dataset(std::move(tokens));
-}
-
-// A new model in a trainer that never finishes.
-Trainer make_trainer(const StepSetup& setup) {
-  memory::release_cache(setup.device);
-  TrainOptions options = setup.training;
-  options.steps = INT32_MAX;
-  options.eval_every = 0;
-  require(setup.ranks == 1 || dry_run(), "a step on several ranks can be planned, but not measured");
-  options.optimizer.group = Group::planned(setup.ranks, setup.ranks - 1);
-  if (setup.ranks == 1) options.ring = 1;
-  const Group tensor_ranks = tensor_ranks_of(options.optimizer.group, setup.tensor);
-  const std::shared_ptr<Model> model = setup.make_model();
-  model->split_over(tensor_ranks);
-  if (setup.task) return {model, setup.task->training, setup.task->held_out, options};
-  const Dataset data = setup.data ? *setup.data : random_tokens(setup);
-  return {model, data, data, options};
-}
 
 // Notes what the tape holds when backward starts, and each saved storage as backward meets it.
 class SavedWatch {
@@ -76,7 +48,18 @@ class SavedWatch {
 }  // namespace
 
 StepSetup StepSetup::of(const Task& task, Device device, DType dtype) {
-  return {.model = {}, .training = task.recipe, .device = device, .dtype = dtype, .task = task};
+  return {.training = task.recipe, .device = device, .dtype = dtype, .task = task};
+}
+
+Task StepSetup::chosen_task() const {
+  if (task) return *task;
+  const auto make = [preset = preset, config = model](const ModelSetup& setup) {
+    GptConfig sized = config;
+    sized.context = setup.context;
+    return preset.make_model(sized, setup.device, setup.dtype);
+  };
+  const Dataset tokens = Dataset::random(model.vocab, training.seed);
+  return {describe_sizes(model), make, tokens, tokens};
 }
 
 int StepSetup::context() const {
@@ -87,28 +70,23 @@ int StepSetup::context() const {
 }
 
 std::shared_ptr<Model> StepSetup::make_model() const {
-  if (task) return task->make_model({device, dtype, context()}, training.seed);
-  random::seed(training.seed);
-  if (!init && !lora) return preset.make_model(model, device, dtype);
-  const LoadOptions options{.device = device,
-                            .dtype = dtype,
-                            .attention = model.attention,
-                            .dropout = model.dropout,
-                            .recompute = model.recompute,
-                            .with_tokenizer = false,
-                            .context = model.context,
-                            .frozen = lora.has_value(),
-                            .base = base};
-  const auto gpt = std::make_shared<Gpt>(dry_run() ? Gpt::blank(model, device, dtype, options.frozen)
-                                         : init    ? load_model(*init, options).model
-                                                   : Gpt(model, device, dtype));
-  if (lora) attach_adapter(*gpt, {*lora});
-  return gpt;
+  return chosen_task().make_model({device, dtype, context()}, training.seed);
 }
 
-void StepSetup::set_context(int context) {
-  training.context = context;
-  if (!init || model.position_kind() != PositionKind::learned) model.context = context;
+Trainer detail::make_trainer(const StepSetup& setup) {
+  memory::release_cache(setup.device);
+  TrainOptions options = setup.training;
+  options.steps = INT32_MAX;
+  options.eval_every = 0;
+  require(setup.ranks == 1 || dry_run(), "a step on several ranks can be planned, but not measured");
+  options.optimizer.group = Group::planned(setup.ranks, setup.ranks - 1);
+  if (setup.ranks == 1) options.ring = 1;
+  const Group tensor_ranks = tensor_ranks_of(options.optimizer.group, setup.tensor);
+  const Task task = setup.chosen_task();
+  const std::shared_ptr<Model> model = setup.make_model();
+  model->split_over(tensor_ranks);
+  options.context = context_for(*model, setup.context());
+  return {task.with_objective(model), task.training, task.held_out, options};
 }
 
 StepMeasurement measure_step(const StepSetup& setup) {

@@ -1,52 +1,47 @@
-// The memory and time of a training step. Measuring runs a Trainer on random tokens or on a task's batches.
+// The memory and time of a training step. Measuring runs a Trainer on a task's batches.
 // Planning predicts the memory by running the same code in a memory::DryRun.
 #pragma once
 
 #include <optional>
 
-#include "flashtape/models/lora.h"
 #include "flashtape/train/inspect/op_log.h"
-#include "flashtape/train/preset.h"
-#include "flashtape/train/task.h"
+#include "flashtape/train/tasks/preset.h"
+#include "flashtape/train/tasks/task.h"
 
 namespace ft {
 
-// The step to measure or plan.
+// The step to measure or plan: that of `task`, or if there is none, that of a preset's model on random
+// tokens.
 struct StepSetup {
-  GptConfig model;
+  GptConfig model{};  // for the preset
   TrainOptions training{.batch = 1};
   Device device = Device::cpu;
   DType dtype = DType::f32;
-  std::optional<Dataset> data{};  // tokens to use instead of random ones
-  double warmup_seconds = 0;      // untimed steps run this long after the first step
-  int repeats = 1;                // the number of timings; with 0, only the first step runs
-  bool keep_gradients = false;    // whether to fill StepMeasurement::gradients
-  std::optional<Task> task{};     // a model and data to use instead of the GPT and its tokens
-  Preset preset{};                // makes and initialises the model from the config `model`
-  // The folder of a model to load instead of building one. `model` must be its config. Planning reads none of
-  // its weights.
-  std::optional<std::filesystem::path> init{};
-  std::string base{};                 // as in LoadOptions
-  std::optional<LoraOptions> lora{};  // if set, freezes the GPT and trains a LoRA adapter
+  Preset preset{};
+  std::optional<Task> task{};   // whose recipe `training` replaces
+  double warmup_seconds = 0;    // untimed steps run this long after the first step
+  int repeats = 1;              // the number of timings; with 0, only the first step runs
+  bool keep_gradients = false;  // whether to fill StepMeasurement::gradients
   // Only for planning: the ranks of a job, and how many of them split each layer. With several,
   // `training.ring` and `training.optimizer.shard` count too. The figures are the last rank's, which has the
   // most rows.
   int ranks = 1, tensor = 1;
 
-  // Returns the setup for a task, with the task's recipe, which must set a context.
+  // Returns the setup for a task that has a model, data, and a recipe with a context, as resolve() returns
+  // one.
   static StepSetup of(const Task& task, Device device = Device::cpu, DType dtype = DType::f32);
+  Task chosen_task() const;  // `task`, or the preset's
 
-  // The getters return the value in `training`, or if that is unset, the one in `model`. The setters change
-  // both, except that a loaded model with learned positions keeps its context.
+  // The getters return the value in `training`, or if that is unset, the one in `model`.
   int context() const;
   Backend attention() const { return training.attention.value_or(model.attention); }
   Recompute recompute() const { return training.recompute.value_or(model.recompute); }
-  void set_context(int context);
-  void set_attention(Backend backend) { training.attention = model.attention = backend; }
-  void set_recompute(Recompute mode) { training.recompute = model.recompute = mode; }
-  // Whether the step can run at another sequence length. For a task, it cannot if the source or the model
-  // rejects that length, or if the batches' shapes would not change. For a loaded model with learned
-  // positions, it cannot go beyond those positions.
+  void set_context(int context) { training.context = context; }
+  void set_attention(Backend backend) { training.attention = backend; }
+  void set_recompute(Recompute mode) { training.recompute = mode; }
+  // Throws, with the reason, if the step cannot run at another sequence length: if the source or the model
+  // rejects that, or if the batches' shapes would not change.
+  void require_context(int other) const;
   bool can_take_context(int other) const;
   std::shared_ptr<Model> make_model() const;  // whole, however many ranks there are
 };
@@ -82,10 +77,13 @@ StepMeasurement measure_step(const StepSetup& setup);
 
 // Predicts measure_step's byte counts, without allocating or computing anything. Returns none if the step
 // would exceed `budget` bytes, or has over 2^28 tokens.
-std::optional<StepMeasurement> plan_step(StepSetup setup, size_t budget = SIZE_MAX);
+std::optional<StepMeasurement> plan_step(const StepSetup& setup, size_t budget = SIZE_MAX);
+// Likewise predicts the highest peak of all the steps of a run. Packed rows differ from step to step, so it
+// draws those of the run, up to 2^24 tokens, and plans the ones that need the most.
+std::optional<size_t> plan_peak(const StepSetup& setup, size_t budget = SIZE_MAX);
 // These return the largest batch size or sequence length that fits the budget with all else unchanged, or 0.
-// For a GPT, lengths above 64 are tried in multiples of 64. For a task, they are the multiples of its own
-// length that it accepts.
+// For a text, lengths above 64 are tried in multiples of 64. For other data, they are the multiples of its
+// own length that it accepts.
 int max_batch(StepSetup setup, size_t budget);
 int max_context(StepSetup setup, size_t budget);
 // Suggests command-line flags that would make a step fit the budget, one suggestion per line.
@@ -112,5 +110,10 @@ struct OpTime {
 std::vector<OpRecord> log_step(const StepSetup& setup);
 // Returns log_step's records summed by op, slowest first.
 std::vector<OpTime> profile_step(const StepSetup& setup);
+
+namespace detail {
+// A new model of the setup's, in a trainer that never finishes.
+Trainer make_trainer(const StepSetup& setup);
+}  // namespace detail
 
 }  // namespace ft

@@ -39,13 +39,9 @@ struct Assignment {
 
 namespace {
 
-MuonRule muon_rule_of(const OptimizerOptions& o) {
-  return {o.muon_momentum, o.muon_scale, o.muon_iterations, o.muon_even_rows, o.muon_warmup};
-}
-
 void check_options(const OptimizerOptions& options, const Parameters& parameters) {
   check(AdamWRule{options.beta1, options.beta2, options.epsilon});
-  check(muon_rule_of(options));
+  check(options.muon_rule);
   require(options.weight_decay >= 0, "optimizer: the weight decay cannot be negative, got ",
           options.weight_decay);
   require(options.clip >= 0, "optimizer: the clipping norm cannot be negative, got ", options.clip);
@@ -63,7 +59,7 @@ void check_options(const OptimizerOptions& options, const Parameters& parameters
 Assignment assign(const Parameters::Entry& entry, const OptimizerOptions& options) {
   Assignment result{entry, nullptr, AdamWRule{options.beta1, options.beta2, options.epsilon},
                     entry.kind == Parameters::Kind::vector ? 0 : options.weight_decay};
-  if (options.muon && entry.kind == Parameters::Kind::linear) result.rule = muon_rule_of(options);
+  if (options.muon && entry.kind == Parameters::Kind::linear) result.rule = options.muon_rule;
   for (const ParameterGroup& group : options.parameter_groups) {
     if (!group.parameters(entry)) continue;
     result = {entry, &group, group.rule.value_or(result.rule),

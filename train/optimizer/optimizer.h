@@ -59,8 +59,7 @@ struct OptimizerOptions {
   double clip = 1;            // the maximum global gradient norm; 0 turns clipping off
   // Uses Muon for the weights of linear layers. All other parameters still get AdamW.
   bool muon = false;
-  double muon_momentum = 0.95;
-  double muon_scale = 0.6;
+  MuonRule muon_rule{};
   // The ranks that train the model together; step() sums their gradients. With `shard` (ZeRO-1), each rank
   // keeps optimiser state only for its shard of the parameters, updates that shard, and sends it to the
   // others. If the model is split over tensor ranks, the group includes those, and each of them is sharded.
@@ -72,10 +71,6 @@ struct OptimizerOptions {
   // Called with skipped_steps() after a step is skipped; on the GPU, possibly some steps later. By default, a
   // warning goes to stderr after 1, 10, 100... skipped steps.
   std::function<void(int skipped_steps)> on_skip{};
-  // These set MuonRule's iterations, even_rows and momentum_warmup.
-  int muon_iterations = 5;
-  bool muon_even_rows = false;
-  int muon_warmup = 0;
 };
 
 // Each step clips the gradients, updates the master weights and rounds them to the model's dtype, without

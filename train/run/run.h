@@ -2,7 +2,6 @@
 //   model.safetensors            the last checkpoint: a saved model, the optimiser's state and the settings
 //   previous/model.safetensors   the checkpoint before it
 //   best/model.safetensors       the model with the lowest validation loss
-//   lora-base/                   with LoRA, the base model or its path
 //   resolved-config.json, metrics.jsonl, and a TensorBoard event file
 // If a file named STOP appears in the folder, the run saves, removes that file, and stops.
 #pragma once
@@ -10,9 +9,7 @@
 #include <chrono>
 #include <memory>
 
-#include "flashtape/train/run/saved_model.h"
-#include "flashtape/train/run/settings.h"
-#include "flashtape/train/task.h"
+#include "flashtape/train/tasks/resolve.h"
 
 namespace ft {
 
@@ -48,12 +45,9 @@ struct RunSummary {
 // train().
 class Run {
  public:
-  // Locks the folder `given.out`, and prepares the data, the tokenizer and the model. With a group, every
-  // rank constructs a Run, but only rank 0 writes files and calls the reporting hooks.
-  explicit Run(const Settings& given, Start start = Start::fresh, RunHooks hooks = {},
-               const Group& group = {});
-  // Sets up a run for a model and data of your own. The settings override the task's recipe, and `given.init`
-  // names weights to load.
+  // Locks the folder `given.out`, resolves the task, and makes its model. The settings override the task's
+  // recipe, and give what the task leaves out, so Run({}, settings) does what `flashtape train` does. With a
+  // group, every rank constructs a Run, but only rank 0 writes files and calls the reporting hooks.
   Run(const Task& task, const Settings& given, Start start = Start::fresh, RunHooks hooks = {},
       const Group& group = {});
   ~Run();
@@ -62,16 +56,10 @@ class Run {
   // and the last checkpoint is kept.
   RunSummary train();
 
-  const Settings& settings() const;  // with the defaults filled in
+  // These two are resolved: they have the defaults filled in.
+  const Task& task() const;
+  const Settings& settings() const;
   const Model& model() const;
-  const BatchSource& training_source() const;
-  const BatchSource& held_out_source() const;
-  // The next four throw for a Task's run. saved() also throws if the model is not a Gpt, and training() and
-  // held_out() also throw if the data is chats.
-  const SavedModel& saved() const;
-  const SavedLanguageModel& language_model() const;
-  const Dataset& training() const;
-  const Dataset& held_out() const;
   // The training and validation files, and the paths of the tokenizers beside any token files.
   const std::vector<std::filesystem::path>& data_files() const;
   int steps_done() const;

@@ -19,13 +19,6 @@ std::vector<Path> RunFolder::files() const {
           path_ / kMetricsFile, path_ / "best",  path_ / "previous"};
 }
 
-bool RunFolder::holds(const Path& model_folder) const {
-  return std::ranges::any_of(std::array{checkpoint_file(), previous_file(), best_file()},
-                             [&](const Path& file) { return same_file(file.parent_path(), model_folder); });
-}
-
-bool RunFolder::has_files_of_a_run() const { return present(path_ / kRunLock) && present(config_file()); }
-
 bool RunFolder::has_model() const {
   return holds_model(path_) || present(previous_file()) || present(best_file());
 }
@@ -94,11 +87,6 @@ void RunFolder::require_replaceable() const {
         !std::filesystem::is_symlink(file.parent_path()), file.parent_path().string(),
         " is a link, so the run cannot be replaced in one step; remove the link, or choose another --out");
   }
-}
-
-void RunFolder::require_apart_from_base(const Path& base_folder) const {
-  require(!holds(base_folder), "the run would replace the model in ", base_folder.string(),
-          ", which its adapter needs as its base; choose another --out");
 }
 
 std::optional<Best> RunFolder::read_best(const std::optional<Best>& recorded, const Note& note) const {

@@ -1,8 +1,8 @@
 // The files of a run, and the order of writing them that never loses one. run.h lists them.
 #pragma once
 
-#include "flashtape/train/run/model_file.h"
-#include "flashtape/train/run/prepare.h"
+#include "flashtape/models/formats/model_file.h"
+#include "flashtape/train/tasks/data_settings.h"
 
 namespace ft::detail {
 
@@ -18,14 +18,12 @@ class RunFolder {
 
   const Path& path() const { return path_; }
   Path checkpoint_file() const { return path_ / kModelFile; }
-  Path config_file() const { return path_ / "resolved-config.json"; }
+  Path config_file() const { return path_ / kRunConfig; }
   // A user creates this file to make the run save and stop. The run then removes it, so that it can resume.
   Path stop_file() const { return path_ / "STOP"; }
   void remove_stop_file() const;
   std::vector<Path> files() const;  // that a run writes, and their folders, whether they exist or not
 
-  bool holds(const Path& model_folder) const;  // whether that is this folder, its best/ or its previous/
-  bool has_files_of_a_run() const;
   bool has_model() const;  // as a checkpoint, or in best/
 
   // Makes the folder, keeps other runs out of it, and finishes a change that a crash has interrupted.
@@ -40,9 +38,6 @@ class RunFolder {
   void remove_previous_checkpoint() const;
   // Throws if the folder's files could not all be replaced in one Transaction.
   void require_replaceable() const;
-
-  // Throws if the run would write over the base model that its adapter needs.
-  void require_apart_from_base(const Path& base_folder) const;
 
   // What best/ holds, if anything. It may be newer than the checkpoint, whose own record is `recorded`.
   std::optional<Best> read_best(const std::optional<Best>& recorded, const Note& note) const;

@@ -4,27 +4,15 @@
 #include "flashtape/core/files/files.h"
 #include "flashtape/core/files/output.h"
 #include "flashtape/train/optimizer/formulas.h"
-#include "flashtape/train/run/run_length.h"
 #include "flashtape/train/run/run_state.h"
 
 namespace ft {
 
 using namespace detail;
 
-StepSetup Run::State::step_setup() const {
-  return {.model = task ? GptConfig() : text().saved.config(),
-          .training = parts->options,
-          .device = parts->model->device(),
-          .dtype = parts->model->dtype(),
-          .task = task,
-          .preset = Preset(task || text().gpt ? "tiny" : "speedrun"),
-          .lora = !task && text().saved.adapter ? std::optional(text().saved.adapter->adapter.options)
-                                                : std::nullopt};
-}
-
 std::string Run::State::with_advice(const OutOfMemory& error) const {
-  if (group.size() > 1 || (task && parts->options.context == 0)) return error.what();
-  return join(error.what(), "\n", flags_that_fit(step_setup(), memory::limit(parts->model->device())));
+  if (group.size() > 1 || resolved.task.recipe.context == 0) return error.what();
+  return join(error.what(), "\n", flags_that_fit(step_setup(), memory::limit(model->device())));
 }
 
 // On a network file system, a look at the folder can take as long as a step, so it is done only now and then.
@@ -51,11 +39,11 @@ void Run::State::report_start() {
     if (hooks.on_evaluation) hooks.on_evaluation(so_far);
     return !hooks.interrupted || !hooks.interrupted();
   };
-  const Evaluation held_out = trainer->evaluate_on(parts->held_out, kInterimBatches, on_progress);
+  const Evaluation held_out = trainer->evaluate_on(resolved.task.held_out, kInterimBatches, on_progress);
   if (held_out.done < 1 || held_out.tokens == 0) return;
-  const TrainReport report{.train_loss = loss_on(parts->training, 1),
+  const TrainReport report{.train_loss = loss_on(resolved.task.training, 1),
                            .val_loss = held_out.loss,
-                           .peak_bytes = memory::usage(parts->model->device()).peak,
+                           .peak_bytes = memory::usage(model->device()).peak,
                            .val_bits_per_byte = held_out.bits_per_byte,
                            .steps = trainer->options().steps};
   if (metrics) metrics->add(report);
@@ -64,8 +52,7 @@ void Run::State::report_start() {
 
 void Run::State::correct_steps(TrainReport& report) {
   if (!budget || trainer->finished()) return;
-  const int steps = std::min(budget->corrected_steps(trainer->options(), report),
-                             steps_at_start + most_steps(settings, *parts));
+  const int steps = budget->corrected_steps(trainer->options(), report);
   if (steps == trainer->options().steps) return;
   trainer->set_steps(steps);
   settings.steps = report.steps = steps;
@@ -76,8 +63,8 @@ void Run::State::correct_steps(TrainReport& report) {
 // On a stop. Whoever presses Ctrl-C soon after an overwrite began may well have named the wrong folder, and
 // those few steps are worth less than the run that they would replace.
 bool Run::State::keeps_earlier_run(bool checkpoint_is_due) {
-  const bool is_early =
-      !checkpoint_is_due && !trainer->evaluates() && trainer->steps_done() < kCheckpointEvery;
+  constexpr int kFewSteps = 250;
+  const bool is_early = !checkpoint_is_due && !trainer->evaluates() && trainer->steps_done() < kFewSteps;
   return earlier_run_remains && is_early && !on_any_rank(planned_to_stop());
 }
 
@@ -126,8 +113,8 @@ double Run::State::loss_on(const BatchSource& data, int batches) const {
 // is worth saving.
 std::string Run::State::sign_of_divergence(const TrainReport& report) const {
   constexpr double kLargestWeightSize = 1000;  // as a root mean square; that of a trained model is under 1
-  const auto* language_model = dynamic_cast<const LanguageModel*>(parts->model.get());
-  const Tensor& weights = parts->model->parameters().flat().master;
+  const auto* language_model = dynamic_cast<const LanguageModel*>(trained.get());
+  const Tensor& weights = model->parameters().flat().master;
   // Tensor ranks hold different weights, but must come to the same verdict.
   const double mean_square = squared_norm(weights).item() / static_cast<double>(weights.numel());
   const double weight_size = std::sqrt(group.sum(mean_square) / group.size());
@@ -145,8 +132,8 @@ std::string Run::State::sign_of_divergence(const TrainReport& report) const {
     if (language_model == nullptr) return "";
     highest_loss = 2 * std::max(start, std::log(language_model->vocab()));
   }
-  const double held_out = report.val_loss ? *report.val_loss : loss_on(parts->held_out, 1);
-  if (held_out <= highest_loss || loss_on(parts->training, 1) <= highest_loss) return "";
+  const double held_out = report.val_loss ? *report.val_loss : loss_on(resolved.task.held_out, 1);
+  if (held_out <= highest_loss || loss_on(resolved.task.training, 1) <= highest_loss) return "";
   return join("the held-out loss is ", held_out, ", and the run began at ", start);
 }
 
@@ -157,7 +144,7 @@ void Run::State::record(TrainReport& report, bool checkpoint_is_due, bool is_las
   const bool model_is_due = checkpoint_is_due || report.val_loss;
   const std::string divergence = model_is_due ? sign_of_divergence(report) : "";
   const bool takes_over = earlier_run_remains && model_is_due && divergence.empty();
-  if (takes_over && !report.val_loss) report.val_loss = loss_on(parts->held_out, kInterimBatches);
+  if (takes_over && !report.val_loss) report.val_loss = loss_on(resolved.task.held_out, kInterimBatches);
   if (metrics) metrics->add(report);
   if (metrics && !earlier_run_remains) metrics->publish();
   if (!divergence.empty()) {
@@ -173,7 +160,7 @@ void Run::State::record(TrainReport& report, bool checkpoint_is_due, bool is_las
   }
   // Every rank helps to gather a model or a checkpoint, but only rank 0 knows whether this model is the best.
   std::optional<Safetensors> best, checkpoint;
-  if (report.val_loss && on_any_rank(leads() && is_best)) best = parts->model_contents();
+  if (report.val_loss && on_any_rank(leads() && is_best)) best = resolved.contents(*model);
   if (checkpoint_is_due || takes_over) checkpoint = checkpoint_of(report);
   if (checkpoint && deterministic()) budget.reset();  // A resume from here must end on this run's bits.
   earlier_run_remains = earlier_run_remains && !takes_over;
@@ -186,7 +173,7 @@ void Run::State::record(TrainReport& report, bool checkpoint_is_due, bool is_las
   if (checkpoint && !std::exchange(config_is_written, true)) folder.write_config(settings);
   if (whole_folder) {
     folder.remove_previous_checkpoint();
-    base ? base->write(folder.path()) : KeptBase::remove(folder.path());
+    resolved.write_beside(folder.path());
     metrics->publish();
     whole_folder->commit();
   }
@@ -198,7 +185,7 @@ Safetensors Run::State::checkpoint_of(const TrainReport& report) {
   if (summary.best_val_loss) progress["best_val_loss"] = *summary.best_val_loss;
   progress.erase("evaluation_is_due");
   if (trainer->evaluates() && !report.val_loss) progress["evaluation_is_due"] = true;
-  Safetensors file = parts->model_contents();
+  Safetensors file = resolved.contents(*model);
   file.metadata.insert({{kSettingsKey, settings.to_json()}, {kProgressKey, to_text(progress)}});
   for (const auto& [name, tensor] : trainer->optimizer().state())
     file.tensors[join(kOptimizerPrefix, name)] = tensor;
@@ -211,7 +198,7 @@ RunSummary Run::train() {
   const Trainer& trainer = *s.trainer;
   const int every = s.settings.checkpoint_every.value_or(0);
   const bool is_new = trainer.steps_done() == 0;
-  if (s.base && !s.earlier_run_remains) s.base->write(s.folder.path());
+  if (s.leads() && !s.earlier_run_remains) s.resolved.write_beside(s.folder.path());
   if (!is_new) s.finish_evaluation();
   // With these settings, a run that dies before its first checkpoint can start again.
   if (is_new && !s.earlier_run_remains && s.leads()) s.folder.write_config(s.settings);

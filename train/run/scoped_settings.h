@@ -1,6 +1,6 @@
 #pragma once
 
-#include "flashtape/train/run/settings.h"
+#include "flashtape/train/tasks/settings.h"
 
 namespace ft::detail {
 

@@ -1,0 +1,76 @@
+// The inside of resolve(): a draft, and the steps that complete it. Each step fills in settings that are
+// unset.
+#pragma once
+
+#include "flashtape/models/formats/model_chat_format.h"
+#include "flashtape/train/tasks/data_settings.h"
+#include "flashtape/train/tasks/preset.h"
+#include "flashtape/train/tasks/resolve.h"
+#include "flashtape/train/tasks/stored_run.h"
+
+namespace ft::detail {
+
+constexpr int kFewestStepsOfAnEpoch = 25;  // Fine-tuning on little data takes smaller batches, to have these.
+constexpr const char* kMergeFirst = "Merge it with `export --format hf`, and start from that folder";
+
+struct Draft : Resolved {
+  // These follow from the settings as they are so far.
+  Preset preset() const;
+  GptConfig config() const;  // of the built-in model
+  TrainOptions recipe() const;
+
+  const ModelFile* checkpoint() const {
+    return resumed != nullptr && resumed->checkpoint ? &*resumed->checkpoint : nullptr;
+  }
+
+  const Task& own;        // as the caller gave it
+  const Settings& given;  // likewise
+  const ResolveOptions& options;
+  const StoredRun* resumed;
+  Settings asked;  // `given`, over those of a run that is resumed
+  Note note;
+
+  // The model. `start` is its outline, with the tokenizer and the companion files that it will be saved with.
+  // The task's `model` calls `open`, gives rows to the format's tokens, and attaches the new adapter.
+  OpenedModel open{};
+  SavedLanguageModel start{};
+  int new_vocab = 0;  // of a model that is not made yet; 0 is the preset's
+  FormatTokens format_tokens{};
+  std::optional<AttachedAdapter> new_adapter{};
+};
+
+struct DataFiles {
+  Corpus training;
+  std::optional<Corpus> held_out;
+  bool are_chats;
+  // Texts that a tokenizer was learned from. They are kept, since a pipe cannot be read twice.
+  std::optional<std::string> training_text{}, held_out_text{};
+};
+
+// start.cpp. Throws unless the checkpoint is of a task like this one.
+void require_same_task(const Task& task, const ModelFile& checkpoint);
+// Opens the model of the checkpoint, of --init or of the task. A preset's waits for its
+// vocabulary.
+void open_start(Draft& draft, bool for_chats);
+// Throws if the settings give other sizes than the model to start from has.
+void require_same_shape(const Draft& draft);
+// Adds the adapter that the settings ask for, or checks them against the one that the model has.
+void choose_adapter(Draft& draft);
+// Gives the task its `model`, and says what a run stores of that.
+void finish_model(Draft& draft);
+// The same for a model of the user's that needs none of the steps above.
+void finish_own_model(Draft& draft);
+
+// text.cpp and chats.cpp
+void choose_tokenizer(Draft& draft, std::optional<DataFiles>& files);
+void train_on_text(Draft& draft, DataFiles& files);
+void train_without_files(Draft& draft);
+void train_on_chats(Draft& draft, const DataFiles& files);
+
+// length.cpp. For a new model of a scaled preset, chooses the depth by the time, and the dropout and the
+// weight decay by the passes over a text of this many tokens.
+void fit_preset_to_text(Draft& draft, int64_t tokens);
+// Turns epochs into steps, and suits the recipe to the run's length.
+void choose_length(Draft& draft);
+
+}  // namespace ft::detail

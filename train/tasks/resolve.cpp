@@ -1,0 +1,231 @@
+#include "flashtape/train/tasks/resolve.h"
+
+#include <set>
+
+#include "flashtape/models/formats/adapter_file.h"
+#include "flashtape/models/formats/config_json.h"
+#include "flashtape/models/formats/hub.h"
+#include "flashtape/train/data/data_files.h"
+#include "flashtape/train/tasks/chat_examples.h"
+#include "flashtape/train/tasks/draft.h"
+#include "flashtape/train/tasks/settings_table.h"
+
+namespace ft {
+namespace {
+
+using namespace detail;
+
+constexpr int kDefaultCheckpointEvery = 250;
+
+// So that the run resumes from any working folder.
+Settings with_absolute_paths(Settings settings) {
+  const auto make_absolute = [](std::string& path) {
+    require(!path.empty(), "a path in the settings is empty");
+    path = std::filesystem::absolute(path).lexically_normal();
+  };
+  for (auto* paths : {&settings.data, &settings.val_data}) {
+    if (*paths) std::ranges::for_each(**paths, make_absolute);
+  }
+  for (auto* model : {&settings.init, &settings.base}) {
+    if (*model && !is_hub_name(**model)) make_absolute(**model);
+  }
+  if (settings.tokenizer && !is_built_in_tokenizer(*settings.tokenizer)) make_absolute(*settings.tokenizer);
+  return settings;
+}
+
+// Returns `given` over the stored settings, as each setting's policy allows.
+Settings over_stored(Settings given, const StoredRun& run, const Note& note) {
+  Settings stored = run.settings;
+  if (run.step != stored.steps && std::exchange(given.minutes, std::nullopt))
+    note(join("The run first finishes its ", stored.steps.value_or(0),
+              " steps. After that, --resume with --minutes trains for that much longer"));
+  if (!stored.preset && !stored.init && given.preset == Preset().name()) given.preset.reset();
+  if (run.checkpoint && keeps_base(run.checkpoint->folder)) stored.base.reset();
+  require(!stored.chat_format || !given.context || given.context == stored.context,
+          "a run on chats cannot change its context, which is ", stored.context.value_or(0));
+  for_each_setting([&](const Setting& setting, auto field) {
+    if (setting.policy.change == Policy::forget) (stored.*field).reset();
+    if (!(given.*field) || given.*field == stored.*field) return;
+    const std::string was = stored.*field ? to_text(Json(*(stored.*field))) : "unset";
+    require(setting.policy.change != Policy::refuse, "a run cannot change its ", setting.name, ", which is ",
+            was);
+    if (setting.policy.change == Policy::note)
+      note(join("From here on, ", setting.name, " is ", to_text(Json(*(given.*field))), " instead of ", was));
+  });
+  return given.over(stored);
+}
+
+Draft first_draft(const Task& task, const Settings& given, const ResolveOptions& options) {
+  require(int{given.steps.has_value()} + int{given.epochs.has_value()} + int{given.minutes.has_value()} <= 1,
+          "--steps, --epochs and --minutes each set the run's length; give only one of them");
+  require(task.training.defined() == task.held_out.defined(),
+          "a task needs both training and held-out data, or neither");
+  // A model may be made many times, and each time has the same to say.
+  const Note note = [print = options.on_note,
+                     said = std::make_shared<std::set<std::string>>()](const std::string& text) {
+    if (print && !text.empty() && said->insert(text).second) print(text);
+  };
+  if (const StoredRun* run = options.resumed; run != nullptr && run->checkpoint)
+    explaining(run->failure, [&] { require_same_task(task, *run->checkpoint); });
+  Settings settings = with_absolute_paths(given);
+  if (options.resumed != nullptr) settings = over_stored(settings, *options.resumed, note);
+  for_each_setting([&](const Setting& setting, auto field) {
+    if (setting.applies_to(task) || !std::exchange(settings.*field, std::nullopt)) return;
+    note(join("The setting ", setting.name, " has no effect, since this program makes its own ",
+              setting.policy.topic == Policy::data ? "data" : "model"));
+  });
+  require(settings.lora || !(settings.lora_alpha || settings.lora_targets),
+          "--lora-alpha and --lora-targets need --lora RANK");
+  require(settings.init || !settings.lora, "--lora adapts a trained model; name one with --init");
+  settings.out.reset();
+
+  std::optional<memory::DryRun> for_any_device;
+  if (options.purpose == ResolveOptions::Purpose::plan) for_any_device.emplace();
+  const Settings::Compute compute = settings.compute();
+  settings.dtype = name_of(compute.dtype);
+  return {{task, settings, compute}, task, given, options, options.resumed, settings, note};
+}
+
+std::optional<DataFiles> open_data_files(Draft& draft) {
+  Settings& settings = draft.settings;
+  const bool needs_files =
+      draft.options.purpose == ResolveOptions::Purpose::train && !draft.own.training.defined();
+  if (!settings.data && !needs_files) return std::nullopt;
+  if (draft.checkpoint() == nullptr) settings.data_rules = static_cast<int>(data_rules_of(settings));
+  DataFiles files{
+      open_corpus(settings.data.value_or(std::vector<std::string>()), settings, draft.note), {}, false};
+  std::vector<Path> paths = files.training.files();
+  if (settings.val_data) {
+    const Corpus& held_out = files.held_out.emplace(open_corpus(*settings.val_data, settings, draft.note));
+    paths.insert(paths.end(), held_out.files().begin(), held_out.files().end());
+    if (data_rules_of(settings) != DataRules::first_release)
+      leave_out_held_out(files.training, held_out, draft.note);
+  }
+  for (const Path& path : paths) {
+    draft.data_files.push_back(path);
+    if (is_token_file(path)) draft.data_files.push_back(tokenizer_path_of(path));
+  }
+  files.are_chats = draft.checkpoint() != nullptr ? settings.chat_format.has_value()
+                                                  : is_chat_data(files.training, settings, draft.note);
+  return files;
+}
+
+// Gives each rank a row of a batch that the user did not choose. The step keeps its rows if it has enough.
+void share_batch(Draft& draft) {
+  const TrainOptions recipe = draft.recipe();
+  const int sharers =
+      draft.options.group.size() / draft.settings.tensor.value_or(1) / std::max(1, recipe.ring);
+  if (draft.given.batch || recipe.batch >= sharers) return;
+  const int rows = recipe.batch * recipe.accumulate;
+  int batch = sharers;
+  while (batch < rows && rows % batch != 0) ++batch;
+  draft.settings.batch = batch;
+  draft.settings.accumulate = std::max(1, rows / batch);
+  if (batch > rows)
+    draft.note(join("A step has ", batch, " sequences instead of ", rows, ", so that each rank has one"));
+}
+
+// It leaves out what follows from other settings or only repeats the form, so that those can still be
+// changed.
+void record_config(Settings& settings, const GptConfig& config, bool has_tokenizer) {
+  Json fields = parse_json(config_to_text(config));
+  for (const char* name : {"hidden", "kv_heads", has_tokenizer ? "vocab" : ""}) fields.erase(name);
+  for_each_setting([&]<class T>(const Setting& setting, std::optional<T> Settings::*field) {
+    if (setting.policy.change == Policy::check_model && !(settings.*field) && fields.contains(setting.name))
+      settings.*field = fields[setting.name].get<T>();
+  });
+  settings.dropout = config.dropout;
+  settings.attention = settings.attention.value_or("fused");
+  settings.recompute = settings.recompute.value_or("none");
+}
+
+void record_all(Draft& draft) {
+  Settings& settings = draft.settings;
+  if (!draft.own.model) record_config(settings, draft.config(), draft.start.tokenizer.has_value());
+  const Settings before = settings;
+  settings.record(draft.task.recipe = draft.recipe());
+  if (!settings.minutes) {
+    settings.checkpoint_every = settings.checkpoint_every.value_or(kDefaultCheckpointEvery);
+  } else {
+    std::tie(settings.steps, settings.eval_every) = std::tie(before.steps, before.eval_every);
+  }
+}
+
+// Whether a task that leaves the model to the settings has left the recipe to them too.
+bool is_default(const TrainOptions& recipe) {
+  const auto spelled = [](const TrainOptions& options) {
+    Settings settings;
+    settings.record(options);
+    return join(settings.to_json(), options.learning_rate(options.steps / 2), options.fp8,
+                options.optimizer.parameter_groups.size(), options.attention.has_value(),
+                options.recompute.has_value(), options.dropout.has_value());
+  };
+  return spelled(recipe) == spelled({});
+}
+
+}  // namespace
+
+Preset Draft::preset() const {
+  return Preset(settings.preset.value_or(Preset().name()), settings.depth.value_or(Preset::kDefaultDepth));
+}
+
+GptConfig Draft::config() const {
+  if (start.model) {
+    GptConfig config = config_of(*start.model) != nullptr ? *config_of(*start.model) : GptConfig();
+    config.dropout = settings.dropout.value_or(0);
+    return config;
+  }
+  GptConfig config = preset().config();
+  config.bias = config.bias && settings.form.value_or("gpt2") == "gpt2";
+  Json fields{{"context", or_null(settings.context)}};
+  for_each_setting([&](const Setting& setting, auto field) {
+    if (setting.policy.change == Policy::check_model) fields[setting.name] = or_null(settings.*field);
+  });
+  update_config(config, fields);
+  if (new_vocab > 0) config.vocab = new_vocab;
+  config.dropout = settings.dropout.value_or(config.dropout);
+  return config.resolved();
+}
+
+TrainOptions Draft::recipe() const {
+  static const TrainOptions kFineTuning{
+      .steps = 500, .batch = 4, .optimizer = {.learning_rate = 1e-4, .beta2 = 0.95}, .warmup_steps = 20};
+  const bool is_own = own.model ? !settings.lora : !is_default(own.recipe),
+             fine_tunes = settings.init && !settings.preset;
+  TrainOptions base = is_own ? own.recipe : fine_tunes ? kFineTuning : preset().recipe(config());
+  if (!is_own && fine_tunes && settings.lora) {
+    // An adapter starts at zero, and needs larger steps than the weights would. Wider models need smaller
+    // ones.
+    const int width = config().width;
+    base.optimizer.learning_rate = width <= 1024 ? 1e-3 : width <= 2048 ? 5e-4 : 2.5e-4;
+    base.optimizer.weight_decay = 0;
+  }
+  if (start.tokenizer && !own.objective.loss) base.token_bytes = start.tokenizer->byte_counts();
+  TrainOptions recipe = settings.over_recipe(base);
+  if (preset().is_scaled() && settings.schedule == "wsd")
+    recipe.schedule = base.schedule;  // which decays for longer
+  return recipe;
+}
+
+Resolved resolve(const Task& task, const Settings& given, const ResolveOptions& options) {
+  Draft draft = first_draft(task, given, options);
+  std::optional<DataFiles> files = open_data_files(draft);
+  const bool has_chats = files && files->are_chats;
+  const bool is_self_contained =
+      task.model && task.training.defined() && !task.tokenizer && !draft.settings.lora;
+  if (!is_self_contained) {
+    open_start(draft, has_chats);
+    choose_tokenizer(draft, files);
+    has_chats ? train_on_chats(draft, *files)
+    : files   ? train_on_text(draft, *files)
+              : train_without_files(draft);
+    choose_adapter(draft);
+  }
+  share_batch(draft);
+  choose_length(draft);
+  record_all(draft);
+  is_self_contained ? finish_own_model(draft) : finish_model(draft);
+  return draft;
+}
+
+}  // namespace ft
