@@ -1,6 +1,5 @@
 #include "flashtape/core/files/output.h"
 
-#include <fcntl.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -123,12 +122,8 @@ AtomicFile::AtomicFile(Path path) : path_(std::move(path)) {
   const std::string whole_path = fs::absolute(path_);
   hidden_name_ =
       folder / join(".flashtape-", std::hex, crc32c(whole_path.data(), whole_path.size()), ".partial");
-  // An unnamed file can get a name only through /proc.
-  const int descriptor =
-      present("/proc/self/fd") ? open(folder.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666) : -1;
-  unnamed_ = descriptor >= 0;
   std::remove(hidden_name_.c_str());  // left by a process that was killed
-  file_.reset(unnamed_ ? fdopen(descriptor, "wb") : std::fopen(hidden_name_.c_str(), "wbe"));
+  file_.reset(std::fopen(hidden_name_.c_str(), "wbe"));
   check(file_ != nullptr);
 }
 
@@ -163,14 +158,6 @@ void AtomicFile::commit() {
 
 // Only a rename replaces another file in one step.
 void AtomicFile::give_name(const Path& name) {
-  if (unnamed_) {
-    const std::string self = join("/proc/self/fd/", fileno(file_.get()));
-    const auto link_as = [&](const Path& link) {
-      return linkat(AT_FDCWD, self.c_str(), AT_FDCWD, link.c_str(), AT_SYMLINK_FOLLOW) == 0;
-    };
-    if (link_as(name)) return;
-    check(errno == EEXIST && link_as(hidden_name_));
-  }
   require(has_hidden_name(), "cannot write ", path_.string(), ": another process is writing it too");
   check(std::rename(hidden_name_.c_str(), name.c_str()) == 0);
 }

@@ -13,9 +13,9 @@ void make_folder(const Path& path);
 // Throws if an output is one of the inputs, or if two outputs are one file.
 void require_apart(const std::vector<Path>& outputs, const std::vector<Path>& inputs);
 
-// A file that gets its name on commit(), when it is whole and on the disk. Until then it has no name, so
-// whatever ends the process leaves nothing behind. Making one is also the way to check early that a path can
-// be written.
+// A file that gets its name on commit(), when it is whole and on the disk. Until then it has a hidden one,
+// which the next write of the same path removes if a killed process has left it. Making one is also the way
+// to check early that a path can be written.
 class AtomicFile {
  public:
   explicit AtomicFile(Path path);
@@ -35,9 +35,7 @@ class AtomicFile {
   void check(bool succeeded) const;
 
   Path path_;
-  Path hidden_name_;  // on the way to its own, or all along on file systems that have no unnamed files, such
-                      // as NFS
-  bool unnamed_ = false;
+  Path hidden_name_;
   File file_;
 };
 
