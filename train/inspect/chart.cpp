@@ -1,228 +1,141 @@
-// Peak memory against context, as SVG.
-#include <bit>
+#include "flashtape/train/inspect/chart.h"
+
+#include <algorithm>
 #include <cmath>
-#include <map>
-#include <set>
+#include <utility>
 
+#include "flashtape/core/error.h"
 #include "flashtape/train/inspect/markup.h"
-#include "flashtape/train/inspect/report.h"
 
-namespace ft {
+namespace ft::detail {
 namespace {
 
-using detail::join;
-using detail::Svg;
-using memory::format_bytes;
+constexpr int kLeft = 66, kTop = 78, kBottom = 338, kLetter = 7;  // The last is the width of an average one.
+constexpr int kLabelWidth = 80;
+constexpr const char* kRed = "#e5484d";
 
-constexpr std::array kDashes{"none", "8 4", "2 4"};  // by Recompute
-constexpr int kLeft = 66, kRight = 80, kTop = 78, kBottom = 338;
-// A limit that is more than this many times the highest peak is not drawn, since it would squeeze the curves.
-constexpr size_t kFarthestLimit = 2;
-
-struct Point {
-  size_t bytes;
-  bool planned;
-};
-
-struct Series {
-  std::string name, colour;
-  const char* dashes;
-  size_t weight;                  // fused backends often coincide, so each is thinner than the one under it
-  std::map<int, Point> points{};  // by context
-};
-
-std::vector<Series> series_of(const std::vector<ComparisonRow>& rows) {
-  std::map<Backend, size_t> fused;  // in the order of the rows
-  for (const ComparisonRow& row : rows)
-    if (row.attention != Backend::unfused) fused.emplace(row.attention, fused.size());
-  std::vector<Series> all;
-  for (const ComparisonRow& row : rows) {
-    auto series = std::ranges::find(all, name_of(row), &Series::name);
-    if (series == all.end()) {
-      series =
-          all.insert(series, {name_of(row), Svg::kOrange, kDashes.at(static_cast<size_t>(row.recompute)), 2});
-      if (const auto place = fused.find(row.attention); place != fused.end()) {
-        series->colour = Svg::kCoolColours[place->second % Svg::kCoolColours.size()];
-        series->weight = 2 * (fused.size() - place->second);
-      }
-    }
-    const size_t bytes = row.step ? row.step->peak_bytes : row.planned_peak_bytes;
-    if (bytes > 0) series->points[row.context] = {bytes, !row.step};
-  }
-  return all;
+std::string svg_text(int x, int y, const std::string& words, const std::string& style = "") {
+  return join("<text x='", x, "' y='", y, "' ", style, '>', escaped(words), "</text>\n");
 }
 
-// The vertical axis, for values from `least` to `most` bytes.
-class ByteAxis {
+std::string svg_line(const std::string& points, const std::string& colour, const std::string& style) {
+  return join("<polyline points='", points, "' fill='none' stroke='", colour, "' ", style, "/>\n");
+}
+
+std::string svg_mark(int x, int y, bool cross, const std::string& colour, const std::string& tip) {
+  return join("<path d='M", x, ' ', y,
+              cross ? "m-5-5 10 10m0-10-10 10' stroke-width='2.5" : "h.1' stroke-width='8", "' stroke='",
+              colour, "' stroke-linecap='round'><title>", escaped(tip), "</title></path>\n");
+}
+
+// A value far off the axis still gets a pixel that an int holds.
+int pixel_of(double value, const Chart::Axis& axis, int from, int to) {
+  const double share = axis.is_logarithmic ? std::log(value / axis.low) / std::log(axis.high / axis.low)
+                                           : (value - axis.low) / (axis.high - axis.low);
+  return static_cast<int>(std::lround(std::lerp(from, to, std::clamp(share, -9.0, 9.0))));
+}
+
+class Drawing {
  public:
-  ByteAxis(Axes axes, size_t least, size_t most) : is_linear_(axes == Axes::linear) {
-    if (is_linear_) {
-      high_ = 1.05 * static_cast<double>(most);
-      const size_t step = std::bit_ceil(most / 6 + 1);
-      for (size_t index = 0; index <= most / step; ++index) ticks.push_back(index * step);
-    } else {
-      low_ = std::max(0.0, std::floor(std::log2(least) - 0.2));
-      high_ = std::log2(most) + 0.4;
-      const int step = 1 + static_cast<int>(high_ - low_) / 7;
-      for (auto power = static_cast<int>(low_); power < std::min(high_, 64.0); power += step)
-        ticks.push_back(size_t{1} << power);
-    }
-  }
-
-  int y_of(size_t bytes) const {
-    const double value = is_linear_ ? static_cast<double>(bytes) : std::log2(bytes);
-    return static_cast<int>(std::lround(std::lerp(kBottom, kTop, (value - low_) / (high_ - low_))));
-  }
-
-  std::vector<size_t> ticks;
-
- private:
-  bool is_linear_;
-  double low_ = 0, high_;  // in bytes, or as powers of two
-};
-
-std::vector<size_t> peaks_of(const std::vector<Series>& all) {
-  std::vector<size_t> peaks;
-  for (const Series& series : all) {
-    for (const auto& [context, point] : series.points) peaks.push_back(point.bytes);
-  }
-  return peaks;
-}
-
-bool is_near(size_t limit, const std::vector<size_t>& peaks) {
-  return peaks.empty() || limit / kFarthestLimit <= std::ranges::max(peaks);
-}
-
-ByteAxis axis_for(Axes axes, size_t limit, std::vector<size_t> peaks) {
-  if (is_near(limit, peaks)) peaks.push_back(std::max<size_t>(1, limit));
-  return {axes, std::ranges::min(peaks), std::ranges::max(peaks)};
-}
-
-class Chart {
- public:
-  Chart(const Comparison& comparison, int width, Axes axes)
-      : comparison_(comparison),
-        series_(series_of(comparison.rows)),
-        width_(width),
-        axes_(axes),
-        shows_limit_(is_near(comparison.limit_bytes, peaks_of(series_))),
-        bytes_(axis_for(axes, comparison.limit_bytes, peaks_of(series_))),
-        svg_("Peak memory of a training step", width, kBottom + 62) {
-    for (const ComparisonRow& row : comparison.rows) contexts_.insert(row.context);
-  }
-
-  std::string draw() {
-    svg_.text(0, 38, comparison_.describe_model());
-    svg_.text(0, 55, comparison_.device + (axes_ == Axes::linear ? "; linear axes" : "; logarithmic axes"));
+  Drawing(const Chart& chart, int width) : chart_(chart), width_(width) {
+    const bool has_labels =
+        std::ranges::any_of(chart.series, [](const auto& s) { return !s.last_label.empty(); });
+    right_ = width - (has_labels ? kLabelWidth : 20);
+    body = svg_text(0, 18, chart.title, "font-size='17' font-weight='600'");
+    for (int y = 21; const std::string& subtitle : chart.subtitles) body += svg_text(0, y += 17, subtitle);
     draw_axes();
-    draw_limit();
-    for (size_t i = 0; i < series_.size(); ++i) draw_series(i);
-    draw_legend();
-    return svg_.finished("Data: " + comparison_.describe_data());
+    for (const Chart::Series& series : chart.series) draw_series(series);
+    if (chart.cross_means.empty()) return;
+    const int x = add_to_legend(chart.cross_means);
+    body += svg_mark(x + 12, legend_y, true, "currentColor", chart.cross_means);
   }
+
+  std::string body;
+  int legend_y = kBottom + 62;  // of its last line
 
  private:
-  // At a single context the series stand side by side.
-  int x_of(int context, double series) const {
-    const double first = *contexts_.begin(), last = *contexts_.rbegin();
-    const double share = first == last           ? (series + 0.5) / static_cast<double>(series_.size())
-                         : axes_ == Axes::linear ? context / last
-                                                 : std::log(context / first) / std::log(last / first);
-    return static_cast<int>(std::lround(std::lerp(kLeft + 10, width_ - kRight, share)));
+  int x_of(double value) const { return pixel_of(value, chart_.across, kLeft + 10, right_); }
+  int y_of(double value) const { return pixel_of(value, chart_.up, kBottom, kTop); }
+  int limit_y() const {
+    return chart_.limit && chart_.limit->value <= chart_.up.high ? y_of(chart_.limit->value) : 0;
   }
-  int y_of(size_t bytes) const { return bytes_.y_of(bytes); }
-
-  void rule(int y, const std::string& colour, const std::string& style) {
-    svg_.line(join(kLeft, ',', y, ' ', width_, ',', y), colour, style);
-  }
-  void series_line(const std::string& points, const Series& series) {
-    svg_.line(points, series.colour,
-              join("stroke-width='", series.weight, "' stroke-dasharray='", series.dashes, "'"));
-  }
+  std::string rule(int y) const { return join(kLeft, ',', y, ' ', width_, ',', y); }
 
   void draw_axes() {
-    for (const size_t bytes : bytes_.ticks) {
-      std::string label = format_bytes(bytes);
-      if (const size_t zero = label.find(".0"); zero != std::string::npos) label.erase(zero, 2);
-      rule(y_of(bytes), "currentColor", "opacity='.25'");
-      svg_.text(kLeft - 8, y_of(bytes) + 4, label, "text-anchor='end'");
+    for (const auto& [value, text] : chart_.up.ticks) {
+      body += svg_line(rule(y_of(value)), "currentColor", "opacity='.25'");
+      body += svg_text(kLeft - 8, y_of(value) + 4, text, "text-anchor='end'");
     }
-    int taken = width_;  // from the right, so that the longest context always has its label
-    for (auto context = contexts_.rbegin(); context != contexts_.rend(); ++context) {
-      const std::string label = std::to_string(*context);
-      const int x = x_of(*context, static_cast<double>(series_.size() - 1) / 2);
-      const int half = Svg::kLetter * static_cast<int>(label.size() + 1) / 2;
+    int taken = INT32_MAX;  // from the right, so that the last tick always has its label
+    for (auto tick = chart_.across.ticks.rbegin(); tick != chart_.across.ticks.rend(); ++tick) {
+      const int half = kLetter * static_cast<int>(tick->text.size() + 1) / 2,
+                x = std::min(x_of(tick->value), width_ - half);
       if (x + half > taken) continue;
-      svg_.text(x, kBottom + 19, label, "text-anchor='middle'");
+      body += svg_text(x, kBottom + 19, tick->text, "text-anchor='middle'");
       taken = x - half;
     }
-    svg_.text((kLeft + 10 + width_ - kRight) / 2, kBottom + 38, "context, in tokens", "text-anchor='middle'");
+    body += svg_text((kLeft + 10 + right_) / 2, kBottom + 38, chart_.x_name, "text-anchor='middle'");
+    if (!chart_.limit) return;
+    const std::string red = join("fill='", kRed, "'");
+    body += limit_y() == 0 ? svg_text(kLeft + 2, kTop - 4, chart_.limit->text + ", far above this chart", red)
+                           : svg_line(rule(limit_y()), kRed, "stroke-width='1.5'") +
+                                 svg_text(kLeft + 2, limit_y() - 6, chart_.limit->text, red);
   }
 
-  void draw_limit() {
-    const std::string limit = "limit " + format_bytes(comparison_.limit_bytes),
-                      red = join("fill='", Svg::kRed, "'");
-    if (!shows_limit_) return svg_.text(kLeft + 2, kTop - 4, limit + ", far above this chart", red);
-    const int y = y_of(comparison_.limit_bytes);
-    rule(y, Svg::kRed, "stroke-width='1.5'");
-    svg_.text(kLeft + 2, y - 6, limit, red);
-  }
-
-  void draw_series(size_t index) {
-    const Series& series = series_[index];
-    if (series.points.empty()) return;
-    int x = x_of(series.points.begin()->first, static_cast<double>(index)), y = 0;
-    std::string points = contexts_.size() == 1 ? join(x, ',', kBottom, ' ') : "";
-    for (const auto& [context, point] : series.points) {
-      x = x_of(context, static_cast<double>(index));
-      y = y_of(point.bytes);
-      points += join(x, ',', y, ' ');
-      any_planned_ = any_planned_ || point.planned;
-      svg_.mark(x, y, point.planned, series.colour,
-                join(series.name, " at ", context, point.planned ? " would take " : ": ",
-                     format_bytes(point.bytes)));
+  void draw_series(const Chart::Series& series) {
+    std::string vertices, hidden_marks, marks;
+    for (const Chart::Point& point : series.points) {
+      const int x = x_of(point.x), y = y_of(point.y);
+      vertices += join(x, ',', y, ' ');
+      if (!point.tip.empty())
+        (y < kTop ? hidden_marks : marks) += svg_mark(x, y, point.is_cross, series.colour, point.tip);
     }
-    series_line(points, series);
-    // The last point's value, unless it would lie on another's.
+    // An inner SVG hides what lies above the axis.
+    body += join("<svg y='", kTop - 5, "' height='999' viewBox='0 ", kTop - 5, ' ', width_, " 999'>\n",
+                 svg_line(vertices, series.colour, series.style), hidden_marks, "</svg>\n", marks);
+    if (!series.last_label.empty()) draw_last_label(series);
+    if (series.name.empty()) return;
+    const int x = add_to_legend(series.name);
+    body += svg_line(join(x, ',', legend_y, ' ', x + 24, ',', legend_y), series.colour, series.style);
+  }
+
+  // It keeps clear of the limit's line, and is left out if it would lie on another.
+  void draw_last_label(const Chart::Series& series) {
+    const int x = x_of(series.points.back().x), y = y_of(series.points.back().y), above_limit = limit_y() - y;
     const auto in_the_way = [&](const auto& at) {
-      return std::abs(at.first - x) < kRight && std::abs(at.second - y) < 13;
+      return std::abs(at.first - x) < kLabelWidth && std::abs(at.second - y) < 13;
     };
-    if (std::ranges::any_of(values_, in_the_way)) return;
-    values_.emplace_back(x, y);
-    const int above_limit = (shows_limit_ ? y_of(comparison_.limit_bytes) : 0) - y;
+    if (std::ranges::any_of(labels_, in_the_way)) return;
+    labels_.emplace_back(x, y);
     const int shift = std::abs(above_limit) > 8 ? 4 : above_limit > 0 ? above_limit - 4 : above_limit + 13;
-    svg_.text(x + 9, y + shift, format_bytes(series.points.rbegin()->second.bytes),
-              join("font-weight='600' fill='", series.colour, "'"));
+    body +=
+        svg_text(x + 9, y + shift, series.last_label, join("font-weight='600' fill='", series.colour, "'"));
   }
 
-  void draw_legend() {
-    for (const Series& series : series_) {
-      const auto [x, y] = svg_.legend_entry(series.name);
-      series_line(join(x, ',', y, ' ', x + 24, ',', y), series);
-    }
-    if (!any_planned_) return;
-    const auto [x, y] = svg_.legend_entry("out of memory: the peak is from a dry run");
-    svg_.mark(x + 12, y, true, "currentColor", "out of memory");
+  // Writes the words, and returns the left end of the 24 pixels that it leaves for their symbol.
+  int add_to_legend(const std::string& words) {
+    const int size = 46 + kLetter * static_cast<int>(words.size());
+    if (legend_x_ > 0 && legend_x_ + size > width_) legend_x_ = 0, legend_y += 20;
+    body += svg_text(legend_x_ + 30, legend_y + 4, words);
+    return std::exchange(legend_x_, legend_x_ + size);
   }
 
-  const Comparison& comparison_;
-  std::vector<Series> series_;
-  int width_;
-  Axes axes_;
-  bool shows_limit_;
-  ByteAxis bytes_;
-  Svg svg_;
-  std::set<int> contexts_;
-  bool any_planned_ = false;
-  std::vector<std::pair<int, int>> values_;  // where they have been written
+  const Chart& chart_;
+  int width_, right_, legend_x_ = 0;
+  std::vector<std::pair<int, int>> labels_;  // where they have been written
 };
 
 }  // namespace
 
-std::string to_svg(const Comparison& comparison, int width, Axes axes) {
-  require(!comparison.rows.empty(), "the comparison has no rows to draw: run it first");
-  require(width >= 360, "a chart must be at least 360 wide, got ", width);
-  return Chart(comparison, width, axes).draw();
+// A page may set a text colour of its own.
+std::string Chart::svg(int width) const {
+  const Drawing drawing(*this, width);
+  const int height = drawing.legend_y + 12;
+  return join("<svg xmlns='http://www.w3.org/2000/svg' width='", width, "' height='", height,
+              "' viewBox='0 0 ", width, ' ', height, "' role='img' aria-label='", title,
+              "' font-family='Helvetica, Arial, sans-serif' font-size='13' color='#757d87' "
+              "fill='currentColor'>\n<desc>",
+              escaped(description), "</desc>\n", drawing.body, "</svg>\n");
 }
 
-}  // namespace ft
+}  // namespace ft::detail

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <iomanip>
 
+#include "flashtape/train/inspect/chart.h"
 #include "flashtape/train/inspect/markup.h"
 #include "flashtape/train/run/metrics.h"
 
@@ -12,7 +13,6 @@ namespace {
 using Sample = LossCurve::Point;
 using Score = std::optional<double> Sample::*;
 
-constexpr int kPlotLeft = 48, kPlotTop = 54, kPlotBottom = 340, kRightMargin = 16;
 constexpr double kStartLeftOut = 0.1;  // The losses in this share of a run do not stretch the axis.
 constexpr size_t kMostVertices = 400;
 
@@ -34,27 +34,19 @@ std::string decimals(std::optional<double> value, int digits) {
 }
 
 // It covers the given values, and ends on ticks that are 1, 2 or 5 times a power of ten apart.
-struct Axis {
-  Axis(double least, double most, int ticks) {
-    const double rough = std::max({most - least, 1e-3 * std::abs(most), 1e-3}) / ticks;
-    const double power = std::pow(10, std::floor(std::log10(rough)));
-    tick = power * (rough > 5 * power ? 10 : rough > 2 * power ? 5 : rough > power ? 2 : 1);
-    low = tick * std::floor(least / tick);
-    intervals = std::max(1, static_cast<int>(std::ceil((most - low) / tick)));
-  }
-  double at(int index) const { return low + index * tick; }
-  std::string label(int index) const {
-    return decimals(at(index), std::max(0, -static_cast<int>(std::floor(std::log10(tick)))));
-  }
-  // A value far off the axis still gets a pixel that an int holds.
-  int pixel(double value, int from, int to) const {
-    return static_cast<int>(
-        std::lround(std::lerp(from, to, std::clamp((value - low) / (intervals * tick), -9.0, 9.0))));
-  }
-
-  double low, tick;
-  int intervals;
-};
+Chart::Axis decimal_axis(double least, double most, int ticks) {
+  const double rough = std::max({most - least, 1e-3 * std::abs(most), 1e-3}) / ticks;
+  const double power = std::pow(10, std::floor(std::log10(rough)));
+  const double tick = power * (rough > 5 * power ? 10 : rough > 2 * power ? 5 : rough > power ? 2 : 1);
+  const double low = tick * std::floor(least / tick);
+  const int intervals = std::max(1, static_cast<int>(std::ceil((most - low) / tick)));
+  Chart::Axis axis{low, low + intervals * tick};
+  for (int i = 0; i <= intervals; ++i)
+    axis.ticks.push_back(
+        {low + i * tick,
+         decimals(low + i * tick, std::max(0, -static_cast<int>(std::floor(std::log10(tick)))))});
+  return axis;
+}
 
 // The (x, score) of a run's points that have the score. Of a long run, neighbours are averaged.
 std::vector<std::pair<double, double>> vertices(const LossCurve& run, const Plot& plot, Score score) {
@@ -72,7 +64,8 @@ std::vector<std::pair<double, double>> vertices(const LossCurve& run, const Plot
   return averaged;
 }
 
-std::pair<Axis, Axis> axes_for(const std::vector<LossCurve>& runs, const Plot& plot, int width) {
+std::pair<Chart::Axis, Chart::Axis> axes_for(const std::vector<LossCurve>& runs, const Plot& plot,
+                                             int width) {
   double last = 0, least = INFINITY, most = 0;
   for (const LossCurve& run : runs) {
     for (const Score score : {plot.held_out, plot.training}) {
@@ -84,52 +77,28 @@ std::pair<Axis, Axis> axes_for(const std::vector<LossCurve>& runs, const Plot& p
       }
     }
   }
-  return {Axis(0, last, width / 90), Axis(std::min(least, most), most, 8)};
+  return {decimal_axis(0, last, width / 90), decimal_axis(std::min(least, most), most, 8)};
 }
 
 std::string chart(const std::vector<LossCurve>& runs, const Plot& plot, int width) {
-  const int right = width - kRightMargin;
-  const auto [across, up] = axes_for(runs, plot, width);
-  Svg svg(plot.title, width, kPlotBottom + 62);
-  svg.text(0, 38,
-           plot.training != nullptr ? "Dots are held-out losses; faint lines, training losses."
-                                    : "On the held-out text.");
-  for (int i = 0; i <= up.intervals; ++i) {
-    const int y = up.pixel(up.at(i), kPlotBottom, kPlotTop);
-    svg.line(join(kPlotLeft, ',', y, ' ', right, ',', y), "currentColor", "opacity='.25'");
-    svg.text(kPlotLeft - 8, y + 4, up.label(i), "text-anchor='end'");
-  }
-  for (int i = 0; i <= across.intervals; ++i)
-    svg.text(across.pixel(across.at(i), kPlotLeft, right), kPlotBottom + 19, across.label(i),
-             i < across.intervals ? "text-anchor='middle'" : "text-anchor='end' dx='14'");
-  svg.text((kPlotLeft + right) / 2, kPlotBottom + 38, plot.x_name, "text-anchor='middle'");
-
+  const char* subtitle = plot.training != nullptr ? "Dots are held-out losses; faint lines, training losses."
+                                                  : "On the held-out text.";
+  Chart result{plot.title, plot.title, {subtitle}, plot.x_name};
+  std::tie(result.across, result.up) = axes_for(runs, plot, width);
   for (size_t index = 0; index < runs.size(); ++index) {
     const LossCurve& run = runs[index];
-    const size_t hue = index % (Svg::kCoolColours.size() + 1);
-    const char* colour = hue == 1 ? Svg::kOrange : Svg::kCoolColours.at(hue - (hue > 1 ? 1 : 0));
-    const std::string bold =
-        join("stroke-width='2' stroke-dasharray='", index > Svg::kCoolColours.size() ? "6 4'" : "none'");
-    // An inner SVG hides what lies above the axis.
-    svg.add(
-        join("<svg y='", kPlotTop - 5, "' height='999' viewBox='0 ", kPlotTop - 5, ' ', width, " 999'>\n"));
-    for (const Score score : {plot.training, plot.held_out}) {
-      std::string points;
-      for (const auto& vertex : vertices(run, plot, score)) {
-        const int x = across.pixel(vertex.first, kPlotLeft, right),
-                  y = up.pixel(vertex.second, kPlotBottom, kPlotTop);
-        points += join(x, ',', y, ' ');
-        if (score == plot.held_out)
-          svg.mark(x, y, false, colour,
-                   join(run.name, ": ", decimals(vertex.second, 4), " at ", vertex.first));
-      }
-      svg.line(points, colour, score == plot.held_out ? bold : "opacity='.4'");
-    }
-    svg.add("</svg>\n");
-    const auto [x, y] = svg.legend_entry(run.name);
-    svg.line(join(x, ',', y, ' ', x + 24, ',', y), colour, bold);
+    const size_t hue = index % (Chart::kCoolColours.size() + 1);
+    const char* colour = hue == 1 ? Chart::kOrange : Chart::kCoolColours.at(hue - (hue > 1 ? 1 : 0));
+    Chart::Series faint{"", colour, "opacity='.4'"},
+        bold{run.name, colour,
+             join("stroke-width='2' stroke-dasharray='",
+                  index > Chart::kCoolColours.size() ? "6 4'" : "none'")};
+    for (const auto& [x, y] : vertices(run, plot, plot.training)) faint.points.push_back({x, y});
+    for (const auto& [x, y] : vertices(run, plot, plot.held_out))
+      bold.points.push_back({x, y, join(run.name, ": ", decimals(y, 4), " at ", x)});
+    result.series.insert(result.series.end(), {faint, bold});
   }
-  return svg.finished(plot.title);
+  return result.svg(width);
 }
 
 std::optional<double> last_of(const LossCurve& run, Score score) {
