@@ -120,18 +120,26 @@ AtomicFile::AtomicFile(Path path) : path_(std::move(path)) {
   require(!present(path_) || (fs::is_regular_file(path_, ignored) && folder != "/dev"), "cannot write ",
           path_.string(), ": it exists and is not a regular file");
   const std::string whole_path = fs::absolute(path_);
-  hidden_name_ =
-      folder / join(".flashtape-", std::hex, crc32c(whole_path.data(), whole_path.size()), ".partial");
-  std::remove(hidden_name_.c_str());  // left by a process that was killed
-  file_.reset(std::fopen(hidden_name_.c_str(), "wbe"));
-  check(file_ != nullptr);
+  const uint32_t hash = crc32c(whole_path.data(), whole_path.size());
+  // Each writer of the path locks a hidden file of its own. One that is not locked was left by a killed
+  // process.
+  for (int writer = 0; !file_; ++writer) {
+    hidden_name_ = folder / join(".flashtape-", std::hex, hash, '-', writer, ".partial");
+    if (const File other(std::fopen(hidden_name_.c_str(), "re")); other) {
+      if (flock(fileno(other.get()), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) continue;
+      std::remove(hidden_name_.c_str());
+    }
+    file_.reset(std::fopen(hidden_name_.c_str(), "wbxe"));
+    check(file_ != nullptr || errno == EEXIST);
+  }
+  flock(fileno(file_.get()), LOCK_EX | LOCK_NB);
 }
 
 AtomicFile::~AtomicFile() {
   if (file_ && has_hidden_name()) std::remove(hidden_name_.c_str());
 }
 
-// Another process that writes the same path takes that name for its own file.
+// Where files cannot be locked, another process that writes the same path takes that name for its own file.
 bool AtomicFile::has_hidden_name() const {
   struct stat own {
   }, named{};

@@ -175,7 +175,7 @@ DEVICE_TEST("speedrun learns chats with LoRA, and no example looks back into ano
   place.write("b.txt", text);
   place.run("train --data b.txt --preset speedrun --depth 2 --tokenizer char --steps 150 --out base" + common)
       .rows();
-  const std::string tune = "train --init base --data chats.jsonl --steps 100 --out ";
+  const std::string tune = "train --init base --data chats.jsonl --steps 200 --out ";
   for (const std::string flags : {"adapted --lora 4 --lr 1e-2", "whole"}) {
     const std::string model = flags.substr(0, flags.find(' '));
     place.run(detail::join(tune, flags, " --stop-at 50", common)).rows();
