@@ -90,11 +90,11 @@ TEST_CASE("defaults: the file that is named last is learned, as text and as toke
     CHECK(place.loss("--model run --data new.txt") < 1);
   }
   // A BPE's tokens are of many sizes, and its stream has separators.
-  const Run run({}, {.data = {{place / "new.txt", place / "big", place / "new.txt"}},
-                     .out = place / "bpe",
-                     .tokenizer = "bpe",
-                     .context = 8,
-                     .vocab = 290});
+  const Run run({.data = {{place / "new.txt", place / "big", place / "new.txt"}},
+                 .out = place / "bpe",
+                 .tokenizer = "bpe",
+                 .context = 8,
+                 .vocab = 290});
   const BatchSource& rows = run.task().training;
   const NamedTensors all = rows.read(static_cast<int>(rows.facts().count), 0, 1);
   std::vector<int32_t> ids = all["inputs"].to_vector<int32_t>();

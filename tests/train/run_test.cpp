@@ -50,11 +50,10 @@ DEVICE_TEST("run: ten steps equal five, a resume and five, bit for bit") {
   for (const char* dtype : {"f32", "bf16"}) {
     const Example example;
     const Settings machine{.device = std::string(name_of(device)), .dtype = dtype, .deterministic = true};
-    CHECK(Run({}, machine.over(example.settings("whole"))).train().finished);
-    CHECK_FALSE(
-        Run({}, machine.over(example.settings("halves")), Start::fresh, stopping_at(5)).train().finished);
+    CHECK(Run(machine.over(example.settings("whole"))).train().finished);
+    CHECK_FALSE(Run(machine.over(example.settings("halves")), Start::fresh, stopping_at(5)).train().finished);
     CHECK(example.checkpoint("halves") != example.checkpoint("whole"));
-    CHECK(Run({}, {.out = example.folder / "halves"}, Start::resume).train().finished);
+    CHECK(Run({.out = example.folder / "halves"}, Start::resume).train().finished);
     CHECK(example.checkpoint("halves") == example.checkpoint("whole"));
     CHECK(example.checkpoint("halves/best") == example.checkpoint("whole/best"));
     CHECK(example.logged("halves", "train_loss") == example.logged("whole", "train_loss"));
@@ -66,15 +65,15 @@ TEST_CASE("run: after a crash, the metrics repeat no step; and the resolved conf
   const Example example;
   const Settings settings = Settings{.checkpoint_every = 3}.over(example.settings("run"));
   const RunHooks crash{.on_report = [](const TrainReport& report) { require(report.step < 8, "crash"); }};
-  CHECK_ERROR(Run({}, settings, Start::fresh, crash).train(), "crash");
+  CHECK_ERROR(Run(settings, Start::fresh, crash).train(), "crash");
   std::ofstream(example.folder / "run/metrics.jsonl", std::ios::app) << R"({"step": 9, "tra)";
-  Run resumed({}, settings, Start::resume);
+  Run resumed(settings, Start::resume);
   CHECK(resumed.steps_done() == 6);
   resumed.train();
   CHECK(example.logged("run", "step") == std::vector<double>{1, 2, 3, 4, 5, 6, 7, 8, 9, 10});
 
-  Run({}, Settings{.out = example.folder / "again"}.over(
-              Settings::load(example.folder / "run/resolved-config.json")))
+  Run(Settings{.out = example.folder / "again"}.over(
+          Settings::load(example.folder / "run/resolved-config.json")))
       .train();
   CHECK(example.checkpoint("again") == example.checkpoint("run"));
 }
@@ -82,23 +81,23 @@ TEST_CASE("run: after a crash, the metrics repeat no step; and the resolved conf
 TEST_CASE("run: a folder has one run, which changes only when asked") {
   const Example example;
   const Settings settings = example.settings("run");
-  CHECK_ERROR(Run({}, settings, Start::resume), "there is no run to resume");
+  CHECK_ERROR(Run(settings, Start::resume), "there is no run to resume");
   {
-    Run first({}, settings, Start::fresh, stopping_at(4));
-    CHECK_ERROR(Run({}, settings, Start::overwrite), "another run is using");
+    Run first(settings, Start::fresh, stopping_at(4));
+    CHECK_ERROR(Run(settings, Start::overwrite), "another run is using");
     first.train();
   }
   const std::string saved = example.checkpoint("run");
-  CHECK_ERROR(Run({}, settings), "pass --resume or --overwrite");
-  CHECK_ERROR(Run({}, Settings{.width = 64}.over(settings), Start::resume),
+  CHECK_ERROR(Run(settings), "pass --resume or --overwrite");
+  CHECK_ERROR(Run(Settings{.width = 64}.over(settings), Start::resume),
               "has width 32, which cannot change to 64");
-  CHECK_ERROR(Run({}, Settings{.steps = 3}.over(settings), Start::resume), "already at step 4");
-  CHECK_ERROR(Run({}, {.out = example.folder / "run/best"}, Start::resume), "start from it with --init");
+  CHECK_ERROR(Run(Settings{.steps = 3}.over(settings), Start::resume), "already at step 4");
+  CHECK_ERROR(Run({.out = example.folder / "run/best"}, Start::resume), "start from it with --init");
   CHECK_ERROR(
-      Run({}, Settings{.checkpoint_every = 1, .learning_rate = 1e30}.over(settings), Start::resume).train(),
+      Run(Settings{.checkpoint_every = 1, .learning_rate = 1e30}.over(settings), Start::resume).train(),
       "diverged by step 5");
   example.folder.write("a.txt", wordy_text(2001));
-  CHECK_ERROR(Run({}, settings, Start::resume), "the data is not what the run was trained on");
+  CHECK_ERROR(Run(settings, Start::resume), "the data is not what the run was trained on");
   CHECK(example.checkpoint("run") == saved);
 }
 
@@ -113,7 +112,7 @@ DEVICE_TEST("run: a gradient that is not finite stops it, also between reports")
     if (step == 6 || step == 7) weight.fill(step == 6 ? NAN : 1);
     return false;
   }};
-  Run run({}, settings, Start::fresh, one_bad_step);
+  Run run(settings, Start::fresh, one_bad_step);
   weight = run.model().parameters().entries().at(2).var.value();
   CHECK_ERROR(run.train(), "the loss or its gradient is not finite");
   const auto progress =
@@ -124,16 +123,16 @@ DEVICE_TEST("run: a gradient that is not finite stops it, also between reports")
 TEST_CASE("run: an overwrite leaves one run's files, and a fine-tune keeps its model's tokenizer") {
   const Example example;
   const Settings settings = Settings{.tokenizer = "bpe", .vocab = 265}.over(example.settings("run"));
-  Run({}, settings).train();
+  Run(settings).train();
   const RunHooks crash{.on_report = [](const TrainReport& report) { require(report.step < 5, "crash"); }};
-  CHECK_ERROR(Run({}, Settings{.width = 64}.over(settings), Start::overwrite, crash).train(), "crash");
+  CHECK_ERROR(Run(Settings{.width = 64}.over(settings), Start::overwrite, crash).train(), "crash");
   for (const char* model : {"run", "run/best"})
     CHECK(load_model(example.folder / model).model.config().width == 64);
   CHECK(example.logged("run", "step") == std::vector<double>{1, 2, 3, 4, 5});
 
   example.folder.write("a.txt", std::string(3000, 'z'));
-  Run tuned({}, Settings{.out = example.folder / "tuned", .init = example.folder / "run", .width = 64}.over(
-                    settings));
+  Run tuned(
+      Settings{.out = example.folder / "tuned", .init = example.folder / "run", .width = 64}.over(settings));
   CHECK(tuned.task()
             .tokenizer.value_or(Tokenizer::bytes())
             .agrees_with(load_tokenizer(example.folder / "run")));
@@ -141,7 +140,7 @@ TEST_CASE("run: an overwrite leaves one run's files, and a fine-tune keeps its m
 
 TEST_CASE("run: a checkpoint with any byte changed or missing is refused by name") {
   const Example example;
-  Run({}, example.settings("run"), Start::fresh, stopping_at(1)).train();
+  Run(example.settings("run"), Start::fresh, stopping_at(1)).train();
   const std::string good = example.checkpoint("run");
   Dice dice(5);
   for (int trial = 0; trial < 60; ++trial) {

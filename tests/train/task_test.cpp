@@ -173,7 +173,7 @@ DEVICE_TEST("a task's run resumes bit for bit, even with a negative loss, and on
   CHECK_ERROR(
       Run(regression_task([](Regression& model) { model.name = "a curve"; }), in("cut"), Start::resume),
       "its model is \"a line\", but this program makes \"a curve\"");
-  CHECK_ERROR(Run({}, in("cut"), Start::resume), "defined by the program that trained it");
+  CHECK_ERROR(Run(in("cut"), Start::resume), "defined by the program that trained it");
   CHECK_ERROR(load_model(folder / "cut"), "call parameters().load");
 
   Run resumed(task, in("cut"), Start::resume);
@@ -249,7 +249,7 @@ TEST_CASE("library: a run leaves the process's seed, memory limit, threads and d
   random::seed(42);
   const auto before = process();
   size_t limit_within = 0;
-  Run run({}, settings, Start::fresh,
+  Run run(settings, Start::fresh,
           {.on_report = [&](const TrainReport&) { limit_within = memory::limit(Device::cpu); }});
   CHECK(process() == before);
   run.train();

@@ -46,10 +46,14 @@ struct RunSummary {
 class Run {
  public:
   // Locks the folder `given.out`, resolves the task, and makes its model. The settings override the task's
-  // recipe, and give what the task leaves out, so Run({}, settings) does what `flashtape train` does. With a
-  // group, every rank constructs a Run, but only rank 0 writes files and calls the reporting hooks.
+  // recipe, and give what the task leaves out. With a group, every rank constructs a Run, but only rank 0
+  // writes files and calls the reporting hooks.
   Run(const Task& task, const Settings& given, Start start = Start::fresh, RunHooks hooks = {},
       const Group& group = {});
+  // Runs the empty task, as `flashtape train` does.
+  explicit Run(const Settings& given, Start start = Start::fresh, RunHooks hooks = {},
+               const Group& group = {})
+      : Run(Task(), given, start, std::move(hooks), group) {}
   ~Run();
 
   // Trains until the last step, or until a hook stops it. If the run diverges or the disk is full, it throws,
