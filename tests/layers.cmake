@@ -1,4 +1,4 @@
-# Fails if a layer includes one above it.
+# Checks what each part of the source may know. No layer includes one above it.
 set(above core autograd ops models train)
 foreach(layer core autograd ops models)
   list(POP_FRONT above)
@@ -13,4 +13,14 @@ foreach(layer core autograd ops models)
       message(SEND_ERROR "${file} includes a layer above ${layer}: ${upward}")
     endif()
   endforeach()
+endforeach()
+
+# Nothing after resolve() knows what kind of model or data it has.
+file(GLOB files ${ROOT}/train/run/* ${ROOT}/train/train*.* ${ROOT}/train/step_inputs.* ${ROOT}/train/evaluate.*)
+foreach(file IN LISTS files)
+  file(READ ${file} text)
+  string(TOLOWER "${text}" text)
+  if(text MATCHES "gpt|speedrun|preset|chat|lora|peft|adapter")
+    message(SEND_ERROR "${file} names ${CMAKE_MATCH_0}, which only train/tasks and the commands may know of")
+  endif()
 endforeach()

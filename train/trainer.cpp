@@ -1,7 +1,6 @@
 #include "flashtape/train/trainer.h"
 
 #include <cmath>
-#include <map>
 
 #include "flashtape/autograd/replay.h"
 #include "flashtape/train/step_inputs.h"
@@ -73,22 +72,6 @@ double TrainOptions::learning_rate(int step) const {
 
 double detail::tokens_of_a_step(const TrainOptions& options, const BatchSource& data) {
   return (1 - data.facts().padding) * options.batch * options.accumulate * std::max(1, options.context);
-}
-
-std::string detail::describe_fp8(const std::vector<std::string>& weights) {
-  if (weights.empty())
-    return "FP8 took no layer: a weight's two sizes must be multiples of 16 and at least --fp8-width, and no "
-           "adapter may be folded into it";
-  std::map<std::string, std::vector<std::string>> by_role;
-  for (const std::string& name : weights) {
-    const bool is_in_block = name.starts_with("block") && name.find('.') != std::string::npos;
-    by_role[is_in_block ? name.substr(name.find('.') + 1) : name].push_back(name);
-  }
-  std::string list;
-  for (const auto& [role, names] : by_role)
-    list += join(list.empty() ? "" : ", ",
-                 names.size() == 1 ? names[0] : join(role, " in ", names.size(), " blocks"));
-  return "FP8 took the products with " + list;
 }
 
 Trainer::Trainer(std::shared_ptr<const Model> model, BatchSource training, BatchSource held_out,

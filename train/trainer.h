@@ -4,7 +4,6 @@
 
 #include <functional>
 #include <optional>
-#include <string_view>
 
 #include "flashtape/ops/matmul/fp8.h"
 #include "flashtape/ops/parallel/ring.h"
@@ -74,8 +73,6 @@ struct TrainReport {
 namespace detail {
 // The number of tokens in a step, as TrainReport::tokens_per_s counts them.
 double tokens_of_a_step(const TrainOptions& options, const BatchSource& data);
-// Summarises Trainer::fp8_weights in a sentence, naming a weight once even if many blocks have it.
-std::string describe_fp8(const std::vector<std::string>& weights);
 }  // namespace detail
 
 // Trains a model one step at a time. A step depends only on the weights, the optimiser's state and the step's

@@ -137,15 +137,6 @@ void KeptBase::remove(const Path& run_folder) {
   for (const char* name : {kModelFile, kPathFile}) remove_file(run_folder / kBaseFolder / name);
 }
 
-void require_no_other_model(const Path& folder, bool has_checkpoint) {
-  require(!holds_model(folder) || !present(folder / "config.json"), folder.string(),
-          " is a Hugging Face folder, whose weights a run would destroy; choose another --out");
-  require(!present(folder / kPeftConfig), folder.string(),
-          " holds a PEFT adapter, which PEFT would go on loading instead of the run's; choose another --out");
-  require(has_checkpoint || !present(folder / kBaseFolder), folder.string(), " has a folder ", kBaseFolder,
-          ", which a run would replace; choose another --out");
-}
-
 std::string name_for_peft(const BaseModel& base, const Path& export_folder) {
   if (base.name.find('/') != std::string::npos) return base.name;
   for (const Path& start : {std::filesystem::current_path(), whole_path_of(export_folder).parent_path()}) {

@@ -31,10 +31,6 @@ class KeptBase {
   std::optional<ModelFile> own_file_;
 };
 
-// Throws if a folder that no run has used holds files of a model that a run there would destroy or
-// contradict.
-void require_no_other_model(const Path& folder, bool has_checkpoint);
-
 // How PEFT's config names the base: as on the hub, or by a path that shows no more than the user has typed.
 std::string name_for_peft(const BaseModel& base, const Path& export_folder);
 

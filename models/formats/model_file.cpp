@@ -29,8 +29,8 @@ std::shared_ptr<LanguageModel> blank_model(const ModelFile& file, const LoadOpti
   }
   model->grow_vocab(file.size("vocab"));
   // A description may give the context, which is allowed to grow.
-  if (options.make && file.has(kDescriptionKey) && model->context() == file.size("context"))
-    file.require_description_of(*model);
+  const bool has_grown = file.size("context") > 0 && model->context() > file.size("context");
+  if (options.make && file.has(kDescriptionKey) && !has_grown) file.require_description_of(*model);
   return model;
 }
 

@@ -24,6 +24,9 @@ constexpr const char *kRunLock = ".flashtape-lock", *kRunConfig = "resolved-conf
 bool has_files_of_a_run(const Path& folder);
 // Whether `model_folder` is that folder, its best/ or its previous/.
 bool run_holds(const Path& run_folder, const Path& model_folder);
+// Throws if a folder that no run has used holds files of a model that a run there would destroy or
+// contradict.
+void require_no_other_model(const Path& folder, bool has_checkpoint);
 
 using Metadata = std::map<std::string, std::string>;
 

@@ -18,7 +18,7 @@ OpenedModel detail::open_model(const Path& path, const LoadOptions& options, Wei
   if (options.make) {
     return [path, make = options.make](LoadOptions wanted) {
       wanted.make = make;
-      const SavedLanguageModel saved{make_own_model(wanted, wanted.context)};
+      SavedLanguageModel saved{make_own_model(wanted, wanted.context)};
       saved.model->parameters().load(path);
       return saved;
     };
@@ -56,6 +56,15 @@ Tokenizer load_tokenizer(const Path& path) {
 }
 
 bool holds_model(const Path& folder) { return present(folder / kModelFile) || present(folder / kShardIndex); }
+
+void detail::require_no_other_model(const Path& folder, bool has_checkpoint) {
+  require(!holds_model(folder) || !present(folder / "config.json"), folder.string(),
+          " is a Hugging Face folder, whose weights a run would destroy; choose another --out");
+  require(!present(folder / kPeftConfig), folder.string(),
+          " holds a PEFT adapter, which PEFT would go on loading instead of the run's; choose another --out");
+  require(has_checkpoint || !present(folder / kBaseFolder), folder.string(), " has a folder ", kBaseFolder,
+          ", which a run would replace; choose another --out");
+}
 
 void save_language_model(const Path& folder, const SavedLanguageModel& saved) {
   require(saved.model != nullptr, "there is no model to save");

@@ -1,5 +1,7 @@
 #include "flashtape/ops/matmul/fp8.h"
 
+#include <map>
+
 #include "flashtape/autograd/observer.h"
 #include "flashtape/core/gpu.h"
 #include "flashtape/core/storage.h"
@@ -151,6 +153,22 @@ void detail::multiply_in_fp8(const Factor& a, const Factor& b, const GradTarget&
   if (a.by_rows.dim(1) == 0) return c.put(Tensor::zeros({}, c.tensor.dtype(), c.tensor.device()));
   c.tensor.device() == Device::cpu ? imitate_on_cpu(a, b, c, extras) : multiply_on_gpu(a, b, c, extras);
   if (extras.gelu.defined()) map_into(extras.gelu, Activation<Gelu>(), c.tensor);
+}
+
+std::string detail::describe_fp8(const std::vector<std::string>& weights) {
+  if (weights.empty())
+    return "FP8 took no layer: a weight's two sizes must be multiples of 16 and at least --fp8-width, and no "
+           "adapter may be folded into it";
+  std::map<std::string, std::vector<std::string>> by_role;
+  for (const std::string& name : weights) {
+    const bool is_in_block = name.starts_with("block") && name.find('.') != std::string::npos;
+    by_role[is_in_block ? name.substr(name.find('.') + 1) : name].push_back(name);
+  }
+  std::string list;
+  for (const auto& [role, names] : by_role)
+    list += join(list.empty() ? "" : ", ",
+                 names.size() == 1 ? names[0] : join(role, " in ", names.size(), " blocks"));
+  return "FP8 took the products with " + list;
 }
 
 }  // namespace ft

@@ -44,4 +44,9 @@ class Fp8Products {
   std::unordered_map<std::shared_ptr<detail::Leaf>, std::shared_ptr<detail::RoundedWeight>> taken_;
 };
 
+namespace detail {
+// Summarises the result of taken_from() in a sentence, naming a weight once even if many blocks have it.
+std::string describe_fp8(const std::vector<std::string>& weights);
+}  // namespace detail
+
 }  // namespace ft

@@ -2,7 +2,6 @@
 #include "flashtape/train/run/run.h"
 
 #include "flashtape/core/files/output.h"
-#include "flashtape/models/formats/adapter_file.h"
 #include "flashtape/train/layout.h"
 #include "flashtape/train/run/run_state.h"
 

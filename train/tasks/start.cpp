@@ -246,7 +246,7 @@ void finish_own_model(Draft& draft) {
   if (draft.checkpoint() != nullptr) {
     draft.task.model = [own, checkpoint = *draft.checkpoint(),
                         failure = draft.resumed->failure](const ModelSetup& setup) {
-      const std::shared_ptr<Model> model = own.make_model(setup, random::state().seed);
+      std::shared_ptr<Model> model = own.make_model(setup, random::state().seed);
       explaining(failure, [&] {
         checkpoint.require_description_of(*model);
         model->parameters().load(checkpoint.tensors);
@@ -255,7 +255,7 @@ void finish_own_model(Draft& draft) {
     };
   } else if (draft.settings.init) {
     draft.task.model = [own, init = *draft.settings.init](const ModelSetup& setup) {
-      const std::shared_ptr<Model> model = own.make_model(setup, random::state().seed);
+      std::shared_ptr<Model> model = own.make_model(setup, random::state().seed);
       model->parameters().load(init);
       return model;
     };
