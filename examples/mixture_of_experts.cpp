@@ -1,5 +1,5 @@
 // A GPT whose MLP is a top-2 mixture of experts. It learns the multiplication table.
-//   mixture_of_experts train --out runs/moe      (also compare, plan and bench step; see --help)
+//   mixture_of_experts train --out runs/moe      (also sample, compare, plan and more; see --help)
 #include <flashtape/flashtape.h>
 #include <flashtape/program.h>
 
@@ -71,6 +71,12 @@ struct ExpertGpt : ft::LanguageModel {
   std::optional<ft::KvCacheOptions> cache_layout() const override {
     return blocks[0].attention.cache_layout(kLayers, context());
   }
+  // LoRA adapts the attention, and a chat format's new tokens get rows in the embedding.
+  std::vector<ft::LayerRef> list_layers() override {
+    std::vector<ft::LayerRef> layers{&tokens};
+    for (ExpertBlock& block : blocks) layers.emplace_back(&block.attention);
+    return layers;
+  }
 
   ft::Embedding tokens{parameters(), "tokens", vocab(), kWidth};
   ft::Positions positions{
@@ -97,6 +103,7 @@ int main(int argc, char** argv) {
                  .context = 64,
                  .optimizer = {.learning_rate = 5e-3},
                  .warmup_steps = 20,
-                 .eval_every = 100}};
+                 .eval_every = 100},
+      .tokenizer = tokenizer};
   return ft::program_main(argc, argv, task);
 }

@@ -124,3 +124,16 @@ def test_the_cuda_graph_gives_the_same_bits(example, tmp_path):
             tmp_path / mode,
         )
     assert tensors_of(tmp_path / "graph") == tensors_of(tmp_path / "no-graph")
+
+
+def test_a_language_model_with_a_tokenizer_is_tuned_on_other_data_and_sampled(tmp_path):
+    def experts(*arguments):
+        return rows("mixture_of_experts", *arguments, "--device", "cpu")
+
+    experts("train", "--steps", 60, "--out", tmp_path / "base")
+    (tmp_path / "sevens.txt").write_text("".join(f"{n % 10}*1=7 " for n in range(500)))
+    tuning = ["--data", tmp_path / "sevens.txt", "--lora", 4, "--steps", 80, "--lr", 1e-2]
+    experts("train", "--init", tmp_path / "base", *tuning, "--out", tmp_path / "tuned")
+    assert 4 * len(tensors_of(tmp_path / "tuned" / "best")) < len(tensors_of(tmp_path / "base" / "best"))
+    flags = ["--prompt", "2*1=7 3*1=", "--tokens", 2, "--temperature", 0]
+    assert experts("sample", "--model", tmp_path / "tuned", *flags)[0]["text"] == "7 "

@@ -54,7 +54,7 @@ TEST_CASE("lost work: an overwrite that is interrupted early leaves the old run"
     int step = 0;
     const RunHooks hooks{.should_stop = [&](int done) { return step = done, false; },
                          .interrupted = [&] { return step == last; }};
-    CHECK(Run({}, settings, Start::overwrite, hooks).train().kept_earlier_run == (last < 250));
+    CHECK(Run(settings, Start::overwrite, hooks).train().kept_earlier_run == (last < 250));
     CHECK((place.snapshot("run") == before) == (last < 250));
   }
 }
@@ -202,7 +202,7 @@ TEST_CASE("lost work: a run whose output is closed or full saves and stops") {
   CHECK(place.train(flags + "both", R"(bash -c '"$0" "$@" 2>&1 | head -8; exit $PIPESTATUS')").code == 141);
   CHECK(place.train(flags + "full", R"(bash -c '"$0" "$@" >/dev/full')").failed(1, "No space left"));
   for (const char* run : {"piped", "both", "full"})
-    CHECK(Run({}, {.out = place / run}, Start::resume).steps_done() > 0);
+    CHECK(Run({.out = place / run}, Start::resume).steps_done() > 0);
 
   place.run("compare --context 16 32 64 --layers 1 --device cpu --csv rows.csv",
             R"(bash -c '"$0" "$@" | true')");
@@ -228,15 +228,15 @@ TEST_CASE("lost work: an evaluation that a stop cuts short is done by the resume
       losses.push_back({row["step"], row["val_loss"]});
     return losses;
   };
-  const RunSummary unbroken = Run({}, settings("whole")).train();
+  const RunSummary unbroken = Run(settings("whole")).train();
   for (const int cut_at : {4, 8}) {
     const std::string out = "cut" + std::to_string(cut_at);
     int step = 0;
     bool signalled = false;
     const RunHooks hooks{.on_evaluation = [&](const Evaluation&) { signalled = step == cut_at; },
                          .should_stop = [&](int done) { return step = done, signalled; }};
-    CHECK_FALSE(Run({}, settings(out), Start::fresh, hooks).train().last.val_loss);
-    const RunSummary resumed = Run({}, settings(out), Start::resume).train();
+    CHECK_FALSE(Run(settings(out), Start::fresh, hooks).train().last.val_loss);
+    const RunSummary resumed = Run(settings(out), Start::resume).train();
     CHECK((resumed.finished && resumed.last.val_loss == unbroken.last.val_loss &&
            resumed.best_step == unbroken.best_step));
     CHECK(val_losses(out) == val_losses("whole"));

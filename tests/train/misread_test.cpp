@@ -255,7 +255,7 @@ TEST_CASE("misread: an empty value is a usage error, and numbers are decimal") {
     CHECK_MESSAGE(place.run(command).failed(2, "empty"), std::string(command));
   CHECK(place.run("sample --model run --temperature nan").failed(2, "finite"));
   CHECK_ERROR(Settings::from_json(R"({"data": [""]})"), "data: it is empty");
-  CHECK_ERROR(Run({}, {.data = {{""}}, .out = place / "run"}), "is empty");
+  CHECK_ERROR(Run({.data = {{""}}, .out = place / "run"}), "is empty");
 
   CHECK(place.train("--data a.txt --out run --steps 0100 --seed 0x10 --stop-at 009 --json")
             .rows()
