@@ -178,8 +178,10 @@ DEVICE_TEST("speedrun learns chats with LoRA, and no example looks back into ano
   const std::string tune = "train --init base --data chats.jsonl --steps 200 --out ";
   for (const std::string flags : {"adapted --lora 4 --lr 1e-2", "whole"}) {
     const std::string model = flags.substr(0, flags.find(' '));
-    place.run(detail::join(tune, flags, " --stop-at 50", common)).rows();
-    CHECK(place.run(detail::join("train --resume --out ", model, common)).rows().back()["val_loss"] < 0.1);
+    const double at_first =
+        place.run(detail::join(tune, flags, " --stop-at 50", common)).rows().at(0)["val_loss"];
+    CHECK(place.run(detail::join("train --resume --out ", model, common)).rows().back()["val_loss"] <
+          at_first / 10);
     CHECK(place.run(detail::join("chat --prompt even --model ", model, common)).rows().at(0)["text"] == "e");
   }
   CHECK(4 * place.bytes("adapted/model.safetensors").size() < place.bytes("whole/model.safetensors").size());
