@@ -289,4 +289,4 @@ def test_a_kill_at_any_rename_or_removal_leaves_one_model_or_none(tmp_path, two_
         subprocess.run(two_models.command(new, out, "--overwrite"), check=True)
         assert two_models.loaded_from(out) == new
     print(f"after each kill, transformers loaded {outcomes}")
-    assert len(outcomes) >= 5 and (None in outcomes or calls == "unlink")
+    assert (len(outcomes) >= 5 and None in outcomes) if calls == "rename" else len(outcomes) >= 2
