@@ -1,8 +1,30 @@
-"""Headless Chromium, for the tests of pages."""
+"""Which tests may be skipped, and headless Chromium for the tests of pages."""
 
+import os
 import shutil
 
 import pytest
+
+# What a machine may lack although it can download and install anything.
+MAY_BE_MISSING = ("GPU", "FLASHTAPE_TEST_DATA", "the checkout's history")
+
+
+def refuse_skip(report):
+    if report.skipped and os.environ.get("FLASHTAPE_TEST_STRICT"):
+        reason = report.longrepr[2]
+        if not any(word in reason for word in MAY_BE_MISSING):
+            report.outcome, report.longrepr = "failed", f"FLASHTAPE_TEST_STRICT forbids this. {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return refuse_skip((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return refuse_skip((yield))
 
 
 @pytest.fixture(scope="module")
