@@ -31,6 +31,14 @@ std::shared_ptr<LanguageModel> blank_model(const ModelFile& file, const LoadOpti
   // A description may give the context, which is allowed to grow.
   const bool has_grown = file.size("context") > 0 && model->context() > file.size("context");
   if (options.make && file.has(kDescriptionKey) && !has_grown) file.require_description_of(*model);
+  if (!options.make) return model;
+  for (const Parameters::Entry& entry : model->parameters().entries()) {
+    const auto stored = file.tensors.entries().find(entry.name);
+    require(
+        !has_grown || stored == file.tensors.entries().end() || stored->second.shape == entry.whole_shape(),
+        "the model reads at most the ", file.size("context"), " tokens that it was trained with, since '",
+        entry.name, "' depends on the context");
+  }
   return model;
 }
 
@@ -125,17 +133,17 @@ Safetensors contents_of(const Model& model, const SavedLanguageModel& saved) {
 
 OpenedModel open_model(const ModelFile& file, const LoadOptions& options, Weights weights) {
   require(options.make || file.has(kConfigKey) || file.has(kDescriptionKey), "it was not saved by Flashtape");
-  require(
-      options.make || file.has(kConfigKey),
-      "its model is defined by the program that trained it; load it there with LoadOptions::make, or make "
-      "the model and call parameters().load");
+  require(options.make || file.has(kConfigKey),
+          "its model is defined by the program that trained it; use that program's commands. In C++, set "
+          "LoadOptions::make, or make the model and call parameters().load");
   SavedLanguageModel saved{.companions = companions_in(file.metadata)};
   if (file.has(kTokenizerKey)) saved.tokenizer = Tokenizer::from_json(file.metadata.at(kTokenizerKey));
   const OpenedModel adapted = file.has(kAdapterKey) ? open_adapter(file, options, weights) : nullptr;
 
   return [=, make = options.make](LoadOptions wanted) {
     wanted.make = make;
-    return explaining("cannot load " + (file.folder / kModelFile).string(), [&] {
+    const char* whose = make && !file.has(kDescriptionKey) ? ", which another program has made" : "";
+    return explaining(join("cannot load ", (file.folder / kModelFile).string(), whose), [&] {
       SavedLanguageModel loaded = adapted ? adapted(wanted) : SavedLanguageModel{blank_model(file, wanted)};
       if (!adapted) loaded.model->parameters().load(file.tensors);
       return with_model({{}, saved.tokenizer, saved.companions, loaded.adapter}, loaded.model);

@@ -15,7 +15,7 @@ OpenedModel detail::open_model(const Path& path, const LoadOptions& options, Wei
   Transaction::finish(folder / kModelFile);
   if (const std::optional<ModelFile> file = ModelFile::in(folder))
     return explaining(failure, [&] { return open_model(*file, options, weights); });
-  if (options.make) {
+  if (options.make && present(path)) {
     return [path, make = options.make](LoadOptions wanted) {
       wanted.make = make;
       SavedLanguageModel saved{make_own_model(wanted, wanted.context)};

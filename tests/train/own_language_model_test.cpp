@@ -213,3 +213,45 @@ DEVICE_TEST("speedrun learns chats with LoRA, and no example looks back into ano
   only_attention_is_confined.positions = Tensor::range(64, device);
   CHECK(worst_difference(only_attention_is_confined) > 1e-2);
 }
+
+TEST_CASE("a run with its own objective keeps its checkpoint from divergence, and from another task") {
+  const Echoes place;
+  const Task task{.name = "z-loss", .objective = {with_z_loss}};
+  Run(task, Settings{.layers = 1, .width = 16, .steps = 20}.over(place.on("a.txt", "run"))).train();
+  const std::string saved = place.bytes("run/model.safetensors");
+  CHECK_ERROR(Run(task, {.out = place / "run", .steps = 40, .learning_rate = 100}, Start::resume).train(),
+              "diverged");
+  CHECK_ERROR(Run({.name = "other", .objective = {with_z_loss}}, {.out = place / "run"}, Start::resume),
+              "the objective of the task 'z-loss'");
+  CHECK(place.bytes("run/model.safetensors") == saved);
+}
+
+TEST_CASE("a task that lacks something, or does not suit the model to start from, is told what") {
+  const Echoes place;
+  const auto changed = [](const std::function<void(Task&)>& change) {
+    Task task = decoder_task();
+    change(task);
+    return task;
+  };
+  const Settings text = place.on("a.txt", "run");
+  CHECK_ERROR(Run(changed([](Task& task) { task.tokenizer.reset(); }), text), "set Task::tokenizer");
+  CHECK_ERROR(Run(changed([](Task& task) { task.recipe.context = 0; }), text), "recipe has no context");
+  const Dataset ids(std::vector<int32_t>(200, 100));
+  CHECK_ERROR(Run({.training = ids, .held_out = ids}, {.out = place / "run"}), "needs a vocabulary");
+
+  place.train_run("gpt", "--tokenizer byte");
+  const Settings from_gpt{.out = place / "run", .init = place / "gpt"};
+  CHECK_ERROR(Run(decoder_task(), from_gpt.over(text)), "which another program has made");
+  CHECK_ERROR(Run({.training = ids, .held_out = ids, .tokenizer = Tokenizer::characters("abc")}, from_gpt),
+              "the task's tokenizer is not that of the model");
+  CHECK_NOTHROW(resolve({.training = ids, .held_out = ids, .tokenizer = Tokenizer::bytes()}, from_gpt));
+
+  const Task learned = changed([](Task& task) {
+    task.model = [](const ModelSetup& setup) {
+      return std::make_shared<Gpt>(GptConfig{.layers = 1, .context = setup.context, .vocab = 257});
+    };
+  });
+  Run(learned, Settings{.steps = 1}.over(place.on("a.txt", "learned"))).train();
+  CHECK_ERROR(Run(learned, Settings{.init = place / "learned", .context = 128}.over(text)),
+              "reads at most the 64 tokens");
+}

@@ -138,6 +138,15 @@ DEVICE_TEST("program: plan gives the peak of train with the same flags") {
   }
 }
 
+TEST_CASE("program: with data, bench step takes the step that train would") {
+  const TempFolder folder;
+  folder.write("a.txt", wordy_text(1000));
+  const std::string flags = " --json --device cpu --data a.txt --layers 1 --width 32";
+  const double trained = run_in(folder, "train --out run --steps 2" + flags).rows().back()["peak_bytes"];
+  const double timed = run_in(folder, "bench step --repeats 0" + flags).rows().at(0)["peak_mib"];
+  CHECK(timed * 0x1p20 == doctest::Approx(trained).epsilon(0.001));
+}
+
 TEST_CASE("program: plan --init needs only a config.json") {
   const TempFolder folder;
   export_model(folder / "whole", {Gpt({.layers = 1, .width = 32, .form = Form::llama})});

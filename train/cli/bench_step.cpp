@@ -7,9 +7,12 @@ struct StepBench : StepCommand {
   StepBench(CLI::App& parent, const Task& own)
       : StepCommand(parent, own, "step",
                     "Time a training step: forward, backward, clipping and the optimiser") {
-    set_help("--preset", "Model size and hyperparameters, which other flags override; default: gpt2");
-    set_help("--bias", "Use biases in linear layers and layer norms; default: on for --form gpt2");
-    set_help("--dropout", "Dropout probability; default: 0");
+    set_help("--preset",
+             "Model size and hyperparameters, which other flags override; default: gpt2, or with --data as "
+             "for `train`");
+    set_help("--bias",
+             "Use biases in linear layers and layer norms; default: without --data, on for --form gpt2");
+    set_help("--dropout", "Dropout probability; default: without --data, 0");
     app.add_option("--repeats", repeats, "Number of timed rounds (0 times only the first step); default: 7")
         ->check(at_least(0));
     app.add_flag("--profile", profile, "Print the time of each op, instead of the whole step's");
@@ -59,7 +62,7 @@ void print_profile(const std::vector<OpTime>& times, bool json) {
 }
 
 int StepBench::run() {
-  if (!has_own_model()) {
+  if (!has_own_model() && !settings.data) {  // With data, it is the very step that `train` would take.
     settings.dropout = settings.dropout.value_or(0);
     if (!settings.init) take_usual_model(settings);
   }
@@ -67,7 +70,7 @@ int StepBench::run() {
   StepSetup setup = StepSetup::of(run.task, device, dtype);
   setup.warmup_seconds = 1;
   setup.repeats = repeats;
-  const std::string preset = settings.preset.value_or(task.name);
+  const std::string preset = settings.preset.value_or(has_own_model() ? task.name : Preset().name());
   const std::string name = settings.init.value_or(preset) +
                            (settings.lora ? fmt::format(", LoRA of rank {}", *settings.lora) : "");
   check_outputs({{trace, kTraceFile}}, run.data_files);

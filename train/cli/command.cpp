@@ -45,7 +45,7 @@ CLI::Option* add_setting(CLI::App& app, const Setting& setting, std::optional<T>
 }  // namespace
 
 Command::Command(CLI::App& parent, const Task& own, const char* name, const char* help, int takes)
-    : Settings::Compute{}, app(*parent.add_subcommand(name, help)), task(own) {
+    : app(*parent.add_subcommand(name, help)), task(own) {
   Settings by_recipe;  // A task's recipe gives other defaults than the help has.
   if (has_own_model()) by_recipe.record(task.recipe);
   detail::for_each_setting([&](const Setting& setting, auto field) {
@@ -62,10 +62,11 @@ Command::Command(CLI::App& parent, const Task& own, const char* name, const char
     app.add_option("--config", config, "Read settings from this JSON file; flags override it");
 }
 
-Settings::Compute Command::apply_settings() {
+void Command::apply_settings() {
   const Settings::Compute compute = settings.apply();
-  print_note(settings.device_note());
-  return compute;
+  device = compute.device;
+  dtype = compute.dtype;
+  if (!joins_ranks()) print_note(settings.device_note());  // A run says that itself, on one rank.
 }
 
 CLI::Option* Command::set_help(const char* flag, const char* help) {
@@ -163,6 +164,10 @@ SavedLanguageModel ModelCommand::load(bool keep_adapter) const {
   note_no_effect(settings.base && !detail::holds_adapter(detail::folder_of_model(folder)), "--base",
                  "on a model that is no adapter");
   const std::optional<std::string>& name = settings.tokenizer;
+  const std::function make_own = [this](ModelSetup setup) {
+    if (setup.context == 0) setup.context = task.recipe.context;  // The file does not say.
+    return task.model(setup);
+  };
   SavedLanguageModel saved = load_language_model(folder, {.device = device,
                                                           .dtype = dtype,
                                                           .attention = backend(),
@@ -170,7 +175,7 @@ SavedLanguageModel ModelCommand::load(bool keep_adapter) const {
                                                           .frozen = true,
                                                           .keep_adapter = keep_adapter,
                                                           .base = settings.base.value_or(""),
-                                                          .make = task.model});
+                                                          .make = task.model ? make_own : nullptr});
   if (name)
     print_note(detail::replace_tokenizer(saved, folder,
                                          name == "byte" ? Tokenizer::bytes() : load_tokenizer(*name)));

@@ -28,7 +28,7 @@ struct Output {
 };
 
 // A command's constructor declares its flags, and ends with describe_use().
-struct Command : Settings::Compute {
+struct Command {
   // `takes` is the command's bit of detail::Commands, which gives it the flags of those settings.
   Command(CLI::App& parent, const Task& own, const char* name, const char* help, int takes);
   Command(const Command&) = delete;
@@ -38,8 +38,8 @@ struct Command : Settings::Compute {
   // The program calls these in turn, once the flags are parsed.
   virtual void check_usage() {}  // throws a CLI::ParseError
   virtual bool joins_ranks() const { return false; }
-  virtual Settings::Compute apply_settings();
-  virtual int run() = 0;  // returns the exit code
+  virtual void apply_settings();  // to the process, and to `device` and `dtype`
+  virtual int run() = 0;          // returns the exit code
 
   // These declare flags.
   bool has_own_model() const { return task.model != nullptr; }
@@ -69,8 +69,11 @@ struct Command : Settings::Compute {
 
   CLI::App& app;
   const Task& task;
-  Settings flags, settings;   // The second has the flags' values over the config file's.
+  Settings flags;             // as they were typed
+  Settings settings;          // those, over the config file's
   std::string config, input;  // `input` is the model or the file that the command reads
+  Device device = Device::cpu;
+  DType dtype = DType::f32;
   bool json = false, overwrite = false;
 };
 

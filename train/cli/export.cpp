@@ -23,9 +23,9 @@ struct ExportCommand : ModelCommand {
                   "export --model runs/mine --format gguf --weights q8_0 --out mine.gguf"});
   }
   // It reads the master weights, which needs no GPU.
-  Settings::Compute apply_settings() override {
+  void apply_settings() override {
     settings.device = "cpu";
-    return Command::apply_settings();
+    Command::apply_settings();
   }
   int run() override;
 

@@ -26,9 +26,9 @@ struct PlanCommand : StepCommand {
                   "--device", "--tape"},
                  {"plan --preset gpt2 --device cuda --budget 24GiB", "plan --layers 1 --tape"});
   }
-  Settings::Compute apply_settings() override {
+  void apply_settings() override {
     const memory::DryRun for_any_device;
-    return Command::apply_settings();
+    Command::apply_settings();
   }
   int run() override;
 

@@ -87,7 +87,7 @@ int parse_and_run(int argc, char** argv, const std::string& name, const Task& ta
     return code == 0 ? 0 : 2;
   }
   if (command->joins_ranks()) group = Group::world();
-  static_cast<Settings::Compute&>(*command) = command->apply_settings();
+  command->apply_settings();
   const int code = command->run();
   if (code != 0 || output_error() == 0) return code;
   require(output_error() == EPIPE, "cannot write to standard output: ", std::strerror(output_error()));

@@ -34,9 +34,6 @@ struct TrainCommand : Command {
     if (!settings.data && !resume && !task.training.defined()) throw CLI::RequiredError("--data");
   }
   bool joins_ranks() const override { return true; }
-  Settings::Compute apply_settings() override {
-    return settings.apply();
-  }  // A run says itself why it has no GPU.
   int run() override;
 
   std::chrono::steady_clock::time_point started = std::chrono::steady_clock::now();  // before the device is

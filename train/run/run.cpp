@@ -66,7 +66,7 @@ Run::State::State(const Task& task, const Settings& given, Start start, RunHooks
   const std::optional<StoredRun> stored =
       start == Start::resume ? std::optional(open_for_resume(given)) : std::nullopt;
   const bool has_checkpoint = stored && stored->checkpoint;
-  if (present(folder.path())) claim(start, given);  // early, since reading the data may take long
+  if (present(folder.path())) claim(start, given);
 
   const Settings process = stored ? given.over(stored->settings) : given;
   const ScopedSettings applied(process);
@@ -82,8 +82,9 @@ Run::State::State(const Task& task, const Settings& given, Start start, RunHooks
   if (!has_checkpoint && !given.warmup && recipe.warmup_steps > recipe.steps)
     note(join("The run ends within its warm-up of ", recipe.warmup_steps, " steps; --warmup shortens that"));
 
-  trainer.emplace(trained, resolved.task.training, resolved.task.held_out, recipe)
+  trainer.emplace(with_objective, resolved.task.training, resolved.task.held_out, recipe)
       .skip_to(stored ? stored->step : 0);
+  // At the task's own context, so that --context does not make the data look changed.
   const Json fingerprint{resolved.task.training.fingerprint(task.recipe.context),
                          resolved.task.held_out.fingerprint(task.recipe.context)};
   require(!has_checkpoint || member(progress, "data") == fingerprint, cannot_resume(),
@@ -103,6 +104,8 @@ Run::State::State(const Task& task, const Settings& given, Start start, RunHooks
   note("The run in " + folder.path().string() + " stays until this one has an evaluated checkpoint");
 }
 
+// Locks the folder, once. That happens as early as it can, but a new folder is made only when nothing else
+// can fail.
 void Run::State::claim(Start start, const Settings& given) {
   if (folder.locked() || !leads()) return;
   const Path& path = folder.path();
@@ -151,7 +154,7 @@ void Run::State::make_model(bool may_plan) {
   model = task.make_model({resolved.compute.device, resolved.compute.dtype, task.recipe.context},
                           task.recipe.seed);
   model->split_over(tensor_ranks);
-  trained = task.with_objective(model);
+  with_objective = task.with_objective(model);
   task.recipe.context = context_for(*model, task.recipe.context);
   task.recipe.optimizer.group = group;
 }
@@ -163,7 +166,7 @@ void Run::State::settle_length(const std::optional<StoredRun>& stored) {
   if (settings.minutes) {
     try {
       budget.emplace(Deadline{*settings.minutes, clock, group}, resolved.compute.device)
-          .fit(trained, resolved, steps_done, notes());
+          .fit(with_objective, resolved, steps_done, notes());
     } catch (const OutOfMemory& error) {  // The budget times real steps.
       throw OutOfMemory(with_advice(error));
     }

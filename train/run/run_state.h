@@ -55,8 +55,8 @@ struct Run::State {
   Resolved resolved;                               // A run changes only its length.
   Settings& settings = resolved.settings;
   std::shared_ptr<Model> model;
-  std::shared_ptr<const Model> trained;      // the model with the task's objective
-  std::optional<detail::TimeBudget> budget;  // of a run with `minutes`, while its steps may still change
+  std::shared_ptr<const Model> with_objective;  // what the trainer gets
+  std::optional<detail::TimeBudget> budget;     // of a run with `minutes`, while its steps may still change
   std::optional<Trainer> trainer;
   std::optional<detail::Metrics> metrics;  // on rank 0
   RunSummary summary;

@@ -113,7 +113,7 @@ double Run::State::loss_on(const BatchSource& data, int batches) const {
 // is worth saving.
 std::string Run::State::sign_of_divergence(const TrainReport& report) const {
   constexpr double kLargestWeightSize = 1000;  // as a root mean square; that of a trained model is under 1
-  const auto* language_model = dynamic_cast<const LanguageModel*>(trained.get());
+  const auto* language_model = dynamic_cast<const LanguageModel*>(model.get());
   const Tensor& weights = model->parameters().flat().master;
   // Tensor ranks hold different weights, but must come to the same verdict.
   const double mean_square = squared_norm(weights).item() / static_cast<double>(weights.numel());

@@ -110,6 +110,7 @@ void train_on_chats(Draft& draft, const DataFiles& files) {
     settings.chat_format = "chatml";
   const ChatFormat format = format_for_data(settings.chat_format, start);
   settings.chat_format = format.name;
+  // The tokenizer gets the format's tokens now, and the model gets their rows when it is loaded.
   if (is_new_run) draft.format_tokens = give_chat_format(start, format, note);
   if (!start.tokenizer) fail("the model has no tokenizer");
   const Tokenizer& tokenizer = *start.tokenizer;

@@ -13,22 +13,28 @@ namespace ft::detail {
 constexpr int kFewestStepsOfAnEpoch = 25;  // Fine-tuning on little data takes smaller batches, to have these.
 constexpr const char* kMergeFirst = "Merge it with `export --format hf`, and start from that folder";
 
+// The steps change `task` and `settings`, which it has from Resolved.
 struct Draft : Resolved {
-  // These follow from the settings as they are so far.
+  // These follow from the settings as they are so far, so a step sets a setting to change them.
   Preset preset() const;
   GptConfig config() const;  // of the built-in model
   TrainOptions recipe() const;
+  bool uses_own_recipe() const;
 
   const ModelFile* checkpoint() const {
-    return resumed != nullptr && resumed->checkpoint ? &*resumed->checkpoint : nullptr;
+    return options.resumed != nullptr && options.resumed->checkpoint ? &*options.resumed->checkpoint
+                                                                     : nullptr;
   }
 
-  const Task& own;        // as the caller gave it
-  const Settings& given;  // likewise
+  // These never change. A default that holds for a whole run yields to `asked`, and one that a resume chooses
+  // anew yields only to `given`.
+  const Task& own;        // the caller's task
+  const Settings& given;  // the caller's settings
+  const Settings asked;   // those, over the stored ones of a run that is resumed
   const ResolveOptions& options;
-  const StoredRun* resumed;
-  Settings asked;  // `given`, over those of a run that is resumed
-  Note note;
+  const Note note;
+
+  bool has_chats = false;
 
   // The model. `start` is its outline, with the tokenizer and the companion files that it will be saved with.
   // The task's `model` calls `open`, gives rows to the format's tokens, and attaches the new adapter.
@@ -41,8 +47,7 @@ struct Draft : Resolved {
 
 struct DataFiles {
   Corpus training;
-  std::optional<Corpus> held_out;
-  bool are_chats;
+  std::optional<Corpus> held_out{};
   // Texts that a tokenizer was learned from. They are kept, since a pipe cannot be read twice.
   std::optional<std::string> training_text{}, held_out_text{};
 };
@@ -51,7 +56,7 @@ struct DataFiles {
 void require_same_task(const Task& task, const ModelFile& checkpoint);
 // Opens the model of the checkpoint, of --init or of the task. A preset's waits for its
 // vocabulary.
-void open_start(Draft& draft, bool for_chats);
+void open_start(Draft& draft);
 // Throws if the settings give other sizes than the model to start from has.
 void require_same_shape(const Draft& draft);
 // Adds the adapter that the settings ask for, or checks them against the one that the model has.

@@ -119,9 +119,9 @@ int planned_steps(const Draft& draft) {
     const double steps =
         SpeedEstimate(draft).affordable_tokens(draft.config(), recipe) / tokens_of_a_step(recipe, data);
     return static_cast<int>(std::clamp(steps, 1.0, most)) +
-           (draft.resumed != nullptr ? draft.resumed->step : 0);
+           (draft.options.resumed != nullptr ? draft.options.resumed->step : 0);
   }
-  if (settings.init && settings.chat_format) return static_cast<int>(most);
+  if (settings.init && draft.has_chats) return static_cast<int>(most);
   return settings.init || draft.preset().is_scaled() ? static_cast<int>(std::min<double>(recipe.steps, most))
                                                      : recipe.steps;
 }
@@ -203,9 +203,10 @@ void choose_length(Draft& draft) {
   if (!settings.data) return;
 
   if (settings.init) fit_intervals_to_fine_tuning(draft, steps);
-  if (settings.chat_format) return;
+  if (draft.has_chats) return;
   const bool is_resumed = draft.checkpoint() != nullptr;
-  const bool trains_further = is_resumed ? steps > draft.resumed->settings.steps : settings.init.has_value();
+  const bool trains_further =
+      is_resumed ? steps > draft.options.resumed->settings.steps : settings.init.has_value();
   if (trains_further && draft.preset().is_scaled()) regularise_for_length(draft, steps);
   if (trains_further && !is_resumed) lower_rate_of_short_run(draft, steps);
 }

@@ -83,7 +83,8 @@ Draft first_draft(const Task& task, const Settings& given, const ResolveOptions&
   if (options.purpose == ResolveOptions::Purpose::plan) for_any_device.emplace();
   const Settings::Compute compute = settings.compute();
   settings.dtype = name_of(compute.dtype);
-  return {{task, settings, compute}, task, given, options, options.resumed, settings, note};
+  const Resolved so_far{.task = task, .settings = settings, .compute = compute};
+  return {so_far, /*own=*/task, given, /*asked=*/settings, options, note};
 }
 
 std::optional<DataFiles> open_data_files(Draft& draft) {
@@ -92,8 +93,7 @@ std::optional<DataFiles> open_data_files(Draft& draft) {
       draft.options.purpose == ResolveOptions::Purpose::train && !draft.own.training.defined();
   if (!settings.data && !needs_files) return std::nullopt;
   if (draft.checkpoint() == nullptr) settings.data_rules = static_cast<int>(data_rules_of(settings));
-  DataFiles files{
-      open_corpus(settings.data.value_or(std::vector<std::string>()), settings, draft.note), {}, false};
+  DataFiles files{open_corpus(settings.data.value_or(std::vector<std::string>()), settings, draft.note)};
   std::vector<Path> paths = files.training.files();
   if (settings.val_data) {
     const Corpus& held_out = files.held_out.emplace(open_corpus(*settings.val_data, settings, draft.note));
@@ -105,9 +105,15 @@ std::optional<DataFiles> open_data_files(Draft& draft) {
     draft.data_files.push_back(path);
     if (is_token_file(path)) draft.data_files.push_back(tokenizer_path_of(path));
   }
-  files.are_chats = draft.checkpoint() != nullptr ? settings.chat_format.has_value()
+  // A run stores a chat format only if its data is chats.
+  draft.has_chats = draft.checkpoint() != nullptr ? settings.chat_format.has_value()
                                                   : is_chat_data(files.training, settings, draft.note);
   return files;
+}
+
+void choose_data(Draft& draft, std::optional<DataFiles>& files) {
+  if (!files) return train_without_files(draft);
+  draft.has_chats ? train_on_chats(draft, *files) : train_on_text(draft, *files);
 }
 
 // Gives each rank a row of a batch that the user did not choose. The step keeps its rows if it has enough.
@@ -139,8 +145,11 @@ void record_config(Settings& settings, const GptConfig& config, bool has_tokeniz
   settings.recompute = settings.recompute.value_or("none");
 }
 
+// Writes the defaults into the settings, so that they repeat the run, and gives the task its recipe.
 void record_all(Draft& draft) {
   Settings& settings = draft.settings;
+  if (draft.uses_own_recipe() && settings.preset)
+    draft.note("This program's own recipe takes the place of that of --preset " + *settings.preset);
   if (!draft.own.model) record_config(settings, draft.config(), draft.start.tokenizer.has_value());
   const Settings before = settings;
   settings.record(draft.task.recipe = draft.recipe());
@@ -151,80 +160,24 @@ void record_all(Draft& draft) {
   }
 }
 
-// Whether a task that leaves the model to the settings has left the recipe to them too.
-bool is_default(const TrainOptions& recipe) {
-  const auto spelled = [](const TrainOptions& options) {
-    Settings settings;
-    settings.record(options);
-    return join(settings.to_json(), options.learning_rate(options.steps / 2), options.fp8,
-                options.optimizer.parameter_groups.size(), options.attention.has_value(),
-                options.recompute.has_value(), options.dropout.has_value());
-  };
-  return spelled(recipe) == spelled({});
-}
-
 }  // namespace
-
-Preset Draft::preset() const {
-  return Preset(settings.preset.value_or(Preset().name()), settings.depth.value_or(Preset::kDefaultDepth));
-}
-
-GptConfig Draft::config() const {
-  if (start.model) {
-    GptConfig config = config_of(*start.model) != nullptr ? *config_of(*start.model) : GptConfig();
-    config.dropout = settings.dropout.value_or(0);
-    return config;
-  }
-  GptConfig config = preset().config();
-  config.bias = config.bias && settings.form.value_or("gpt2") == "gpt2";
-  Json fields{{"context", or_null(settings.context)}};
-  for_each_setting([&](const Setting& setting, auto field) {
-    if (setting.policy.change == Policy::check_model) fields[setting.name] = or_null(settings.*field);
-  });
-  update_config(config, fields);
-  if (new_vocab > 0) config.vocab = new_vocab;
-  config.dropout = settings.dropout.value_or(config.dropout);
-  return config.resolved();
-}
-
-TrainOptions Draft::recipe() const {
-  static const TrainOptions kFineTuning{
-      .steps = 500, .batch = 4, .optimizer = {.learning_rate = 1e-4, .beta2 = 0.95}, .warmup_steps = 20};
-  const bool is_own = own.model ? !settings.lora : !is_default(own.recipe),
-             fine_tunes = settings.init && !settings.preset;
-  TrainOptions base = is_own ? own.recipe : fine_tunes ? kFineTuning : preset().recipe(config());
-  if (!is_own && fine_tunes && settings.lora) {
-    // An adapter starts at zero, and needs larger steps than the weights would. Wider models need smaller
-    // ones.
-    const int width = config().width;
-    base.optimizer.learning_rate = width <= 1024 ? 1e-3 : width <= 2048 ? 5e-4 : 2.5e-4;
-    base.optimizer.weight_decay = 0;
-  }
-  if (start.tokenizer && !own.objective.loss) base.token_bytes = start.tokenizer->byte_counts();
-  TrainOptions recipe = settings.over_recipe(base);
-  if (preset().is_scaled() && settings.schedule == "wsd")
-    recipe.schedule = base.schedule;  // which decays for longer
-  return recipe;
-}
 
 Resolved resolve(const Task& task, const Settings& given, const ResolveOptions& options) {
   Draft draft = first_draft(task, given, options);
   std::optional<DataFiles> files = open_data_files(draft);
-  const bool has_chats = files && files->are_chats;
-  const bool is_self_contained =
-      task.model && task.training.defined() && !task.tokenizer && !draft.settings.lora;
-  if (!is_self_contained) {
-    open_start(draft, has_chats);
+  // The other tasks, such as a vision transformer's, may have no language model, and lack only their length.
+  const bool needs_language_model =
+      !task.model || !task.training.defined() || task.tokenizer || draft.settings.lora;
+  if (needs_language_model) {
+    open_start(draft);
     choose_tokenizer(draft, files);
-    has_chats ? train_on_chats(draft, *files)
-    : files   ? train_on_text(draft, *files)
-              : train_without_files(draft);
+    choose_data(draft, files);
     choose_adapter(draft);
   }
   share_batch(draft);
   choose_length(draft);
   record_all(draft);
-  is_self_contained ? finish_own_model(draft) : finish_model(draft);
+  needs_language_model ? finish_model(draft) : finish_own_model(draft);
   return draft;
 }
 

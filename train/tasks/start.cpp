@@ -84,7 +84,15 @@ void require_form_of_preset(const Draft& draft) {
           " suits only a model that it made; leave --preset out to fine-tune this one");
 }
 
-void open_init(Draft& draft, bool for_chats) {
+// A chat format may have given the model's tokenizer more tokens.
+bool has_same_ids(const Tokenizer& of_model, const Tokenizer& other) {
+  for (int32_t id = 0; id < other.size(); ++id) {
+    if (id >= of_model.size() || of_model.piece(id) != other.piece(id)) return false;
+  }
+  return true;
+}
+
+void open_init(Draft& draft) {
   Settings& settings = draft.settings;
   const Path folder = folder_of_init(draft);
   draft.open = open_model(folder, load_options(draft), weights_for(draft));
@@ -98,7 +106,7 @@ void open_init(Draft& draft, bool for_chats) {
 
   const bool inherits =
       !settings.lora && explaining("cannot read the recipe of the model in " + folder.string(), [&] {
-        return inherit_recipe(settings, draft.start.companions, for_chats);
+        return inherit_recipe(settings, draft.start.companions, draft.has_chats);
       });
   if (!inherits) require_form_of_preset(draft);
   const int layers = draft.config().layers;
@@ -118,6 +126,37 @@ void open_preset(Draft& draft) {
   draft.start.companions.set_recipe(to_text(recipe_to_keep(parse_json(draft.settings.to_json()))));
 }
 
+// All that is done to the weights. It waits until the task's `model` is called, so that a plan needs none.
+struct ModelSteps {
+  // Returns the model, and the tokens that got new rows in it.
+  std::pair<SavedLanguageModel, std::vector<int32_t>> run(const ModelSetup& setup) const {
+    LoadOptions wanted = options;
+    std::tie(wanted.device, wanted.dtype, wanted.context) =
+        std::tie(setup.device, setup.dtype, setup.context);
+    SavedLanguageModel loaded = open(wanted);
+    const std::vector<int32_t> new_tokens = format_tokens.draw_rows(*loaded.model);
+    require(new_tokens.empty() || !loaded.adapter,
+            "the chat format needs new tokens, which an adapter cannot get later on. ", kMergeFirst);
+    if (new_adapter) {
+      LoraAdapter& adapter = loaded.adapter.emplace(*new_adapter).adapter;
+      adapter.new_tokens = new_tokens;
+      attach_adapter(*loaded.model, adapter);
+    }
+    return {loaded, new_tokens};
+  }
+
+  OpenedModel open;
+  LoadOptions options;
+  FormatTokens format_tokens;
+  std::optional<AttachedAdapter> new_adapter;
+};
+
+std::string describe_new_tokens(const std::vector<int32_t>& ids, const Tokenizer& tokenizer) {
+  std::string listed;
+  for (const int32_t id : ids) listed += " " + tokenizer.piece(id);
+  return ids.empty() ? "" : "The model gets new embeddings for the tokens" + listed;
+}
+
 }  // namespace
 
 void require_same_task(const Task& task, const ModelFile& checkpoint) {
@@ -127,28 +166,37 @@ void require_same_task(const Task& task, const ModelFile& checkpoint) {
           "it is a run of `flashtape train`, and not of this program");
   require(checkpoint.has(kObjectiveKey) == (task.objective.loss != nullptr),
           "it was trained with another objective, by another program");
+  if (!task.objective.loss) return;
+  require(checkpoint.metadata.at(kObjectiveKey) == task.name,
+          "it was trained with the objective of the task '", checkpoint.metadata.at(kObjectiveKey),
+          "', and this one is '", task.name, "'");
 }
 
-void open_start(Draft& draft, bool for_chats) {
+void open_start(Draft& draft) {
   const Task& own = draft.own;
   if (const ModelFile* checkpoint = draft.checkpoint()) {
-    explaining(draft.resumed->failure, [&] {
+    explaining(draft.options.resumed->failure, [&] {
       draft.open = open_model(*checkpoint, load_options(draft), Weights::needed);
       draft.start = outline_of(draft.open, load_options(draft));
     });
   } else if (draft.settings.init) {
-    open_init(draft, for_chats);
+    open_init(draft);
   } else if (own.model) {
     draft.open = [](const LoadOptions& options) {
       return SavedLanguageModel{make_own_model(options, options.context)};
     };
     draft.start = outline_of(draft.open, load_options(draft));
   } else {
-    require(!for_chats,
+    require(!draft.has_chats,
             "the data is chats, which fine-tune a trained model; name one with --init. To train on one field "
             "of each row as text, name it with --text-field");
   }
-  if (!draft.start.tokenizer) draft.start.tokenizer = own.tokenizer;
+  std::optional<Tokenizer>& tokenizer = draft.start.tokenizer;
+  if (tokenizer && own.tokenizer && own.training.defined() && !draft.settings.data)
+    require(has_same_ids(*tokenizer, *own.tokenizer),
+            "the task's tokenizer is not that of the model to start from, so the ids in "
+            "its data stand for other text than the model has learned");
+  if (!tokenizer) tokenizer = own.tokenizer;
   draft.start.companions.texts.insert(own.companions.texts.begin(), own.companions.texts.end());
 }
 
@@ -207,24 +255,12 @@ void finish_model(Draft& draft) {
   // `contents`.
   const auto saved =
       std::make_shared<SavedLanguageModel>(SavedLanguageModel{nullptr, task.tokenizer, task.companions});
-  task.model = [saved, open = draft.open, options = load_options(draft), format_tokens = draft.format_tokens,
-                new_adapter = draft.new_adapter, note = draft.note](const ModelSetup& setup) {
-    LoadOptions wanted = options;
-    std::tie(wanted.device, wanted.dtype, wanted.context) =
-        std::tie(setup.device, setup.dtype, setup.context);
-    SavedLanguageModel loaded = open(wanted);
-    const std::vector<int32_t> new_tokens = format_tokens.draw_rows(*loaded.model);
-    require(new_tokens.empty() || !loaded.adapter,
-            "the chat format needs new tokens, which an adapter cannot get later on. ", kMergeFirst);
-    if (new_adapter) {
-      loaded.adapter.emplace(*new_adapter).adapter.new_tokens = new_tokens;
-      attach_adapter(*loaded.model, loaded.adapter->adapter);
-    }
-    if (dry_run()) return loaded.model;
-    saved->adapter = loaded.adapter;
-    std::string listed;
-    for (const int32_t id : new_tokens) listed += saved->tokenizer ? " " + saved->tokenizer->piece(id) : "";
-    if (!listed.empty()) note("The model gets new embeddings for the tokens" + listed);
+  task.model = [saved,
+                steps = ModelSteps{draft.open, load_options(draft), draft.format_tokens, draft.new_adapter},
+                note = draft.note](const ModelSetup& setup) {
+    const auto [loaded, new_tokens] = steps.run(setup);
+    if (!dry_run()) saved->adapter = loaded.adapter;
+    if (!dry_run() && saved->tokenizer) note(describe_new_tokens(new_tokens, *saved->tokenizer));
     return loaded.model;
   };
   draft.contents = [saved, own = draft.own](const Model& model) {
@@ -245,7 +281,7 @@ void finish_own_model(Draft& draft) {
   const Task& own = draft.own;
   if (draft.checkpoint() != nullptr) {
     draft.task.model = [own, checkpoint = *draft.checkpoint(),
-                        failure = draft.resumed->failure](const ModelSetup& setup) {
+                        failure = draft.options.resumed->failure](const ModelSetup& setup) {
       std::shared_ptr<Model> model = own.make_model(setup, random::state().seed);
       explaining(failure, [&] {
         checkpoint.require_description_of(*model);

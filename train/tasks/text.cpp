@@ -63,6 +63,8 @@ void choose_for_new_model(Draft& draft, std::optional<DataFiles>& files) {
   }
   draft.new_vocab =
       draft.config().vocab;  // This also refuses sizes that no model has, before the text is encoded.
+  require(!draft.own.training.defined() || tokenizer || settings.vocab || settings.preset,
+          "the model needs a vocabulary for the task's data; set Task::tokenizer, or pass --vocab");
   if (tokenizer && !settings.vocab) draft.new_vocab = tokenizer->size();
 }
 
@@ -99,6 +101,8 @@ Dataset tokens_of(const Draft& draft, const Corpus& corpus, std::optional<std::s
 int default_context(const Draft& draft) {
   if (draft.own.recipe.context > 0) return draft.own.recipe.context;
   if (!draft.start.model) return draft.config().context;
+  require(draft.start.model->context() > 0,
+          "the task's recipe has no context; set one there, or pass --context");
   const bool fine_tunes = draft.settings.init && !draft.preset().is_scaled();
   return std::min(draft.start.model->context(), fine_tunes ? kFineTuningContext : INT32_MAX);
 }
@@ -128,6 +132,8 @@ void shrink_step_to_fit(Draft& draft, int64_t training_tokens, int64_t held_out_
 }  // namespace
 
 void choose_tokenizer(Draft& draft, std::optional<DataFiles>& files) {
+  require(!draft.own.model || draft.start.tokenizer || !files || files->training.is_tokens(),
+          "the task has no tokenizer to read --data with; set Task::tokenizer");
   draft.start.model ? choose_for_trained_model(draft, files) : choose_for_new_model(draft, files);
   const std::optional<Tokenizer>& tokenizer = draft.start.tokenizer;
   if (tokenizer)
