@@ -65,11 +65,14 @@ size_t dry_peak(const StepSetup& setup, size_t budget, int classes = 1) {
   return peak;
 }
 
-bool step_fits(const StepSetup& setup, size_t budget) try {
-  return !is_too_large_to_plan(setup) && dry_peak(setup, budget) <= budget;
+bool step_fits(const StepSetup& setup, size_t budget, int classes = 1) try {
+  return !is_too_large_to_plan(setup) && dry_peak(setup, budget, classes) <= budget;
 } catch (const OutOfMemory&) {
   return false;
 }
+
+// For a search, whose many sizes would each take long to draw.
+bool any_rows_fit(const StepSetup& setup, size_t budget) { return step_fits(setup, budget, /*classes=*/0); }
 
 // The least recomputation, from the setup's on, with which this attention fits.
 std::optional<Recompute> least_recompute(StepSetup setup, Backend attention, size_t budget) {
@@ -133,16 +136,20 @@ void require_room_for_step(const StepSetup& setup) {
 }
 
 int max_batch(StepSetup setup, size_t budget) {
+  const StepSetup given = setup;
   const int parts = batch_parts(setup);
-  return parts * largest(kMostTokens / setup.context() / setup.training.accumulate / parts, [&](int rows) {
-           setup.training.batch = parts * rows;
-           return step_fits(setup, budget);
-         });
+  const int batch =
+      parts * largest(kMostTokens / setup.context() / setup.training.accumulate / parts, [&](int rows) {
+        setup.training.batch = parts * rows;
+        return any_rows_fit(setup, budget);
+      });
+  return batch < given.training.batch && step_fits(given, budget) ? given.training.batch : batch;
 }
 
 void StepSetup::require_context(int other) const {
   const BatchSource source = chosen_task().training;
   if (other == context()) return;
+  if (!source.facts().is_text) source.draw({1, other});
   require(RowLayout(source, other).items != RowLayout(source, context()).items,
           "its batches do not change with the context");
   StepSetup changed = *this;
@@ -176,19 +183,21 @@ void with_planned_tape(const StepSetup& setup, const std::function<void(const Ta
 
 int max_context(StepSetup setup, size_t budget) {
   const StepSetup given = setup;
-  const bool is_text = setup.chosen_task().training.facts().is_text;
+  const bool any_length = detail::has_rows_of_any_length(setup.chosen_task().training);
   const auto fits = [&](int context) {
     setup.set_context(context);
     try {
-      return (is_text || given.can_take_context(context)) && step_fits(setup, budget);
+      return (any_length || given.can_take_context(context)) && any_rows_fit(setup, budget);
     } catch (const Error&) {  // The model does not take this context.
       return false;
     }
   };
   const int most = std::min(1 << 24, kMostTokens / setup.training.batch / setup.training.accumulate);
-  const int unit = is_text ? 64 * ring_of(setup) : setup.context();
+  const int unit = any_length ? 64 * ring_of(setup) : setup.context();
   const int multiples = largest(most / unit, [&](int multiple) { return fits(unit * multiple); });
-  return multiples == 0 && is_text && ring_of(setup) == 1 ? largest(unit - 1, fits) : unit * multiples;
+  const int context =
+      multiples == 0 && any_length && ring_of(setup) == 1 ? largest(unit - 1, fits) : unit * multiples;
+  return context < given.context() && step_fits(given, budget) ? given.context() : context;
 }
 
 std::string flags_that_fit(const StepSetup& setup, size_t budget) {

@@ -34,11 +34,11 @@ struct Load {
 
 }  // namespace
 
-// A plan may be for a context that is longer than a text, so a text's row is drawn short.
+// A plan may be for a context that is longer than a text, or for another than examples were packed for.
 RowLayout::RowLayout(const BatchSource& source, int context) {
-  const bool is_text = source.facts().is_text;
-  for (const auto& [name, tensor] : source.draw({1, is_text ? 1 : context}))
-    items.push_back({name, is_text ? tensor.shape().with(1, context) : tensor.shape(), tensor.dtype()});
+  const bool resizes = has_rows_of_any_length(source);
+  for (const auto& [name, tensor] : resizes ? source.read(1, 0, 1) : source.draw({1, context}))
+    items.push_back({name, resizes ? tensor.shape().with(1, context) : tensor.shape(), tensor.dtype()});
 }
 
 NamedTensors RowLayout::operator()(const BatchRequest& request) const {
@@ -54,9 +54,14 @@ std::vector<BatchSource> heaviest_rows(const StepSetup& setup, int classes) {
   const int context = setup.context();
   const int64_t batch = options.batch, rows = batch * options.accumulate;
   const BatchSource::Facts& facts = source.facts();
-  if (!facts.is_packed || batch * context > kMostTokensOfABatch || rows * context > kMostTokensDrawn ||
-      (facts.is_text && facts.count <= context))
-    return {BatchSource::generated(RowLayout(source, context))};
+  if (classes == 0 || !facts.is_packed || batch * context > kMostTokensOfABatch ||
+      rows * context > kMostTokensDrawn || (facts.is_text && facts.count <= context)) {
+    RowLayout layout(source, context);
+    // Unfused attention needs more for whole rows than for packed ones, and a dry run takes them all at once.
+    if (facts.is_packed && setup.attention() == Backend::unfused)
+      std::erase_if(layout.items, [](const RowLayout::Item& item) { return item.name == "positions"; });
+    return {BatchSource::generated(layout)};
+  }
 
   const bool can_differ = setup.device == Device::cpu || setup.attention() == Backend::unfused;
   const int64_t steps =

@@ -6,6 +6,10 @@
 
 namespace ft::detail {
 
+inline bool has_rows_of_any_length(const BatchSource& source) {
+  return source.facts().is_text || source.facts().is_packed;
+}
+
 // The names, shapes and dtypes of one row. As a source, it gives rows that have no values, each of which
 // counts as one sequence that is scored throughout.
 struct RowLayout {
@@ -24,7 +28,8 @@ struct RowLayout {
 };
 
 // Sources that between them need as much memory as any step of the setup's run. It sorts the batches into
-// classes by the share of their tokens that is scored, and gives the heaviest of each class.
+// classes by the share of their tokens that is scored, and gives the heaviest of each class. With no classes,
+// it draws nothing and gives the layout.
 std::vector<BatchSource> heaviest_rows(const StepSetup& setup, int classes = 1);
 
 }  // namespace ft::detail

@@ -82,8 +82,8 @@ std::optional<StepMeasurement> plan_step(const StepSetup& setup, size_t budget =
 // draws those of the run, up to 2^24 tokens, and plans the ones that need the most.
 std::optional<size_t> plan_peak(const StepSetup& setup, size_t budget = SIZE_MAX);
 // These return the largest batch size or sequence length that fits the budget with all else unchanged, or 0.
-// For a text, lengths above 64 are tried in multiples of 64. For other data, they are the multiples of its
-// own length that it accepts.
+// For a text or packed examples, lengths above 64 are tried in multiples of 64. For other data, they are the
+// multiples of its own length that it accepts.
 int max_batch(StepSetup setup, size_t budget);
 int max_context(StepSetup setup, size_t budget);
 // Suggests command-line flags that would make a step fit the budget, one suggestion per line.
