@@ -175,8 +175,9 @@ void train_without_files(Draft& draft) {
   take_depth_of_start(draft);
   settings.context = settings.context.value_or(default_context(draft));
   for_each_setting([&](const Setting& setting, auto field) {
-    if (setting.policy.topic == Policy::data && std::exchange(settings.*field, std::nullopt))
-      draft.note(join("The setting ", setting.name, " has no effect without --data"));
+    if (setting.policy.topic != Policy::data) return;
+    (settings.*field).reset();
+    if (draft.given.*field) draft.note(join("The setting ", setting.name, " has no effect without --data"));
   });
   if (!draft.own.training.defined())
     draft.task.training = draft.task.held_out = Dataset::random(vocab_of(draft), settings.seed.value_or(0));
