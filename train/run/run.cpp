@@ -77,6 +77,8 @@ Run::State::State(const Task& task, const Settings& given, Start start, RunHooks
   require_apart(folder.files(), resolved.data_files);
   const bool has_own_code = task.model || task.training.defined() || task.objective.loss;
   make_model(/*may_plan=*/!has_own_code);  // A user's code may not bear a dry run.
+  // It has the checkpoint open, which would keep that on the disk after it has been replaced.
+  if (has_checkpoint) resolved.task.model = nullptr;
   settle_length(stored);
   const TrainOptions& recipe = resolved.task.recipe;
   if (!has_checkpoint && !given.warmup && recipe.warmup_steps > recipe.steps)

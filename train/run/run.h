@@ -60,7 +60,7 @@ class Run {
   // and the last checkpoint is kept.
   RunSummary train();
 
-  // These two are resolved: they have the defaults filled in.
+  // These two are resolved: they have the defaults filled in. A resumed run's task has no `model`.
   const Task& task() const;
   const Settings& settings() const;
   const Model& model() const;

@@ -11,7 +11,7 @@ namespace ft {
 using namespace detail;
 
 std::string Run::State::with_advice(const OutOfMemory& error) const {
-  if (group.size() > 1 || resolved.task.recipe.context == 0) return error.what();
+  if (group.size() > 1 || !resolved.task.model || resolved.task.recipe.context == 0) return error.what();
   return join(error.what(), "\n", flags_that_fit(step_setup(), memory::limit(model->device())));
 }
 
