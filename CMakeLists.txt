@@ -40,6 +40,7 @@ flashtape_folder(ops/view view.h)
 flashtape_folder(models block.h generate.h gpt.h gpt_config.h layers.h lora.h model.h pass.h speedrun.h
   tensor_parallel.h)
 flashtape_folder(models/chat chat_format.h conversation.h example.h)
+flashtape_folder(models/chat/jinja)
 flashtape_folder(models/formats companion_files.h gguf.h hub.h saved_model.h)
 flashtape_folder(models/tokenizer tokenizer.h)
 flashtape_folder(train evaluate.h score.h train_step.h trainer.h)
