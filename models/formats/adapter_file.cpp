@@ -223,6 +223,12 @@ OpenedModel open_peft(const Path& folder, const LoadOptions& options, Weights we
     for (const auto& [file, text] : own.texts) saved.companions.texts[file] = text;
     Gpt layout =
         as_gpt(saved, "a PEFT adapter's base must be a GPT, unlike that in " + base_folder.string()).model;
+    if (const std::optional<Gpt> changed = with_whole_tensors(folder, layout, wanted)) {
+      require(!wanted.keep_adapter, "the adapter in ", folder.string(),
+              " also replaces whole tensors of its base, so it can only be merged. Merge it with `export "
+              "--format hf`, and start from that folder");
+      saved.model = std::make_shared<Gpt>(layout = *changed);
+    }
     apply_adapter(saved, read_peft(folder, layout), base, wanted.keep_adapter);
     return explaining(failure, [&] { return with_model(saved, saved.model); });
   };

@@ -16,6 +16,7 @@
 #include "flashtape/models/formats/hub_settings.h"
 #include "flashtape/models/formats/hugging_face.h"
 #include "flashtape/models/formats/hugging_face_folder.h"
+#include "flashtape/models/formats/peft.h"
 
 namespace ft {
 namespace {
@@ -131,15 +132,22 @@ class CachedModel {
 
   // The config comes first, so that a model which cannot be used is refused before its weights come.
   Path complete(bool with_weights) {
-    need("config.json",
-         "the hub at " + hub_.shown_endpoint + " has no model of that name with a config.json");
-    parse_hugging_face_config(read_small_file(snapshot() / "config.json"));
+    const bool is_adapter = present(snapshot() / kPeftConfig)
+                                ? !present(snapshot() / "config.json")
+                                : !has("config.json") && why_offline_.empty() && has(kPeftConfig);
+    if (!is_adapter) {
+      need("config.json",
+           "the hub at " + hub_.shown_endpoint + " has no model of that name with a config.json");
+      parse_hugging_face_config(read_small_file(snapshot() / "config.json"));
+    }
     for (const char* file : CompanionFiles::kNames) has(file);
     if (!has("tokenizer.json")) {
       for (const char* file : {"vocab.json", "merges.txt", "added_tokens.json"}) has(file);
     }
     const std::string unknown_files = unknown_files_;
-    if (with_weights && (present(snapshot() / kShardIndex) || !has(kModelFile))) {
+    if (is_adapter) {
+      need(kPeftWeights, "its adapter is not in safetensors, and PyTorch's own format is not read");
+    } else if (with_weights && (present(snapshot() / kShardIndex) || !has(kModelFile))) {
       need(kShardIndex, "it has no weights in safetensors, and PyTorch's own format is not read");
       for (const Path& shard : safetensors_files(snapshot()))
         need(shard.filename(), "it lacks the shard " + shard.filename().string());

@@ -27,10 +27,6 @@ std::string embedding_name(const Family& family) {
   return family.is_gpt2() ? "wte.weight" : "embed_tokens.weight";
 }
 
-Tensor as_stored(const NamedWeight& weight) {
-  return weight.transposed_in_hugging_face ? weight.view.transpose(0, 1) : weight.view;
-}
-
 // Older versions of transformers stored these beside the weights.
 bool is_buffer(const std::string& name) {
   return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||
@@ -66,10 +62,7 @@ void read_weights(const std::vector<SafetensorsFile>& files, const Family& famil
       if (place == embedding && !unread.contains(place)) continue;  // a tied tensor may be stored twice
       const auto found = unread.extract(place);
       require(!found.empty(), "its config has no place for the tensor '", name, "'");
-      const NamedWeight& weight = found.mapped();
-      file.read_into(name, as_stored(weight));
-      if (weight.is_norm && family.norm_offset != 0)
-        weight.view.copy_from((weight.view + family.norm_offset).value());
+      found.mapped().read(file, name, family);
     }
   }
   if (!unread.empty()) fail("it has no '", unread.begin()->first, "'");
@@ -121,7 +114,7 @@ void write_weights_and_config(const Path& folder, const Gpt& model, const Compan
   Safetensors file;
   for (const NamedWeight& weight : list_weights(model, family)) {
     const bool is_offset = weight.is_norm && family.norm_offset != 0;
-    const Tensor values = is_offset ? (weight.view - family.norm_offset).value() : as_stored(weight);
+    const Tensor values = is_offset ? (weight.view - family.norm_offset).value() : weight.as_stored();
     file.tensors[weight.hugging_face] = narrowed(weight.hugging_face, values, dtype);
   }
   write_safetensors(folder / kModelFile, file);

@@ -6,13 +6,14 @@
 #include "flashtape/core/files/output.h"
 #include "flashtape/core/files/safetensors.h"
 #include "flashtape/models/formats/family.h"
+#include "flashtape/models/formats/weight_names.h"
 #include "flashtape/models/formats/weights.h"
+#include "flashtape/models/tokenizer/model.h"
 #include "flashtape/models/vocabulary.h"
 
 namespace ft::detail {
 namespace {
 
-constexpr const char* kPeftWeights = "adapter_model.safetensors";
 constexpr const char* kMergeInPeft =
     "Merge it into its base model with PEFT's merge_and_unload(), and save that";
 constexpr const char* kNotesKey = "flashtape.notes";
@@ -45,7 +46,7 @@ class ModuleNames {
   bool is_gpt2_;
 };
 
-// Each of PEFT's tensors by its name, as a view of the adapter's.
+// Each of PEFT's A and B by its name, as a view of the adapter's.
 std::map<std::string, Tensor> peft_views(const LoraAdapter& adapter, Gpt& model) {
   const ModuleNames names(model.config());
   const int64_t rank = adapter.options.rank;
@@ -59,9 +60,6 @@ std::map<std::string, Tensor> peft_views(const LoraAdapter& adapter, Gpt& model)
           adapter.weights.at(layer.name + ".lora_b").slice(0, rows.begin, rows.end);
       first += rank;
     }
-  }
-  for (const std::string& table : token_table_names(model)) {
-    if (!adapter.new_tokens.empty()) views[names.of_new_rows(table)] = adapter.weights.at(table + ".rows");
   }
   return views;
 }
@@ -82,8 +80,8 @@ void refuse_variants(const Json& config) {
   };
   refuse_unless(member(config, "peft_type") == "LORA", "peft_type");
   refuse_unless(get_or<std::string>(config, "bias", "none") == "none", "bias");
-  for (const char* key : {"use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias",
-                          "use_qalora", "layer_replication", "target_parameters", "alora_invocation_tokens"})
+  for (const char* key : {"use_dora", "rank_pattern", "alpha_pattern", "lora_bias", "use_qalora",
+                          "layer_replication", "target_parameters", "alora_invocation_tokens"})
     refuse_unless(member(config, key).empty() || member(config, key) == false, key);
   // The other ways to start, such as PiSSA, change the base model too.
   const Json& start = member(config, "init_lora_weights");
@@ -91,16 +89,43 @@ void refuse_variants(const Json& config) {
                 "init_lora_weights");
 }
 
-// A list of ids, or one for each table.
-std::vector<int32_t> read_new_tokens(const Json& config, int vocab) {
+// trainable_token_indices is a list of ids for the embedding, or has one for each table. Our adapter has the
+// same tokens in all tables, so where a table does not train one, it gets the base's row.
+void read_token_rows(const Json& config, const SafetensorsFile& file, Gpt& model, LoraAdapter& adapter) {
   constexpr int kMostNewTokens = 1 << 16;
   const Json& given = member(config, "trainable_token_indices");
-  const Json& list = given.is_object() && !given.empty() ? given.front() : given;
-  for (const Json& other : given.is_object() ? given : Json())
-    require(other == list, "its trainable_token_indices differ between the embedding and the head");
-  std::vector<int32_t> ids;
-  for (const Json& id : list) ids.push_back(static_cast<int32_t>(natural(id, vocab + kMostNewTokens)));
-  return ids;
+  std::map<std::string, std::vector<int32_t>> of_tables;
+  std::map<int32_t, int64_t> places;
+  for (const Json lists = given.is_object() ? given : Json{{"", given}}; const auto& list : lists.items()) {
+    std::vector<int32_t>& ids =
+        of_tables[list.key().ends_with("lm_head") && !model.config().tied ? "head" : "tokens"] = {};
+    for (const Json& id : list.value()) {
+      ids.push_back(static_cast<int32_t>(natural(id, model.vocab() + kMostNewTokens)));
+      if (places.emplace(ids.back(), places.size()).second) adapter.new_tokens.push_back(ids.back());
+    }
+  }
+  for (const std::string& table : token_table_names(model)) {
+    const Tensor base = model.parameters().entry(table + ".weight").unpadded();
+    const std::vector<int32_t>& ids = of_tables[table];
+    const Tensor trained = Tensor::zeros({std::ssize(ids), base.dim(1)});
+    if (!ids.empty()) file.read_into(ModuleNames(model.config()).of_new_rows(table), trained);
+    const Tensor rows = adapter.weights[table + ".rows"] = Tensor::zeros({std::ssize(places), base.dim(1)});
+    for (const auto& [id, place] : places) {
+      const int64_t at = std::ranges::find(ids, id) - ids.begin();
+      require(at < std::ssize(ids) || id < model.vocab(), "it trains token ", id,
+              " in only one table, and the base model lacks that token");
+      rows.select(0, place).copy_from(at < std::ssize(ids) ? trained.select(0, at) : base.select(0, id));
+    }
+  }
+}
+
+// transformers' name for a tensor that is no part of a low-rank update or of single tokens, or else "".
+std::string name_if_whole(const std::string& name) {
+  if (!name.starts_with(kPeftPrefix) || name.find(".lora_") != std::string::npos ||
+      name.ends_with(".trainable_tokens_delta"))
+    return "";
+  return replace_all(replace_all(name.substr(std::strlen(kPeftPrefix)), ".base_layer", ""), ".token_adapter",
+                     "");
 }
 
 // The targets are those that the file has tensors for, so no pattern in the config needs to be matched.
@@ -141,32 +166,81 @@ PeftNotes read_peft_notes(const Path& folder) {
   });
 }
 
+// PEFT trains a copy of each module that it saves, so such an embedding or head is no longer tied to the
+// other.
+std::optional<Gpt> with_whole_tensors(const Path& folder, const Gpt& base, const LoadOptions& options) {
+  if (!present(folder / kPeftWeights)) return std::nullopt;
+  const Json json = read_peft_config(folder);
+  const SafetensorsFile file(folder / kPeftWeights);
+  std::map<std::string, std::string> whole;  // the file's names, by transformers'
+  for (const auto& [name, entry] : file.entries()) whole[name_if_whole(name)] = name;
+  std::erase_if(whole,
+                [](const auto& tensor) {  // With a resized vocabulary, PEFT saves such a module three times.
+                  return tensor.first.empty() || tensor.first.ends_with(".modules_to_save.weight") ||
+                         tensor.first.ends_with(".original_module.weight");
+                });
+  if (whole.empty()) return std::nullopt;
+  return explaining("cannot load the adapter in " + folder.string(), [&] {
+    refuse_variants(json);
+    GptConfig config = base.config();
+    const ModuleNames names(config);
+    const std::string tokens = names.of_table("tokens") + ".weight",
+                      head = names.of_table("head") + ".weight";
+    for (const std::string& table : {tokens, head}) {
+      if (!whole.contains(table)) continue;
+      const Shape& shape = file.entries().at(whole[table]).shape;
+      require(shape.rank() == 2 && shape[1] == config.width && shape[0] < INT32_MAX, "'", whole[table],
+              "' is ", shape, ", but the model's width is ", config.width);
+      config.vocab = static_cast<int>(shape[0]);
+      for (const Json& module : member(json, "modules_to_save"))
+        config.tied = config.tied && (!table.ends_with(module.get<std::string>() + ".weight") ||
+                                      get_or(json, "ensure_weight_tying", false));
+    }
+    if (config.tied && whole.contains(head)) whole.emplace(tokens, whole.extract(head).mapped());
+
+    const Family& family = family_that_holds(base.config());
+    std::map<std::string, Tensor> of_base;
+    for (const NamedWeight& weight : list_weights(base, family)) of_base[weight.hugging_face] = weight.view;
+    of_base.emplace(head, of_base.at(tokens));
+    const Gpt model = blank_that_fits(config, options);
+    for (const NamedWeight& weight : list_weights(model, family)) {
+      const auto own = whole.extract(weight.hugging_face);
+      require(own || of_base.at(weight.hugging_face).shape() == weight.view.shape(),
+              "it resizes the vocabulary, but has no '", weight.hugging_face, "'");
+      own ? weight.read(file, own.mapped(), family) : weight.view.copy_from(of_base.at(weight.hugging_face));
+    }
+    if (!whole.empty())
+      fail("its tensor '", whole.begin()->second, "' has no place in the base model. ", kMergeInPeft);
+    model.parameters().refresh();
+    return model;
+  });
+}
+
 // A module that the file leaves out, as with layers_to_transform, gets an A and a B of zeros. These change
 // nothing, and neither gets a gradient while the other is zero.
 LoraAdapter read_peft(const Path& folder, Gpt& model) {
-  const GptConfig& config = model.config();
   const Json json = read_peft_config(folder);
   require(present(folder / kPeftWeights), "there is no ", kPeftWeights, " in ", folder.string(),
           "; PyTorch's own format is not read. Load the adapter in PEFT, and save it again");
   const SafetensorsFile file(folder / kPeftWeights);
   return explaining("cannot load the adapter in " + folder.string(), [&] {
     refuse_variants(json);
-    LoraAdapter adapter{read_options(json, file, model), read_new_tokens(json, config.vocab)};
+    LoraAdapter adapter{read_options(json, file, model)};
     const int64_t rank = adapter.options.rank;
     for (const AdaptedLayer& layer : adapted_layers(model, adapter.options)) {
       adapter.weights[layer.name + ".lora_a"] = Tensor::zeros({rank * std::ssize(layer.parts), layer.in()});
       adapter.weights[layer.name + ".lora_b"] = Tensor::zeros({layer.out(), rank});
     }
-    for (const std::string& table : token_table_names(model))
-      adapter.weights[table + ".rows"] = Tensor::zeros({std::ssize(adapter.new_tokens), config.width});
+    read_token_rows(json, file, model, adapter);
 
     const std::map<std::string, Tensor> views = peft_views(adapter, model);
     for (const auto& [name, entry] : file.entries())
-      require(views.contains(name), "its tensor '", name,
-              "' belongs to no projection in the base model's blocks. ", kMergeInPeft);
+      require(views.contains(name) || !name_if_whole(name).empty() ||
+                  (name.ends_with(".trainable_tokens_delta") && !adapter.new_tokens.empty()),
+              "its tensor '", name, "' belongs to no projection in the base model's blocks. ", kMergeInPeft);
     for (const auto& [name, view] : views) {
       const std::string module = name.substr(0, name.rfind(".lora_"));
-      const bool is_left_out = module != name && !file.entries().contains(module + ".lora_A.weight") &&
+      const bool is_left_out = !file.entries().contains(module + ".lora_A.weight") &&
                                !file.entries().contains(module + ".lora_B.weight");
       if (!is_left_out) file.read_into(name, view);
     }
@@ -184,6 +258,9 @@ void write_peft(const Path& folder, const LoraAdapter& adapter, Gpt& model, cons
        {kNotesKey, to_text(Json{{"base_checksum", base_checksum}, {"context", model.context()}})}}};
   for (const auto& [name, view] : peft_views(adapter, model))
     file.tensors[name] = narrowed(name, view, dtype);
+  for (const std::string& table :
+       adapter.new_tokens.empty() ? std::vector<std::string>() : token_table_names(model))
+    file.tensors[names.of_new_rows(table)] = narrowed(table, adapter.weights.at(table + ".rows"), dtype);
   write_safetensors(folder / kPeftWeights, file);
 
   Json modules = Json::array(), new_tokens;

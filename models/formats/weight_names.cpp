@@ -1,5 +1,7 @@
 #include "flashtape/models/formats/weight_names.h"
 
+#include "flashtape/ops/arithmetic/arithmetic.h"
+
 namespace ft::detail {
 namespace {
 
@@ -70,6 +72,11 @@ void add_layer(const Parameters& parameters, const Family& family, const LayerNa
 }
 
 }  // namespace
+
+void NamedWeight::read(const SafetensorsFile& file, const std::string& name, const Family& family) const {
+  file.read_into(name, as_stored());
+  if (is_norm && family.norm_offset != 0) view.copy_from((view + family.norm_offset).value());
+}
 
 std::vector<NamedWeight> list_weights(const Gpt& model, const Family& family) {
   const ModelNames names = family.is_gpt2() ? gpt2_names() : llama_names(model.config());

@@ -393,3 +393,19 @@ def test_a_mirror_that_signs_only_get_serves_the_weights(hub, client):
     )
     hub.works(program=client)
     assert hub.cached(f"snapshots/{COMMIT}/{WEIGHTS}").read_bytes() == hub.files[WEIGHTS]
+
+
+def test_an_adapter_is_downloaded_by_name_and_finds_its_base(hub):
+    hub.works("export", "--model", NAME, "--out", "base")
+    hub.works(
+        "train", "--init", "./base", "--data", ROOT / "README.md", "--lora", 2, "--steps", 3, "--out", "run"
+    )
+    hub.works("export", "--model", "run", "--format", "peft", "--out", "peft")
+    adapter = {path.name: path.read_bytes() for path in (hub.home / "peft").iterdir()}
+    adapter["adapter_config.json"] = adapter["adapter_config.json"].replace(b"./base", NAME.encode())
+    hub.files = adapter  # The base is in the cache by now.
+    texts = [
+        hub.start("sample", "--model", model, "--temperature", 0, "--json", **variables).communicate()[0]
+        for model, variables in [("run", {}), ("org/adapter", {}), ("org/adapter", {"HF_HUB_OFFLINE": "1"})]
+    ]
+    assert "ids" in texts[0] and texts == texts[:1] * 3
