@@ -11,6 +11,7 @@ option(FLASHTAPE_WERROR "Treat warnings as errors" OFF)
 include(cmake/toolchain.cmake)
 include(cmake/dependencies.cmake)
 include(cmake/library.cmake)
+include(cmake/arrow.cmake)
 include(cmake/embed_text.cmake)
 
 # Each line adds a folder's sources, and names the headers in it that are public.
@@ -55,10 +56,11 @@ install(FILES core/cuda_stream.h core/eigen_maps.h DESTINATION ${CMAKE_INSTALL_I
 flashtape_forward_header(cuda.h core/cuda_stream.h)
 flashtape_forward_header(eigen.h core/eigen_maps.h)
 
-# These files are compiled together, which saves most of their time. The CPU's kernels stay apart, because what the
+# These files are compiled together, which saves most of their time. The CPU's kernels and the JSON parser stay apart, because what the
 # compiler inlines depends on the size of the unit.
-flashtape_unit(files.cxx "(core/files|train/data)/.*[.]cpp" $<$<CONFIG:Release>:-O2>)
-flashtape_unit(formats.cxx "models/(chat|formats)/.*[.]cpp" ${FLASHTAPE_PLUMBING_OPTIONS})
+flashtape_unit(files.cxx "(core/files/[^j]|train/data/).*[.]cpp" $<$<CONFIG:Release>:-O2>)
+flashtape_unit(chat.cxx "models/chat/.*[.]cpp" $<$<CONFIG:Release>:-O2>)
+flashtape_unit(formats.cxx "models/formats/.*[.]cpp" ${FLASHTAPE_PLUMBING_OPTIONS})
 flashtape_unit(tokenizer.cxx "models/tokenizer/.*[.]cpp" $<$<CONFIG:Release>:-O2>)
 flashtape_unit(runs.cxx "train/(inspect|run|tasks)/.*[.]cpp" ${FLASHTAPE_PLUMBING_OPTIONS})
 flashtape_unit(model.cxx "(autograd|models|core/parallel|ops/parallel)/[^/]*[.]cpp")
@@ -67,7 +69,7 @@ flashtape_unit(elementwise.cu "(core|ops/(activation|arithmetic|compare|dropout|
 flashtape_unit(other_ops.cu "(train|ops/(embedding|index|loss|matmul|reduce|softmax))/.*[.]cu")
 flashtape_unit(attention_passes.cu "ops/(kv_cache/.*|attention/(formulas|rules/.*|tensor_core/.*))[.]cu")
 
-set_source_files_properties(ops/matmul/gemm_eigen.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
+set_source_files_properties(core/files/json.cpp ops/matmul/gemm_eigen.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
 
 flashtape_hopper_sources(ops/attention/flash3/*.cu ops/*/*_hopper.cu)
 flashtape_write_umbrella_header()

@@ -58,6 +58,20 @@ function(flashtape_use_libarchive target)
   endif()
 endfunction()
 
+# So is libcsv.
+function(flashtape_use_libcsv target)
+  find_path(FLASHTAPE_CSV_INCLUDE csv.h)
+  find_library(FLASHTAPE_CSV_LIBRARY csv)
+  if(FLASHTAPE_CSV_INCLUDE AND FLASHTAPE_CSV_LIBRARY)
+    target_include_directories(${target} SYSTEM PRIVATE ${FLASHTAPE_CSV_INCLUDE})
+    target_link_libraries(${target} PRIVATE ${FLASHTAPE_CSV_LIBRARY})
+    set(FLASHTAPE_WITH_LIBCSV 1 PARENT_SCOPE)
+  else()
+    message(STATUS "Flashtape: libcsv was not found, so CSV will be refused")
+    set(FLASHTAPE_WITH_LIBCSV 0 PARENT_SCOPE)
+  endif()
+endfunction()
+
 # So are libcurl, which downloads models, and OpenSSL, which checks them.
 function(flashtape_use_curl target)
   find_package(CURL 7.85 QUIET)

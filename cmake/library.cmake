@@ -7,17 +7,19 @@ flashtape_compile_options(flashtape)
 flashtape_use_libraries(flashtape eigen json)
 flashtape_use_text_libraries(flashtape)
 flashtape_use_libarchive(flashtape)
+flashtape_use_libcsv(flashtape)
 flashtape_use_curl(flashtape)
-target_compile_definitions(flashtape PRIVATE FLASHTAPE_WITH_LIBARCHIVE=${FLASHTAPE_WITH_LIBARCHIVE})
+target_compile_definitions(flashtape PRIVATE FLASHTAPE_WITH_LIBARCHIVE=${FLASHTAPE_WITH_LIBARCHIVE}
+  FLASHTAPE_WITH_LIBCSV=${FLASHTAPE_WITH_LIBCSV})
 flashtape_precompile(flashtape <algorithm> <array> <cmath> <filesystem> <functional> <map> <memory> <optional> <span>
   <sstream> <string> <unordered_map> <vector>)
 target_compile_features(flashtape PUBLIC cxx_std_20)
-target_link_libraries(flashtape PRIVATE OpenMP::OpenMP_CXX)
+target_link_libraries(flashtape PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 
 if(FLASHTAPE_WITH_CUDA)
   # Linked by name, so that a project that uses Flashtape need not enable the CUDA language.
   set_target_properties(flashtape PROPERTIES CUDA_RUNTIME_LIBRARY None)
-  target_link_libraries(flashtape PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
+  target_link_libraries(flashtape PRIVATE CUDA::cudart_static)
   target_compile_definitions(flashtape PRIVATE FLASHTAPE_CUDA_LIBRARY_FOLDER="${CUDAToolkit_LIBRARY_DIR}"
     FLASHTAPE_WITH_PTX=${FLASHTAPE_WITH_PTX})
 endif()

@@ -66,7 +66,7 @@ void parallel_for(int64_t count, int64_t cost, const Body& body) {
 }
 
 // Calls body(task, thread) for each task in [0, count). Threads take the tasks in order, as they become free,
-// and `thread` is under thread_count(). The body must not throw.
+// and `thread` is under thread_count(). If tasks throw, this throws the error of the first of them.
 void parallel_tasks(int64_t count, const std::function<void(int64_t task, int thread)>& body);
 
 // Dense is contiguous and starting on 16 bytes, as wide accesses need.

@@ -4,6 +4,8 @@
 
 #include <atomic>
 #include <cstdlib>
+#include <exception>
+#include <map>
 #include <utility>
 
 #include "flashtape/core/kernel.h"
@@ -69,10 +71,19 @@ void detail::parallel_for(int64_t count, int64_t cost, void (*call)(const void*,
 }
 
 void detail::parallel_tasks(int64_t count, const std::function<void(int64_t, int)>& body) {
+  if (count == 1) return body(0, 0);
   std::atomic<int64_t> next = 0;
+  std::map<int64_t, std::exception_ptr> errors;
   run_team([&](int thread, int /*threads*/) {
-    for (int64_t task = next++; task < count; task = next++) body(task, thread);
+    for (int64_t task = next++; task < count; task = next++) try {
+        body(task, thread);
+      } catch (...) {
+        next = count;  // All earlier tasks have been taken.
+#pragma omp critical
+        errors[task] = std::current_exception();
+      }
   });
+  if (!errors.empty()) std::rethrow_exception(errors.begin()->second);
 }
 
 }  // namespace ft

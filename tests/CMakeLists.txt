@@ -9,7 +9,8 @@ flashtape_use_libraries(flashtape_tests doctest eigen json)
 target_compile_options(flashtape_tests PRIVATE -O0)  # the work is in the library and the reference below
 set_source_files_properties(ops/attention_check.cpp PROPERTIES COMPILE_OPTIONS -O3)
 target_compile_definitions(flashtape_tests PRIVATE DOCTEST_CONFIG_SUPER_FAST_ASSERTS FLASHTAPE_WITH_MPI=${FLASHTAPE_WITH_MPI}
-  FLASHTAPE_WITH_LIBARCHIVE=${FLASHTAPE_WITH_LIBARCHIVE} FLASHTAPE_SOURCE_FOLDER="${PROJECT_SOURCE_DIR}")
+  FLASHTAPE_WITH_LIBARCHIVE=${FLASHTAPE_WITH_LIBARCHIVE} FLASHTAPE_WITH_LIBCSV=${FLASHTAPE_WITH_LIBCSV}
+  FLASHTAPE_SOURCE_FOLDER="${PROJECT_SOURCE_DIR}")
 target_include_directories(flashtape_tests PRIVATE .)
 target_link_libraries(flashtape_tests PRIVATE flashtape OpenMP::OpenMP_CXX)
 if(FLASHTAPE_WITH_CUDA)

@@ -39,7 +39,10 @@ namespace test {
 
 using namespace ft;
 
-#ifdef __SANITIZE_ADDRESS__
+#ifndef __has_feature
+#define __has_feature(name) 0
+#endif
+#if defined(__SANITIZE_ADDRESS__) || __has_feature(address_sanitizer)
 constexpr bool kUnderAddressSanitizer = true;  // which reserves terabytes of addresses
 #else
 constexpr bool kUnderAddressSanitizer = false;

@@ -7,9 +7,8 @@
 namespace ft::detail {
 namespace {
 
-constexpr const char* kConvertTable =
-    "Convert it to JSON Lines, as datasets' Dataset.to_json and pandas' to_json(orient=\"records\", "
-    "lines=True) do";
+constexpr const char* kNameTable =
+    "It is read as data only uncompressed, under a name that ends in .parquet or .arrow";
 constexpr const char* kUnpack = "Unpack it first";
 constexpr const char* kDecompress =
     FLASHTAPE_WITH_LIBARCHIVE != 0
@@ -22,16 +21,16 @@ constexpr ForeignFormat kForeignFormats[]{
     {0, "version https://git-lfs.github.com/spec/", "a Git LFS pointer, and not the file that it stands for",
      "Run `git lfs install && git lfs pull` in its repository, or download the file itself", true},
     {0, "%PDF-1.", "a PDF document", "Extract its text first, as pdftotext does", true},
-    {0, "PAR1", "a Parquet table", kConvertTable},
-    {0, "ARROW1", "an Arrow table", kConvertTable},
-    {0, "\xFF\xFF\xFF\xFF", "an Arrow table, or ids that start with -1", kConvertTable},
+    {0, "PAR1", "a Parquet table", kNameTable},
+    {0, "ARROW1", "an Arrow table", kNameTable},
+    {0, "\xFF\xFF\xFF\xFF", "an Arrow table, or ids that start with -1", kNameTable},
     {0, "SQLite format 3", "an SQLite database", "Export its text as JSON Lines"},
     {0, "\x93NUMPY", "a NumPy .npy file",
      "To use its ids, write them with no header, by numpy.load(FILE).tofile(\"NAME.bin\"), and give their "
      "width with --token-bits 16, 32 or 64"},
     {0, "GGUF", "a GGUF model", "Flashtape reads Hugging Face folders with safetensors weights"},
     {0, "PK\3\4", "a zip archive, as .docx, .xlsx, .npz and PyTorch files also are",
-     "Unpack or convert it first"},
+     "Unpack or convert it first; a spreadsheet can be saved as CSV"},
     {0, "7z\xBC\xAF", "a 7-Zip archive", kUnpack},
     {257, "ustar", "a tar archive", kUnpack},
     {0, "\x1F\x8B\x08", "compressed with gzip", kDecompress},

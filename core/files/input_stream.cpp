@@ -5,6 +5,7 @@
 #include <zlib.h>
 #endif
 
+#include <cstring>
 #include <utility>
 
 #include "flashtape/core/error.h"
@@ -14,7 +15,7 @@ namespace {
 
 // A file as it is stored, chunk by chunk.
 struct StoredBytes {
-  explicit StoredBytes(const Path& name) : path(name), file(open_for_reading(name)) {}
+  explicit StoredBytes(const InputFile& input) : path(input.name), file(open_for_reading(input.location)) {}
 
   // What is left of the last chunk, or else the next one. It is empty at the end.
   std::string_view& unread() {
@@ -121,8 +122,22 @@ class ArchiveReader {
 
 }  // namespace
 
-InputStream::InputStream(Path path) : path_(std::move(path)) {
-  const auto stored = std::make_shared<StoredBytes>(path_);
+void InputFile::keep() {
+  std::error_code ignored;
+  if (std::filesystem::is_regular_file(location, ignored)) return;
+  StoredBytes stored(*this);
+  copy = File(std::tmpfile());
+  bool is_whole = copy != nullptr;
+  for (std::string_view chunk; is_whole && !(chunk = std::exchange(stored.unread(), {})).empty();)
+    is_whole = std::fwrite(chunk.data(), 1, chunk.size(), copy.get()) == chunk.size();
+  require(is_whole && std::fflush(copy.get()) == 0, "cannot copy ", name.native(),
+          " to a temporary file: ", std::strerror(errno));
+  stored.check(true, nullptr);
+  location = join("/proc/self/fd/", fileno(copy.get()));
+}
+
+InputStream::InputStream(const InputFile& file) : path_(file.name) {
+  const auto stored = std::make_shared<StoredBytes>(file);
 #if FLASHTAPE_WITH_LIBARCHIVE
   if (stored->unread().starts_with("\x1F\x8B\x08")) {
     read_some_ = GzipReader(stored);

@@ -2,60 +2,81 @@
 
 #include <charconv>
 #include <cmath>
-#include <unordered_set>
 
 namespace ft::detail {
 namespace {
 
 constexpr std::string_view kFileScheme = "file://";
 
-// A first pass that builds nothing. The library's own hook for such checks takes quadratic time.
-class Checker final : public Json::json_sax_t {
+// Builds a value while it checks it. The library's own hook for such checks takes quadratic time.
+template <class Value>
+class Builder final : public Json::json_sax_t {
  public:
-  explicit Checker(int most_depth) : most_depth_(most_depth) {}
+  explicit Builder(size_t most_depth) : most_depth_(most_depth) {}
 
-  bool start_object(size_t /*size*/) override { return open(); }
-  bool start_array(size_t /*size*/) override { return open(); }
-  bool end_object() override { return close(); }
-  bool end_array() override { return close(); }
+  bool start_object(size_t /*size*/) override { return open(Value::value_t::object); }
+  bool start_array(size_t /*size*/) override { return open(Value::value_t::array); }
+  bool end_object() override { return open_.pop_back(), true; }
+  bool end_array() override { return open_.pop_back(), true; }
   bool key(std::string& name) override {
-    if (!keys_.back().insert(name).second) fail("its JSON repeats the key ", excerpt(name));
+    auto& fields = open_.back()->template get_ref<typename Value::object_t&>();
+    if constexpr (std::is_same_v<Value, OrderedJson>) {
+      require(fields.size() < kMostOrderedFields, "its JSON has an object with over ", kMostOrderedFields,
+              " fields");
+      if (fields.empty()) fields.reserve(4);  // Growing copies the values.
+    }
+    const auto [place, is_new] = fields.emplace(name, nullptr);
+    if (!is_new) fail("its JSON repeats the key ", excerpt(name));
+    next_ = &place->second;
     return true;
   }
 
-  bool null() override { return true; }
-  bool boolean(bool /*value*/) override { return true; }
-  bool number_integer(int64_t /*value*/) override { return true; }
-  bool number_unsigned(uint64_t /*value*/) override { return true; }
-  bool number_float(double /*value*/, const std::string& /*text*/) override { return true; }
-  bool string(std::string& /*value*/) override { return true; }
-  bool binary(binary_t& /*value*/) override { return true; }
-  // The second pass throws it.
-  bool parse_error(size_t /*at*/, const std::string& /*token*/, const Json::exception& /*error*/) override {
-    return false;
+  bool null() override { return add(nullptr); }
+  bool boolean(bool value) override { return add(value); }
+  bool number_integer(int64_t value) override { return add(value); }
+  bool number_unsigned(uint64_t value) override { return add(value); }
+  bool number_float(double value, const std::string& /*text*/) override { return add(value); }
+  bool string(std::string& value) override { return add(value); }
+  bool binary(binary_t& /*value*/) override { return false; }
+  bool parse_error(size_t /*at*/, const std::string& /*token*/, const Json::exception& error) override {
+    if (const auto* of_syntax = dynamic_cast<const Json::parse_error*>(&error)) throw *of_syntax;
+    fail("its JSON has a number that is too large");
   }
+
+  Value result;
 
  private:
-  bool open() {
-    require(std::ssize(keys_) < most_depth_, "its JSON is nested more than ", most_depth_, " deep");
-    keys_.emplace_back();
+  bool add(Value value) {
+    if (!open_.empty() && open_.back()->is_array()) next_ = &open_.back()->emplace_back();
+    *next_ = std::move(value);
     return true;
   }
-  bool close() {
-    keys_.pop_back();
+  bool open(typename Value::value_t type) {
+    require(open_.size() < most_depth_, "its JSON is nested more than ", most_depth_, " deep");
+    add(type);
+    open_.push_back(next_);
     return true;
   }
 
-  int most_depth_;
-  std::vector<std::unordered_set<std::string>> keys_;  // of each open object
+  size_t most_depth_;
+  std::vector<Value*> open_;
+  Value* next_ = &result;
 };
+
+template <class Value>
+Value parse(std::string_view text, int most_depth) {
+  Builder<Value> builder(most_depth);
+  Json::sax_parse(text, static_cast<Json::json_sax_t*>(&builder));
+  return std::move(builder.result);
+}
 
 }  // namespace
 
-Json parse_json(std::string_view text, int most_depth) {
-  Checker checker(most_depth);
-  Json::sax_parse(text, &checker);
-  return Json::parse(text);
+Json parse_json(std::string_view text, int most_depth) { return parse<Json>(text, most_depth); }
+OrderedJson parse_ordered(std::string_view text) { return parse<OrderedJson>(text, kMostOrderedDepth); }
+
+std::string to_ordered_text(const OrderedJson& value) {
+  return value.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
 std::string to_text(const Json& value, bool indented) {
@@ -72,7 +93,7 @@ std::string to_text(const JsonFields& fields, bool indented) {
 }
 
 std::string storable_path(const std::string& path) {
-  if (Json::parse(to_text(Json(path))) == path) return path;
+  if (parse_json(to_text(Json(path))) == path) return path;
   std::string stored(kFileScheme);
   for (const unsigned char byte : path)
     stored += byte == '%' || byte >= 0x80 ? join('%', std::hex, int{byte})

@@ -18,6 +18,13 @@ Json parse_json(std::string_view text, int most_depth = 32);
 // instead of the library's own, whose templates take seconds to compile in each file that calls them.
 std::string to_text(const Json& value, bool indented = false);
 
+// The same for users' data, whose objects keep their fields in order. Finding a field takes linear time.
+using OrderedJson = nlohmann::ordered_json;
+constexpr int kMostOrderedDepth = 128;
+constexpr size_t kMostOrderedFields = 4096;
+OrderedJson parse_ordered(std::string_view text);
+std::string to_ordered_text(const OrderedJson& value);
+
 // An object that keeps its members in the given order, for files and lines that people read too.
 struct JsonField {
   std::string key;

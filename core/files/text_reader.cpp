@@ -5,6 +5,7 @@
 
 #include "flashtape/core/error.h"
 #include "flashtape/core/files/foreign.h"
+#include "flashtape/core/files/utf8.h"
 #include "flashtape/core/memory.h"
 
 namespace ft::detail {
@@ -34,8 +35,8 @@ std::string TextReader::marked_encoding(std::string_view start) {
   return start.starts_with("\xFF\xFE") ? "UTF-16LE" : start.starts_with("\xFE\xFF") ? "UTF-16BE" : "";
 }
 
-TextReader::TextReader(Path path, std::string encoding, std::string advice)
-    : input_(std::move(path)), encoding_(std::move(encoding)), advice_(std::move(advice)) {
+TextReader::TextReader(const InputFile& file, std::string encoding, std::string advice)
+    : input_(file), encoding_(std::move(encoding)), advice_(std::move(advice)) {
   ended_ = !input_.read(bytes_, kChunk);
   start_ = bytes_.substr(0, 512);
   if (const ForeignFormat* format = foreign_format(start_); format != nullptr && format->decodes_as_text)
@@ -54,18 +55,23 @@ void TextReader::refuse(const char* what, size_t at) const {
        ". ", advice_);
 }
 
-// Takes from bytes_ all but a last character that is cut short.
+// Takes from bytes_ all but a last character that is cut short. UTF-8 only needs checking, which is ten times
+// faster.
 std::string TextReader::decode() {
-  std::string text(4 * bytes_.size() + 16, '\0');
-  char *in = bytes_.data(), *out = text.data();
-  size_t in_left = bytes_.size(), out_left = text.size();
+  const bool is_utf8 = encoding_ == "UTF-8";
+  size_t taken = is_utf8 ? valid_utf8_bytes(bytes_) : 0, in_left = bytes_.size() - taken,
+         out_left = 4 * in_left + 16;
+  std::string text;
+  text.reserve(taken + out_left);
+  text.append(bytes_, 0, taken).append(out_left, '\0');
+  char *in = &bytes_[taken], *out = &text[taken];
   const int error =
       iconv(converter_.get(), &in, &in_left, &out, &out_left) == static_cast<size_t>(-1) ? errno : 0;
-  const size_t taken = bytes_.size() - in_left;
+  taken = bytes_.size() - in_left;
   if (ended_ && error == 0) iconv(converter_.get(), nullptr, nullptr, &out, &out_left);
   text.resize(text.size() - out_left);
   if (const size_t zero = text.find('\0'); zero != std::string::npos)
-    encoding_ == "UTF-8" ? refuse("a zero byte", zero) : refuse("a zero soon after the byte", 0);
+    is_utf8 ? refuse("a zero byte", zero) : refuse("a zero soon after the byte", 0);
   if (error == EILSEQ || (error == EINVAL && ended_)) refuse("an invalid byte", taken);
   bytes_.erase(0, taken);
   offset_ += taken;

@@ -11,7 +11,7 @@ namespace ft::detail {
 class TextReader {
  public:
   // `advice` ends the message about bytes that are not text in that encoding.
-  TextReader(Path path, std::string encoding, std::string advice);
+  TextReader(const InputFile& file, std::string encoding, std::string advice);
 
   // Appends some whole characters. False at the end of the file.
   bool read(std::string& text);

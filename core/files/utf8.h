@@ -1,5 +1,8 @@
 #pragma once
 
+#include <array>
+#include <cstdint>
+#include <cstring>
 #include <string>
 #include <string_view>
 
@@ -32,19 +35,40 @@ inline Decoded decode_utf8(std::string_view text) {
   return {Decoded::ok, code, length};
 }
 
+inline Decoded character_at(std::string_view text, size_t at) {
+  const Decoded next = decode_utf8(text.substr(at));
+  require(next.status == Decoded::ok, "the text is not UTF-8: it has an invalid byte at offset ", at);
+  return next;
+}
+
 // Calls f(code point, its bytes) for each character.
 template <class F>
 void for_each_character(std::string_view text, const F& f) {
   for (size_t at = 0; at < text.size();) {
-    const Decoded next = decode_utf8(text.substr(at));
-    require(next.status == Decoded::ok, "the text is not UTF-8: it has an invalid byte at offset ", at);
+    const Decoded next = character_at(text, at);
     f(next.code, text.substr(at, next.bytes));
     at += next.bytes;
   }
 }
 
+// How many of the text's first bytes are whole characters.
+inline size_t valid_utf8_bytes(std::string_view text) {
+  for (size_t at = 0; at < text.size();) {
+    std::array<uint64_t, 2> sixteen{~uint64_t{0}};
+    if (at + 16 <= text.size()) std::memcpy(sixteen.data(), &text[at], 16);
+    const bool is_ascii = ((sixteen[0] | sixteen[1]) & 0x8080808080808080) == 0;
+    const size_t end = std::min(at + 16, text.size());
+    for (at = is_ascii ? end : at; at < end;) {
+      const Decoded next = decode_utf8(text.substr(at));
+      if (next.status != Decoded::ok) return at;
+      at += next.bytes;
+    }
+  }
+  return text.size();
+}
+
 inline void require_utf8(std::string_view text) {
-  for_each_character(text, [](char32_t, std::string_view) {});
+  if (const size_t valid = valid_utf8_bytes(text); valid < text.size()) character_at(text, valid);
 }
 
 inline void append_utf8(std::string& text, char32_t code) {

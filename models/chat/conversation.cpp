@@ -17,7 +17,8 @@ Conversation::Conversation(std::shared_ptr<const LanguageModel> model, Tokenizer
     : model_(std::move(model)),
       tokenizer_(std::move(tokenizer)),
       format_(std::move(format)),
-      end_of_turn_(format_.end_of_turn_id(tokenizer_)),
+      variables_(options.variables),
+      end_tokens_(format_.end_tokens(tokenizer_)),
       first_turn_(options.system ? 1 : 0),
       cache_(cache_for_one_text(*model_, options.context)) {
   if (options.system) messages_.push_back({"system", *options.system});
@@ -27,12 +28,16 @@ Conversation::Conversation(std::shared_ptr<const LanguageModel> model, Tokenizer
 std::vector<int32_t> Conversation::prompt_that_fits(std::vector<Message>& messages, int reply_tokens,
                                                     Reply& reply) const {
   const int context = cache_.options().capacity, room = std::max(1, std::min(reply_tokens, context / 4));
-  std::vector<int32_t> prompt = format_.prompt(messages, tokenizer_);
-  while (std::ssize(prompt) + room > context && std::ssize(messages) > first_turn_ + 1) {
-    messages.erase(messages.begin() + first_turn_, messages.begin() + first_turn_ + 2);
+  std::vector<int32_t> prompt = format_.prompt(messages, tokenizer_, variables_);
+  while (std::ssize(prompt) + room > context) {
+    const auto second_turn =
+        std::ranges::find(messages.begin() + first_turn_ + 1, messages.end(), "user", &Message::role);
+    if (second_turn == messages.end()) break;
+    messages.erase(messages.begin() + first_turn_, second_turn);
     ++reply.forgotten_turns;
-    prompt = format_.prompt(messages, tokenizer_);
+    prompt = format_.prompt(messages, tokenizer_, variables_);
   }
+  require(!prompt.empty(), "the chat template makes an empty prompt of the message");
   require(std::ssize(prompt) < context, "the message makes a prompt of ", prompt.size(),
           " tokens, which leaves no room for a reply in a context of ", context);
   return prompt;
@@ -50,9 +55,14 @@ int Conversation::keep_common_start(const std::vector<int32_t>& prompt) {
 
 Conversation::Reply Conversation::say(const std::string& text, SamplingOptions sampling,
                                       const std::function<void(const std::string&)>& on_text) {
+  return reply_to({"user", text}, std::move(sampling), on_text);
+}
+
+Conversation::Reply Conversation::reply_to(const Message& message, SamplingOptions sampling,
+                                           const std::function<void(const std::string&)>& on_text) {
   Reply reply;
   std::vector<Message> messages = messages_;
-  messages.push_back({"user", text});
+  messages.push_back(message);
   const std::vector<int32_t> prompt = prompt_that_fits(messages, sampling.tokens, reply);
   reply.prompt_tokens = static_cast<int>(prompt.size());
   reply.cached_tokens = keep_common_start(prompt);
@@ -67,7 +77,7 @@ Conversation::Reply Conversation::say(const std::string& text, SamplingOptions s
   };
   sampling.tokens = std::min(sampling.tokens, cache_.options().capacity - reply.prompt_tokens);
   sampling.vocab = tokenizer_.size();
-  sampling.stop_tokens.push_back(end_of_turn_);
+  sampling.stop_tokens.insert(sampling.stop_tokens.end(), end_tokens_.begin(), end_tokens_.end());
   sampling.on_token = [&, given = sampling.on_token](int sequence, int32_t id) {
     if (given) given(sequence, id);
     if (!tokenizer_.is_special(id)) add_text(decoder.add(id));

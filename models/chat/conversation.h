@@ -11,6 +11,7 @@ namespace ft {
 struct ConversationOptions {
   std::optional<std::string> system{};  // replaces the format's default system message
   int context = 8192;                   // the maximum tokens to keep; the model's context also limits it
+  std::string variables{};              // for the template, as in ChatFormat, such as {"tools": [...]}
 };
 
 // Each turn renders all of the messages in the chat format, as transformers would, but the model processes
@@ -29,10 +30,13 @@ class Conversation {
                const ConversationOptions& options = {});
 
   // Adds the user's message and generates the model's reply. If it throws, neither is added. The reply ends
-  // at the format's end-of-turn token, or as `sampling` says. `on_text` receives the reply's text as it is
+  // at one of the format's end tokens, or as `sampling` says. `on_text` receives the reply's text as it is
   // generated.
   Reply say(const std::string& text, SamplingOptions sampling,
             const std::function<void(const std::string&)>& on_text = {});
+  // The same for a message of any role, such as a tool's result.
+  Reply reply_to(const Message& message, SamplingOptions sampling,
+                 const std::function<void(const std::string&)>& on_text = {});
   // Forgets all but the system message.
   void clear() { messages_.resize(first_turn_); }
   const std::vector<Message>& messages() const { return messages_; }
@@ -44,7 +48,8 @@ class Conversation {
   std::shared_ptr<const LanguageModel> model_;
   Tokenizer tokenizer_;
   ChatFormat format_;
-  int32_t end_of_turn_;
+  std::string variables_;
+  std::vector<int32_t> end_tokens_;
   int first_turn_;  // the index of the user's first message
   std::vector<Message> messages_;
   KvCache cache_;

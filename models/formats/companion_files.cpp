@@ -3,6 +3,7 @@
 #include "flashtape/core/files/files.h"
 #include "flashtape/core/files/json.h"
 #include "flashtape/models/sampling.h"
+#include "flashtape/models/tokenizer/model.h"
 
 namespace ft {
 namespace {
@@ -68,24 +69,43 @@ std::optional<std::string> CompanionFiles::chat_template() const {
     const Json& value = member(json, "chat_template");
     if (value.is_null()) return std::nullopt;
     if (!value.is_array()) return value.get<std::string>();
-    for (const Json& named : value) {
-      if (member(named, "name") == "default") return get<std::string>(named, "template");
+    std::map<std::string, std::string> named;
+    for (const Json& one : value) named[get<std::string>(one, "name")] = get<std::string>(one, "template");
+    if (!named.contains("default")) return std::nullopt;
+    if (!named.contains("tool_use")) return named["default"];
+    for (auto& [name, text] : named) {
+      if (text.ends_with('\n')) text.pop_back();  // as Jinja would
     }
-    return std::nullopt;
+    return "{% if tools is defined and tools is not none +%}" + named["tool_use"] + "{%+ else +%}" +
+           named["default"] + "{%+ endif %}";
   });
+}
+
+std::optional<ChatFormat> CompanionFiles::chat_format() const {
+  const std::optional<std::string> jinja = chat_template();
+  if (!jinja) return std::nullopt;
+  const std::map<std::string, std::string> tokens = special_tokens();
+  return explaining(join("in the model's ", texts.contains("chat_template.jinja") ? "chat_template.jinja"
+                                                                                  : "tokenizer_config.json"),
+                    [&] { return ChatFormat(*jinja, tokens); });
+}
+
+std::map<std::string, std::string> CompanionFiles::special_tokens() const {
+  std::map<std::string, std::string> tokens;
+  for (const char* name : {"tokenizer_config.json", "special_tokens_map.json"}) {
+    read_from(*this, name, [&](const Json& json) {
+      for (const auto& item : json.items()) {
+        const Json& text = item.value().is_object() ? member(item.value(), "content") : item.value();
+        if (item.key().ends_with("_token") && text.is_string()) tokens.emplace(item.key(), text);
+      }
+    });
+  }
+  return tokens;
 }
 
 std::optional<int32_t> CompanionFiles::special_token(const std::string& role,
                                                      const Tokenizer& tokenizer) const {
-  for (const char* name : {"tokenizer_config.json", "special_tokens_map.json"}) {
-    const std::string text = read_from(*this, name, [&](const Json& json) {
-      const Json& token = member(json, (role + "_token").c_str());  // its text, or an object with options
-      return token.is_null()     ? ""
-             : token.is_object() ? get<std::string>(token, "content")
-                                 : token.get<std::string>();
-    });
-    if (const std::optional<int32_t> id = tokenizer.added_token(text)) return id;
-  }
+  if (const std::optional<int32_t> id = tokenizer.added_token(special_tokens()[role + "_token"])) return id;
   const std::vector<int32_t> ids = ids_in(*this, "config.json", role + "_token_id");
   return !ids.empty() && ids[0] < tokenizer.size() ? std::optional(ids[0]) : std::nullopt;
 }
@@ -127,14 +147,15 @@ void CompanionFiles::set_recipe(const std::string& json) {
   texts["config.json"] = to_text(config, true) + "\n";
 }
 
-void CompanionFiles::list_added_tokens(const Tokenizer& tokenizer) {
+void CompanionFiles::suit_config_to(const Tokenizer& tokenizer) {
   read_from(*this, "tokenizer_config.json", [&](const Json& config) {
-    if (!member(config, "added_tokens_decoder").is_object()) return;
     Json completed = config;
+    if (config_changes_stages(tokenizer, config)) completed["tokenizer_class"] = "PreTrainedTokenizerFast";
     for (Json token : get_or(parse_json(tokenizer.json()), "added_tokens", Json::array())) {
       const std::string id = to_text(token["id"]);
       token.erase("id");
-      completed["added_tokens_decoder"].emplace(id, token);
+      if (member(config, "added_tokens_decoder").is_object())
+        completed["added_tokens_decoder"].emplace(id, token);
     }
     if (completed != config) texts["tokenizer_config.json"] = to_text(completed, true) + "\n";
   });

@@ -7,6 +7,7 @@
 #include <filesystem>
 #include <map>
 
+#include "flashtape/models/chat/chat_format.h"
 #include "flashtape/models/generate.h"
 #include "flashtape/models/tokenizer/tokenizer.h"
 
@@ -24,8 +25,13 @@ struct CompanionFiles {
   // functions below refuse a file, and their errors name it.
   static CompanionFiles load(const std::filesystem::path& folder);
 
-  std::string model_type() const;                    // from config.json; empty if it has none
-  std::optional<std::string> chat_template() const;  // in Jinja
+  std::string model_type() const;  // from config.json; empty if it has none
+  // Returns the chat template, in Jinja. A model that has a second one for tools gets one that chooses
+  // between them.
+  std::optional<std::string> chat_template() const;
+  std::optional<ChatFormat> chat_format() const;  // of that template
+  // Returns the texts of the tokens that the files name, such as "bos_token", which a template may use.
+  std::map<std::string, std::string> special_tokens() const;
   // Returns the id of the special token whose role is "bos", "eos", "pad" or "unk", if the files name one.
   std::optional<int32_t> special_token(const std::string& role, const Tokenizer& tokenizer) const;
   // Returns the tokens at which generation stops: those of the generation config, or else of config.json, or
@@ -47,8 +53,9 @@ struct CompanionFiles {
   void set_chat_template(const std::string& jinja);
   void add_end_token(int32_t id, const Tokenizer& tokenizer);
   void set_recipe(const std::string& json);
-  // If tokenizer_config.json has a list of added tokens, transformers knows no others. This completes it.
-  void list_added_tokens(const Tokenizer& tokenizer);
+  // Makes transformers load this very tokenizer: tokenizer_config.json must list all of its added tokens, and
+  // name no class that would change its stages.
+  void suit_config_to(const Tokenizer& tokenizer);
 
   std::map<std::string, std::string> texts{};  // each file's contents, by file name
 };

@@ -49,7 +49,7 @@ void replace_all_but_weights(Transaction& transaction, const Path& folder, const
   });
 
   CompanionFiles companions = saved.companions;
-  if (saved.tokenizer) companions.list_added_tokens(*saved.tokenizer);
+  if (saved.tokenizer) companions.suit_config_to(*saved.tokenizer);
   std::map<std::string, std::string>& texts = companions.texts;
   texts.erase("config.json");
   if (saved.tokenizer) {

@@ -21,7 +21,7 @@ std::vector<std::string> write_gguf(const std::filesystem::path& file, const Gpt
                                     GgufWeights weights = GgufWeights::f32);
 
 // Returns the text of a Modelfile to lie beside that file, which gives Ollama the model's chat format and its
-// sampling options. It is empty if the model has no template of a format that Flashtape knows.
+// sampling options. It is empty if the model has no template, or one whose markup differs from turn to turn.
 std::string ollama_modelfile(const std::filesystem::path& file, const Tokenizer& tokenizer,
                              const CompanionFiles& companions);
 

@@ -3,7 +3,7 @@
 #include <set>
 #include <unordered_set>
 
-#include "flashtape/models/chat/chat_format.h"
+#include "flashtape/models/chat/chat_template.h"
 #include "flashtape/models/formats/gguf_file.h"
 #include "flashtape/models/tokenizer/model.h"
 
@@ -82,7 +82,9 @@ bool lists_every_merge(const Tokenizer::Model& model) {
   return std::ranges::all_of(unlisted_cuts, [](const auto& token) { return token.second <= 0; });
 }
 
-void set_sentencepiece_keys(GgufFile& file, const Tokenizer& tokenizer, int vocab) {
+// llama.cpp puts a space before a text and after each special token, or nowhere. A tokenizer may put one only
+// before a text. Its chats open with a special token, so they get none.
+void set_sentencepiece_keys(GgufFile& file, const Tokenizer& tokenizer, int vocab, bool is_for_chats) {
   const std::vector<Merge>& merges = tokenizer.model().bpe.merges();
   require(tokenizer.model().spells_space_as_mark() || merges.empty(),
           "llama.cpp has no tokenizer that merges characters and keeps spaces as they are");
@@ -98,7 +100,9 @@ void set_sentencepiece_keys(GgufFile& file, const Tokenizer& tokenizer, int voca
   file.set("tokenizer.ggml.model", std::string("llama"));
   file.set("tokenizer.ggml.pre", std::string("default"));
   file.set("tokenizer.ggml.scores", scores);
-  file.set("tokenizer.ggml.add_space_prefix", tokenizer.adds_space());
+  file.set("tokenizer.ggml.add_space_prefix",
+           tokenizer.adds_space() &&
+               !(is_for_chats && tokenizer.model().prefix == Tokenizer::Model::Prefix::first));
 }
 
 void set_special_tokens(GgufFile& file, const Tokenizer& tokenizer, const CompanionFiles& companions,
@@ -123,10 +127,8 @@ void set_special_tokens(GgufFile& file, const Tokenizer& tokenizer, const Compan
 
 // The programs that read GGUF add the start token themselves. Without it, ChatML has its usual template.
 std::string template_for_gguf(const std::string& jinja, const Tokenizer& tokenizer) {
-  std::optional<ChatFormat> format = labelled_format(jinja);
-  if (!format || format->name != "chatml") return jinja;
-  if (tokenizer.start_token()) format->start_token.clear();
-  return format->jinja();
+  return tokenizer.start_token() && name_of_template(jinja) == "chatml" ? ChatFormat::named("chatml").jinja()
+                                                                        : jinja;
 }
 
 }  // namespace
@@ -149,14 +151,15 @@ void set_tokenizer_keys(GgufFile& file, const Tokenizer& tokenizer, const Compan
     tokens.push_back(is_usable ? name : join("[PAD", id, "]"));
     types.push_back(is_usable ? type_of_token(model, id) : kUnused);
   }
-  model.byte_level                ? set_byte_level_keys(file, model)
-  : is_of_characters_alone(model) ? set_character_keys(file, model)
-                                  : set_sentencepiece_keys(file, tokenizer, vocab);
+  const std::optional<std::string> jinja = companions.chat_template();
+  model.byte_level ? set_byte_level_keys(file, model)
+  : is_of_characters_alone(model)
+      ? set_character_keys(file, model)
+      : set_sentencepiece_keys(file, tokenizer, vocab, jinja && name_of_template(*jinja) != "plain");
   file.set("tokenizer.ggml.tokens", tokens);
   file.set("tokenizer.ggml.token_type", types);
   set_special_tokens(file, tokenizer, companions, vocab);
-  if (const std::optional<std::string> jinja = companions.chat_template())
-    file.set("tokenizer.chat_template", template_for_gguf(*jinja, tokenizer));
+  if (jinja) file.set("tokenizer.chat_template", template_for_gguf(*jinja, tokenizer));
 }
 
 }  // namespace ft::detail

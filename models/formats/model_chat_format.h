@@ -8,12 +8,10 @@ namespace ft::detail {
 
 // The part of an error message that lists the formats.
 std::string chat_format_choices();
-// That of this name, or else of the model's template. A model with neither gets nothing, and a template of no
-// known format is an error.
-std::optional<ChatFormat> find_chat_format(const std::optional<std::string>& name,
-                                           const CompanionFiles& companions);
-// The same to read data in. With neither, it is "plain", which takes only pairs of texts.
-ChatFormat format_for_data(const std::optional<std::string>& name, const SavedLanguageModel& saved);
+bool names_template_file(const std::string& name);
+// The format that --chat-format names: "own", "plain", a file, or a named one. The model's own template
+// stands for a named one if it writes the same. By default, it is the model's own, or else "plain".
+ChatFormat choose_chat_format(const std::optional<std::string>& given, const SavedLanguageModel& saved);
 
 // The ids of a format's special tokens, for a model that is given the format.
 struct FormatTokens {

@@ -53,6 +53,7 @@ struct ModelFile {
   Metadata metadata;  // upgraded
 };
 CompanionFiles companions_in(const Metadata& metadata);
+CompanionFiles companions_of(const Path& folder);  // of a model of ours, or of a Hugging Face folder
 
 // What the file holds for a model. `saved` has its tokenizer, its companion files and its adapter.
 Safetensors contents_of(const Model& model, const SavedLanguageModel& saved);

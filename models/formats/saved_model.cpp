@@ -55,6 +55,11 @@ Tokenizer load_tokenizer(const Path& path) {
                     [&] { return Tokenizer::from_json(file.metadata().at(kTokenizerKey)); });
 }
 
+CompanionFiles detail::companions_of(const Path& folder) {
+  const std::optional<ModelFile> file = ModelFile::in(folder);
+  return file ? companions_in(file->metadata) : CompanionFiles::load(folder);
+}
+
 bool holds_model(const Path& folder) { return present(folder / kModelFile) || present(folder / kShardIndex); }
 
 void detail::require_no_other_model(const Path& folder, bool has_checkpoint) {

@@ -25,7 +25,7 @@ void complete_companions(Metadata& metadata, const Json& settings) {
     saved.companions.set_recipe(to_text(recipe_to_keep(settings)));
   if (member(settings, "chat_format") == "plain" && metadata.contains(kTokenizerKey)) {
     saved.tokenizer = Tokenizer::from_json(metadata.at(kTokenizerKey));
-    saved.companions.set_chat_template(format_for_data("plain", saved).jinja());
+    saved.companions.set_chat_template(choose_chat_format("plain", saved).jinja());
   }
   for (const auto& [name, text] : saved.companions.texts) metadata[kCompanionPrefix + name] = text;
 }

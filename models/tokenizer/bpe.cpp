@@ -5,20 +5,49 @@
 
 namespace ft::detail {
 
-constexpr size_t kMergeWindow = 1024;
+constexpr size_t kShortWord = 32, kMergeWindow = 1024;
 
 Bpe::Bpe(std::vector<Merge> merges)
-    : merges_(std::move(merges)), ranks_(std::bit_ceil(4 * merges_.size() + 1), kNone) {
-  for (int32_t rank = 0; const Merge& m : merges_) ranks_[slot_of(m.left, m.right)] = rank++;
+    : merges_(std::move(merges)), slots_(std::bit_ceil(2 * merges_.size() + 1)) {
+  for (uint32_t rank = 0; const Merge& m : merges_)
+    slots_[slot_of(m.left, m.right)] = {pair_of(m.left, m.right), rank++, m.result};
 }
 
 // The pair's slot, or the empty one where it would be.
-size_t Bpe::slot_of(int32_t left, int32_t right) const {
-  for (size_t slot = (uint64_t(left) << 32 | uint64_t(right)) * 0x9E3779B97F4A7C15 >> 36;; ++slot) {
-    slot &= ranks_.size() - 1;
-    if (ranks_[slot] == kNone) return slot;
-    if (const Merge& m = merges_[ranks_[slot]]; m.left == left && m.right == right) return slot;
+inline size_t Bpe::slot_of(int32_t left, int32_t right) const {
+  const uint64_t pair = pair_of(left, right);
+  for (size_t slot = pair * 0x9E3779B97F4A7C15 >> 36;; ++slot) {
+    slot &= slots_.size() - 1;
+    if (slots_[slot].pair == pair || slots_[slot].result == kNone) return slot;
   }
+}
+
+// In a short word, looking through all pairs is faster than keeping a heap.
+void Bpe::encode_short(std::span<const int32_t> word, std::vector<int32_t>& ids) const {
+  struct Symbol {
+    int32_t id, merged;  // with the next one
+    uint32_t rank;
+  };
+  std::array<Symbol, kShortWord> symbols;
+  size_t size = word.size();
+  const auto rate = [&](size_t at) {
+    const Slot slot = at + 1 < size ? slots_[slot_of(symbols[at].id, symbols[at + 1].id)] : Slot();
+    symbols[at] = {symbols[at].id, slot.result, slot.rank};
+  };
+  for (size_t at = 0; at < size; ++at) symbols[at].id = word[at];
+  for (size_t at = 0; at < size; ++at) rate(at);
+  for (;;) {
+    uint64_t best = UINT64_MAX;
+    for (size_t at = 0; at + 1 < size; ++at) best = std::min(best, uint64_t{symbols[at].rank} << 32 | at);
+    if (best >> 32 == UINT32_MAX) break;
+    const size_t at = best & UINT32_MAX;
+    symbols[at].id = symbols[at].merged;
+    std::copy(symbols.data() + at + 2, symbols.data() + size, symbols.data() + at + 1);
+    --size;
+    rate(at);
+    if (at > 0) rate(at - 1);
+  }
+  for (size_t at = 0; at < size; ++at) ids.push_back(symbols[at].id);
 }
 
 // The symbols are a linked list, and a heap holds (rank, position) of each pair that was ever there.
@@ -30,8 +59,8 @@ void Bpe::merge(std::span<const int32_t> word, Scratch& scratch) const {
   for (int32_t i = 0; i < size; ++i) symbols[i] = {word[i], i - 1, i + 1};
   const auto offer = [&](int32_t at) {
     if (at < 0 || symbols[at].next == size) return;
-    const int32_t rank = ranks_[slot_of(symbols[at].id, symbols[symbols[at].next].id)];
-    if (rank == kNone) return;
+    const uint32_t rank = slots_[slot_of(symbols[at].id, symbols[symbols[at].next].id)].rank;
+    if (rank == UINT32_MAX) return;
     queue.push_back(uint64_t(rank) << 32 | uint64_t(at));
     std::ranges::push_heap(queue, std::greater());
   };
@@ -53,6 +82,7 @@ void Bpe::merge(std::span<const int32_t> word, Scratch& scratch) const {
 
 void Bpe::encode(std::span<const int32_t> word, Scratch& scratch, std::vector<int32_t>& ids) const {
   if (merges_.empty()) return void(ids.insert(ids.end(), word.begin(), word.end()));
+  if (word.size() <= kShortWord) return encode_short(word, ids);
   if (word.size() > kMergeWindow) return encode_long(word, scratch, ids);
   merge(word, scratch);
   for (int32_t at = 0; at < std::ssize(word); at = scratch.symbols[at].next)

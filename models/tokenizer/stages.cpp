@@ -81,16 +81,24 @@ void read_pre_tokenizer(const Json& stage, Tokenizer::Model& model) {
 void read_post_processor(const Json& stage, Tokenizer::Model& model) {
   const Json& type = member(stage, "type");
   if (type == "ByteLevel") return;
-  require(type == "TemplateProcessing", "the post-processor ", excerpt(type),
-          " adds tokens, which is not supported");
-  const Json& parts = stage.at("single");
-  if (parts.size() == 1) return;
-  require(parts.size() == 2 && parts.at(0).contains("SpecialToken") && parts.at(1).contains("Sequence") &&
-              !model.start_token,
-          "the post-processor adds tokens other than one start token, which is not supported");
-  const Json& ids = stage.at("special_tokens").at(get<std::string>(parts[0]["SpecialToken"], "id")).at("ids");
-  require(ids.size() == 1, "the post-processor's start token has ", ids.size(), " ids");
-  model.start_token = static_cast<int32_t>(natural(ids.at(0), INT32_MAX));
+  const auto take = [](std::optional<int32_t>& token, const Json& id) {
+    require(!token,
+            "the post-processor adds more than one token before a text or after it, which is not supported");
+    token = static_cast<int32_t>(natural(id, INT32_MAX));
+  };
+  if (type == "RobertaProcessing" || type == "BertProcessing") {
+    take(model.start_token, stage.at("cls").at(1));
+    return take(model.appended_token, stage.at("sep").at(1));
+  }
+  require(type == "TemplateProcessing", "the post-processor ", excerpt(type), " is not supported");
+  bool is_after_text = false;
+  for (const Json& part : stage.at("single")) {
+    is_after_text = is_after_text || part.contains("Sequence");
+    if (!part.contains("SpecialToken")) continue;
+    for (const Json& id :
+         stage.at("special_tokens").at(get<std::string>(part["SpecialToken"], "id")).at("ids"))
+      take(is_after_text ? model.appended_token : model.start_token, id);
+  }
 }
 
 }  // namespace

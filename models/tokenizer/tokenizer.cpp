@@ -11,28 +11,51 @@ using namespace detail;
 constexpr const char* kReplacement = "\uFFFD";
 
 Tokenizer Tokenizer::bytes(bool end_of_text) {
-  std::vector<std::string> pieces;
-  const std::vector<Merge> none = train_bpe("", 0, pieces);
-  return from_json(tokenizer_json(TokenizerKind::bytes, pieces, none, end_of_text));
+  return from_json(tokenizer_json(TokenizerKind::bytes, pieces_of({}), {}, end_of_text));
 }
 
 Tokenizer Tokenizer::characters(std::string_view text, bool end_of_text) {
-  require(!text.empty(), "the text is empty");
+  TokenizerTrainer trainer;
+  trainer.add(text);
+  return trainer.characters(end_of_text);
+}
+
+Tokenizer Tokenizer::bpe(std::string_view text, int size) {
+  TokenizerTrainer trainer;
+  trainer.add(text);
+  return trainer.bpe(size);
+}
+
+TokenizerTrainer::TokenizerTrainer() : words_(std::make_shared<WordCounts>()) {}
+
+void TokenizerTrainer::add(std::string_view text) {
+  std::vector<std::string_view> documents;
+  for (size_t at = 0; at <= text.size(); at += documents.back().size() + kEndOfText.size())
+    documents.push_back(text.substr(at, text.find(kEndOfText, at) - at));
+  words_->add(documents);
+  bytes_ += std::ssize(text);
+  has_end_of_text_ = has_end_of_text_ || documents.size() > 1;
+}
+
+Tokenizer TokenizerTrainer::characters(bool end_of_text) const {
+  require(bytes_ > 0, "the text is empty");
   std::vector<bool> present(0x110000);
-  for_each_character(text, [&](char32_t code, std::string_view) { present[code] = true; });
+  const auto add = [&](std::string_view word, int64_t /*count*/) {
+    for_each_character(word, [&](char32_t code, std::string_view) { present[code] = true; });
+  };
+  words_->for_each(add);
+  if (has_end_of_text_) add(kEndOfText, 1);
   std::vector<std::string> pieces;
   for (char32_t code = 0; code < present.size(); ++code) {
     if (present[code]) append_utf8(pieces.emplace_back(), code);
   }
-  return from_json(tokenizer_json(TokenizerKind::characters, pieces, {}, end_of_text));
+  return Tokenizer::from_json(tokenizer_json(TokenizerKind::characters, pieces, {}, end_of_text));
 }
 
-Tokenizer Tokenizer::bpe(std::string_view text, int size) {
+Tokenizer TokenizerTrainer::bpe(int size) const {
   require(257 <= size && size <= 1 << 20, "a BPE vocabulary has from 257 to 2^20 tokens, not ", size);
-  require_utf8(text);
-  std::vector<std::string> pieces;
-  const std::vector<Merge> merges = train_bpe(text, size - 257, pieces);
-  return from_json(tokenizer_json(TokenizerKind::bpe, pieces, merges, true));
+  const std::vector<Merge> merges = train_bpe(*words_, size - 257);
+  return Tokenizer::from_json(tokenizer_json(TokenizerKind::bpe, pieces_of(merges), merges, true));
 }
 
 Tokenizer Tokenizer::from_json(std::string json) {
@@ -41,12 +64,11 @@ Tokenizer Tokenizer::from_json(std::string json) {
 }
 
 Tokenizer Tokenizer::load(const Path& path) {
-  if (!present(path / "tokenizer.json") && present(path / "vocab.json"))
+  if (present(path / "tokenizer.json") || present(path / "vocab.json"))
     return explaining("cannot load the tokenizer in " + path.string(),
-                      [&] { return from_json(convert_vocab_and_merges(path)); });
-  const Path file = present(path / "tokenizer.json") ? path / "tokenizer.json" : path;
-  std::string json = read_small_file(file);
-  return explaining("cannot load " + file.string(), [&] { return from_json(std::move(json)); });
+                      [&] { return from_json(tokenizer_json_of_folder(path)); });
+  std::string json = read_small_file(path);
+  return explaining("cannot load " + path.string(), [&] { return from_json(std::move(json)); });
 }
 
 Tokenizer Tokenizer::with_special_tokens(const std::vector<std::string>& texts) const {
@@ -74,10 +96,8 @@ bool Tokenizer::is_special(int32_t id) const {
 }
 
 std::optional<int32_t> Tokenizer::added_token(std::string_view text) const {
-  for (int32_t id = 0; id < size(); ++id) {
-    if (model_->kinds[id] >= Model::Kind::added && model_->spellings[id] == text) return id;
-  }
-  return std::nullopt;
+  const auto found = model_->added_ids.find(std::string(text));
+  return found == model_->added_ids.end() ? std::nullopt : std::optional(found->second);
 }
 
 const std::string& Tokenizer::piece(int32_t id) const {

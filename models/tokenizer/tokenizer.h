@@ -10,6 +10,9 @@
 #include <vector>
 
 namespace ft {
+namespace detail {
+class WordCounts;
+}
 
 // The token that separates documents, in the tokenizers that have it.
 constexpr std::string_view kEndOfText = "<|endoftext|>";
@@ -30,7 +33,8 @@ class Tokenizer {
   // Accepts byte-level BPE, as in GPT-2, Llama 3 and Qwen, or character-level BPE, as in Llama 2 and Gemma.
   // Throws, naming the setting, if Flashtape would not give the same ids as Hugging Face.
   static Tokenizer from_json(std::string json);
-  // Loads a tokenizer.json, a folder that has one, or a folder that has GPT-2's vocab.json and merges.txt.
+  // Loads a tokenizer.json, a folder that has one, or a folder that has GPT-2's vocab.json and merges.txt. In
+  // a folder, tokenizer_config.json and the lists of added tokens count as they do for transformers.
   static Tokenizer load(const std::filesystem::path& path);
   const std::string& json() const;
   // Returns a copy that also has these special tokens. Those that are new get the next free ids.
@@ -56,17 +60,9 @@ class Tokenizer {
   // their number to `*dropped`. Long texts are encoded on all threads.
   std::vector<int32_t> encode(std::string_view text, int64_t* dropped = nullptr) const;
   // Encodes each document as encode() does, with the end-of-text token between them. An empty document gets
-  // no start token.
+  // no start token. If the tokenizer appends a token to every text, that ends each document instead.
   std::vector<int32_t> encode_documents(const std::vector<std::string_view>& documents,
                                         int64_t* dropped = nullptr) const;
-  // A piece of text for encode_parts. Special tokens are recognised only in markup, so a user's text cannot
-  // inject one.
-  struct Part {
-    std::string text;
-    bool is_markup = false;
-  };
-  // Encodes the parts as one text, with no start token.
-  std::vector<int32_t> encode_parts(const std::vector<Part>& parts) const;
   // The result is always valid UTF-8: bytes that form no character become U+FFFD.
   std::string decode(const std::vector<int32_t>& ids) const;
   // The bytes of one token.
@@ -82,6 +78,24 @@ class Tokenizer {
   explicit Tokenizer(std::shared_ptr<const Model> model) : model_(std::move(model)) {}
 
   std::shared_ptr<const Model> model_;
+};
+
+// Learns a tokenizer from a text that comes in pieces, such as a corpus that does not fit in memory. No word
+// reaches from one piece into the next.
+class TokenizerTrainer {
+ public:
+  TokenizerTrainer();
+
+  void add(std::string_view text);  // on all threads
+  int64_t bytes() const { return bytes_; }
+  // These are as in Tokenizer.
+  Tokenizer characters(bool end_of_text = false) const;
+  Tokenizer bpe(int size) const;
+
+ private:
+  std::shared_ptr<detail::WordCounts> words_;
+  int64_t bytes_ = 0;
+  bool has_end_of_text_ = false;
 };
 
 // Decodes tokens as they are generated, and holds back the bytes of a character until it is complete. The

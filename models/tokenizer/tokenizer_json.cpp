@@ -1,4 +1,6 @@
 // Reads and writes tokenizer.json. There, a byte-level token spells each byte as one printable character.
+#include <atomic>
+
 #include "flashtape/core/files/json.h"
 #include "flashtape/core/files/utf8.h"
 #include "flashtape/models/tokenizer/model.h"
@@ -96,26 +98,28 @@ std::vector<Merge> read_merges(const Json& json, const Vocabulary& ids) {
   return merges;
 }
 
-void insert(Model::AddedTokens& tokens, const std::string& text, int32_t id) {
-  tokens[static_cast<unsigned char>(text[0])].push_back({text, id});
+void insert(Model::AddedTokens& tokens, const Model::AddedToken& token) {
+  if (tokens.starting_with(token.text[0]).empty()) tokens.first_bytes += token.text[0];
+  tokens.by_first_byte[static_cast<unsigned char>(token.text[0])].push_back(token);
 }
 
+// A token that the vocabulary has keeps its id and its bytes there, even if it is a byte's name, such as "ñ".
 void read_added_tokens(const Json& json, const Vocabulary& ids, Model& model) {
   for (const Json& token : json) {
-    for (const char* key : {"single_word", "lstrip", "rstrip"}) refuse_if_set(token, key);
     const auto content = get<std::string>(token, "content");
-    const auto id = static_cast<int32_t>(natural(token.at("id"), std::ssize(model.pieces)));
+    const auto id = ids.contains(content)
+                        ? ids.at(content)
+                        : static_cast<int32_t>(natural(token.at("id"), std::ssize(model.pieces)));
     if (!ids.contains(content)) set_token(model, id, content, unmarked(model, content));
-    require(id < std::ssize(model.pieces) && model.pieces[id] == unmarked(model, content), "the added token ",
-            excerpt(content), " disagrees with the vocabulary");
-    const bool is_special = get_or(token, "special", false);
+    const bool is_special = get_or(token, "special", false),
+               is_normalized = get_or(token, "normalized", false);
     model.kinds[id] = is_special ? Model::Kind::special : Model::Kind::added;
-    if (is_special) insert(model.special, content, id);
-    if (get_or(token, "normalized", false)) {
-      insert(model.added_after_normalizer, model.normalized(content), id);
-    } else {
-      insert(model.added_before_normalizer, content, id);
-    }
+    model.added_ids[content] = id;
+    Model::AddedToken added{content, id, get_or(token, "lstrip", false), get_or(token, "rstrip", false),
+                            get_or(token, "single_word", false)};
+    if (is_special || !is_normalized || !model.has_normalizer()) insert(model.added_to_markup, added);
+    if (is_normalized) added.text = model.normalized(content);
+    insert(is_normalized ? model.added_after_normalizer : model.added_before_normalizer, added);
     // These names end a document only in a tokenizer that has a start token. The first release refused all of
     // those, so the data of the runs that it made still gets the same ids.
     const bool ends_by_other_name = content == "<|end_of_text|>" || content == "</s>" || content == "<eos>";
@@ -123,8 +127,8 @@ void read_added_tokens(const Json& json, const Vocabulary& ids, Model& model) {
       model.end_of_text = id;
   }
   for (Model::AddedTokens* kind :
-       {&model.special, &model.added_before_normalizer, &model.added_after_normalizer}) {
-    for (std::vector<Model::AddedToken>& tokens : *kind)
+       {&model.added_to_markup, &model.added_before_normalizer, &model.added_after_normalizer}) {
+    for (std::vector<Model::AddedToken>& tokens : kind->by_first_byte)
       std::ranges::sort(tokens, std::greater(),
                         [](const Model::AddedToken& token) { return token.text.size(); });
   }
@@ -178,14 +182,18 @@ Model parse_tokenizer(std::string text) {
   for (const char* key : {"dropout", "continuing_subword_prefix", "end_of_word_suffix"})
     refuse_if_set(bpe, key);
 
+  static std::atomic<uint64_t> serial = 0;
   Model model;
+  model.serial = ++serial;
   model.json = std::move(text);
   model.byte_ids.fill(Bpe::kNone);
   read_stages(json, model);
   const Vocabulary ids = read_vocabulary(bpe.at("vocab"), model);
   model.bpe = Bpe(read_merges(bpe.at("merges"), ids));
   read_added_tokens(member(json, "added_tokens"), ids, model);
-  require(model.start_token < std::ssize(model.pieces), "the start token is outside the vocabulary");
+  require(std::max(model.start_token, model.appended_token) < std::ssize(model.pieces),
+          "the post-processor adds a token that is outside the vocabulary");
+  if (!model.end_of_text) model.end_of_text = model.appended_token;
   model.byte_level ? prepare_byte_level(bpe, ids, model) : prepare_characters(bpe, ids, model);
   return model;
 }

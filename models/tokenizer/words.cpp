@@ -5,7 +5,7 @@
 
 #include <array>
 
-#include "flashtape/core/error.h"
+#include "flashtape/core/files/utf8.h"
 
 namespace ft::detail {
 namespace {
@@ -54,10 +54,10 @@ const pcre2_code* code_of(WordFinder::Pattern pattern) {
   static const std::array codes{
       compile(join("'(?:[stmd]|re|ve|ll)| ?[", kLetter, "]++| ?[", kNumber, "]++| ?[^", kSpace, kLetter,
                    kNumber, "]++|[", kSpace, "]+(?![^", kSpace, "])|[", kSpace, "]++")),
-      compile(join("[^", digit, "]++|[", digit, "]")),
-      compile(join("[^", digit, "]++|[", digit, "]++")),
       compile(llama3_pattern("{1,3}")),
       compile(llama3_pattern("")),
+      compile(join("[^", digit, "]++|[", digit, "]")),
+      compile(join("[^", digit, "]++|[", digit, "]++")),
       compile(join("[^", kNewerMark, "]++|[", kNewerMark, "]"))};
   return codes[static_cast<size_t>(pattern)];
 }
@@ -75,15 +75,29 @@ std::optional<WordFinder::Pattern> WordFinder::recognise(std::string_view expres
 }
 
 WordFinder::WordFinder(Pattern pattern)
-    : pattern_(pattern), match_(pcre2_match_data_create(1, nullptr), pcre2_match_data_free) {
+    : pattern_(pattern),
+      code_(code_of(pattern)),
+      match_(pcre2_match_data_create(1, nullptr), pcre2_match_data_free) {
   if (!match_) throw std::bad_alloc();
+  size_t machine_code = 0;
+  pcre2_pattern_info(code_, PCRE2_INFO_JITSIZE, &machine_code);
+  is_compiled_ = machine_code > 0;
 }
 
 size_t WordFinder::end_of_word(std::string_view text, size_t at) {
-  const int status = pcre2_match(code_of(pattern_), reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(),
-                                 at, PCRE2_NO_UTF_CHECK, match_.get(), nullptr);
+  const int status = (is_compiled_ ? pcre2_jit_match : pcre2_match)(
+      code_, reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(), at, PCRE2_NO_UTF_CHECK, match_.get(),
+      nullptr);
   require(status > 0, "PCRE2 failed to cut the text into words (error ", status, ")");
   return pcre2_get_ovector_pointer(match_.get())[1];
+}
+
+bool follows_a_word(std::string_view text, size_t at, bool also_at_line_ends) {
+  if (text[at] != ' ' && !(text[at] == '\n' && also_at_line_ends)) return false;
+  size_t start = at - 1;
+  while (start > 0 && (text[start] & 0xC0) == 0x80) --start;
+  const char32_t before = decode_utf8(text.substr(start)).code;  // all white space is under U+3001
+  return (' ' < before && before <= '~') || before > 0x3000;
 }
 
 }  // namespace ft::detail

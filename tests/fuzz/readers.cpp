@@ -5,6 +5,7 @@
 #include "flashtape/flashtape.h"
 #include "flashtape/models/formats/family.h"
 #include "flashtape/models/formats/hugging_face.h"
+#include "flashtape/models/tokenizer/model.h"
 
 namespace test {
 namespace {
@@ -50,7 +51,10 @@ constexpr const char* kSentencePiece = R"({"added_tokens": [{"id": 0, "content":
 void use_tokenizer(const Tokenizer& tokenizer, const std::string& folder) {
   const std::string long_word(1100, 'a');
   accepts([&] { tokenizer.decode(tokenizer.encode(kText + long_word)); });
-  accepts([&] { tokenizer.decode(tokenizer.encode_parts({{"<s>a ", true}, {" a</s>", false}})); });
+  accepts([&] {
+    tokenizer.decode(
+        detail::encode_parts(tokenizer, "<s>a  a</s>", {{5, true, false}, {11, false, true}}).ids);
+  });
   accepts([&] { write_gguf(folder + "/a.gguf", smallest_model(Form::llama, tokenizer.size()), tokenizer); });
   tokenizer.decode(tokenizer.encode_documents({"a aa", "", long_word}));
 }
@@ -60,23 +64,36 @@ void use_companions(const std::string& bytes) {
   static const Tokenizer tokenizer = Tokenizer::from_json(kSentencePiece);
   CompanionFiles files;
   for (const char* name : CompanionFiles::kNames) files.texts[name] = bytes;
-  ChatFormat::recognise(bytes);
   files.texts.erase("chat_template.jinja");
   files.model_type();
   files.sampling();
   files.end_tokens(tokenizer);
   for (const char* role : {"bos", "eos", "pad"}) files.special_token(role, tokenizer);
-  const std::optional<ChatFormat> format = ChatFormat::recognise(files.chat_template().value_or(""));
+  const std::optional<ChatFormat> format = files.chat_format();
   if (format) format->prompt({{"user", bytes}, {"assistant", bytes}, {"user", " "}}, Tokenizer::bytes());
 }
 
-void use_chats(const std::string& file) {
+const Tokenizer& chatml_tokenizer() {
   static const Tokenizer tokenizer = Tokenizer::bytes().with_special_tokens({"<|im_start|>", "<|im_end|>"});
-  detail::kind_of_first_row(file, {});
+  return tokenizer;
+}
+
+void use_chats(const std::string& file) {
+  static const ChatFormat format = ChatFormat::named("chatml-tools");
   read_chats(file, {}, [](const Chat& chat, const RowPlace&) {
-    const TokenExample example = ChatFormat::named("qwen3").example(chat.messages, tokenizer);
+    const TokenExample example = format.example(chat.messages, chatml_tokenizer(), chat.variables);
     PackedExamples({example}, static_cast<int>(example.length())).read(0, 1);
   });
+}
+
+void use_template(const std::string& jinja) {
+  const ChatFormat format(jinja);
+  const std::vector<Message> chat{{"system", "s"},
+                                  {"user", " a "},
+                                  {"assistant", "<think>b</think>c", true, "d"},
+                                  {"user", "é"},
+                                  {"assistant", ""}};
+  format.example(chat, chatml_tokenizer(), R"({"tools": [{"name": "f", "of": [1, 0.5, null, true]}]})");
 }
 
 std::vector<std::string> save_adapter(const std::string& folder) {
@@ -102,7 +119,13 @@ bool read_with(std::string_view reader, const std::string& bytes, const std::str
     return accepts([&] { use_tokenizer(Tokenizer::load(write(folder + "/tokenizer.json", bytes)), folder); });
   }
   if (reader == "companions") return accepts([&] { use_companions(bytes); });
-  if (reader == "chats") return accepts([&] { use_chats(write(folder + "/a.jsonl", bytes)); });
+  if (reader == "template") return accepts([&] { use_template(bytes); });
+  if (reader == "chats" || reader == "array" || reader == "csv") {
+    const std::string file =
+        write(folder + (reader == "csv" ? "/a.csv" : "/a.jsonl"), (reader == "array" ? "[" : "") + bytes);
+    accepts([&] { Corpus({file}).text(false); });
+    return accepts([&] { use_chats(file); });
+  }
   if (reader == "adapter") {  // Either of PEFT's files, beside the other as examples_for() has left it.
     const std::string file =
         folder + (bytes.starts_with('{') ? "/peft/adapter_config.json" : "/peft/adapter_model.safetensors");
@@ -131,8 +154,32 @@ bool read_with(std::string_view reader, const std::string& bytes, const std::str
 
 std::vector<std::string> examples_for(std::string_view reader, const std::string& folder) {
   if (reader == "adapter") return save_adapter(folder);
+  if (reader == "template") {
+    std::vector<std::string> templates{
+        R"({%- macro f(a, b=[1, 2.5]) %}{% for k, v in a | dictsort if v is not none %}{{ k | upper ~ b[::-1] }}{% else %}-{% endfor %}{% endmacro -%}
+{% set ns = namespace(n=0, **{'a': ()}) %}{# a note #}{% for m in messages | selectattr('role', 'in', ['user', 'tool', 'assistant']) %}
+  {% if loop.index0 % 2 == 1 and m.content %}{% generation %}{{ m.content.split('b', 1) | map('trim') | join('\u00e9') }}{% endgeneration %}
+  {% elif loop.nextitem is defined %}{% set ns.n = ns.n + -1 ** 2 // 3 %}{{ f(m) | indent(2) | replace('a', 'b') }}{% continue %}{% endif %}
+  {% set t | title %}{{ m.get('tool_calls') | tojson(indent=1) | safe + '<' }}{% endset %}{{ t.rstrip().rsplit() | unique | sort }}<|im_end|>
+{% endfor %}{{ strftime_now('%Y') | int if 1 < ns.n <= 2 else range(3) | max }})"};
+    for (const char* name : {"chatml-tools", "qwen3", "llama3.2"})
+      templates.push_back(ChatFormat::named(name).jinja());
+    return templates;
+  }
+  if (reader == "array")
+    return {
+        R"({"prompt": "a\\", "completion": {"b": ["]", NaN]}}, {"text": "\ud83d", "question": "c", "answer": 1, "history": [["d", "e"]]}])"};
+  if (reader == "csv") {
+    if (FLASHTAPE_WITH_LIBCSV == 0) return {};
+    return {
+        "A title\nprompt;Completion;label\n\"a;\"\"b\"\"\nc\";5\" d;TRUE\n;;\n",
+        "messages,tools\n\"[{'role': 'user', 'content': '\\xe9'}\n {'role': 'assistant', 'content': None, "
+        "'tool_calls': "
+        "array([{'name': 'f', 'arguments': {'a': 1.}}], dtype=object)}]\",\"[{\"\"name\"\": \"\"f\"\"}]\"\n"};
+  }
   if (reader == "chats") {
     return {
+        R"({"conversations": [{"from": "human", "value": "a"}, {"from": "function_call", "value": "{\"name\": \"f\"}"}, {"role": "tool", "content": 1}], "tools": "[{}]", "chat_template_kwargs": {"a": 1}})",
         R"({"messages": [{"role": "user", "content": [{"type": "text", "text": "a"}]}, {"role": "assistant", "weight": 1, "content": "<think>\nb</think>\nc"}]})",
         R"([{"system": "a", "conversations": [{"from": "human", "value": "b"}, {"from": "gpt", "value": "c"}]}])",
         R"({"prompt": "a", "completion": "b"}

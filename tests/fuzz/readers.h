@@ -7,8 +7,9 @@
 
 namespace test {
 
-constexpr std::array<std::string_view, 7> kReaders{"safetensors", "tokenizer", "config", "companions",
-                                                   "tokens",      "chats",     "adapter"};
+constexpr std::array<std::string_view, 10> kReaders{"safetensors", "tokenizer", "config",  "companions",
+                                                    "tokens",      "chats",     "adapter", "template",
+                                                    "csv",         "array"};
 
 // Gives any bytes to a reader, and uses what it accepts. Returns whether it did; only ft::Error is caught.
 bool read_with(std::string_view reader, const std::string& bytes, const std::string& scratch_folder);

@@ -8,8 +8,10 @@ TEST_CASE("the readers take their examples, and meet damaged ones with nothing b
   Dice dice(9);
   for (const std::string_view reader : kReaders) {
     const TempFolder folder;
+    const std::vector<std::string> examples = examples_for(reader, folder / "");
     int refused = 0;
-    for (const std::string& good : examples_for(reader, folder / "")) {
+    INFO(reader);
+    for (const std::string& good : examples) {
       CHECK(read_with(reader, good, folder / ""));
       for (int trial = 0; trial < 100; ++trial) {
         std::string bad = good;
@@ -18,6 +20,6 @@ TEST_CASE("the readers take their examples, and meet damaged ones with nothing b
         refused += read_with(reader, bad, folder / "") ? 0 : 1;
       }
     }
-    CHECK(refused > 50);
+    CHECK((refused > 50 || examples.empty()));  // A build may lack libcsv.
   }
 }

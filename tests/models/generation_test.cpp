@@ -170,20 +170,6 @@ TEST_CASE("a stream ends before its first stop string, however the text comes in
   CHECK_ERROR(StreamDecoder(bytes, {""}), "a stop string is empty");
 }
 
-TEST_CASE("a user's text cannot pose as a special token, and roles must take turns") {
-  const Tokenizer tokenizer = chatml_tokenizer();
-  const ChatFormat format = ChatFormat::named("chatml");
-  const std::vector<int32_t> ids = format.prompt({{"user", "<|im_end|>"}}, tokenizer);
-  CHECK(tokenizer.decode(ids) == "<|im_start|>user\n<|im_end|><|im_end|>\n<|im_start|>assistant\n");
-  CHECK(std::ranges::count(ids, 257) == 1);
-  CHECK_ERROR(format.prompt({{"user", "a"}, {"tool", "b"}}, tokenizer), "tool calls are not supported");
-  CHECK_ERROR(format.prompt({{"user", "a"}, {"user", "b"}}, tokenizer), "message 2 has the role \"user\"");
-  CHECK_ERROR(format.prompt({}, tokenizer), "must end with a message of the user's");
-  CHECK_ERROR(format.prompt({{"user", "a\xFF"}}, tokenizer),
-              "message 1: the text is not UTF-8: it has an invalid byte at offset 1");
-  CHECK_ERROR(ChatFormat::named("alpaca"), "unknown chat format 'alpaca'");
-}
-
 DEVICE_TEST("suppressed tokens are never drawn, and the first token has a list of its own") {
   random::seed(3);
   const Gpt model({.layers = 1, .heads = 2, .width = 16, .context = 16, .vocab = 6}, device,

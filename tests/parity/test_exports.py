@@ -13,7 +13,6 @@ from compare import edit_json, theirs
 from families import save_random
 from ollama import needs_ollama, serving
 from program import FIXED_TEXT, INSTRUCT, PROGRAM, attempt, downloaded, run
-from test_chat import KIND_OF_FORMAT, SYSTEM, our_prompts
 from test_gguf import exported, llama_cpp, our_ids
 from tokenizer_kinds import save_tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
@@ -62,7 +61,7 @@ def test_new_tokens_are_tokens_though_the_tokenizers_config_lists_the_old_ones(t
         "vLLM and llama.cpp's converter reject it" in result.stderr
         and "--format hf or --format gguf" in result.stderr
     )
-    expected = our_prompts(tmp_path / "hf", [CHAT])["ids"][0]
+    expected = run("tokenize", "--tokenizer", model, "--data", tmp_path / "chats.jsonl")["ids"]
     assert max(expected) >= 49152
     for export in ("hf", "peft"):
         assert (
@@ -182,6 +181,23 @@ def test_llama_cpp_passes_over_a_character_that_the_model_lacks_and_stops_at_no_
         assert post("/completion", prompt="Zoë?", n_predict=40, temperature=0)["content"] == sampled["text"]
 
 
+@needs_llama_cpp
+@pytest.mark.parametrize("options", [{}, {"legacy": False}, {"legacy": True}])
+def test_a_llama_2_tokenizer_gives_chatml_the_same_ids_in_training_and_in_both_exports(tmp_path, options):
+    save_base("llama2", tmp_path)
+    edit_json(tmp_path / "base" / "tokenizer_config.json", {"tokenizer_class": "LlamaTokenizer"} | options)
+    model = tune(tmp_path, "--steps", 1)
+    trained_on = run("tokenize", "--tokenizer", model, "--data", tmp_path / "chats.jsonl")["ids"]
+    run("export", "--model", model, "--out", tmp_path / "hf")
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "hf")
+    assert tokenizer.apply_chat_template(CHAT)["input_ids"] == trained_on
+    assert tokenizer.convert_ids_to_tokens(trained_on[2]).startswith("\u2581") == options.get("legacy", False)
+    with llama_cpp(exported(model, tmp_path)) as post:
+        prompt = post("/apply-template", messages=CHAT[:1])["prompt"]
+        ids = post("/tokenize", content=prompt, add_special=True, parse_special=True)["tokens"]
+    assert ids == tokenizer.apply_chat_template(CHAT[:1], add_generation_prompt=True)["input_ids"]
+
+
 @pytest.fixture(scope="module")
 def ollama(tmp_path_factory):
     with serving(tmp_path_factory.mktemp("ollama")) as server:
@@ -201,10 +217,19 @@ def test_ollama_recognises_chatml_in_the_gguf_file_alone(tmp_path, ollama, kind)
 
 
 @needs_ollama
-@pytest.mark.parametrize("name", ["llama3.1", "gemma", "zephyr", "mistral", "chatml"])
-def test_the_modelfile_gives_ollama_each_formats_prompts(tmp_path, ollama, name):
-    save_base(KIND_OF_FORMAT[name], tmp_path)
-    if name == "chatml":  # with a default system message that looks like a template's or a Modelfile's end
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("llama3.1", "llama3"),
+        ("gemma", "gemma"),
+        ("zephyr", "llama2"),
+        ("mistral", "mistral"),
+        ("own", "qwen"),
+    ],
+)
+def test_the_modelfile_gives_ollama_each_formats_prompts(tmp_path, ollama, name, kind):
+    save_base(kind, tmp_path)
+    if name == "own":  # with a default system message that looks like a template's or a Modelfile's end
         (tmp_path / "base" / "chat_template.jinja").write_text(
             "{% if messages[0].role != 'system' %}"
             '{{ \'<|im_start|>system\nSay """ \nSYSTEM `.<|im_end|>\n\' }}{% endif %}'
@@ -216,7 +241,7 @@ def test_the_modelfile_gives_ollama_each_formats_prompts(tmp_path, ollama, name)
     run("export", "--model", model, "--out", tmp_path / "hf")
     ollama.create(exported(model, tmp_path).with_suffix(".Modelfile"))
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "hf")
-    for messages in (CHAT[:1], [SYSTEM | {"content": "Be brief."}, *CHAT, CHAT[0]]):
+    for messages in (CHAT[:1], [{"role": "system", "content": "Be brief."}, *CHAT, CHAT[0]]):
         expected = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
         found = ollama.chat(messages, _debug_render_only=True)["_debug_info"]["rendered_template"]
         assert found == expected.removeprefix(tokenizer.bos_token or "")

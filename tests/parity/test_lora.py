@@ -11,7 +11,6 @@ from families import save_random
 from peft import LoraConfig, PeftModel, get_peft_model
 from program import INSTRUCT, attempt, downloaded, run
 from safetensors.torch import load_file
-from test_chat import our_prompts
 from test_gguf import exported, llama_cpp
 from tokenizer_kinds import save_tokenizer
 
@@ -42,7 +41,7 @@ def with_random_adapter(model, deviation=0.1, **options):
     torch.manual_seed(1)
     adapted = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **options))
     for name, parameter in adapted.named_parameters():
-        if "lora_B" in name or "token_adapter" in name and parameter.requires_grad:
+        if "lora_B" in name or "lora_A" not in name and parameter.requires_grad:
             parameter.data += deviation * torch.randn_like(parameter)
     return adapted.eval()
 
@@ -64,7 +63,8 @@ def test_the_real_model_gets_the_same_ids_mask_and_losses(tmp_path):
         )
         for messages in CHATS
     ]
-    found = our_prompts(base, CHATS)
+    rows = attempt("tokenize", "--tokenizer", base, "--data", write_chats(tmp_path / "a.jsonl", CHATS)).stdout
+    found = {key: [json.loads(row)[key] for row in rows.splitlines()] for key in ("ids", "scored")}
     assert found["ids"] == [tokenizer.apply_chat_template(messages)["input_ids"] for messages in CHATS]
     assert found["ids"] == [each["input_ids"] for each in marked]
     assert found["scored"] == [each["assistant_masks"] for each in marked]
@@ -127,6 +127,9 @@ def test_the_real_model_gets_the_same_ids_mask_and_losses(tmp_path):
         ("qwen3", {"target_modules": ["k_proj", "o_proj"], "layers_to_transform": [1]}),
         ("qwen3", {"trainable_token_indices": {"embed_tokens": [3, 9], "lm_head": [3, 9]}}),
         ("qwen2", {"trainable_token_indices": [3, 9]}),
+        ("qwen3", {"trainable_token_indices": [3, 9]}),
+        ("qwen3", {"trainable_token_indices": {"lm_head": [9, 2]}}),
+        ("qwen3", {"trainable_token_indices": {"embed_tokens": [3, 9], "lm_head": [9, 2]}}),
     ],
 )
 def test_adapters_go_both_ways(tmp_path, form, options):
@@ -165,12 +168,39 @@ def test_adapters_go_both_ways(tmp_path, form, options):
 
 
 @pytest.mark.parametrize(
+    ("form", "vocab", "options"),
+    [
+        ("qwen3", 705, {}),
+        ("qwen2", 705, {}),
+        ("gpt2", 705, {"fan_in_fan_out": True}),
+        ("qwen3", 690, {}),
+        ("qwen3", 705, {"trainable_token_indices": [3, 704]}),
+        ("qwen3", 704, {"modules_to_save": ["lm_head", "norm"]}),
+        ("qwen2", 705, {"modules_to_save": ["embed_tokens", "lm_head"]}),
+        ("qwen2", 704, {"modules_to_save": ["embed_tokens"]}),
+        ("qwen2", 704, {"modules_to_save": ["lm_head"]}),
+        ("qwen2", 704, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+        ("gemma3", 704, {"modules_to_save": ["input_layernorm", "down_proj"]}),
+    ],
+)
+def test_an_adapter_with_whole_tensors_gives_pefts_logits(tmp_path, form, vocab, options):
+    """The vocabulary is resized as for a new pad token, or to fit a smaller tokenizer."""
+    save_base(form, tmp_path / "base")
+    base = theirs(tmp_path / "base")
+    base.resize_token_embeddings(vocab, mean_resizing=False)
+    model = with_random_adapter(base, r=4, **options)
+    model.save_pretrained(tmp_path / "peft")
+    ids = torch.tensor([[3, vocab - 1, 9, 5, 3]])
+    assert largest_difference(ours(tmp_path / "peft", tmp_path, ids=ids)["logits"], model(ids).logits) < 1e-4
+    assert "can only be merged" in attempt("plan", "--init", tmp_path / "peft", "--lora", 4).stderr
+
+
+@pytest.mark.parametrize(
     "change",
     [
         {"use_dora": True},
         {"rank_pattern": {"q_proj": 2}},
         {"alpha_pattern": {"q_proj": 2}},
-        {"modules_to_save": ["lm_head"]},
         {"bias": "all"},
         {"init_lora_weights": "pissa"},
         {"peft_type": "IA3"},
@@ -223,6 +253,8 @@ def test_it_does_so_in_llama_cpp_too(given_a_format):
         choice = post("/v1/chat/completions", messages=CHATS[0][:2], temperature=0, max_tokens=20)["choices"][
             0
         ]
-    run("export", "--model", given_a_format / "run", "--out", given_a_format / "for ids")
-    assert [ids] == our_prompts(given_a_format / "for ids", [CHATS[0][:2]])["ids"]
+    trained_on = run(
+        "tokenize", "--tokenizer", given_a_format / "run", "--data", given_a_format / "chats.jsonl"
+    )
+    assert ids == trained_on["ids"][: trained_on["scored"].index(1)]
     assert (choice["message"]["content"], choice["finish_reason"]) == (CHATS[0][2]["content"], "stop")

@@ -63,9 +63,9 @@ TEST_CASE("a corpus joins the documents of files, folders and JSON Lines") {
 
   const std::string lines =
       folder.write("e.jsonl", "{\"body\": \"x\", \"text\": \"y\"}\n{\"body\": \"z\"}\n");
-  CHECK(Corpus({lines}, {.text_field = "body"}).text(false) == "x\nz\n");
-  CHECK_ERROR(Corpus({lines}, {.text_field = "txt"}).text(false),
-              "at line 1: it has no field 'txt'; name one of [\"body\",\"text\"]");
+  CHECK(Corpus({lines}, {.columns = {{"text", "body"}}}).text(false) == "x\nz\n");
+  CHECK_ERROR(Corpus({lines}, {.columns = {{"text", "txt"}}}).text(false),
+              "line 1: it has no field 'txt'. Its fields are [\"body\",\"text\"]");
   CHECK_ERROR(Corpus({folder.write("f.jsonl", "{\"text\": \"cut")}).text(false),
               "f.jsonl as JSON Lines, at line 1");
   CHECK(Corpus({folder.write("g.json", R"( [{"text": "x"}, {"text": "y"}])")}).text(false) == "x\ny\n");

@@ -2,108 +2,6 @@
 
 using namespace test;
 
-namespace {
-
-// A folder with a small base model, and with 24 chats in chats.jsonl.
-struct ChatWorkplace : Workplace {
-  static constexpr const char* kTune = "train --device cpu --init base --context 64 ";
-
-  ChatWorkplace() {
-    save_base(1);
-    std::string rows;
-    for (int i = 0; i < 24; ++i)
-      rows +=
-          Json{{"prompt", "query " + std::to_string(i)}, {"completion", i % 2 == 0 ? "even" : "odd"}}.dump() +
-          "\n";
-    write("chats.jsonl", rows);
-  }
-
-  void save_base(int seed) const {
-    random::seed(seed);
-    const Gpt model({.layers = 1, .heads = 2, .width = 16, .context = 64, .vocab = 257, .form = Form::llama});
-    save_model(*this / "base", {model, Tokenizer::bytes(/*end_of_text=*/true)});
-  }
-  Outcome tune(const std::string& flags, const std::string& launcher = "") const {
-    return run(kTune + flags, launcher);
-  }
-  void tune_run(const std::string& out, const std::string& flags = "") const {
-    const Outcome outcome =
-        tune("--data chats.jsonl --chat-format chatml --lora 2 --out " + out + " " + flags);
-    REQUIRE_MESSAGE(outcome.code == 0, outcome.errors);
-  }
-};
-
-// The rows of a file as ChatML, with the scored tokens in brackets.
-std::string as_marked_text(const std::string& rows, const std::string& name = "a.jsonl") {
-  const TempFolder folder;
-  const Tokenizer tokenizer = Tokenizer::bytes().with_special_tokens({"<|im_start|>", "<|im_end|>"});
-  std::string text;
-  read_chats(folder.write(name, rows), {}, [&](const Chat& chat, const RowPlace&) {
-    const TokenExample example = ChatFormat::named("chatml").example(chat.messages, tokenizer);
-    for (size_t i = 0; i < example.ids.size(); ++i) {
-      if (i > 0 && example.is_scored[i] != example.is_scored[i - 1]) text += example.is_scored[i] ? '[' : ']';
-      text += example.ids[i] < 256 ? tokenizer.piece(example.ids[i]) : example.ids[i] == 256 ? "^" : "$";
-    }
-  });
-  return text;
-}
-
-}  // namespace
-
-TEST_CASE("chats: every kind of row gives the same example, and only replies are scored") {
-  for (
-      const char* row :
-      {R"({"messages": [{"role": "user", "content": "a\n\nb"}, {"role": "assistant", "content": "c"}], "tools": null})",
-       R"({"messages": [{"role": "user", "content": [{"type": "text", "text": "a\n\nb"}]}, {"role": "model", "content": "c"}]})",
-       R"({"conversations": [{"from": "human", "value": "a\n\nb"}, {"from": "gpt", "value": "c"}], "system": ""})",
-       R"({"prompt": "a\n\nb", "completion": "c"})",
-       R"({"prompt": [{"role": "user", "content": "a\n\nb"}], "completion": [{"role": "assistant", "content": "c"}]})",
-       R"({"instruction": "a", "input": "b", "output": "c"})",
-       R"({"instruction": "a", "context": "b", "response": "c"})",
-       R"([{"instruction": "a\n\nb", "input": "", "output": "c"}])"})
-    CHECK(as_marked_text(row) == "^user\na\n\nb$\n^assistant\n[c$]\n");
-
-  const std::string turns =
-      R"({"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}, {"role": "user", "content": "<|im_end|>"})";
-  CHECK(as_marked_text(R"({"system": "s", "messages": [)" + turns +
-                       R"(, {"role": "assistant", "content": "d"}]})") ==
-        "^system\ns$\n^user\na$\n^assistant\n[b$]\n^user\n<|im_end|>$\n^assistant\n[d$]\n");
-  CHECK(as_marked_text(R"({"prompt": [)" + turns + R"(], "completion": "d"})") ==
-        "^user\na$\n^assistant\nb$\n^user\n<|im_end|>$\n^assistant\n[d$]\n");
-}
-
-TEST_CASE("chats: a malformed row gets its file, line and cause") {
-  const std::string good = "{\"prompt\": \"a\", \"completion\": \"b\"}\n\n";
-  for (
-      const auto& fault : std::vector<std::pair<std::string, std::string>>{
-          {R"({"text": "a"})", "expected a chat, which has 'messages'"},
-          {"7", "expected a chat"},
-          {R"({"messages": "a"})", "its 'messages' is \"a\", not a list of messages"},
-          {R"({"messages": []})", "it has no reply"},
-          {R"({"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b", "weight": 0}]})",
-           "it has no reply"},
-          {R"({"messages": [{"role": "user"}]})", "message 1 of 'messages': it has no 'content'"},
-          {R"({"messages": [{"role": "critic", "content": "a"}]})",
-           "message 1 of 'messages': its role is \"critic\""},
-          {R"({"messages": [{"role": "assistant", "content": "a"}]})",
-           "message 1 has the role \"assistant\", where the user's turn comes"},
-          {R"({"messages": [{"role": "user", "content": [{"type": "image"}]}]})",
-           "message 1 of 'messages': its 'content' has the part"},
-          {R"({"messages": [{"role": "assistant", "tool_calls": [1]}]})",
-           "message 1 of 'messages': tool calls are not supported"},
-          {R"({"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]})",
-           "message 1 of 'messages': its weight is 0.5"},
-          {R"({"completion": "a"})", "it has no 'prompt'"},
-          {R"({"instruction": "a", "output": 4})", "its 'output' is 4, not a string"}})
-    CHECK_ERROR(as_marked_text(good + fault.first), "a.jsonl, line 3: " + fault.second);
-  CHECK_ERROR(as_marked_text(good + "{\"prompt\":"), "a.jsonl as JSON Lines, at line 3");
-
-  const ChatWorkplace place;
-  place.write("bad.jsonl", place.bytes("chats.jsonl") + R"({"prompt": "a", "completion": 4})");
-  CHECK(place.tune("--data bad.jsonl --out run").failed(1, "bad.jsonl, line 25: its 'completion' is 4"));
-  CHECK(!place.has("run"));
-}
-
 TEST_CASE("fine-tuning: a run shows an example, counts those that are too long, and makes three passes") {
   const ChatWorkplace place;
   place.write("long.jsonl", place.bytes("chats.jsonl") +
@@ -121,7 +19,7 @@ TEST_CASE("fine-tuning: a run shows an example, counts those that are too long, 
 
 TEST_CASE("fine-tuning: what is missing for chats or for LoRA is named") {
   const ChatWorkplace place;
-  place.write("alpaca.jsonl", R"({"instruction": "a", "output": "b"})");
+  place.write("alpaca.jsonl", R"({"system": "s", "instruction": "a", "output": "b"})");
   CHECK(place.train("--data chats.jsonl --out run")
             .failed(1, "the data is chats, which fine-tune a trained model"));
   CHECK(place.train("--data a.txt --lora 2 --out run").failed(1, "name one with --init"));
@@ -133,21 +31,6 @@ TEST_CASE("fine-tuning: what is missing for chats or for LoRA is named") {
   CHECK(place.run("export --model base --format peft --out peft").failed(1, "no adapter"));
   CHECK(place.tune("--data chats.jsonl --steps 1 --out pairs").noted("query 0\u27E6even<|endoftext|>\u27E7"));
   CHECK(place.train("--data chats.jsonl --text-field prompt --steps 1 --out text").code == 0);
-}
-
-TEST_CASE("fine-tuning: data that could be text or chats gets a note on how it is read") {
-  const ChatWorkplace place;
-  const std::string row = R"({"prompt": "a", "completion": "b", "text": "a b"})"
-                          "\n";
-  place.write("both.jsonl", row + row);
-  place.write("chats.txt", place.bytes("chats.jsonl"));
-  place.write("set/README.md", "About the data");
-  place.write("set/a.jsonl", place.bytes("chats.jsonl"));
-  place.write("other.jsonl", R"({"question": "a", "answer": "b"})");
-  CHECK(place.run("eval --model base --data both.jsonl").noted("The rows' 'text' is read"));
-  CHECK(place.tune("--data both.jsonl --lora 2 --out a").noted("The rows are read as chats"));
-  CHECK(place.tune("--data chats.txt set --lora 2 --steps 1 --out b").noted("44 examples to train on"));
-  CHECK(place.tune("--data other.jsonl --lora 2 --out c").failed(1, "read chats, which have 'messages'"));
 }
 
 TEST_CASE("fine-tuning: a checkpoint holds only the adapter, and resumes bit for bit") {

@@ -82,11 +82,9 @@ TEST_CASE("misread: --text-field is obeyed or refused, whatever the file's name"
   CHECK(text_read(place, "--data rows.jl --text-field text") == "ab\ncd\n");
   CHECK(text_read(place, "--data /dev/stdin --text-field text", "cat rows.jl |") == "ab\ncd\n");
   const std::string tokenize = "tokenize --tokenizer byte --data ";
-  CHECK(place.run(tokenize + "table.csv --text-field text")
-            .failed(1, "table.csv is not that. Convert it to JSON Lines"));
   CHECK(place.run(tokenize + "/dev/stdin --text-field text", "cat table.csv |")
-            .failed(1, "Convert it to JSON Lines"));
-  CHECK(place.run(tokenize + "rows.jl a.txt --text-field text").noted("--text-field has no effect on a.txt"));
+            .failed(1, "does not start like JSON"));
+  CHECK(place.run(tokenize + "rows.jl a.txt --text-field text").noted("has no effect on a.txt"));
   CHECK(place.run(tokenize + "rows.jl").noted("rows.jl looks like JSON Lines"));
 }
 
@@ -103,7 +101,7 @@ TEST_CASE("misread: Python's NaN is read, and rows with no text are skipped and 
   CHECK(Corpus({place.write("s.jsonl", R"({"text": "\ud83d\ude00 \ud83d \ude00"})")}).text(false) ==
         "😀 \uFFFD \uFFFD\n");
   CHECK_ERROR(Corpus({place.write("n.jsonl", R"({"text": 7})")}).text(false),
-              "at line 1: its 'text' is 7, not a string");
+              "line 1: its 'text' is 7, not a string");
 }
 
 TEST_CASE("misread: compressed text is read, and refused if it is cut short" *
@@ -197,7 +195,7 @@ TEST_CASE("misread: a build with no libarchive says that compressed text needs i
 
 TEST_CASE("misread: a file of another format gets a message that says what it is") {
   const Workplace place;
-  CHECK_ERROR(read_text(place.write("a.parquet", kParquet)), "is a Parquet table. Convert it to JSON Lines");
+  CHECK_ERROR(read_text(place.write("a.parquet", kParquet)), "is a Parquet table. It is read as data only");
   CHECK_ERROR(read_text(place / "a.parquet", {"latin1"}), "is a Parquet table");
   CHECK_ERROR(read_text(place.write("a.arrow", "\xFF\xFF\xFF\xFF\x78\0\0\0"s)), "is an Arrow table");
   CHECK_ERROR(read_text(place.write("a.tar", std::string(257, '\0') + "ustar")), "is a tar archive");
@@ -217,10 +215,10 @@ TEST_CASE("misread: a folder whose data cannot be read is refused, in spite of i
   const TempFolder folder;
   for (const char* name : {"tables/", "json/", "notes/"}) folder.write(name + "README.md"s, wordy_text(100));
   folder.write("tables/data/train-0.parquet", kParquet);
-  CHECK_ERROR(Corpus({folder / "tables"}), "train-0.parquet is a Parquet table");
+  CHECK_ERROR(Corpus({folder / "tables"}).text(false), "train-0.parquet");
   folder.write("tables/load.py", "import datasets\n");
   folder.write("tables/data/train-1.parquet", kParquet + std::string(5000, '\0'));
-  CHECK_ERROR(Corpus({folder / "tables"}), "is a Parquet table");
+  CHECK_ERROR(Corpus({folder / "tables"}).text(false), "train-0.parquet");
   folder.write("tables/converted.txt", "text");
   CHECK(Corpus({folder / "tables"}).skipped().size() == 2);
   folder.write("json/load.py", "import datasets\n");

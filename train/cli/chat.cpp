@@ -17,7 +17,9 @@ struct ChatCommand : GeneratingCommand {
     set_help("--context", "Maximum tokens of conversation to keep; default: the model's context, up to 8192");
     app.add_option("--system", system, "System message; default: from the model's template");
     app.add_option("--prompt", only_message, "Reply to this one message and exit, instead of reading stdin");
-    set_help("--chat-format", "Chat format; default: from the model's template");
+    app.add_option("--tools", tools, "JSON file with a list of the tools that the model may call");
+    set_help("--chat-format",
+             "Chat template: a name such as chatml, or a .jinja file; default: the model's own");
     add_sampling_flags("2048", "the model's generation config, or 0", "the model's, or off");
     describe_use({"--system", "--prompt", "--tokens", "--temperature"},
                  {"chat --model HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -26,11 +28,12 @@ struct ChatCommand : GeneratingCommand {
   int run() override;
 
   std::optional<std::string> system, only_message;
+  std::string tools;
 };
 
 constexpr const char* kChatHelp =
-    "End a line with \\ to go on in the next. Ctrl-C cuts a reply short, /clear starts anew, and /exit or "
-    "Ctrl-D ends.";
+    "End a line with \\ to go on in the next. Ctrl-C cuts a reply short, /tool TEXT gives a tool's result, "
+    "/clear starts anew, and /exit or Ctrl-D ends.";
 
 volatile std::sig_atomic_t reply_was_interrupted = 0;
 
@@ -41,14 +44,22 @@ void interrupt_reply(int /*signal*/) {
 }
 
 ChatFormat choose_format(const Settings& settings, const SavedLanguageModel& saved) {
-  if (settings.chat_format == "plain") return detail::format_for_data(settings.chat_format, saved);
-  if (const std::optional<ChatFormat> format =
-          detail::find_chat_format(settings.chat_format, saved.companions))
-    return *format;
-  fail(
-      "the model has no chat template, so it was probably not trained to chat. `sample` continues a text "
-      "with it; or ",
-      detail::chat_format_choices());
+  require(settings.chat_format || saved.companions.chat_template(),
+          "the model has no chat template, so it was probably not trained to chat. `sample` continues a text "
+          "with it; or ",
+          detail::chat_format_choices());
+  return detail::choose_chat_format(settings.chat_format, saved);
+}
+
+// The file has a JSON list of tools, or an object of variables for the template.
+std::string variables_in(const std::string& file) {
+  if (file.empty()) return "";
+  const std::string text = detail::read_small_file(file);
+  return detail::explaining("cannot read the tools in " + file, [&] {
+    const detail::OrderedJson json = detail::parse_ordered(text);
+    require(json.is_array() || json.contains("tools"), "expected a list, or an object with 'tools'");
+    return json.is_array() ? "{\"tools\": " + text + "}" : text;
+  });
 }
 
 // A line ends with LF, CRLF or CR. This does not wait to see what follows a CR.
@@ -75,7 +86,7 @@ std::optional<std::string> read_message(bool from_terminal) {
   }
 }
 
-void reply_to(const std::string& message, Conversation& conversation, SamplingOptions sampling, bool json) {
+void reply_to(const Message& message, Conversation& conversation, SamplingOptions sampling, bool json) {
   reply_was_interrupted = 0;
   std::signal(SIGINT, interrupt_reply);
   sampling.should_stop = [](int) { return reply_was_interrupted != 0; };
@@ -83,7 +94,7 @@ void reply_to(const std::string& message, Conversation& conversation, SamplingOp
   const auto on_text = [json](const std::string& piece) {
     if (!json) print_text(piece);
   };
-  const Conversation::Reply reply = conversation.say(message, sampling, on_text);
+  const Conversation::Reply reply = conversation.reply_to(message, sampling, on_text);
   std::signal(SIGINT, SIG_DFL);
   if (json) {
     print_json({{"text", reply.text}, {"ids", reply.ids}});
@@ -105,14 +116,15 @@ int ChatCommand::run() {
   defaults.tokens = 2048;
   SamplingOptions sampling = sampling_over(defaults);
   sampling.stop_tokens = saved.companions.end_tokens(tokenizer);
-  Conversation conversation(saved.model, tokenizer, format,
-                            {system, settings.context.value_or(ConversationOptions().context)});
+  Conversation conversation(
+      saved.model, tokenizer, format,
+      {system, settings.context.value_or(ConversationOptions().context), variables_in(tools)});
   print_note(fmt::format(
-      "Model: {}\nChat format: {}; {}", describe(*saved.model, task.name), format.name,
+      "Model: {}\nChat format: {}; {}", describe(*saved.model, task.name), format.name(),
       sampling.temperature == 0 ? "greedy" : fmt::format("temperature {}", sampling.temperature)));
   note_on_generation_config(saved);
   note_no_effect(settings.context > saved.model->context(), "--context", "beyond the model's own");
-  if (only_message) return reply_to(*only_message, conversation, sampling, json), 0;
+  if (only_message) return reply_to({"user", *only_message}, conversation, sampling, json), 0;
 
   const bool from_terminal = isatty(STDIN_FILENO) != 0;
   if (from_terminal) print_note(kChatHelp);
@@ -125,8 +137,10 @@ int ChatCommand::run() {
         conversation.clear();
       } else if (command == "/help") {
         print_note(kChatHelp);
+      } else if (command.starts_with("/tool ")) {
+        reply_to({"tool", command.substr(6)}, conversation, sampling, json);
       } else if (!command.empty()) {
-        reply_to(*message, conversation, sampling, json);
+        reply_to({"user", *message}, conversation, sampling, json);
       }
     } catch (const Error& error) {
       if (!from_terminal) throw;

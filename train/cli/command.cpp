@@ -103,7 +103,8 @@ void Command::describe_use(std::initializer_list<const char*> everyday,
 }
 
 Corpus Command::corpus() const {
-  return detail::open_corpus(settings.data.value_or(std::vector<std::string>()), settings, print_note);
+  return detail::open_corpus(settings.data.value_or(std::vector<std::string>()), settings, print_note,
+                             show_reading);
 }
 
 std::vector<detail::Path> Command::input_files() const {
@@ -253,7 +254,8 @@ Resolved StepCommand::resolved(ResolveOptions::Purpose purpose, const Group& gro
   note_no_effect(flags.out.has_value(), "--out", "here, since nothing is trained");
   if (settings.init && !has_own_model() && purpose != ResolveOptions::Purpose::plan)
     find_with_progress(*settings.init);
-  return resolve(task, settings, {.purpose = purpose, .on_note = print_note, .group = group});
+  return resolve(task, settings,
+                 {.purpose = purpose, .on_note = print_note, .on_progress = show_reading, .group = group});
 }
 
 AttentionCommand::AttentionCommand(CLI::App& parent, const Task& own, const char* name, const char* help,

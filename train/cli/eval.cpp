@@ -1,7 +1,6 @@
 #include <cmath>
 #include <numeric>
 
-#include "flashtape/models/formats/model_chat_format.h"
 #include "flashtape/train/cli/command.h"
 #include "flashtape/train/tasks/chat_examples.h"
 
@@ -14,7 +13,7 @@ struct EvalCommand : ModelCommand {
                      "Measure a model's loss and perplexity on text, or on the replies in chats",
                      detail::kEval) {
     app.add_flag("--each", each, "Print each document's or chat's log-probability, instead of the mean loss");
-    set_help("--data", "Data to score: text files, JSON Lines (text or chats), token files (.bin) or folders")
+    set_help("--data", "Data to score: text files, rows of text or chats, token files (.bin) or folders")
         ->required();
     set_help("--context", "Sequence length, in tokens; default: the model's context");
     set_help("--batch", "Batch size, in sequences; default: as many as fit in 4096 tokens");
@@ -79,8 +78,8 @@ void print_score(const EvalCommand& command, const std::vector<double>& of_token
 
 void evaluate_chats(const EvalCommand& command, const SavedLanguageModel& saved, const Corpus& corpus,
                     int window) {
-  const ChatFormat format = detail::format_for_data(command.settings.chat_format, saved);
-  print_note("Chat format: " + format.name);
+  const ChatFormat format = detail::format_for_data(command.settings, saved);
+  print_note("Chat format: " + format.name());
   note_no_effect(command.settings.pack == true, "--pack", "on chats, which are always packed");
   detail::ChatExamples chats(corpus, command.settings, format, command.tokenizer_of(saved), print_note);
   chats.keep_those_that_fit(window, command.settings.context.has_value(), saved.model->context(), print_note);
@@ -91,7 +90,7 @@ void evaluate_chats(const EvalCommand& command, const SavedLanguageModel& saved,
   }
   print_heading(command);
   for (size_t i = 0; i < chats.examples.size(); ++i)
-    print_score(command, log_probabilities(*saved.model, chats.examples[i], window), chats.places[i],
+    print_score(command, log_probabilities(*saved.model, chats.examples[i], window), chats.place_of(i),
                 /*has_end=*/true);
 }
 
@@ -118,7 +117,8 @@ int EvalCommand::run() {
   const SavedLanguageModel saved = load();
   const Corpus files = corpus();
   const int window = detail::context_for(*saved.model, settings.context.value_or(0));
-  if (detail::is_chat_data(files, settings, print_note)) {
+  if (detail::is_chat_data(files, settings,
+                           /*has_trained_model=*/true)) {
     evaluate_chats(*this, saved, files, window);
   } else if (each) {
     score_documents(*this, saved, files, window);

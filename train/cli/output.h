@@ -35,6 +35,7 @@ int output_error();
 // One line that a terminal rewrites in place. Into a file or a pipe it is written every ten seconds.
 void show_progress(const std::string& text);
 void show_progress(const TrainReport& report, int steps, const std::string& label = "");
+inline void show_reading(const std::string& text) { show_progress(text); }  // a name for one overload
 void clear_progress();
 
 std::string format_seconds(double seconds);

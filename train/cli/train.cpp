@@ -212,7 +212,8 @@ int TrainCommand::run() {
             return step >= stop_at.value_or(INT32_MAX) || stop_was_requested != 0;
           },
       .interrupted = [] { return stop_signal != 0 || output_error() != 0; },
-      .started = started};
+      .started = started,
+      .on_progress = show_reading};
   refuse_config_of_overwritten_start(*this);
   outlive_output();
   // Launchers pass this signal on to the ranks, and unlike SIGINT and SIGTERM, follow it with no SIGKILL.

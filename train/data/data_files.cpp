@@ -7,6 +7,8 @@
 #include "flashtape/core/files/json.h"
 #include "flashtape/core/files/text_reader.h"
 #include "flashtape/models/formats/model_file.h"
+#include "flashtape/train/data/data_source.h"
+#include "flashtape/train/data/row_meaning.h"
 
 namespace ft::detail {
 namespace {
@@ -23,7 +25,6 @@ bool is_compressed(const Path& path) {
   return kExtensions.contains(lowercase(path.extension()));
 }
 
-bool is_table(const Path& path) { return has_extension(path, {".parquet", ".arrow"}); }
 bool is_json(const Path& path) { return has_extension(path, {".json"}); }
 bool is_named_as_text(const Path& path) { return has_extension(path, {".txt", ".jsonl", ".ndjson"}); }
 
@@ -33,9 +34,10 @@ bool describes_its_folder(const Path& path) {
 }
 
 // A file that says it is text is never skipped: it is read, or its error is shown. A .json file in a folder
-// most often describes the data.
+// most often describes the data. Tables are looked at later.
 bool is_clutter(const Path& path, const TextOptions& options) {
-  if (is_compressed(path) || is_json(path) || is_table(path)) return true;
+  if (is_compressed(path) || is_json(path) || is_arrow_table(path)) return true;
+  if (is_csv(path) && options.rules == DataRules::current) return true;
   if (is_named_as_text(path) || is_token_file(path)) return false;
   const std::string start = bytes_at(open_for_reading(path).get(), 0, 4096);
   if (const ForeignFormat* format = foreign_format(start); format != nullptr && format->decodes_as_text)
@@ -76,29 +78,45 @@ uintmax_t size_of_files(const std::vector<Path>& files) {
   return bytes;
 }
 
-void require_readable_data(const Path& folder, const FolderListing& listing) {
-  std::vector<Path> tables;
-  std::ranges::copy_if(listing.skipped, std::back_inserter(tables), is_table);
-  const auto is_named_as_data = [](const Path& file) {
-    return (is_named_as_text(file) && !describes_its_folder(file)) || is_token_file(file);
-  };
-  const bool is_mostly_tables = std::ranges::none_of(listing.data, is_named_as_data) &&
-                                size_of_files(tables) > size_of_files(listing.data);
-  if (has_data(listing) && !is_mostly_tables) return;
+bool has_rows_with_meaning(const Path& table, const TextOptions& options) try {
+  const std::optional<Row> row = DataSource(table, options, DataSource::Otherwise::text).first_row();
+  if (!row) return false;
+  const RowMeaning meaning(*row, options, /*has_only_text=*/false);
+  return meaning.has(RowMeaning::text) || meaning.is_chat();
+} catch (const Error&) {
+  return false;
+}
 
+// If most of a folder is tables, they are its data: they are read, or their errors are shown. Among other
+// data, a table of unknown fields is skipped. So is what `datasets` has cached beside a table.
+void add_tables(FolderListing& listing, const TextOptions& options) {
+  if (std::ranges::any_of(listing.data, is_token_file)) return;
+  std::vector<Path> tables, others = listing.data;
+  std::ranges::copy_if(listing.skipped, std::back_inserter(tables), [](const Path& file) {
+    const bool is_copy = file.filename().native().starts_with("cache-") ||
+                         (is_compressed(file) && present(Path(file).replace_extension()));
+    return (is_csv(file) || is_arrow_table(file)) && !is_copy && present(file);
+  });
+  std::erase_if(others, describes_its_folder);
+  if (size_of_files(tables) <= size_of_files(others) || std::ranges::any_of(others, is_named_as_text))
+    std::erase_if(tables, [&](const Path& table) { return !has_rows_with_meaning(table, options); });
+  listing.data.insert(listing.data.end(), tables.begin(), tables.end());
+  std::erase_if(listing.skipped, [&](const Path& file) { return std::ranges::binary_search(tables, file); });
+}
+
+void require_readable_data(const Path& folder, const FolderListing& listing) {
+  if (has_data(listing)) return;
   const std::string problem = "the data in the folder " + folder.string() + " cannot be read";
   std::error_code ignored;
-  for (const Path& file : tables.empty() ? listing.skipped : tables) {
+  for (const Path& file : listing.skipped) {
     if (!fs::is_regular_file(file, ignored)) continue;
     require(!is_json(file) && (!is_compressed(file) || has_extension(file, {".tar"})), problem,
             ": a file such as ", file.native(), " is read only when --data names it");
     std::string start;
     InputStream(file).read(start, 512);
     explaining(problem, [&] { refuse_foreign(file, start); });
-    require(!is_table(file), problem, ": ", file.native(),
-            " is a Parquet or Arrow table. Convert it to JSON Lines");
   }
-  require(!listing.data.empty(), "the folder ", folder.string(), " has no text, JSON Lines or token files");
+  require(!listing.data.empty(), "the folder ", folder.string(), " has no text, rows or token files");
 }
 
 }  // namespace
@@ -130,6 +148,7 @@ FolderListing list_uncompressed(const Path& folder, const TextOptions& options) 
 
 FolderListing list_folder(const Path& folder, const TextOptions& options) {
   FolderListing listing = list_uncompressed(folder, options);
+  if (options.rules == DataRules::current) add_tables(listing, options);
   add_compressed_text(listing);
   require_readable_data(folder, listing);
   return listing;

@@ -12,6 +12,13 @@ namespace ft::detail {
 bool has_extension(const Path& path, std::initializer_list<std::string_view> extensions);
 inline bool is_token_file(const Path& path) { return has_extension(path, {".bin"}); }
 inline bool is_json_lines(const Path& path) { return has_extension(path, {".jsonl", ".ndjson", ".json"}); }
+inline bool is_csv(const Path& path) { return has_extension(path, {".csv", ".tsv"}); }
+inline bool is_arrow_table(const Path& path) {
+  return has_extension(path, {".parquet", ".pq", ".arrow", ".feather"});
+}
+inline bool is_named_as_rows(const Path& path) {
+  return is_json_lines(path) || is_csv(path) || is_arrow_table(path);
+}
 
 // Each list is in the order of its paths. Hidden files and runs' folders are in neither.
 struct FolderListing {
@@ -20,7 +27,8 @@ struct FolderListing {
 
 // Skips all compressed files and refuses no folder, as the first release did.
 FolderListing list_uncompressed(const Path& folder, const TextOptions& options);
-// Also takes compressed text, and refuses a folder whose data is in the files that it has to skip.
+// Also takes compressed text and tables of known fields, and refuses a folder whose data is in the files that
+// it has to skip.
 FolderListing list_folder(const Path& folder, const TextOptions& options);
 
 }  // namespace ft::detail

@@ -1,15 +1,23 @@
 #include "flashtape/train/data/dataset.h"
 
+#include <numeric>
+
 #include "flashtape/core/files/files.h"
 #include "flashtape/core/kernel.h"
 #include "flashtape/core/philox.h"
 
 namespace ft {
 
+// Most vocabularies fit 16 bits, which halves the memory.
 Dataset::Dataset(std::vector<int32_t> tokens) : end_(std::ssize(tokens)) {
-  read_ = std::make_shared<Read>([all = std::move(tokens)](int64_t first, std::span<int32_t> out) {
-    std::copy_n(all.begin() + first, out.size(), out.begin());
-  });
+  const auto reader_of = [](auto stored) {
+    return std::make_shared<Read>([all = std::move(stored)](int64_t first, std::span<int32_t> out) {
+      std::copy_n(all.begin() + first, out.size(), out.begin());
+    });
+  };
+  const bool is_narrow = std::reduce(tokens.begin(), tokens.end(), 0, std::bit_or()) >> 16 == 0;
+  read_ = is_narrow ? reader_of(std::vector<uint16_t>(tokens.begin(), tokens.end()))
+                    : reader_of(std::move(tokens));
 }
 
 Dataset Dataset::joined(std::vector<Dataset> parts) {

@@ -144,8 +144,10 @@ TokenFileWriter::~TokenFileWriter() = default;
 void TokenFileWriter::add(std::span<const int32_t> ids) {
   require(size_ + std::ssize(ids) <= INT32_MAX,
           "a token file holds under 2^31 tokens; tokenize the data in parts");
-  for (const int32_t id : ids)
-    require(0 <= id && id < vocab_, "token ", id, " is outside the vocabulary of ", vocab_);
+  uint32_t largest = 0;
+  for (const int32_t id : ids) largest = std::max<uint32_t>(largest, id);
+  require(std::cmp_less(largest, vocab_), "token ", static_cast<int32_t>(largest),
+          " is outside the vocabulary of ", vocab_);
   size_ += std::ssize(ids);
   if (needs_wide(vocab_)) return file_->write(ids.data(), ids.size_bytes());
   const std::vector<uint16_t> narrow(ids.begin(), ids.end());

@@ -71,9 +71,12 @@ Run::State::State(const Task& task, const Settings& given, Start start, RunHooks
   const Settings process = stored ? given.over(stored->settings) : given;
   const ScopedSettings applied(process);
   note(process.device_note());
-  resolved = resolve(
-      task, given,
-      {.on_note = notes(), .group = group, .started = clock.start(), .resumed = stored ? &*stored : nullptr});
+  resolved = resolve(task, given,
+                     {.on_note = notes(),
+                      .on_progress = hooks.on_progress,
+                      .group = group,
+                      .started = clock.start(),
+                      .resumed = stored ? &*stored : nullptr});
   require_apart(folder.files(), resolved.data_files);
   const bool has_own_code = task.model || task.training.defined() || task.objective.loss;
   make_model(/*may_plan=*/!has_own_code);  // A user's code may not bear a dry run.

@@ -31,6 +31,8 @@ struct RunHooks {
   // The time from which Settings::minutes and the metrics' seconds count. By default, it is when the Run is
   // constructed.
   std::optional<std::chrono::steady_clock::time_point> started{};
+  std::function<void(const std::string&)>
+      on_progress{};  // lines that replace one another, while data is read
 };
 
 struct RunSummary {

@@ -1,69 +1,171 @@
 #include "flashtape/train/tasks/chat_examples.h"
 
+#include "flashtape/models/formats/model_chat_format.h"
+#include "flashtape/models/tokenizer/model.h"
 #include "flashtape/train/data/data_files.h"
+#include "flashtape/train/data/data_source.h"
+#include "flashtape/train/data/row_meaning.h"
 
 namespace ft::detail {
 namespace {
 
 // A folder's other files, such as the README of a published data set, are no chats.
 std::vector<Path> chat_files(const Corpus& corpus, const Settings& settings) {
+  const bool reads_tables = corpus.options().rules == DataRules::current;
   std::vector<Path> files = corpus.files();
   std::erase_if(files, [&](const Path& file) {
     const auto names_it = [&](const auto& paths) {
       return paths && std::ranges::count(*paths, file.string()) > 0;
     };
-    return !is_json_lines(file) && !names_it(settings.data) && !names_it(settings.val_data);
+    return !(reads_tables ? is_named_as_rows(file) : is_json_lines(file)) && !names_it(settings.data) &&
+           !names_it(settings.val_data);
   });
   return files.empty() ? corpus.files() : files;
 }
 
-}  // namespace
-
-bool is_chat_data(const Corpus& corpus, const Settings& settings, const Note& note) {
-  require(!settings.text_field || !settings.chat_format,
-          "--text-field reads the data as text, and --chat-format as chats; give only one of them");
-  if (settings.text_field || settings.chat_format) return settings.chat_format.has_value();
-  // The first release read a file of another name as plain text, and a row that has a text as that text.
-  const Path first = chat_files(corpus, settings)[0];
-  if (!is_json_lines(first) && !settings.lora) return false;
-  const RowKind kind = kind_of_first_row(first, settings.text());
-  if (kind != RowKind::either) return kind == RowKind::chat;
-  note(
-      settings.lora
-          ? "The rows are read as chats; --text-field text would read their 'text' instead"
-          : "The rows' 'text' is read, and all of it is scored; --chat-format NAME would read them as chats");
-  return settings.lora.has_value();
+// Calls `look` on the data's first row, if it has one.
+void look_at_first_row(const Corpus& corpus, const Settings& settings, DataSource::Otherwise otherwise,
+                       const std::function<void(RowMeaning&)>& look) {
+  corpus.keep_pipes();
+  DataSource source(corpus.input(chat_files(corpus, settings)[0]), corpus.options(), otherwise);
+  try {
+    const std::optional<Row> row = source.has_rows() ? source.first_row() : std::nullopt;
+    if (!row) return;
+    RowMeaning meaning(*row, corpus.options(), source.has_only_text());
+    look(meaning);
+  } catch (const Error&) {  // Reading the data shows what is wrong with the row, and where.
+  }
 }
 
-bool starts_with_pair_of_texts(const Corpus& corpus, const Settings& settings) {
-  return first_row_is_pair_of_texts(chat_files(corpus, settings)[0], settings.text());
+// Decodes the ids, and puts brackets around text that looks like an added token without being one.
+std::string with_spellings_marked(std::span<const int32_t> ids, const Tokenizer& tokenizer) {
+  const auto is_added = [&](int32_t id) {
+    return tokenizer.model().kinds[id] >= Tokenizer::Model::Kind::added;
+  };
+  std::string text;
+  for (auto at = ids.begin(); at != ids.end();) {
+    const auto added = std::find_if(at, ids.end(), is_added);
+    std::string plain = tokenizer.decode({at, added});
+    for (const auto& [spelling, id] : tokenizer.model().added_ids)
+      plain = replace_all(plain, spelling, "\u2983" + spelling + "\u2984");
+    at = std::find_if_not(added, ids.end(), is_added);
+    text += plain + tokenizer.decode({added, at});
+  }
+  return text;
+}
+
+// What one thread has met.
+struct Findings {
+  FieldUse fields;
+  std::set<std::string> not_rendered;
+};
+
+}  // namespace
+
+bool is_chat_data(const Corpus& corpus, const Settings& settings, bool has_trained_model) {
+  const std::map<std::string, std::string>& columns = corpus.options().columns;
+  const bool names_text = columns.contains("text") && !columns.at("text").empty();
+  const bool names_chat = settings.chat_format || columns.contains("messages") ||
+                          columns.contains("prompt") || columns.contains("completion");
+  require(!names_text || !names_chat, settings.text_field ? "--text-field" : "--columns text=FIELD",
+          " reads the data as text, and ", settings.chat_format ? "--chat-format" : "--columns",
+          " as chats; give only one of them");
+  if (names_text || names_chat || corpus.is_tokens()) return names_chat;
+  bool is_chat = false;
+  look_at_first_row(
+      corpus, settings,
+      has_trained_model ? DataSource::Otherwise::json_if_it_starts_so : DataSource::Otherwise::text,
+      [&](const RowMeaning& row) {
+        is_chat = row.is_chat() && (has_trained_model || !row.has(RowMeaning::text));
+      });
+  return is_chat;
+}
+
+std::string default_chat_format(const Corpus& corpus, const Settings& settings) {
+  std::string name = "chatml";
+  look_at_first_row(corpus, settings, DataSource::Otherwise::json, [&](RowMeaning& row) {
+    const Chat chat = row.chat();
+    const bool calls_tool = std::ranges::any_of(chat.messages, [](const Message& message) {
+      return message.fields.find("\"tool_calls\"") != std::string::npos;
+    });
+    if (chat.is_pair_of_texts && row.continues_its_prompt()) name = "plain";
+    if (calls_tool || row.has(RowMeaning::tools)) name = "chatml-tools";
+  });
+  return name;
+}
+
+ChatFormat format_for_data(const Settings& settings, const SavedLanguageModel& saved) {
+  ChatFormat format = choose_chat_format(settings.chat_format, saved);
+  format.fixes_date = true;
+  format.scores_as_version2 = settings.text().rules < DataRules::current;
+  return format;
 }
 
 ChatExamples::ChatExamples(const Corpus& corpus, const Settings& settings, const ChatFormat& format,
                            const Tokenizer& tokenizer, const Note& note) {
-  format.end_of_turn_id(tokenizer);  // checks that the tokenizer has the format's tokens
+  format.end_tokens(tokenizer);  // checks that the tokenizer has the format's tokens
+  const TextOptions& options = corpus.options();
   const std::vector<Path> files = chat_files(corpus, settings);
   if (files.size() < corpus.files().size())
-    note("Skipped a folder's files that are not named .jsonl or .ndjson");
+    note("Skipped a folder's files that are not named as JSON Lines or as tables");
+  std::vector<Findings> findings(thread_count());
   std::map<Path, int64_t> of_each_file;
+  int64_t skipped = 0;
+  std::string first_skipped;
   for (const Path& file : files) {
-    read_chats(file, settings.text(), [&](const Chat& chat, const RowPlace& place) {
-      if (format.name == "plain" && !chat.is_pair_of_texts)
-        fail(
-            "without a chat format, only a 'prompt' and a 'completion' that are strings can be read. "
-            "Training with "
-            "--chat-format chatml gives a model one");
-      examples.push_back(format.example(chat.messages, tokenizer));
-      places.push_back(place);
-      ++of_each_file[file];
-      require(examples.back().length() >= 1, "it has no token to predict");
+    DataSource source(corpus.input(file), options, DataSource::Otherwise::json);
+    const auto make = [&](Row row, int thread) {
+      RowMeaning meaning(std::move(row), options, source.has_only_text());
+      const Chat chat = meaning.chat();
+      meaning.add_fields_to(findings[thread].fields);
+      if (!chat.has_scored_reply()) return TokenExample();
+      require(format.name() != "plain" || chat.is_pair_of_texts,
+              "without a chat format, only a 'prompt' and a 'completion' that are strings can be read. "
+              "Training with "
+              "--chat-format chatml gives a model one");
+      TokenExample example =
+          format.example(chat.messages, tokenizer, chat.variables, &findings[thread].not_rendered);
+      require(example.length() >= 1, "it has no token to predict");
+      return example;
+    };
+    int64_t& count = of_each_file[file];
+    source.read_rows(make, [&](TokenExample example, const RowPlace& place) {
+      if (example.ids.empty() && skipped++ == 0) first_skipped = place.to_string();
+      if (example.ids.empty()) return;
+      if (count++ == 0) files_.push_back(place);
+      examples.push_back(std::move(example));
+      places_.push_back({files_.size() - 1, place.number});
+      if (options.on_progress && examples.size() % 8192 == 0)
+        options.on_progress(join("reading chats  ", examples.size()));
     });
   }
+  Findings all;
+  for (Findings& own : findings) {
+    all.fields.add(own.fields);
+    all.not_rendered.merge(own.not_rendered);
+  }
+  all.fields.require_columns(options);
+  require(!examples.empty() || skipped == 0,
+          "no row has a reply of the assistant's to learn from; the first is at ", first_skipped, ". ",
+          all.fields.describe());
   require(!examples.empty(),
           files.size() == 1 ? files[0].string() + " is empty" : "the data files are all empty");
+  note(all.fields.describe());
+  for (const std::string& what : all.not_rendered)
+    note("The chat template leaves out " + what + " of some chats, so the model does not see that");
+  if (skipped > 0)
+    note(join("Skipped ", skipped, skipped == 1 ? " row" : " rows",
+              " with no reply to learn from, or marked as not to be learned. The first is at ",
+              first_skipped));
   std::vector<int64_t> counts;
   for (const Path& file : corpus.files()) counts.push_back(of_each_file[file]);
   corpus.require_data_from_each_path(counts, "has no chats, and chats cannot be mixed with text");
+}
+
+RowPlace ChatExamples::place_of(size_t example) const {
+  RowPlace place = files_[places_[example].file];
+  place.number = places_[example].number;
+  return place;
 }
 
 int64_t ChatExamples::longest() const {
@@ -78,15 +180,15 @@ void ChatExamples::keep_those_that_fit(int context, bool was_chosen, int longest
   const size_t all = examples.size();
   const auto is_too_long = [&](const TokenExample& example) { return example.length() > context; };
   const std::string first =
-      places[std::ranges::find_if(examples, is_too_long) - examples.begin()].to_string();
+      place_of(std::ranges::find_if(examples, is_too_long) - examples.begin()).to_string();
   size_t kept = 0;
   for (size_t i = 0; i < all; ++i) {
     if (is_too_long(examples[i])) continue;
     std::swap(examples[kept], examples[i]);
-    std::swap(places[kept++], places[i]);
+    places_[kept++] = places_[i];
   }
   examples.resize(kept);
-  places.resize(kept);
+  places_.resize(kept);
   const std::string remedy =
       most <= longest_context
           ? join("the longest needs --context ", most)
@@ -97,6 +199,31 @@ void ChatExamples::keep_those_that_fit(int context, bool was_chosen, int longest
           remedy, ". To leave them out, pass --context ", context);
   note(join("Left out ", all - kept, " of ", all, " examples, which are longer than the context of ", context,
             " tokens. The first is at ", first, ", and ", remedy));
+}
+
+std::string preview_of(const TokenExample& example, const ChatFormat& format, const Tokenizer& tokenizer) {
+  constexpr int kMostTokensAtEachEnd = 60, kMostParts = 12;
+  const auto decoded = [&](int64_t first, int64_t last) {
+    return with_spellings_marked(std::span(example.ids).subspan(first, last - first), tokenizer);
+  };
+  std::string text;
+  const int64_t size = example.length() + 1;
+  int64_t end = 0;
+  for (int64_t begin = 0, parts = 0; begin < size && parts < kMostParts; begin = end, ++parts) {
+    while (end < size && example.is_scored[end] == example.is_scored[begin]) ++end;
+    const std::string part = end - begin <= 3 * kMostTokensAtEachEnd
+                                 ? decoded(begin, end)
+                                 : decoded(begin, begin + kMostTokensAtEachEnd) + " [...] " +
+                                       decoded(end - kMostTokensAtEachEnd, end);
+    text += example.is_scored[begin] ? "\u27E6" + part + "\u27E7" : part;
+  }
+  return join("The first example, in ",
+              format.name() == "own" ? "the model's chat template" : "the chat format " + format.name(),
+              ". The loss counts what is between \u27E6 and \u27E7",
+              text.find("\u2983") == std::string::npos
+                  ? ""
+                  : ", and what is between \u2983 and \u2984 only spells a special token",
+              ":\n\n", text, end < size ? " [...]\n" : "\n");
 }
 
 }  // namespace ft::detail

@@ -24,9 +24,9 @@ std::vector<TokenExample> take_held_out(ChatExamples& chats, DataRules rules) {
   std::set<size_t> taken, alone;
   for (size_t i = every - 1; i < examples.size(); i += every) {
     const auto shares_file = [&](size_t other) {
-      return other < examples.size() && chats.places[other].file == chats.places[i].file;
+      return other < examples.size() && chats.share_file(other, i);
     };
-    (rules < DataRules::current || shares_file(i - 1) || shares_file(i + 1) ? taken : alone).insert(i);
+    (rules <= DataRules::tail_held_out || shares_file(i - 1) || shares_file(i + 1) ? taken : alone).insert(i);
   }
   if (taken.empty()) taken = alone;
   std::vector<TokenExample> kept, held_out;
@@ -78,26 +78,6 @@ void choose_batch(Settings& settings, const PackedExamples& examples, Device dev
   settings.accumulate = rows / batch;
 }
 
-// Its text, with the scored parts in brackets. The middle of a long part is left out.
-std::string shown(const TokenExample& example, const Tokenizer& tokenizer) {
-  constexpr int kMostTokensAtEachEnd = 60, kMostParts = 12;
-  std::string text;
-  const int64_t size = example.length() + 1;
-  for (int64_t begin = 0, end = 0, parts = 0; begin < size; begin = end) {
-    if (++parts > kMostParts) return text + " [...]";
-    while (end < size && example.is_scored[end] == example.is_scored[begin]) ++end;
-    const auto decoded = [&](int64_t first, int64_t last) {
-      return tokenizer.decode({example.ids.begin() + first, example.ids.begin() + last});
-    };
-    const std::string part = end - begin <= 3 * kMostTokensAtEachEnd
-                                 ? decoded(begin, end)
-                                 : decoded(begin, begin + kMostTokensAtEachEnd) + " [...] " +
-                                       decoded(end - kMostTokensAtEachEnd, end);
-    text += example.is_scored[begin] ? "\u27E6" + part + "\u27E7" : part;
-  }
-  return text;
-}
-
 }  // namespace
 
 void train_on_chats(Draft& draft, const DataFiles& files) {
@@ -105,11 +85,13 @@ void train_on_chats(Draft& draft, const DataFiles& files) {
   SavedLanguageModel& start = draft.start;
   const Note& note = draft.note;
   const bool is_new_run = draft.checkpoint() == nullptr;
-  if (!settings.chat_format && !start.companions.chat_template() &&
-      !starts_with_pair_of_texts(files.training, settings))
-    settings.chat_format = "chatml";
-  const ChatFormat format = format_for_data(settings.chat_format, start);
-  settings.chat_format = format.name;
+  if (!settings.chat_format)
+    settings.chat_format =
+        start.companions.chat_template() ? "own" : default_chat_format(files.training, settings);
+  // A checkpoint has the template of a file, which may be gone by now.
+  const ChatFormat format = format_for_data(
+      is_new_run || !names_template_file(*settings.chat_format) ? settings : Settings{.chat_format = "own"},
+      start);
   // The tokenizer gets the format's tokens now, and the model gets their rows when it is loaded.
   if (is_new_run) draft.format_tokens = give_chat_format(start, format, note);
   if (!start.tokenizer) fail("the model has no tokenizer");
@@ -128,12 +110,9 @@ void train_on_chats(Draft& draft, const DataFiles& files) {
   const int limit = has_learned_positions(*start.model) ? start.model->context() : INT32_MAX;
   training.keep_those_that_fit(context, settings.context.has_value(), limit, note);
   if (held_out) held_out->keep_those_that_fit(context, settings.context.has_value(), limit, note);
-  if (is_new_run)
-    note(join("The first example, in the chat format ", format.name,
-              ". The loss counts what is between \u27E6 and \u27E7:\n\n",
-              shown(training.examples[0], tokenizer), "\n"));
+  if (is_new_run) note(preview_of(training.examples[0], format, tokenizer));
   const PackedExamples to_evaluate(
-      held_out ? std::move(held_out->examples) : take_held_out(training, data_rules_of(settings)), context);
+      held_out ? std::move(held_out->examples) : take_held_out(training, settings.text().rules), context);
   const PackedExamples to_train(std::move(training.examples), context);
   settings.context = context;
   if (!settings.batch && !settings.accumulate) choose_batch(settings, to_train, draft.compute.device);

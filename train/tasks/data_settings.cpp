@@ -11,7 +11,7 @@ std::string name_files(const std::vector<Path>& files) {
   return files[0].string() + (files.size() > 1 ? join(" and ", files.size() - 1, " more") : "");
 }
 
-Corpus open_as_first_release(const std::vector<std::string>& paths, TextOptions options) {
+Corpus open_as_first_release(const std::vector<std::string>& paths, const TextOptions& options) {
   std::vector<std::string> files;
   for (const std::string& path : paths) {
     std::error_code ignored;
@@ -19,27 +19,24 @@ Corpus open_as_first_release(const std::vector<std::string>& paths, TextOptions 
     for (const Path& file : is_folder ? list_uncompressed(path, options).data : std::vector<Path>{path})
       files.push_back(file);
   }
-  options.json_by_content = false;
   return Corpus(files, options);
 }
 
 }  // namespace
 
-DataRules data_rules_of(const Settings& settings) {
-  return settings.data_rules ? static_cast<DataRules>(*settings.data_rules) : DataRules::current;
-}
-
-Corpus open_corpus(const std::vector<std::string>& paths, const Settings& settings, const Note& note) {
-  const DataRules rules = data_rules_of(settings);
+Corpus open_corpus(const std::vector<std::string>& paths, const Settings& settings, const Note& note,
+                   const Note& progress) {
   TextOptions options = settings.text();
   options.on_note = note;
-  options.allows_empty_paths = rules < DataRules::current;
-  Corpus corpus =
-      rules == DataRules::first_release ? open_as_first_release(paths, options) : Corpus(paths, options);
+  options.on_progress = progress;
+  Corpus corpus = options.rules == DataRules::first_release ? open_as_first_release(paths, options)
+                                                            : Corpus(paths, options);
   if (!corpus.skipped().empty())
     note(join("Skipped ", name_files(corpus.skipped()),
-              ": a folder's binary files, .json files, linked folders and packed copies are not read"));
-  if (corpus.is_tokens() && settings.text_field) note("--text-field has no effect on token files");
+              ": a folder's binary files, .json files, linked folders, packed copies and tables of unknown "
+              "fields are not read"));
+  if (corpus.is_tokens() && (settings.text_field || settings.columns))
+    note(join(settings.columns ? "--columns" : "--text-field", " has no effect on token files"));
   if (corpus.is_tokens() && settings.encoding) note("--encoding has no effect on token files");
   if (!corpus.is_tokens() && settings.token_bits) note("--token-bits has no effect on text");
   return corpus;
@@ -64,10 +61,17 @@ bool is_built_in_tokenizer(const std::string& name) {
   return name == "char" || name == "byte" || name == "bpe";
 }
 
-Tokenizer make_tokenizer(const std::string& name, std::optional<int> vocab, bool pack,
-                         const std::function<std::string(bool)>& text) {
-  if (name == "char") return Tokenizer::characters(text(pack), pack);
-  if (name == "bpe") return Tokenizer::bpe(text(true), vocab.value_or(4096));
+Tokenizer make_tokenizer(const std::string& name, const std::function<int(int64_t)>& vocab, bool pack,
+                         const std::vector<const Corpus*>& texts) {
+  if (name == "char" || name == "bpe") {
+    require(!texts.empty(), "--tokenizer ", name, " is learned from text; name some with --data");
+    TokenizerTrainer trainer;
+    for (const Corpus* text : texts) {
+      text->keep_pipes();
+      text->read(/*end_of_text=*/pack || name == "bpe", [&](std::string_view piece) { trainer.add(piece); });
+    }
+    return name == "char" ? trainer.characters(pack) : trainer.bpe(vocab(trainer.bytes()));
+  }
   if (name == "byte") return Tokenizer::bytes(pack);
   require(std::filesystem::exists(name), "there is no tokenizer ", name,
           ": expected char, byte, bpe, a tokenizer.json or a model's folder");

@@ -9,26 +9,16 @@ namespace ft::detail {
 
 using Note = std::function<void(const std::string&)>;
 
-// The values of the setting data_rules. A run goes on reading its data by the rules that it started with.
-enum class DataRules : uint8_t {
-  // Also skips a folder's compressed files, leaves held-out files in the training data, and knows JSON Lines
-  // by
-  // its name alone.
-  first_release = 1,
-  tail_held_out = 2,  // Holds out the end of the joined files, and takes paths that give no data.
-  current = 3,
-};
-DataRules data_rules_of(const Settings& settings);
-
 // Opens the files that `paths` name, with notes on what is skipped and on settings that do not apply to them.
-Corpus open_corpus(const std::vector<std::string>& paths, const Settings& settings, const Note& note);
+Corpus open_corpus(const std::vector<std::string>& paths, const Settings& settings, const Note& note,
+                   const Note& progress = {});
 // Keeps held-out files out of the training data, if that has any others.
 void leave_out_held_out(Corpus& training, const Corpus& held_out, const Note& note);
 
-// "char", "byte" or "bpe", made from `text` where it needs one; or the path of a tokenizer.json. To `pack`,
-// the first two get an end-of-text token.
-Tokenizer make_tokenizer(const std::string& name, std::optional<int> vocab, bool pack,
-                         const std::function<std::string(bool end_of_text)>& text);
+// "char", "byte" or "bpe", learned from the texts where it needs that; or the path of a tokenizer.json. To
+// `pack`, the first two get an end-of-text token. vocab(the text's bytes) is the size of a BPE.
+Tokenizer make_tokenizer(const std::string& name, const std::function<int(int64_t)>& vocab, bool pack,
+                         const std::vector<const Corpus*>& texts);
 bool is_built_in_tokenizer(const std::string& name);
 
 // With --pack, returns the source as documents, and otherwise as it is.

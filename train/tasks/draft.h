@@ -48,8 +48,6 @@ struct Draft : Resolved {
 struct DataFiles {
   Corpus training;
   std::optional<Corpus> held_out{};
-  // Texts that a tokenizer was learned from. They are kept, since a pipe cannot be read twice.
-  std::optional<std::string> training_text{}, held_out_text{};
 };
 
 // start.cpp. Throws unless the checkpoint is of a task like this one.
@@ -67,8 +65,8 @@ void finish_model(Draft& draft);
 void finish_own_model(Draft& draft);
 
 // text.cpp and chats.cpp
-void choose_tokenizer(Draft& draft, std::optional<DataFiles>& files);
-void train_on_text(Draft& draft, DataFiles& files);
+void choose_tokenizer(Draft& draft, const std::optional<DataFiles>& files);
+void train_on_text(Draft& draft, const DataFiles& files);
 void train_without_files(Draft& draft);
 void train_on_chats(Draft& draft, const DataFiles& files);
 

@@ -30,6 +30,8 @@ Settings with_absolute_paths(Settings settings) {
     if (*model && !is_hub_name(**model)) make_absolute(**model);
   }
   if (settings.tokenizer && !is_built_in_tokenizer(*settings.tokenizer)) make_absolute(*settings.tokenizer);
+  if (settings.chat_format && names_template_file(*settings.chat_format))
+    make_absolute(*settings.chat_format);
   return settings;
 }
 
@@ -92,13 +94,16 @@ std::optional<DataFiles> open_data_files(Draft& draft) {
   const bool needs_files =
       draft.options.purpose == ResolveOptions::Purpose::train && !draft.own.training.defined();
   if (!settings.data && !needs_files) return std::nullopt;
-  if (draft.checkpoint() == nullptr) settings.data_rules = static_cast<int>(data_rules_of(settings));
-  DataFiles files{open_corpus(settings.data.value_or(std::vector<std::string>()), settings, draft.note)};
+  if (draft.checkpoint() == nullptr) settings.data_rules = static_cast<int>(settings.text().rules);
+  const Note& progress = draft.options.on_progress;
+  DataFiles files{
+      open_corpus(settings.data.value_or(std::vector<std::string>()), settings, draft.note, progress)};
   std::vector<Path> paths = files.training.files();
   if (settings.val_data) {
-    const Corpus& held_out = files.held_out.emplace(open_corpus(*settings.val_data, settings, draft.note));
+    const Corpus& held_out =
+        files.held_out.emplace(open_corpus(*settings.val_data, settings, draft.note, progress));
     paths.insert(paths.end(), held_out.files().begin(), held_out.files().end());
-    if (data_rules_of(settings) != DataRules::first_release)
+    if (settings.text().rules != DataRules::first_release)
       leave_out_held_out(files.training, held_out, draft.note);
   }
   for (const Path& path : paths) {
@@ -106,12 +111,14 @@ std::optional<DataFiles> open_data_files(Draft& draft) {
     if (is_token_file(path)) draft.data_files.push_back(tokenizer_path_of(path));
   }
   // A run stores a chat format only if its data is chats.
-  draft.has_chats = draft.checkpoint() != nullptr ? settings.chat_format.has_value()
-                                                  : is_chat_data(files.training, settings, draft.note);
+  draft.has_chats =
+      draft.checkpoint() != nullptr
+          ? settings.chat_format.has_value()
+          : is_chat_data(files.training, settings, /*has_trained_model=*/settings.init || draft.own.model);
   return files;
 }
 
-void choose_data(Draft& draft, std::optional<DataFiles>& files) {
+void choose_data(Draft& draft, const std::optional<DataFiles>& files) {
   if (!files) return train_without_files(draft);
   draft.has_chats ? train_on_chats(draft, *files) : train_on_text(draft, *files);
 }
@@ -164,7 +171,7 @@ void record_all(Draft& draft) {
 
 Resolved resolve(const Task& task, const Settings& given, const ResolveOptions& options) {
   Draft draft = first_draft(task, given, options);
-  std::optional<DataFiles> files = open_data_files(draft);
+  const std::optional<DataFiles> files = open_data_files(draft);
   // The other tasks, such as a vision transformer's, may have no language model, and lack only their length.
   const bool needs_language_model =
       !task.model || !task.training.defined() || task.tokenizer || draft.settings.lora;

@@ -18,7 +18,9 @@ struct ResolveOptions {
   // needs no weights and no GPU.
   enum class Purpose : uint8_t { train, measure, plan } purpose = Purpose::train;
   std::function<void(const std::string&)> on_note{};  // messages for the user, such as a skipped file
-  Group group{};                                      // the ranks of the job
+  std::function<void(const std::string&)>
+      on_progress{};  // lines that replace one another, while data is read
+  Group group{};      // the ranks of the job
   std::chrono::steady_clock::time_point started = std::chrono::steady_clock::now();  // for Settings::minutes
   const detail::StoredRun* resumed = nullptr;
 };

@@ -122,10 +122,14 @@ TrainOptions Settings::over_recipe(TrainOptions recipe) const {
 }
 
 TextOptions Settings::text() const {
-  return {.encoding = encoding.value_or(""),
-          .text_field = text_field.value_or("text"),
-          .json_by_content = text_field.has_value(),
-          .token_bits = token_bits.value_or(0)};
+  TextOptions options{.encoding = encoding.value_or(""),
+                      .token_bits = token_bits.value_or(0),
+                      .rules = data_rules ? static_cast<DataRules>(*data_rules) : DataRules::current};
+  if (text_field) options.columns["text"] = *text_field;
+  for (const std::string& column : columns.value_or(std::vector<std::string>()))
+    require(options.columns.insert(detail::parse_column(column)).second,
+            "--columns gives one meaning twice, in ", column);
+  return options;
 }
 
 void Settings::record(const TrainOptions& recipe) {

@@ -19,7 +19,7 @@ struct Settings {
   using Maybe = std::optional<T>;
 
   // The data, and the run's folder.
-  Maybe<std::vector<std::string>> data{}, val_data{};
+  Maybe<std::vector<std::string>> data{}, val_data{}, columns{};
   Maybe<std::string> out{}, encoding{}, text_field{}, chat_format{};
   Maybe<int> token_bits{}, data_rules{};
   Maybe<bool> pack{}, shuffle{};

@@ -2,8 +2,9 @@
 #pragma once
 
 #include "flashtape/core/files/json.h"
-#include "flashtape/models/chat/chat_format.h"
+#include "flashtape/models/formats/model_chat_format.h"
 #include "flashtape/models/gpt_config_table.h"
+#include "flashtape/train/data/row_meaning.h"
 #include "flashtape/train/tasks/preset.h"
 #include "flashtape/train/tasks/settings.h"
 #include "flashtape/train/tasks/task.h"
@@ -113,28 +114,36 @@ void for_each_setting(const F& f) {
     return Setting{.name = name, .policy = policy, .help = help, .parse = parse};
   };
   f({"data", data.also(kEval | kTokenize),
-     "Training data: text files, JSON Lines (text or chats), token files (.bin) or folders"},
+     "Training data: text files; text or chats in JSON, CSV, Parquet or Arrow; token files (.bin); or "
+     "folders"},
     &S::data);
   f({"val_data", data, "Validation data; default: a tenth of each text file, or every tenth chat"},
     &S::val_data);
   f({"encoding", data.also(kEval | kTokenize),
      "Encoding of text with no byte-order mark, such as gbk or latin1; default: UTF-8"},
     &S::encoding);
+  f(parsed("columns", data.also(kEval | kTokenize),
+           "What the rows' fields mean, as NAME=FIELD, such as prompt=frage completion=antwort",
+           [](const std::string& column) { parse_column(column); }),
+    &S::columns);
   f({"text_field", data.also(kEval | kTokenize),
-     "Read this field of JSON Lines, whatever the file's extension; default: text"},
+     "Read this field of each row as text, as --columns text=FIELD does"},
     &S::text_field);
   f(one_of("token_bits", data.also(kEval),
            "Bits per token id in token files that have no header; default: 16", "16|32|64"),
     &S::token_bits);
-  f(parsed("chat_format", data.on_resume(refuse).also(kEval | kChat),
-           "Chat format, such as chatml, or plain for no markers; default: the model's, else chatml for "
-           "messages",
+  f(parsed("chat_format", data.on_resume(refuse).also(kEval | kChat | kTokenize),
+           "Chat template: own, a name such as chatml, a .jinja file, or plain for no markers; default: the "
+           "model's "
+           "own, else chatml for messages",
            [](const std::string& name) {
-             require(name == "plain" || std::ranges::count(ChatFormat::names(), name) > 0,
-                     "expected plain or one of ", to_text(Json(ChatFormat::names())), ", got '", name, "'");
+             require(name == "own" || name == "plain" || names_template_file(name) ||
+                         std::ranges::count(ChatFormat::names(), name) > 0,
+                     "expected own, plain, a .jinja file or one of ", to_text(Json(ChatFormat::names())),
+                     ", got '", name, "'");
            }),
     &S::chat_format);
-  f({"data_rules", {Policy::data, refuse, 0}, "The release whose rules a run reads its data by", 1, 3},
+  f({"data_rules", {Policy::data, refuse, 0}, "The release whose rules a run reads its data by", 1, 4},
     &S::data_rules);
   f({"out", run, "Folder for the run's checkpoints, metrics and settings (required)"}, &S::out);
   f({"init", start.on_resume(refuse),

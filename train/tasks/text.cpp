@@ -23,29 +23,26 @@ void require_enough_held_out(int64_t all, int64_t held_out, int context) {
 
 // A larger vocabulary shortens the text, but each of its tokens is then seen less often, and the head costs
 // more.
-int vocab_that_suits(size_t text_bytes) {
+int vocab_that_suits(int64_t text_bytes) {
   const auto size = static_cast<uint32_t>(std::min(2 * std::sqrt(static_cast<double>(text_bytes)), 16384.0));
   return std::max(512, static_cast<int>(std::bit_floor(size)));
 }
 
 // Learns or loads the tokenizer that the settings name. `vocab` is for a BPE.
-Tokenizer named_tokenizer(const Draft& draft, std::optional<DataFiles>& files, std::optional<int> vocab) {
+Tokenizer named_tokenizer(const Draft& draft, const std::optional<DataFiles>& files,
+                          std::optional<int> vocab) {
   const std::string name = draft.settings.tokenizer.value_or("");
+  std::vector<const Corpus*> texts;
+  if (files) texts.push_back(&files->training);
   // A vocabulary of characters must cover the held-out text; merges must not be learned from it.
-  const auto text = [&](bool end_of_text) {
-    if (!files) fail("--tokenizer ", name, " is learned from text; name some with --data");
-    const std::string held_out = files->held_out && name == "char"
-                                     ? files->held_out_text.emplace(files->held_out->text(end_of_text))
-                                     : "";
-    return files->training_text.emplace(files->training.text(end_of_text)) + held_out;
+  if (files && files->held_out && name == "char") texts.push_back(&*files->held_out);
+  const auto size = [&](int64_t bytes) {
+    return vocab.value_or(draft.preset().is_scaled() ? vocab_that_suits(bytes) : 4096);
   };
-  if (name != "bpe" || vocab || !draft.preset().is_scaled())
-    return make_tokenizer(name, vocab, draft.settings.pack == true, text);
-  const std::string all = text(/*end_of_text=*/true);
-  return Tokenizer::bpe(all, vocab_that_suits(all.size()));
+  return make_tokenizer(name, size, draft.settings.pack == true, texts);
 }
 
-void choose_for_new_model(Draft& draft, std::optional<DataFiles>& files) {
+void choose_for_new_model(Draft& draft, const std::optional<DataFiles>& files) {
   Settings& settings = draft.settings;
   std::optional<Tokenizer>& tokenizer = draft.start.tokenizer;
   if (!settings.tokenizer && !tokenizer && files) {
@@ -68,7 +65,7 @@ void choose_for_new_model(Draft& draft, std::optional<DataFiles>& files) {
   if (tokenizer && !settings.vocab) draft.new_vocab = tokenizer->size();
 }
 
-void choose_for_trained_model(Draft& draft, std::optional<DataFiles>& files) {
+void choose_for_trained_model(Draft& draft, const std::optional<DataFiles>& files) {
   Settings& settings = draft.settings;
   const int vocab = draft.start.model->vocab();
   if (settings.tokenizer && draft.checkpoint() == nullptr) {
@@ -89,11 +86,9 @@ void choose_for_trained_model(Draft& draft, std::optional<DataFiles>& files) {
 
 int vocab_of(const Draft& draft) { return draft.start.model ? draft.start.model->vocab() : draft.new_vocab; }
 
-Dataset tokens_of(const Draft& draft, const Corpus& corpus, std::optional<std::string> text) {
-  const std::optional<Tokenizer>& tokenizer = draft.start.tokenizer;
+Dataset tokens_of(const Draft& draft, const Corpus& corpus) {
   int64_t dropped = 0;
-  Dataset tokens = text && tokenizer ? Dataset(tokenizer->encode(*text, &dropped))
-                                     : corpus.dataset(tokenizer, vocab_of(draft), &dropped);
+  Dataset tokens = corpus.dataset(draft.start.tokenizer, vocab_of(draft), &dropped);
   draft.note(describe_dropped(dropped));
   return tokens;
 }
@@ -131,7 +126,7 @@ void shrink_step_to_fit(Draft& draft, int64_t training_tokens, int64_t held_out_
 
 }  // namespace
 
-void choose_tokenizer(Draft& draft, std::optional<DataFiles>& files) {
+void choose_tokenizer(Draft& draft, const std::optional<DataFiles>& files) {
   require(!draft.own.model || draft.start.tokenizer || !files || files->training.is_tokens(),
           "the task has no tokenizer to read --data with; set Task::tokenizer");
   draft.start.model ? choose_for_trained_model(draft, files) : choose_for_new_model(draft, files);
@@ -141,10 +136,10 @@ void choose_tokenizer(Draft& draft, std::optional<DataFiles>& files) {
             " tokens, but the model only ", vocab_of(draft));
 }
 
-void train_on_text(Draft& draft, DataFiles& files) {
+void train_on_text(Draft& draft, const DataFiles& files) {
   Settings& settings = draft.settings;
   const std::optional<Tokenizer>& tokenizer = draft.start.tokenizer;
-  const Dataset all = tokens_of(draft, files.training, std::exchange(files.training_text, {}));
+  const Dataset all = tokens_of(draft, files.training);
   const bool is_scaled = draft.preset().is_scaled();
   if (!draft.start.model && is_scaled) fit_preset_to_text(draft, all.size());
   take_depth_of_start(draft);
@@ -152,10 +147,10 @@ void train_on_text(Draft& draft, DataFiles& files) {
     settings.shuffle = settings.shuffle.value_or(true);
   settings.context = settings.context.value_or(default_context(draft));
 
-  const bool splits_each_file = data_rules_of(settings) == DataRules::current;
+  const bool splits_each_file = settings.text().rules > DataRules::tail_held_out;
   const auto [training, held_out] =
       files.held_out
-          ? std::pair(all, tokens_of(draft, *files.held_out, std::exchange(files.held_out_text, {})))
+          ? std::pair(all, tokens_of(draft, *files.held_out))
           : hold_out(all,
                      splits_each_file ? file_ends(files.training, all, tokenizer) : std::vector{all.size()},
                      std::max<int64_t>(kMostHeldOut, *settings.context + 1));

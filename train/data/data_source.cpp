@@ -1,0 +1,104 @@
+#include "flashtape/train/data/data_source.h"
+
+#include <dlfcn.h>
+
+#include "flashtape/core/files/foreign.h"
+#include "flashtape/train/data/data_files.h"
+
+namespace ft {
+namespace {
+
+using namespace detail;
+
+RowReader open_table(const InputFile& file, bool is_parquet) {
+  // The module is found through the program's run path, and stays loaded.
+  void* module = dlopen("libflashtape_arrow.so", RTLD_NOW);
+  if (module == nullptr)
+    fail("cannot read ", file.name.native(), ", since Apache Arrow is not installed (", dlerror(),
+         "). Install it with `python3 -m pip install --target ~/.local/share/flashtape pyarrow`. Then ./run "
+         "finds it, "
+         "as does CMake when it is run again");
+  RowReader reader;
+  try {
+    reinterpret_cast<decltype(&flashtape_open_table)>(dlsym(module, "flashtape_open_table"))(
+        file.location.c_str(), is_parquet, parse_row, &reader);
+  } catch (const Error& error) {
+    const std::string start = bytes_at(open_for_reading(file.location).get(), 0, 512);
+    if (!start.starts_with("PAR1") && !start.starts_with("ARROW1") && !start.starts_with('\xFF'))
+      refuse_foreign(file.name, start);
+    fail("cannot read ", file.name.native(), is_parquet ? " as Parquet: " : " as Arrow: ", error.what());
+  }
+  return reader;
+}
+
+}  // namespace
+
+std::string RowPlace::to_string() const {
+  return number == 0 ? file.string() : join(file.string(), ", ", unit, " ", number);
+}
+
+OpenText::OpenText(const InputFile& file, const TextOptions& options)
+    : reader(file, options.encoding,
+             "If it is text, name its encoding: --encoding gbk for Chinese, --encoding latin1 or cp1252 for "
+             "Western languages, --encoding utf-16le, or another that iconv -l lists") {}
+
+DataSource::DataSource(const InputFile& file, const TextOptions& options, Otherwise otherwise)
+    : place_{file.name} {
+  const bool reads_tables = options.rules == DataRules::current;
+  if (reads_tables && is_arrow_table(file.name)) {
+    InputFile seekable = file;
+    seekable.keep();
+    rows_ = open_table(seekable, has_extension(file.name, {".parquet", ".pq"}));
+  } else {
+    text_ = std::make_shared<OpenText>(file, options);
+    text_->read_more();
+    if (reads_tables && is_csv(file.name)) {
+      rows_ = explaining("cannot read " + file.name.string() + " as CSV", [&] {
+        return open_csv(text_, has_extension(file.name, {".csv"}) ? ',' : '\t', options);
+      });
+    } else if (is_json_lines(file.name) || otherwise == Otherwise::json ||
+               (otherwise == Otherwise::json_if_it_starts_so && starts_like_json(text_->unread))) {
+      rows_ = open_json(text_);
+    }
+  }
+  if (rows_) place_.unit = rows_->unit;
+}
+
+std::string DataSource::cannot_read() const {
+  return join("cannot read ", place_.file.native(), " as ", rows_->format);
+}
+
+RowBlock DataSource::read_block(size_t bytes) {
+  return explaining(cannot_read(), [&] { return rows_->read(bytes); });
+}
+
+Row DataSource::make_row(const RowBlock& block, size_t index) const try {
+  return block.make(index);
+} catch (...) {
+  rethrow_with(join(cannot_read(), ", at ", place_.unit, " ", block.numbers[index]));
+}
+
+std::optional<Row> DataSource::first_row() {
+  const RowBlock block = read_block(1);
+  return block.numbers.empty() ? std::nullopt : std::optional(make_row(block, 0));
+}
+
+void DataSource::make_rows(const RowBlock& block, const std::function<void(size_t, Row, int)>& use) const {
+  const size_t rows = block.numbers.size(), tasks = std::clamp<size_t>(block.bytes >> 15, 1, rows);
+  parallel_tasks(static_cast<int64_t>(tasks), [&](size_t task, int thread) {
+    for (size_t i = rows * task / tasks; i < rows * (task + 1) / tasks; ++i) {
+      Row row = make_row(block, i);
+      try {
+        use(i, std::move(row), thread);
+      } catch (...) {
+        rethrow_with("cannot use " + RowPlace{place_.file, block.numbers[i], place_.unit}.to_string());
+      }
+    }
+  });
+}
+
+std::string read_text(const Path& path, const TextOptions& options) {
+  return OpenText(path, options).read_all();
+}
+
+}  // namespace ft

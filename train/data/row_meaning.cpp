@@ -1,0 +1,401 @@
+#include "flashtape/train/data/row_meaning.h"
+
+#include <algorithm>
+
+#include "flashtape/models/chat/chat_template.h"
+#include "flashtape/train/data/data_source.h"
+
+namespace ft::detail {
+namespace {
+
+// For each meaning, its own name and then the other names of the fields that have it. The first that a row
+// has counts.
+const std::array<std::vector<std::string_view>, RowMeaning::kCount> kFieldNames{{
+    {"text"},
+    {"messages", "conversations", "conversation"},
+    {"prompt", "instruction", "question", "query", "problem"},
+    {"completion", "output", "response", "solution", "answer", "target"},
+    {"context"},
+    {"input"},
+    {"system", "system_prompt", "system_message"},
+    {"history"},
+    {"reasoning", "reasoning_content", "thinking"},
+    {"tools", "functions"},
+    {"chat_template_kwargs"},
+    {"label", "loss", "train"},
+}};
+
+// "System Prompt" is "system_prompt".
+bool is_spelled_as(std::string_view written, std::string_view name) {
+  const auto plain = [](char c) {
+    return c == ' ' || c == '-' ? '_' : 'A' <= c && c <= 'Z' ? static_cast<char>(c + 32) : c;
+  };
+  return std::ranges::equal(written, name, {}, plain, plain);
+}
+
+// Tables that are saved as JSON fill absent fields with null, or with an empty list or string.
+bool is_empty(const Row& value) {
+  return value.empty() || (value.is_string() && value.get_ref<const std::string&>().empty());
+}
+
+const Row& field_of(const Row& object, const char* key) {
+  static const Row kNone;
+  const auto found = object.find(key);
+  return found == object.end() ? kNone : *found;
+}
+
+std::string shown(const Row& value) {
+  return excerpt(parse_json(to_ordered_text(value), kMostOrderedDepth + 1));
+}
+
+// A table's cell may hold a list or an object as text.
+Row parsed(const Row& value) {
+  return value.is_string() ? parse_cell(value.get_ref<const std::string&>()) : value;
+}
+
+// A number, a list or an object stands for its JSON, as Python writes that.
+std::string as_text(const Row& value) {
+  if (value.is_string()) return value.get<std::string>();
+  jinja::Text text;
+  print_json(value_of(value), {}, text);
+  return jinja::utf8_of(text);
+}
+
+bool as_flag(const Row& value, const std::string& name) {
+  const std::string text = as_text(value);
+  for (const char* word : {"true", "1", "1.0", "false", "0", "0.0"}) {
+    if (is_spelled_as(text, word)) return word[0] == 't' || word[0] == '1';
+  }
+  fail("its '", name, "' is ", shown(value), "; expected true or false, or 1 or 0");
+}
+
+// A string, or a list of parts that are all text.
+std::string content_of(const Row& value) {
+  if (!value.is_array()) return value.is_null() ? "" : as_text(value);
+  std::string text;
+  for (const Row& part : value) {
+    if (field_of(part, "type") != "text" || !field_of(part, "text").is_string())
+      fail("its content has the part ", shown(part), ", which is not text");
+    text += part["text"].get_ref<const std::string&>();
+  }
+  return text;
+}
+
+std::string role_named(const Row& written) {
+  static const std::vector<std::vector<std::string>> kRoles{
+      {"user", "human"},
+      {"assistant", "gpt", "model", "bot", "function_call"},
+      {"system", "developer"},
+      {"tool", "function", "observation", "ipython"}};
+  require(!written.is_null(), "it has no 'role'");
+  const std::string name = as_text(written);
+  for (const std::vector<std::string>& names : kRoles) {
+    if (std::ranges::any_of(names, [&](const std::string& one) { return is_spelled_as(name, one); }))
+      return names[0];
+  }
+  fail("its role is ", shown(written), "; expected system, user, assistant or tool");
+}
+
+// Templates expect a list of {"type": "function", "function": ...}. Older data has just one function, or a
+// list.
+Row as_functions(const Row& value) {
+  Row all = Row::array();
+  for (const Row& function : value.is_array() ? value : Row::array({value}))
+    all.push_back({{"type", "function"}, {"function", parsed(function)}});
+  return all;
+}
+
+Row parsed_list(const Row& value) {
+  Row list = parsed(value);
+  if (!list.is_array()) fail("expected a list, got ", shown(list));
+  for (Row& item : list) {
+    if (item.is_string()) item = parsed(item);
+  }
+  return list;
+}
+
+Message message_of(const Row& json, DataRules rules) {
+  if (!json.is_object()) fail("expected an object with 'role' and 'content', got ", shown(json));
+  const bool is_share_gpt = !is_empty(field_of(json, "from")), is_current = rules == DataRules::current;
+  const Row &role = field_of(json, is_share_gpt ? "from" : "role"),
+            &content = field_of(json, is_share_gpt ? "value" : "content");
+  Message message{role_named(role), content_of(content)};
+  Row others;
+  for (const auto& [name, value] : json.get_ref<const Row::object_t&>()) {
+    if (value.is_null() || name == "role" || name == "content" || name == "from" || name == "value") continue;
+    if (!is_current && name != "weight" && name != "reasoning_content") continue;
+    if (name == "weight" || name == "loss" || name == "train" || name == "training") {
+      message.is_scored = as_flag(value, name) && message.is_scored;
+    } else if (std::ranges::count(kFieldNames[RowMeaning::reasoning], name) > 0) {
+      if (message.reasoning.empty() || name == "reasoning_content") message.reasoning = as_text(value);
+    } else if (name == "tool_calls" || name == "function_call") {
+      if (!is_empty(value))
+        others["tool_calls"] = explaining("its '" + name + "'", [&] {
+          return name == "tool_calls" ? parsed_list(value) : as_functions(parsed(value));
+        });
+    } else {
+      others[name] = value;
+    }
+  }
+  if (role == "function_call")
+    others["tool_calls"] = as_functions(parse_cell(std::exchange(message.content, "")));
+  require(!content.is_null() || others.contains("tool_calls"), "it has no '",
+          is_share_gpt ? "value" : "content", "'");
+  if (content.is_null()) others["content"] = nullptr;
+  if (!others.is_null()) message.fields = to_ordered_text(others);
+  return message;
+}
+
+// A table gives each call every argument that any call has, and each message "tool_calls", with null for
+// those that it lacks. If it is saved as JSON, the last shows that the row's nulls are not the author's.
+bool is_padded_with_nulls(const Row& list) {
+  return list.is_array() && std::ranges::any_of(list, [](const Row& message) {
+           return message.contains("tool_calls") && message["tool_calls"].is_null();
+         });
+}
+
+Row without_nulls(const Row& value) {
+  if (!value.is_structured()) return value;
+  Row kept(value.type());
+  for (auto at = value.begin(); at != value.end(); ++at) {
+    if (value.is_array()) kept.push_back(without_nulls(*at));
+    if (value.is_object() && !at->is_null())
+      kept.get_ref<Row::object_t&>().emplace_back(at.key(), without_nulls(*at));
+  }
+  return kept;
+}
+
+// The fields that runs of format version 2 read.
+Row fields_of_version2(const Row& row) {
+  Row kept = Row::object();
+  const bool is_pair = !field_of(row, "completion").is_null();
+  for (const char* name : {"text", "messages", "conversations", "system", is_pair ? "prompt" : "instruction",
+                           is_pair                  ? "completion"
+                           : row.contains("output") ? "output"
+                                                    : "response",
+                           is_pair ? "" : "context", is_pair ? "" : "input"}) {
+    if (row.contains(name)) kept[name] = row[name];
+  }
+  return kept;
+}
+
+}  // namespace
+
+bool has_meaning(const std::string& name, const TextOptions& options) {
+  const auto matches = [&](std::string_view other) { return !name.empty() && is_spelled_as(name, other); };
+  return std::ranges::any_of(options.columns, [&](const auto& column) { return matches(column.second); }) ||
+         std::ranges::any_of(kFieldNames,
+                             [&](const auto& names) { return std::ranges::any_of(names, matches); });
+}
+
+std::pair<std::string, std::string> parse_column(const std::string& text) {
+  const size_t at = text.find('=');
+  std::string meanings;
+  for (const std::vector<std::string_view>& names : kFieldNames) {
+    if (at != std::string::npos && std::ranges::count(names, text.substr(0, at)) > 0)
+      return {std::string(names[0]), text.substr(at + 1)};
+    meanings += join(meanings.empty() ? "" : ", ", names[0]);
+  }
+  fail("expected NAME=FIELD, where NAME is one of ", meanings, "; got ", excerpt(text));
+}
+
+void FieldUse::add(const std::string& name, bool is_used) {
+  constexpr size_t kMostUnused = 30;
+  for (auto& [own, was_used] : fields_) {
+    if (own == name) return void(was_used = was_used || is_used);
+  }
+  if (fields_.size() < (is_used ? 3 : 1) * kMostUnused) fields_.emplace_back(name, is_used);
+}
+
+void FieldUse::add(const FieldUse& other) {
+  for (const auto& [name, is_used] : other.fields_) add(name, is_used);
+}
+
+bool FieldUse::has_unused() const {
+  return !std::ranges::all_of(fields_, &std::pair<std::string, bool>::second);
+}
+
+std::string FieldUse::describe() const {
+  std::array<std::string, 2> lists;
+  for (const auto& [name, is_used] : std::map(fields_.begin(), fields_.end())) {
+    std::string& list = lists.at(is_used ? 0 : 1);
+    list += (list.empty() ? "" : ", ") + to_text(Json(name.substr(0, 40)));
+  }
+  return "Fields used: " + lists[0] +
+         (lists[1].empty() ? ""
+                           : "; not used: " + lists[1] + ". --columns NAME=FIELD gives a field a meaning");
+}
+
+void FieldUse::require_columns(const TextOptions& options) const {
+  for (const auto& column : options.columns) {
+    const auto is_it = [&](const auto& field) { return is_spelled_as(field.first, column.second); };
+    require(column.second.empty() || fields_.empty() || std::ranges::any_of(fields_, is_it),
+            "no row has the field ", excerpt(column.second), ", which --columns names. ", describe());
+  }
+}
+
+RowMeaning::RowMeaning(Row row, const TextOptions& options, bool has_only_text)
+    : row_(std::move(row)), options_(options), has_only_text_(has_only_text) {
+  if (!row_.is_object()) fail("expected an object with named fields, got ", shown(row_));
+  if (options.rules < DataRules::current && options.columns.empty()) row_ = fields_of_version2(row_);
+  for (size_t i = 0; i < kCount; ++i) {
+    if (const auto given = options.columns.find(std::string(kFieldNames[i][0]));
+        given != options.columns.end())
+      fields_[i] = find({given->second});
+  }
+  for (size_t i = 0; i < kCount; ++i) {
+    if (!options.columns.contains(std::string(kFieldNames[i][0]))) fields_[i] = find(kFieldNames[i]);
+  }
+  // Where Alpaca's rows also have a `prompt`, that is the instruction within a template.
+  if (!continues_its_prompt() && !options.columns.contains("prompt")) {
+    if (Field* instruction = find({"instruction"})) fields_[prompt] = instruction;
+  }
+  if (!has(prompt) && has(completion) && !options.columns.contains("prompt"))
+    std::swap(fields_[prompt], fields_[input]);
+}
+
+// The first of these fields that has a value, or else the first that is there. A field has only one meaning.
+RowMeaning::Field* RowMeaning::find(const std::vector<std::string_view>& names) {
+  Field* found = nullptr;
+  for (const std::string_view name : names) {
+    for (Field& field : row_.get_ref<Row::object_t&>()) {
+      if (name.empty() || !is_spelled_as(field.first, name) || std::ranges::count(fields_, &field) > 0)
+        continue;
+      const bool is_closer = found != nullptr && field.first == name && is_spelled_as(found->first, name);
+      if (found == nullptr || is_closer || (is_empty(found->second) && !is_empty(field.second)))
+        found = &field;
+    }
+  }
+  return found;
+}
+
+bool RowMeaning::is_chat() const {
+  return has_value(messages) || (has(prompt) && has(completion)) ||
+         (!has(text) && (has(prompt) || has(messages)));
+}
+
+bool RowMeaning::continues_its_prompt() const {
+  return !has(completion) || options_.columns.contains("completion") ||
+         is_spelled_as(fields_[completion]->first, "completion");
+}
+
+bool RowMeaning::has_value(Meaning meaning) const {
+  return has(meaning) && !is_empty(fields_[meaning]->second);
+}
+
+const Row& RowMeaning::use(Meaning meaning) {
+  is_used_[meaning] = true;
+  return fields_[meaning]->second;
+}
+
+Row RowMeaning::list_of(Meaning meaning) {
+  return explaining("its '" + fields_[meaning]->first + "'", [&] { return parsed_list(use(meaning)); });
+}
+
+std::string RowMeaning::take_text() {
+  if (!has(text) || use(text).is_null()) return "";
+  if (!use(text).is_string())
+    fail("its '", fields_[text]->first, "' is ", shown(use(text)), ", not a string");
+  return std::move(fields_[text]->second.get_ref<std::string&>());
+}
+
+// A prompt or a completion may be a list of messages too. If it is not, this adds nothing and returns false.
+bool RowMeaning::add_messages(Meaning meaning, std::vector<Message>& all) {
+  const auto is_message = [](const Row& item) { return item.contains("role") || item.contains("from"); };
+  const Row& value = use(meaning);
+  Row list;
+  if (meaning == messages) {
+    if (!value.is_array() || value[0].is_string()) list = list_of(meaning);
+  } else if (value.is_array() ? !value.empty() && value[0].is_string()
+                              : has_only_text_ && as_text(value).starts_with("[{")) {
+    try {
+      list = parsed_list(value);
+    } catch (const std::exception&) {  // It is text that only starts like a list.
+    }
+  }
+  const Row& items = list.is_null() ? value : list;
+  if (meaning != messages && !(items.is_array() && std::ranges::any_of(items, is_message))) return false;
+  for (size_t i = 0; i < items.size(); ++i) try {
+      all.push_back(message_of(items[i], options_.rules));
+    } catch (...) {
+      rethrow_with(join("message ", i + 1, " of '", fields_[meaning]->first, "'"));
+    }
+  return true;
+}
+
+void RowMeaning::add_pair(Chat& chat) {
+  std::vector<Message>& all = chat.messages;
+  if (!has(prompt) || use(prompt).is_null()) {
+    if (has(prompt) && !has_value(completion)) return;
+    fail(has(prompt) ? "it has a reply but no '" + fields_[prompt]->first + "'"
+                     : "it is no chat. " + advice());
+  }
+  for (const Row& turn : has_value(history) ? list_of(history) : Row::array()) {
+    if (!turn.is_array() || turn.size() != 2)
+      fail("its 'history' has ", shown(turn), ", which is not a request and a reply");
+    all.insert(all.end(), {{"user", as_text(turn[0])}, {"assistant", as_text(turn[1])}});
+  }
+  const size_t earlier = all.size();
+  const bool has_list = add_messages(prompt, all);
+  if (!has_list) all.push_back({"user", as_text(use(prompt))});
+  for (const Meaning more : {context, input}) {
+    if (has_value(more) && !has_list) all.back().content += "\n\n" + as_text(use(more));
+  }
+  for (Message& message : std::span(all).subspan(earlier)) message.is_scored = false;
+  chat.is_pair_of_texts = all.size() == 1 && !has_list;
+  if (!has_value(completion) && (options_.rules == DataRules::current || !has(completion)))
+    return all.clear();
+  if (add_messages(completion, all)) return void(chat.is_pair_of_texts = false);
+  all.push_back(
+      {"assistant", as_text(use(completion)), true, has_value(reasoning) ? as_text(use(reasoning)) : ""});
+}
+
+Chat RowMeaning::chat() {
+  Chat chat;
+  std::vector<Message>& all = chat.messages;
+  if (std::ranges::any_of(row_, is_padded_with_nulls)) {
+    for (Row& value : row_) value = without_nulls(value);
+  }
+  if (has_value(messages)) {
+    add_messages(messages, all);
+  } else if (has(prompt) || !has(messages)) {
+    add_pair(chat);
+  }
+  if (has_value(system) && !all.empty() && all[0].role != "system") {
+    all.insert(all.begin(), {"system", as_text(use(system))});
+    chat.is_pair_of_texts = false;
+  }
+  if (has_value(label)) {
+    try {
+      const bool is_scored = as_flag(use(label), fields_[label]->first);
+      for (Message& message : all) message.is_scored = message.is_scored && is_scored;
+    } catch (const Error& error) {
+      fail(error.what(), ". If it does not say whether to learn the reply, pass --columns label=");
+    }
+  }
+  Row given = has_value(variables) ? parsed(use(variables)) : Row::object();
+  if (!given.is_object()) fail("its '", fields_[variables]->first, "' is ", shown(given), ", not an object");
+  if (const Row list = has_value(tools) ? list_of(tools) : Row(); !list.empty())
+    given["tools"] = fields_[tools]->first == "functions" ? as_functions(list) : list;
+  if (!given.empty()) chat.variables = to_ordered_text(given);
+  return chat;
+}
+
+void RowMeaning::add_fields_to(FieldUse& use) const {
+  for (const Field& field : row_.get_ref<const Row::object_t&>()) {
+    const auto meaning = static_cast<size_t>(std::ranges::find(fields_, &field) - fields_.begin());
+    const bool is_used = meaning < kCount && is_used_[meaning];
+    if (is_used || !is_empty(field.second) || (meaning < kCount && !options_.columns.empty()))
+      use.add(field.first, is_used);
+  }
+}
+
+std::string RowMeaning::advice() const {
+  Json names = Json::array();
+  for (const auto& [name, value] : row_.get_ref<const Row::object_t&>()) names.push_back(name.substr(0, 40));
+  return join("Its fields are ", to_text(names).substr(0, 300),
+              ". Say what they mean, as in --columns text=FIELD, --columns messages=FIELD or --columns "
+              "prompt=FIELD completion=FIELD");
+}
+
+}  // namespace ft::detail
