@@ -56,8 +56,8 @@ install(FILES core/cuda_stream.h core/eigen_maps.h DESTINATION ${CMAKE_INSTALL_I
 flashtape_forward_header(cuda.h core/cuda_stream.h)
 flashtape_forward_header(eigen.h core/eigen_maps.h)
 
-# These files are compiled together, which saves most of their time. The CPU's kernels and the JSON parser stay apart, because what the
-# compiler inlines depends on the size of the unit.
+# These files are compiled together, which saves most of their time. The CPU's kernels and the JSON parser stay apart,
+# because what the compiler inlines depends on the size of the unit.
 flashtape_unit(files.cxx "(core/files/[^j]|train/data/).*[.]cpp" $<$<CONFIG:Release>:-O2>)
 flashtape_unit(chat.cxx "models/chat/.*[.]cpp" $<$<CONFIG:Release>:-O2>)
 flashtape_unit(formats.cxx "models/formats/.*[.]cpp" ${FLASHTAPE_PLUMBING_OPTIONS})

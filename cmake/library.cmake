@@ -90,7 +90,7 @@ function(flashtape_unit name pattern)
   endforeach()
   if(members)
     flashtape_compile_together(flashtape ${name} ${members})
-    set_source_files_properties(${PROJECT_BINARY_DIR}/unity_${name} PROPERTIES COMPILE_OPTIONS "${ARGN}")
+    set_source_files_properties(${PROJECT_BINARY_DIR}/unity_${name} PROPERTIES COMPILE_OPTIONS "${ARGN};${FLASHTAPE_UNIT_OPTIONS}")
   endif()
 endfunction()
 

@@ -8,7 +8,8 @@ include(${CMAKE_CURRENT_LIST_DIR}/cuda.cmake)
 # The commands, runs and file formats leave the work to the engine, and build faster with less optimisation.
 set(FLASHTAPE_PLUMBING_OPTIONS $<$<NOT:$<CONFIG:Debug>>:-O1> CACHE STRING
   "Compiler options for the code that gains nothing from -O3")
-mark_as_advanced(FLASHTAPE_PLUMBING_OPTIONS)
+set(FLASHTAPE_UNIT_OPTIONS "" CACHE STRING "Further options for the files that are compiled together, which the ops' are not")
+mark_as_advanced(FLASHTAPE_PLUMBING_OPTIONS FLASHTAPE_UNIT_OPTIONS)
 
 include(CheckCXXCompilerFlag)
 check_cxx_compiler_flag(-mprefer-vector-width=512 FLASHTAPE_HAS_WIDE_VECTORS)

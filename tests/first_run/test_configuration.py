@@ -86,6 +86,22 @@ def test_run_builds_for_the_cpu_until_a_gpu_appears(checkout):
     assert checkout.run() == ""
 
 
+def test_run_notices_when_arrow_appears_and_when_it_goes(checkout):
+    def builds_module():
+        return "arrow_rows.cpp" in (checkout.root / "build" / "compile_commands.json").read_text()
+
+    folder = checkout.programs / "pyarrow"
+    assert "Apache Arrow was not found" in checkout.run(FLASHTAPE_ARROW=str(folder)) and not builds_module()
+    for name in ("libparquet.so.1", "libarrow.so.1", "include/parquet/arrow/reader.h"):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch()
+    checkout.run(FLASHTAPE_ARROW=str(folder))
+    assert builds_module() and checkout.run(FLASHTAPE_ARROW=str(folder)) == ""
+    shutil.rmtree(folder)
+    checkout.run(FLASHTAPE_ARROW=str(folder))
+    assert not builds_module()
+
+
 def test_blackwell_gets_machine_code_and_an_unknown_gpu_gets_ptx(checkout):
     checkout.set_gpus("12.0")
     checkout.run()
