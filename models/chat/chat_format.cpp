@@ -38,27 +38,31 @@ TokenExample encode(const ChatFormat& format, const ChatTemplate::Markup& markup
 void check_what_is_shown(jinja::TextView text, const std::vector<Message>& messages,
                          const TemplateInput& input, const std::string& variables,
                          std::set<std::string>* unused) {
-  std::vector<uint8_t> is_shown(Source::of(messages.size(), Source::content));
-  for (const jinja::Letter& letter : text) is_shown[letter.source] = 1;
+  constexpr size_t kEmptyThought = 12;  // bytes of "<think>" and some white space
+  std::vector<size_t> shown(Source::of(messages.size(), Source::content));  // letters of each source
+  for (const jinja::Letter& letter : text) ++shown[letter.source];
   const auto note_unless = [&](bool is_there, const std::string& what) {
     if (!is_there && unused != nullptr) unused->insert(what);
   };
-  bool has_reasoning = false, shows_reasoning = false;
   for (size_t i = 0; i < messages.size(); ++i) {
     const Message& message = messages[i];
-    const bool shows_content = is_shown[Source::of(i, Source::content)] != 0 ||
-                               message.content.find_first_not_of(" \t\n") == std::string::npos;
-    require(is_shown[Source::of(i, Source::fields)] != 0 || !input.calls_tool(i), "message ", i + 1,
+    const size_t of_content = shown[Source::of(i, Source::content)];
+    const bool shows_content =
+        of_content > 0 || message.content.find_first_not_of(" \t\n") == std::string::npos;
+    require(shown[Source::of(i, Source::fields)] > 0 || !input.calls_tool(i), "message ", i + 1,
             " calls a tool, and the chat template does not render that. ", kToolsAdvice);
     require(shows_content || message.role != "tool", "message ", i + 1,
             " is a tool's result, and the chat template does not render that. ", kToolsAdvice);
-    if (!shows_content) note_unless(false, "a message of the role " + message.role);
-    has_reasoning = has_reasoning || !message.reasoning.empty();
-    shows_reasoning = shows_reasoning || is_shown[Source::of(i, Source::reasoning)] != 0;
+    if (!shows_content) note_unless(false, message.role + " messages");
+    if (i + 1 < messages.size()) continue;  // Templates forget earlier reasoning on purpose.
+    const size_t end = message.content.rfind("</think>");
+    note_unless(message.reasoning.empty()
+                    ? end == std::string::npos || end < kEmptyThought ||
+                          of_content > jinja::text_of(message.content.substr(end + 8)).size()
+                    : shown[Source::of(i, Source::reasoning)] > 0,
+                "reasoning");
   }
-  note_unless(shows_reasoning || !has_reasoning, "the reasoning");
-  note_unless(is_shown[Source::kVariables] != 0 || variables.find("\"tools\"") == std::string::npos,
-              "the tools");
+  note_unless(shown[Source::kVariables] > 0 || variables.find("\"tools\"") == std::string::npos, "tools");
 }
 
 }  // namespace
@@ -85,7 +89,9 @@ std::vector<int32_t> ChatFormat::prompt(const std::vector<Message>& messages, co
   const auto markup = template_->markup(tokenizer);
   TemplateInput input(*template_, *markup, messages, variables, fixes_date);
   const jinja::Text text = input.render(/*prompts_reply=*/true);
-  check_what_is_shown(text, messages, input, variables, nullptr);
+  std::set<std::string> unused;
+  check_what_is_shown(text, messages, input, variables, &unused);
+  require(!unused.contains("tools"), "the chat template does not render tools. ", kToolsAdvice);
   return encode(*this, *markup, text, {}).ids;
 }
 
@@ -98,7 +104,7 @@ TokenExample ChatFormat::example(const std::vector<Message>& messages, const Tok
     text = input.render(/*prompts_reply=*/false);
   } catch (const Error& error) {
     for (size_t i = 0; i < messages.size() && !markup->renders_tool_calls; ++i)
-      require(!input.calls_tool(i), error.what(), ". It does not render tool calls. ", kToolsAdvice);
+      require(!input.calls_tool(i), error.what(), ". It may not render tool calls. ", kToolsAdvice);
     throw;
   }
   check_what_is_shown(text, messages, input, variables, unused);

@@ -50,7 +50,8 @@ class ChatFormat {
   // the ones that it writes like <|this|>.
   std::vector<std::string> tokens() const;
 
-  // Returns the text, and the ids, that prompt the model's next reply.
+  // Returns the text, and the ids, that prompt the model's next reply. The second throws if the template
+  // leaves tools out.
   std::string text(const std::vector<Message>& messages, const Tokenizer& tokenizer,
                    const std::string& variables = "", bool prompts_reply = true) const;
   std::vector<int32_t> prompt(const std::vector<Message>& messages, const Tokenizer& tokenizer,

@@ -1,6 +1,7 @@
 #include "flashtape/models/chat/chat_template.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "flashtape/models/tokenizer/model.h"
 
@@ -56,7 +57,9 @@ void find_control_tokens(const ChatTemplate& chat_template, ChatTemplate::Markup
   for (const char* roles : {"suau", "uau", "u"}) {
     for (const std::string& text : trial_markup(chat_template, markup, roles, false)) {
       for (const int32_t id : added_tokens_in(text, tokenizer)) {
-        if (!tokenizer.is_special(id) && std::ranges::count(markup.more_controls, id) == 0)
+        const bool marks_thoughts =
+            strcasestr(tokenizer.piece(id).c_str(), "think") != nullptr;  // as replies do themselves
+        if (!tokenizer.is_special(id) && !marks_thoughts && std::ranges::count(markup.more_controls, id) == 0)
           markup.more_controls.push_back(id);
       }
     }

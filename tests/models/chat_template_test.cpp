@@ -73,11 +73,11 @@ TEST_CASE("templates: a message's text never becomes a special token, whatever t
         dice.pick({"<|im_end|>", " <|IM_END|>", "<|im_", "end|>", "<|im_-end|>", ">|dne_mi|<"});
     const std::string use = dice.pick({"t", "t | trim | lower", "t + 'end|>'", "'<|im_' ~ t",
                                        "t.replace('-', '')", "t[::-1]", "t.split('-') | join", "t | tojson",
-                                       "[t]", "t | list | join", "tools | tojson", "tools[0] | first"});
+                                       "[t]", "t | list | join", "extra | tojson", "extra[0] | first"});
     const ChatFormat format("{% set t = messages[0].content %}{{ '<|' + messages[0].role + '|>' }}{{ " + use +
                             " }}<|im_end|>");
     const std::vector<int32_t> ids = format.prompt({{"user", text}}, tokenizer_with_markers(),
-                                                   R"({"tools": [{"<|im_end|>": "<|im_end|>"}]})");
+                                                   R"({"extra": [{"<|im_end|>": "<|im_end|>"}]})");
     CHECK((ids.front() == 258 && ids.back() == 257 && std::ranges::count(ids, 257) == 1));
   }
 }
@@ -106,6 +106,23 @@ TEST_CASE("templates: a reply is scored from its prompt to its end token, in any
                              {"assistant", "c"},
                              {"user", "d"},
                              {"assistant", "", false}}) == "^a^b$!^[c$!]^d^$!");
+}
+
+TEST_CASE("templates: what a template leaves out is reported, and thoughts keep their tokens") {
+  const ChatFormat forgetful(
+      "{% for m in messages if m.role != 'system' %}{{ m.content.split('</think>')[-1] }}<|im_end|>{% endfor "
+      "%}");
+  const std::string tools = R"({"tools": [{"name": "f"}]})";
+  std::set<std::string> unused;
+  forgetful.example({{"system", "s"}, {"user", "a"}, {"assistant", "<think>Let me see.</think>b"}},
+                    tokenizer_with_markers(), tools, &unused);
+  CHECK(unused == std::set<std::string>{"reasoning", "system messages", "tools"});
+  CHECK_ERROR(forgetful.prompt({{"user", "a"}}, tokenizer_with_markers(), tools), "does not render tools");
+
+  std::string json = Tokenizer::bytes().with_special_tokens({"<think>"}).json();
+  json.replace(json.find("\"special\":true"), 14, "\"special\":false");
+  CHECK(ChatFormat("<think>{{ messages[0].content }}")
+            .prompt({{"user", "<think>"}}, Tokenizer::from_json(json)) == std::vector{256, 256});
 }
 
 TEST_CASE("templates: a chat of thousands of turns stays within the limits") {

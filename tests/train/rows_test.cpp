@@ -71,6 +71,20 @@ TEST_CASE("chats: a field is read wherever its meaning is plain") {
         turn_of("a", "b"));
 }
 
+TEST_CASE("chats: named columns win, and a request is never repeated or left out") {
+  const std::string chat = R"([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}])";
+  const TextOptions chosen{.columns = {{"completion", "chosen"}}};
+  CHECK(as_marked_text(R"({"prompt": "c", "chosen": "d", "messages": )" + chat + "}", "a.jsonl", chosen) ==
+        turn_of("c", "d"));
+  CHECK(as_marked_text(R"({"prompt": "a", "chosen": )" + chat + "}", "a.jsonl", chosen) == turn_of("a", "b"));
+  CHECK(as_marked_text(R"({"prompt": "c", "response": "d", "history": )" + chat + "}") ==
+        turn_of("a", "b") + turn_of("c", "d"));
+  CHECK(as_marked_text(R"({"instruction": "a", "question": "b", "answer": "c"})") == turn_of("a\n\nb", "c"));
+  CHECK(as_marked_text(R"({"instruction": "", "input": "b", "output": "c"})") == turn_of("b", "c"));
+  CHECK_ERROR(as_marked_text(R"({"question": {"0": "a", "1": "c"}, "answer": {"0": "b", "1": "d"}})"),
+              "whole columns");
+}
+
 TEST_CASE("chats: what is marked as not to be learned is not scored") {
   for (const std::string flag :
        {R"("weight": 0)", R"("loss": false)", R"("train": false)", R"("weight": 0.0)"}) {
@@ -232,6 +246,8 @@ CSV_TEST("rows: CSV and TSV are read as spreadsheets and people write them") {
            {"a,\"b\nc,d\n", "in the row at line 3: a quotation mark is never closed"},
            {"\"a\" b,c\n", "in the row at line 3: a cell goes on after its closing quotation mark"}})
     CHECK_ERROR(as_marked_text("prompt,completion\nx,y\n" + fault.first, "a.csv"), fault.second);
+  CHECK_ERROR(as_marked_text("frage,antwort\nquestion,Frage\n", "a.csv"),
+              R"(Its fields are ["frage","antwort"])");
   CHECK_ERROR(as_marked_text("prompt,prompt\n", "a.csv"), "has the name \"prompt\" twice");
 }
 
@@ -266,4 +282,7 @@ CSV_TEST("rows: a folder's tables are its data, unless they lie among text and h
   CHECK(Corpus({folder / "set"}).text(false) == "About the data, at some lengthef\ncd");
   CHECK(Corpus({folder / "set"}).skipped().size() == 1);
   CHECK(Corpus({folder / "set/b.csv"}, {.rules = DataRules::tail_held_out}).text(false) == "text\nef\n");
+  for (const std::string split : {"train-0", "test-0", "validation/0"})
+    folder.write("splits/" + split + ".csv", "text\n" + split);
+  CHECK(Corpus({folder / "splits"}).text(false) == "train-0\n");
 }

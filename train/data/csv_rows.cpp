@@ -79,6 +79,7 @@ struct CsvHeader {
 CsvHeader find_header(const std::string& text, char usual_delimiter, const TextOptions& options) {
   constexpr int kMostLines = 10;
   CsvHeader first;
+  int64_t names_before = 0;
   for (size_t at = 0, line = 1; at < text.size() && line <= kMostLines; ++line) {
     const size_t end = std::min(text.find('\n', at), text.size() - 1) + 1;
     const std::string own = text.substr(at, end - at) + (text[end - 1] == '\n' ? "" : "\n");
@@ -95,7 +96,10 @@ CsvHeader find_header(const std::string& text, char usual_delimiter, const TextO
                 static_cast<int64_t>(line), end};
       } catch (const Error&) {  // With another delimiter, its quotation marks may be in place.
       }
-    if (most.first > 0) return best;
+    const int64_t names = std::ssize(best.names) - std::ranges::count_if(best.names, is_blank);
+    if (most.first > 0 && (names != names_before || most.first == names))
+      return best;  // A data row is as wide as the last.
+    names_before = names;
     if (first.names.empty()) first = best;
     at = end;
   }
@@ -182,7 +186,7 @@ class CsvRows {
 
 RowReader open_csv(std::shared_ptr<OpenText> text, char usual_delimiter, const TextOptions& options) {
   const CsvHeader header = find_header(text->unread, usual_delimiter, options);
-  return {"CSV", "line", true, CsvRows(std::move(text), header)};
+  return {header.delimiter == '\t' ? "TSV" : "CSV", "line", true, CsvRows(std::move(text), header)};
 }
 
 #else

@@ -89,7 +89,7 @@ bool has_rows_with_meaning(const Path& table, const TextOptions& options) try {
 
 // If most of a folder is tables, they are its data: they are read, or their errors are shown. Among other
 // data, a table of unknown fields is skipped. So is what `datasets` has cached beside a table.
-void add_tables(FolderListing& listing, const TextOptions& options) {
+void add_tables(const Path& folder, FolderListing& listing, const TextOptions& options) {
   if (std::ranges::any_of(listing.data, is_token_file)) return;
   std::vector<Path> tables, others = listing.data;
   std::ranges::copy_if(listing.skipped, std::back_inserter(tables), [](const Path& file) {
@@ -97,6 +97,18 @@ void add_tables(FolderListing& listing, const TextOptions& options) {
                          (is_compressed(file) && present(Path(file).replace_extension()));
     return (is_csv(file) || is_arrow_table(file)) && !is_copy && present(file);
   });
+  // A published data set keeps the tables to evaluate on beside those to train on.
+  const auto is_of = [&](const Path& table, std::initializer_list<const char*> splits) {
+    std::string words = "/" + table.lexically_relative(folder).native();
+    std::ranges::replace_if(
+        words, [](char c) { return c == '-' || c == '_' || c == '.'; }, '/');
+    return std::ranges::any_of(
+        splits, [&](const char* split) { return words.find(join('/', split, '/')) != std::string::npos; });
+  };
+  if (std::ranges::any_of(tables, [&](const Path& table) { return is_of(table, {"train"}); }))
+    std::erase_if(tables, [&](const Path& table) {
+      return is_of(table, {"test", "validation", "valid", "val", "dev"}) && !is_of(table, {"train"});
+    });
   std::erase_if(others, describes_its_folder);
   if (size_of_files(tables) <= size_of_files(others) || std::ranges::any_of(others, is_named_as_text))
     std::erase_if(tables, [&](const Path& table) { return !has_rows_with_meaning(table, options); });
@@ -148,7 +160,7 @@ FolderListing list_uncompressed(const Path& folder, const TextOptions& options) 
 
 FolderListing list_folder(const Path& folder, const TextOptions& options) {
   FolderListing listing = list_uncompressed(folder, options);
-  if (options.rules == DataRules::current) add_tables(listing, options);
+  if (options.rules == DataRules::current) add_tables(folder, listing, options);
   add_compressed_text(listing);
   require_readable_data(folder, listing);
   return listing;

@@ -84,7 +84,7 @@ std::string content_of(const Row& value) {
 std::string role_named(const Row& written) {
   static const std::vector<std::vector<std::string>> kRoles{
       {"user", "human"},
-      {"assistant", "gpt", "model", "bot", "function_call"},
+      {"assistant", "gpt", "model", "bot", "chatgpt", "function_call"},
       {"system", "developer"},
       {"tool", "function", "observation", "ipython"}};
   require(!written.is_null(), "it has no 'role'");
@@ -246,10 +246,16 @@ RowMeaning::RowMeaning(Row row, const TextOptions& options, bool has_only_text)
   for (size_t i = 0; i < kCount; ++i) {
     if (!options.columns.contains(std::string(kFieldNames[i][0]))) fields_[i] = find(kFieldNames[i]);
   }
+  if ((options.columns.contains("prompt") || options.columns.contains("completion")) &&
+      !options.columns.contains("messages"))
+    fields_[messages] = nullptr;
   // Where Alpaca's rows also have a `prompt`, that is the instruction within a template.
   if (!continues_its_prompt() && !options.columns.contains("prompt")) {
     if (Field* instruction = find({"instruction"})) fields_[prompt] = instruction;
   }
+  if (has(prompt) && is_spelled_as(fields_[prompt]->first, "instruction") && !has(input) &&
+      !options.columns.contains("input"))
+    fields_[input] = find({"question"});
   if (!has(prompt) && has(completion) && !options.columns.contains("prompt"))
     std::swap(fields_[prompt], fields_[input]);
 }
@@ -323,6 +329,17 @@ bool RowMeaning::add_messages(Meaning meaning, std::vector<Message>& all) {
   return true;
 }
 
+void RowMeaning::add_history(std::vector<Message>& all) try {
+  if (!has_value(history) || add_messages(history, all)) return;
+  for (const Row& turn : list_of(history)) {
+    if (!turn.is_array() || turn.size() != 2)
+      fail("its 'history' has ", shown(turn), ", which is not a request and a reply");
+    all.insert(all.end(), {{"user", as_text(turn[0])}, {"assistant", as_text(turn[1])}});
+  }
+} catch (const Error& error) {
+  fail(error.what(), ". If it is not the chat's earlier turns, pass --columns history=");
+}
+
 void RowMeaning::add_pair(Chat& chat) {
   std::vector<Message>& all = chat.messages;
   if (!has(prompt) || use(prompt).is_null()) {
@@ -330,24 +347,34 @@ void RowMeaning::add_pair(Chat& chat) {
     fail(has(prompt) ? "it has a reply but no '" + fields_[prompt]->first + "'"
                      : "it is no chat. " + advice());
   }
-  for (const Row& turn : has_value(history) ? list_of(history) : Row::array()) {
-    if (!turn.is_array() || turn.size() != 2)
-      fail("its 'history' has ", shown(turn), ", which is not a request and a reply");
-    all.insert(all.end(), {{"user", as_text(turn[0])}, {"assistant", as_text(turn[1])}});
-  }
+  add_history(all);
   const size_t earlier = all.size();
-  const bool has_list = add_messages(prompt, all);
+  const bool has_list = add_messages(prompt, all), is_current = options_.rules == DataRules::current;
+  require(has_list || !use(prompt).is_structured() || !has(completion) || !use(completion).is_structured() ||
+              use(completion).size() != use(prompt).size(),
+          "it seems to hold whole columns, and not one row. Save each row as an object, as pandas does with "
+          "orient=\"records\"");
   if (!has_list) all.push_back({"user", as_text(use(prompt))});
   for (const Meaning more : {context, input}) {
-    if (has_value(more) && !has_list) all.back().content += "\n\n" + as_text(use(more));
+    std::string& request = all.back().content;
+    if (has_value(more) && !has_list)
+      request += (request.empty() && is_current ? "" : "\n\n") + as_text(use(more));
   }
   for (Message& message : std::span(all).subspan(earlier)) message.is_scored = false;
   chat.is_pair_of_texts = all.size() == 1 && !has_list;
-  if (!has_value(completion) && (options_.rules == DataRules::current || !has(completion)))
-    return all.clear();
-  if (add_messages(completion, all)) return void(chat.is_pair_of_texts = false);
-  all.push_back(
-      {"assistant", as_text(use(completion)), true, has_value(reasoning) ? as_text(use(reasoning)) : ""});
+  if (!has_value(completion) && (is_current || !has(completion))) return all.clear();
+  std::vector<Message> replies;
+  if (!add_messages(completion, replies))
+    return all.push_back(
+        {"assistant", as_text(use(completion)), true, has_value(reasoning) ? as_text(use(reasoning)) : ""});
+  chat.is_pair_of_texts = false;
+  // Preference data often has the whole chat there, the prompt included.
+  const auto repeats_request = [&](const Message& message) {
+    return message.role == "user" && message.content == all.back().content;
+  };
+  if (is_current && replies[0].role != "assistant" && std::ranges::any_of(replies, repeats_request))
+    all.clear();
+  all.insert(all.end(), replies.begin(), replies.end());
 }
 
 Chat RowMeaning::chat() {
@@ -365,14 +392,12 @@ Chat RowMeaning::chat() {
     all.insert(all.begin(), {"system", as_text(use(system))});
     chat.is_pair_of_texts = false;
   }
-  if (has_value(label)) {
-    try {
-      const bool is_scored = as_flag(use(label), fields_[label]->first);
-      for (Message& message : all) message.is_scored = message.is_scored && is_scored;
-    } catch (const Error& error) {
-      fail(error.what(), ". If it does not say whether to learn the reply, pass --columns label=");
-    }
+  try {
+    is_excluded_ = has_value(label) && !as_flag(use(label), fields_[label]->first);
+  } catch (const Error& error) {
+    fail(error.what(), ". If it does not say whether to learn the reply, pass --columns label=");
   }
+  for (Message& message : all) message.is_scored = message.is_scored && !is_excluded_;
   Row given = has_value(variables) ? parsed(use(variables)) : Row::object();
   if (!given.is_object()) fail("its '", fields_[variables]->first, "' is ", shown(given), ", not an object");
   if (const Row list = has_value(tools) ? list_of(tools) : Row(); !list.empty())

@@ -58,6 +58,7 @@ class RowMeaning {
   // Call one of these two. They throw if the row is malformed.
   std::string take_text();
   Chat chat();
+  bool is_excluded() const { return is_excluded_; }  // whether chat() found the label false
   void add_fields_to(FieldUse& use) const;
   // For a row that lacks what was looked for: its fields, and how to name them.
   std::string advice() const;
@@ -70,11 +71,12 @@ class RowMeaning {
   const Row& use(Meaning meaning);
   Row list_of(Meaning meaning);
   bool add_messages(Meaning meaning, std::vector<Message>& all);
+  void add_history(std::vector<Message>& all);
   void add_pair(Chat& chat);
 
   Row row_;
   const TextOptions& options_;
-  bool has_only_text_;
+  bool has_only_text_, is_excluded_ = false;
   std::array<Field*, kCount> fields_{};
   std::array<bool, kCount> is_used_{};
 };

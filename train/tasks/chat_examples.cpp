@@ -54,10 +54,55 @@ std::string with_spellings_marked(std::span<const int32_t> ids, const Tokenizer&
   return text;
 }
 
+bool any_has_field(const Chat& chat, std::string_view start) {
+  return std::ranges::any_of(
+      chat.messages, [&](const Message& message) { return message.fields.find(start) != std::string::npos; });
+}
+
 // What one thread has met.
 struct Findings {
   FieldUse fields;
   std::set<std::string> not_rendered;
+  bool has_arguments_as_text = false;
+};
+
+constexpr const char* kArgumentsAdvice =
+    "A tool call's 'arguments' are a string, which many templates quote once more or refuse. Write them as "
+    "an object";
+
+// It has no ids if the row has no reply to learn from.
+TokenExample example_of(RowMeaning& row, const ChatFormat& format, const Tokenizer& tokenizer,
+                        Findings& findings) {
+  const Chat chat = row.chat();
+  row.add_fields_to(findings.fields);
+  if (!chat.has_scored_reply()) return {};
+  require(format.name() != "plain" || chat.is_pair_of_texts,
+          "without a chat format, only a 'prompt' and a 'completion' that are strings can be read. Training "
+          "with --chat-format chatml gives a model one");
+  const bool has_arguments_as_text = any_has_field(chat, R"("arguments":")") && format.name() == "own";
+  findings.has_arguments_as_text = findings.has_arguments_as_text || has_arguments_as_text;
+  try {
+    TokenExample example = format.example(chat.messages, tokenizer, chat.variables, &findings.not_rendered);
+    require(example.length() >= 1, "it has no token to predict");
+    return example;
+  } catch (const Error& error) {
+    require(!has_arguments_as_text, error.what(), ". ", kArgumentsAdvice);
+    throw;
+  }
+}
+
+struct Skipped {
+  void add(const RowPlace& place) {
+    if (count++ == 0) first = place.to_string();
+  }
+  std::string describe(const char* why) const {
+    return count == 0
+               ? ""
+               : join("Skipped ", count, count == 1 ? " row " : " rows ", why, ". The first is at ", first);
+  }
+
+  int64_t count = 0;
+  std::string first{};
 };
 
 }  // namespace
@@ -85,11 +130,8 @@ std::string default_chat_format(const Corpus& corpus, const Settings& settings) 
   std::string name = "chatml";
   look_at_first_row(corpus, settings, DataSource::Otherwise::json, [&](RowMeaning& row) {
     const Chat chat = row.chat();
-    const bool calls_tool = std::ranges::any_of(chat.messages, [](const Message& message) {
-      return message.fields.find("\"tool_calls\"") != std::string::npos;
-    });
     if (chat.is_pair_of_texts && row.continues_its_prompt()) name = "plain";
-    if (calls_tool || row.has(RowMeaning::tools)) name = "chatml-tools";
+    if (any_has_field(chat, R"("tool_calls":)") || row.has(RowMeaning::tools)) name = "chatml-tools";
   });
   return name;
 }
@@ -103,60 +145,50 @@ ChatFormat format_for_data(const Settings& settings, const SavedLanguageModel& s
 
 ChatExamples::ChatExamples(const Corpus& corpus, const Settings& settings, const ChatFormat& format,
                            const Tokenizer& tokenizer, const Note& note) {
-  format.end_tokens(tokenizer);  // checks that the tokenizer has the format's tokens
+  if (format.end_tokens(tokenizer).empty() && format.name() == "own")
+    note("The chat template ends no reply with a special token, so the model cannot learn to stop");
   const TextOptions& options = corpus.options();
   const std::vector<Path> files = chat_files(corpus, settings);
   if (files.size() < corpus.files().size())
     note("Skipped a folder's files that are not named as JSON Lines or as tables");
   std::vector<Findings> findings(thread_count());
   std::map<Path, int64_t> of_each_file;
-  int64_t skipped = 0;
-  std::string first_skipped;
+  Skipped without_reply, excluded;
   for (const Path& file : files) {
     DataSource source(corpus.input(file), options, DataSource::Otherwise::json);
     const auto make = [&](Row row, int thread) {
       RowMeaning meaning(std::move(row), options, source.has_only_text());
-      const Chat chat = meaning.chat();
-      meaning.add_fields_to(findings[thread].fields);
-      if (!chat.has_scored_reply()) return TokenExample();
-      require(format.name() != "plain" || chat.is_pair_of_texts,
-              "without a chat format, only a 'prompt' and a 'completion' that are strings can be read. "
-              "Training with "
-              "--chat-format chatml gives a model one");
-      TokenExample example =
-          format.example(chat.messages, tokenizer, chat.variables, &findings[thread].not_rendered);
-      require(example.length() >= 1, "it has no token to predict");
-      return example;
+      TokenExample example = example_of(meaning, format, tokenizer, findings[thread]);
+      return std::pair(std::move(example), meaning.is_excluded());
     };
     int64_t& count = of_each_file[file];
-    source.read_rows(make, [&](TokenExample example, const RowPlace& place) {
-      if (example.ids.empty() && skipped++ == 0) first_skipped = place.to_string();
-      if (example.ids.empty()) return;
+    source.read_rows(make, [&](std::pair<TokenExample, bool> row, const RowPlace& place) {
+      if (row.first.ids.empty()) return (row.second ? excluded : without_reply).add(place);
       if (count++ == 0) files_.push_back(place);
-      examples.push_back(std::move(example));
+      examples.push_back(std::move(row.first));
       places_.push_back({files_.size() - 1, place.number});
       if (options.on_progress && examples.size() % 8192 == 0)
         options.on_progress(join("reading chats  ", examples.size()));
     });
   }
-  Findings all;
-  for (Findings& own : findings) {
+  Findings& all = findings[0];
+  for (Findings& own : std::span(findings).subspan(1)) {
     all.fields.add(own.fields);
     all.not_rendered.merge(own.not_rendered);
+    all.has_arguments_as_text = all.has_arguments_as_text || own.has_arguments_as_text;
   }
   all.fields.require_columns(options);
-  require(!examples.empty() || skipped == 0,
-          "no row has a reply of the assistant's to learn from; the first is at ", first_skipped, ". ",
-          all.fields.describe());
+  const std::array skips{without_reply.describe("with no reply to learn from"),
+                         excluded.describe("with a false label, which --columns label= would ignore")};
+  require(!examples.empty() || (skips[0] + skips[1]).empty(), "no row has a reply to learn from. ",
+          skips[skips[0].empty() ? 1 : 0], ". ", all.fields.describe());
   require(!examples.empty(),
           files.size() == 1 ? files[0].string() + " is empty" : "the data files are all empty");
   note(all.fields.describe());
   for (const std::string& what : all.not_rendered)
-    note("The chat template leaves out " + what + " of some chats, so the model does not see that");
-  if (skipped > 0)
-    note(join("Skipped ", skipped, skipped == 1 ? " row" : " rows",
-              " with no reply to learn from, or marked as not to be learned. The first is at ",
-              first_skipped));
+    note("The model does not see some of the data's " + what + ", which the chat template leaves out");
+  if (all.has_arguments_as_text) note(kArgumentsAdvice);
+  std::ranges::for_each(skips, note);
   std::vector<int64_t> counts;
   for (const Path& file : corpus.files()) counts.push_back(of_each_file[file]);
   corpus.require_data_from_each_path(counts, "has no chats, and chats cannot be mixed with text");
@@ -218,7 +250,7 @@ std::string preview_of(const TokenExample& example, const ChatFormat& format, co
     text += example.is_scored[begin] ? "\u27E6" + part + "\u27E7" : part;
   }
   return join("The first example, in ",
-              format.name() == "own" ? "the model's chat template" : "the chat format " + format.name(),
+              format.name() == "own" ? "the chat template" : "the chat format " + format.name(),
               ". The loss counts what is between \u27E6 and \u27E7",
               text.find("\u2983") == std::string::npos
                   ? ""

@@ -33,8 +33,8 @@ Corpus open_corpus(const std::vector<std::string>& paths, const Settings& settin
                                                             : Corpus(paths, options);
   if (!corpus.skipped().empty())
     note(join("Skipped ", name_files(corpus.skipped()),
-              ": a folder's binary files, .json files, linked folders, packed copies and tables of unknown "
-              "fields are not read"));
+              ": a folder's binary files, .json files, linked folders and packed copies are not read, nor "
+              "its tables of unknown fields or of a test split"));
   if (corpus.is_tokens() && (settings.text_field || settings.columns))
     note(join(settings.columns ? "--columns" : "--text-field", " has no effect on token files"));
   if (corpus.is_tokens() && settings.encoding) note("--encoding has no effect on token files");
