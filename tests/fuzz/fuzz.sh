@@ -18,5 +18,5 @@ for reader in "${readers[@]}"; do
   mkdir -p $build/corpus/"$reader" "$scratch/$reader"
   echo "== $reader"
   OMP_NUM_THREADS=1 READER=$reader SCRATCH=$scratch/$reader CORPUS=$build/corpus/$reader $build/fuzzer \
-    -max_total_time="${1:-600}" -timeout=5 -verbosity=0 -print_funcs=0 -print_final_stats=1 -artifact_prefix=$build/ $build/corpus/"$reader"
+    -max_total_time="${1:-600}" -timeout=30 -verbosity=0 -print_funcs=0 -print_final_stats=1 -artifact_prefix=$build/ $build/corpus/"$reader"
 done

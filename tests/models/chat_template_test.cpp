@@ -41,6 +41,7 @@ TEST_CASE("templates: one that loops, recurses or grows without end is refused")
            {"{{ ('a' * 500000 + 'b') in ('a' * 1000000) }}", "too many steps"},
            {"{% macro f(n) %}{{ f(n) }}{% endmacro %}{{ f(0) }}", "more than 200 deep"},
            {"{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(30) }}", "too many steps"},
+           {"{{ 'a' * 300000 }}", "too long a text"},
            {"{{ range(10 ** 9) }}", "over 100,000"},
            {"{{ 9 ** 99 }}", "does not fit"},
            {"{{ " + std::string(100000, '(') + " }}", "more than 200 deep"},

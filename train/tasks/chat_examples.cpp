@@ -145,8 +145,7 @@ ChatFormat format_for_data(const Settings& settings, const SavedLanguageModel& s
 
 ChatExamples::ChatExamples(const Corpus& corpus, const Settings& settings, const ChatFormat& format,
                            const Tokenizer& tokenizer, const Note& note) {
-  if (format.end_tokens(tokenizer).empty() && format.name() == "own")
-    note("The chat template ends no reply with a special token, so the model cannot learn to stop");
+  const bool has_end_token = !format.end_tokens(tokenizer).empty() || format.name() != "own";
   const TextOptions& options = corpus.options();
   const std::vector<Path> files = chat_files(corpus, settings);
   if (files.size() < corpus.files().size())
@@ -187,6 +186,8 @@ ChatExamples::ChatExamples(const Corpus& corpus, const Settings& settings, const
   note(all.fields.describe());
   for (const std::string& what : all.not_rendered)
     note("The model does not see some of the data's " + what + ", which the chat template leaves out");
+  if (!has_end_token)
+    note("The chat template ends no reply with a special token, so the model cannot learn to stop");
   if (all.has_arguments_as_text) note(kArgumentsAdvice);
   std::ranges::for_each(skips, note);
   std::vector<int64_t> counts;

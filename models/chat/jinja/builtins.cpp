@@ -39,11 +39,11 @@ Value invoke(const Builtins& table, const char* what, std::string_view name, con
   if (found == table.end()) fail("the ", what, " ", excerpt(name), " is not implemented");
   const std::vector<const char*>& parameters = found->second.parameters;
   Call call{input, arguments};
-  require(arguments.positional.size() <= parameters.size() || (!parameters.empty() && *parameters[0] == '*'),
-          "the ", what, " ", name, " takes at most ", parameters.size(), " arguments");
-  std::copy_n(arguments.positional.begin(),
-              std::min(arguments.positional.size(),
-                       *(parameters.empty() ? "" : parameters[0]) == '*' ? 1 : parameters.size()),
+  const bool takes_any = !parameters.empty() && *parameters[0] == '*';
+  const size_t given = arguments.positional.size();
+  require(takes_any || given <= parameters.size(), "the ", what, " ", name, " takes at most ",
+          parameters.size(), " arguments");
+  std::copy_n(arguments.positional.begin(), takes_any ? std::min<size_t>(given, 1) : given,
               call.bound.begin());
   for (const auto& [key, value] : arguments.named) {
     const std::string word = utf8_of(key.text());
@@ -338,24 +338,24 @@ const Builtins& filters() {
 }
 
 const Builtins& methods_of(const Value& object) {
-  static const Builtins of_others,
-      of_dicts{
-          {"get",
-           {{"key", "default"},
-            [](const Call&c) {
-              const Value* found = find_field(c.input.dict(), c[0]);
-              return found != nullptr ? *found : c.arguments.positional.size() > 1 ? c[1] : nullptr;
-            }}},
-          {"items", {{}, [](const Call&c) -> Value { return pairs_of(c.input); }}},
-          {"keys", {{}, [](const Call&c) { return iterated(c.input); }}},
-          {"values",
-           {{},
-            [](const Call&c) -> Value {
-              List values;
-              for (const Field& field : c.input.dict()) values.push_back(field.value);
-              return values;
-            }}},
-      };
+  static const Builtins of_others;
+  static const Builtins of_dicts{
+      {"get",
+       {{"key", "default"},
+        [](const Call& c) {
+          const Value* found = find_field(c.input.dict(), c[0]);
+          return found != nullptr ? *found : c.arguments.positional.size() > 1 ? c[1] : nullptr;
+        }}},
+      {"items", {{}, [](const Call& c) -> Value { return pairs_of(c.input); }}},
+      {"keys", {{}, [](const Call& c) { return iterated(c.input); }}},
+      {"values",
+       {{},
+        [](const Call& c) -> Value {
+          List values;
+          for (const Field& field : c.input.dict()) values.push_back(field.value);
+          return values;
+        }}},
+  };
   static const Builtins of_texts{
       {"capitalize", {{}, capitalize}},
       {"count",

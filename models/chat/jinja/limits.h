@@ -65,11 +65,15 @@ struct Metered {
 template <class T>
 using Vector = std::vector<T, Metered<T>>;
 
+[[noreturn, gnu::noinline]] inline void refuse_depth() {
+  throw OverLimit(join("it nests or recurses more than ", kMostDepth, " deep"));
+}
+
 // Counts one level of nesting while it exists.
 class Nested {
  public:
   explicit Nested(int& depth) : depth_(depth) {
-    require(depth < kMostDepth, "it nests or recurses more than ", kMostDepth, " deep");
+    if (depth == kMostDepth) refuse_depth();
     ++depth;
   }
   Nested(const Nested&) = delete;

@@ -87,6 +87,7 @@ class Renderer {
     }
     Text out;
     execute(*syntax_.root, scope, out);
+    if (std::ssize(out) > kMostLetters + 16 * inputs_.size) throw OverLimit("it writes too long a text");
     return out;
   } catch (const OverLimit& error) {
     throw OverLimit(join("line ", line_, ": ", error.what()));
@@ -96,6 +97,7 @@ class Renderer {
 
  private:
   static constexpr std::array kFunctions{"namespace", "dict", "range", "raise_exception", "strftime_now"};
+  static constexpr int64_t kMostLetters = 1 << 18;
   enum class Flow : uint8_t { go_on, next_pass, leave_loop };
   struct Macro {
     const Node* node;
