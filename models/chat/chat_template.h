@@ -35,7 +35,7 @@ class ChatTemplate {
   };
 
   // Throws if the template is not valid.
-  ChatTemplate(std::string text, std::map<std::string, std::string> special_tokens);
+  ChatTemplate(std::string source, std::map<std::string, std::string> special_tokens);
 
   // It is kept for the tokenizer that was last asked about.
   std::shared_ptr<const Markup> markup(const Tokenizer& tokenizer) const;

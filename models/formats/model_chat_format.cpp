@@ -56,7 +56,7 @@ ChatFormat detail::choose_chat_format(const std::optional<std::string>& given,
   }
   // A model that has always seen a start token keeps it in a format that is new to it.
   const std::optional<int32_t> start = tokenizer.start_token();
-  const ChatFormat named = ChatFormat::named(name, start ? tokenizer.piece(*start) : "");
+  ChatFormat named = ChatFormat::named(name, start ? tokenizer.piece(*start) : "");
   for (const ChatFormat& like : {named, ChatFormat::named(name)}) {
     if (const std::optional<ChatFormat> own = own_if_it_writes_as(like, saved)) return *own;
   }

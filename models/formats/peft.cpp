@@ -202,7 +202,7 @@ std::optional<Gpt> with_whole_tensors(const Path& folder, const Gpt& base, const
     std::map<std::string, Tensor> of_base;
     for (const NamedWeight& weight : list_weights(base, family)) of_base[weight.hugging_face] = weight.view;
     of_base.emplace(head, of_base.at(tokens));
-    const Gpt model = blank_that_fits(config, options);
+    Gpt model = blank_that_fits(config, options);
     for (const NamedWeight& weight : list_weights(model, family)) {
       const auto own = whole.extract(weight.hugging_face);
       require(own || of_base.at(weight.hugging_face).shape() == weight.view.shape(),

@@ -141,7 +141,7 @@ bool give_llama_stages(Json& tokenizer, const Json& config) {
 std::string tokenizer_json_of_folder(const Path& folder) {
   Json config = read_object(folder / "tokenizer_config.json");
   const bool has_file = present(folder / "tokenizer.json");
-  const std::string text = has_file ? read_small_file(folder / "tokenizer.json") : "";
+  std::string text = has_file ? read_small_file(folder / "tokenizer.json") : "";
   Json tokenizer = has_file ? explaining("tokenizer.json", [&] { return parse_json(text); })
                             : from_vocab_and_merges(folder, config);
   if (!member(member(tokenizer, "model"), "vocab").is_object())

@@ -162,7 +162,7 @@ class CsvRows {
         text.clear();
         used_ = 0;
         if (text_->read_more()) continue;
-        const std::optional<Cells> last = bytes == 0 ? std::nullopt : records_.add("\n");
+        std::optional<Cells> last = bytes == 0 ? std::nullopt : records_.add("\n");
         require(last || bytes == 0, "a quotation mark is never closed");
         return last;
       }

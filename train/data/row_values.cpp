@@ -100,7 +100,9 @@ Message message_of(const Row& json, DataRules rules) {
             &content = field_of(json, is_share_gpt ? "value" : "content");
   Message message{role_named(role), content_of(content)};
   Row others;
-  for (const auto& [name, value] : json.get_ref<const Row::object_t&>()) {
+  for (const auto& field : json.get_ref<const Row::object_t&>()) {
+    const std::string& name = field.first;
+    const Row& value = field.second;
     if (value.is_null() || name == "role" || name == "content" || name == "from" || name == "value") continue;
     if (!is_current && name != "weight" && name != "reasoning_content") continue;
     if (name == "weight" || name == "loss" || name == "train" || name == "training") {

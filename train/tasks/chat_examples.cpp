@@ -47,7 +47,7 @@ std::string with_spellings_marked(std::span<const int32_t> ids, const Tokenizer&
     const auto added = std::find_if(at, ids.end(), is_added);
     std::string plain = tokenizer.decode({at, added});
     for (const auto& [spelling, id] : tokenizer.model().added_ids)
-      plain = replace_all(plain, spelling, "\u2983" + spelling + "\u2984");
+      plain = replace_all(plain, spelling, std::string("\u2983").append(spelling).append("\u2984"));
     at = std::find_if_not(added, ids.end(), is_added);
     text += plain + tokenizer.decode({added, at});
   }

@@ -45,7 +45,7 @@ Value attribute_of_loop(const Value& loop, std::string_view name) {
 }
 
 Value range(const List& bounds) {
-  require(1 <= bounds.size() && bounds.size() <= 3, "range takes one to three arguments");
+  require(!bounds.empty() && bounds.size() <= 3, "range takes one to three arguments");
   const Value step = bounds.size() == 3 ? bounds[2] : int64_t{1}, &stop = bounds[bounds.size() == 1 ? 0 : 1];
   require(step.integer() != 0, "a range's step is zero");
   List numbers;
