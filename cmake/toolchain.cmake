@@ -38,6 +38,8 @@ function(flashtape_compile_options target)
     if(CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)  # it sees an overlap in every "text" + std::string
       list(APPEND cxx -Wno-restrict)
     endif()
+  else()  # Clang remarks on GCC's pragmas, and on each loop that it does not vectorise.
+    list(APPEND cxx -Wno-unknown-pragmas -Wno-pass-failed)
   endif()
   if(FLASHTAPE_WERROR)
     list(APPEND cxx -Werror)

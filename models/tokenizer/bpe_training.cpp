@@ -1,5 +1,6 @@
 // Works on each distinct word once, and for a merge visits only the words that have its pair.
 #include <algorithm>
+#include <optional>
 #include <queue>
 #include <utility>
 

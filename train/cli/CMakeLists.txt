@@ -26,5 +26,5 @@ file(GLOB demo_sources CONFIGURE_DEPENDS
   ${PROJECT_SOURCE_DIR}/autograd/*.cpp ${PROJECT_SOURCE_DIR}/models/*.cpp ${PROJECT_SOURCE_DIR}/ops/*/*.cpp)
 add_library(flashtape_demo_text OBJECT)  # a target of its own, or the program would wait for the library to compile
 flashtape_embed_text(flashtape_demo_text ft::cli demo_text ${demo_sources})
-set_target_properties(flashtape_demo_text PROPERTIES POSITION_INDEPENDENT_CODE ON)
+set_target_properties(flashtape_demo_text PROPERTIES CXX_STANDARD 20 POSITION_INDEPENDENT_CODE ON)
 target_sources(flashtape_commands PRIVATE $<TARGET_OBJECTS:flashtape_demo_text>)
