@@ -146,13 +146,18 @@ std::vector<int32_t> detail::sequence_offsets(const NamedTensors& batch) {
   require(positions.dtype() == DType::i32 && positions.rank() == 2 &&
               positions.shape() == batch["inputs"].shape(),
           "a batch's positions must be i32 and shaped like its inputs, got ", positions);
-  const bool has_values = positions.storage()->has_values();
+  // A dry run has no values, and takes each row for one sequence.
+  const std::vector<int32_t> values =
+      positions.storage()->has_values() ? positions.to_vector<int32_t>() : std::vector<int32_t>();
+  const auto count = static_cast<int32_t>(positions.numel()), length = static_cast<int32_t>(positions.dim(1));
   std::vector<int32_t> offsets;
-  for (int32_t at = 0; const int32_t position : positions.to_vector<int32_t>()) {
-    if (at % positions.dim(1) == 0 || (position == 0 && has_values)) offsets.push_back(at);
-    ++at;
+  for (int32_t row = 0; row < count; row += length) {
+    offsets.push_back(row);
+    for (int32_t at = row + 1; at < row + length && !values.empty(); ++at) {
+      if (values[at] == 0) offsets.push_back(at);
+    }
   }
-  offsets.push_back(static_cast<int32_t>(positions.numel()));
+  offsets.push_back(count);
   return offsets;
 }
 
