@@ -96,6 +96,16 @@ __device__ float warp_reduce(float value, Combine combine) {
   return value;
 }
 
+// The same for a group of under 32 lanes, a power of two, while the rest of the warp may be elsewhere.
+// `thread` is the number in the block of any thread of the group.
+template <class Combine>
+__device__ float reduce_lanes(float value, unsigned lanes, unsigned thread, Combine combine) {
+  const unsigned mask = ((1U << lanes) - 1) << (thread % 32 & ~(lanes - 1));
+  for (unsigned distance = lanes / 2; distance > 0; distance /= 2)
+    value = combine(value, __shfl_xor_sync(mask, value, distance));
+  return value;
+}
+
 struct Plus {
   __device__ float operator()(float a, float b) const { return a + b; }
 };

@@ -1,12 +1,14 @@
 #pragma once
 
+#include <bit>
+
 #include "flashtape/core/gpu.cuh"
 #include "flashtape/core/rows.h"
 
 namespace ft::detail {
 
-// A row belongs to the threads along x: one warp, or the whole block. Each takes V elements at a time.
-// Passes after the first find the row in cache.
+// A row belongs to the threads along x: a part of a warp, one warp, or the whole block. Each takes V elements
+// at a time. Passes after the first find the row in cache.
 template <class T, int V>
 struct GpuRow {
   int64_t index;
@@ -24,13 +26,13 @@ struct GpuRow {
     return reduce(gpu::Max(), -kInfinity<float>, f, in...);
   }
 
-  template <class F, class... In>
-  __device__ void map(T* out, F f, const In*... in) const {
+  template <class Out, class F, class... In>
+  __device__ void map(Out* out, F f, const In*... in) const {
 #pragma unroll 3
     for (int j = threadIdx.x * V; j < width; j += blockDim.x * V) {
-      Pack<T, V> result;
+      Pack<Out, V> result;
       each(
-          j, [&](int i, float value) { result.at[i] = narrow<T>(value); }, f, load<V>(in + j)...);
+          j, [&](int i, float value) { result.at[i] = narrow<Out>(value); }, f, load<V>(in + j)...);
       store(out + j, result);
     }
   }
@@ -50,6 +52,7 @@ struct GpuRow {
       each(
           j, [&](int, float value) { total = combine(total, value); }, f, load<V>(in + j)...);
     }
+    if (blockDim.x < 32) return gpu::reduce_lanes(total, blockDim.x, threadIdx.y * blockDim.x, combine);
     total = gpu::warp_reduce(total, combine);
     if (blockDim.x == 32) return total;
     __shared__ float of_warp[32];
@@ -74,14 +77,38 @@ __global__ void __launch_bounds__(512, 2) rows_kernel(int64_t count, int width, 
   if (index < count) formula(GpuRow<typename Formula::Element, V>{index, width});
 }
 
+// Most rows are unused, and starting a block for each few would take longer than the work. So a warp looks at
+// the flags of `looks` rows, which lie far apart because used rows come in crowds, and takes the used ones in
+// turn.
+template <int V, class Formula>
+__global__ void __launch_bounds__(128) used_rows_kernel(Rows<Formula> rows, int looks) {
+  gpu::await_earlier_kernels();
+  const int64_t first = int64_t{blockIdx.x} * blockDim.y + threadIdx.y,
+                step = int64_t{gridDim.x} * blockDim.y;
+  const int64_t own = first + threadIdx.x * step;
+  const bool is_used =
+      threadIdx.x < looks && own < rows.count && (rows.is_used == nullptr || rows.is_used[own] != 0);
+  for (unsigned left = __ballot_sync(~0U, is_used); left != 0; left &= left - 1)
+    rows.formula(GpuRow<typename Formula::Element, V>{first + (__ffs(left) - 1) * step, rows.width});
+}
+
 template <class Formula>
 void Rows<Formula>::cuda() const {
   constexpr int kWide = kPackSize<typename Formula::Element>;
-  dim3 threads = width <= 2048 ? dim3(32, 4) : dim3(width <= 16384 ? 256 : 512);
-  // A few rows take as long as their threads' chains of loads, so each thread gets one.
-  if (count <= kFewRows) threads = std::clamp(round_up(ceil_div(width, kWide), 32), 32, 512);
-  gpu::launch_early(width % kWide == 0 ? rows_kernel<kWide, Formula> : rows_kernel<1, Formula>,
-                    {ceil_div(count, threads.y), threads}, count, width, formula);
+  if constexpr (requires { Formula::kTakesFlags; }) {
+    const int looks = int(std::clamp<int64_t>(count / 16384, 1, 32));
+    gpu::launch_early(width % kWide == 0 ? used_rows_kernel<kWide, Formula> : used_rows_kernel<1, Formula>,
+                      {ceil_div(count, 4 * looks), dim3(32, 4)}, *this, looks);
+  } else {
+    // A short row gets so few lanes that each has about three accesses in flight.
+    const unsigned accesses = width % kWide == 0 ? width / kWide : width;
+    const unsigned lanes = std::clamp(std::bit_ceil(ceil_div(accesses, 3)), 4U, 32U);
+    dim3 threads = width <= 2048 ? dim3(lanes, 128 / lanes) : dim3(width <= 16384 ? 256 : 512);
+    // A few rows take as long as their threads' chains of loads, so each thread gets one.
+    if (count <= kFewRows) threads = std::clamp(round_up(ceil_div(width, kWide), 32), 32, 512);
+    gpu::launch_early(width % kWide == 0 ? rows_kernel<kWide, Formula> : rows_kernel<1, Formula>,
+                      {ceil_div(count, threads.y), threads}, count, width, formula);
+  }
 }
 
 }  // namespace ft::detail

@@ -8,6 +8,7 @@ namespace ft::detail {
 // 256 threads: x across the columns, V each, and y down the run's rows.
 template <int V, class Term>
 __global__ void partial_sums_kernel(PartialSums<Term> sums, unsigned column_blocks) {
+  gpu::await_earlier_kernels();
   const int64_t task = gpu::block_from_last() / column_blocks;
   const int64_t column = (int64_t{blockIdx.x % column_blocks} * blockDim.x + threadIdx.x) * V;
   const int64_t last = column < sums.inner ? sums.last_row(task) : 0;
@@ -50,8 +51,9 @@ void PartialSums<Term>::cuda() const {
   const unsigned widest = outer * runs * packs < 2048 ? 2 : 16;  // a small sum is spread over more blocks
   while (across < widest && across < packs) across *= 2;
   const int64_t column_blocks = ceil_div(packs, across);
-  gpu::launch(wide ? partial_sums_kernel<kWide, Term> : partial_sums_kernel<1, Term>,
-              {outer * runs * column_blocks, dim3(across, 256 / across)}, *this, unsigned(column_blocks));
+  gpu::launch_early(wide ? partial_sums_kernel<kWide, Term> : partial_sums_kernel<1, Term>,
+                    {outer * runs * column_blocks, dim3(across, 256 / across)}, *this,
+                    unsigned(column_blocks));
 }
 
 }  // namespace ft::detail
