@@ -1,5 +1,7 @@
 #include <cuda.h>
 
+#include <exception>
+#include <utility>
 #include <vector>
 
 #include "flashtape/core/cuda_stream.h"
@@ -10,6 +12,30 @@ namespace ft::detail::gpu {
 namespace {
 
 int ordinal = 0;
+thread_local cudaStream_t branch_stream = nullptr;
+
+// A lower number is a higher priority.
+cudaStream_t make_stream(int priority) {
+  require_available();
+  if (ordinal != 0) check(cudaSetDevice(ordinal), "choosing a GPU");
+  cudaStream_t created{};
+  check(cudaStreamCreateWithPriority(&created, cudaStreamNonBlocking, priority), "creating a stream");
+  return created;
+}
+
+cudaStream_t main_stream() {
+  static const cudaStream_t result = make_stream(/*priority=*/-1);
+  return result;
+}
+
+// What is queued on `later` from now on waits for what `earlier` has so far.
+void order(cudaStream_t earlier, cudaStream_t later) {
+  cudaEvent_t event{};
+  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
+  const std::unique_ptr<CUevent_st, decltype(&cudaEventDestroy)> owner(event, cudaEventDestroy);
+  check(cudaEventRecord(event, earlier), "recording an event");
+  check(cudaStreamWaitEvent(later, event), "waiting for an event");
+}
 
 cudaDeviceProp device_properties() {
   cudaDeviceProp result{};
@@ -132,16 +158,7 @@ const Properties& properties() {
   return result;
 }
 
-cudaStream_t stream() {
-  static const cudaStream_t result = [] {
-    require_available();
-    if (ordinal != 0) check(cudaSetDevice(ordinal), "choosing a GPU");
-    cudaStream_t created{};
-    check(cudaStreamCreateWithFlags(&created, cudaStreamNonBlocking), "creating a stream");
-    return created;
-  }();
-  return result;
-}
+cudaStream_t stream() { return branch_stream != nullptr ? branch_stream : main_stream(); }
 
 void launch_with_arguments(const void* kernel, const Grid& grid, const void** arguments, bool early) {
   if (grid.blocks == 0) return;
@@ -253,11 +270,35 @@ std::function<void()> capture(const std::function<void()>& work) {
   }
   check(cudaStreamEndCapture(stream(), &graph), "ending a graph");
   cudaGraphExec_t built{};
-  const cudaError_t status = cudaGraphInstantiate(&built, graph, 0);
+  const cudaError_t status = cudaGraphInstantiate(&built, graph, cudaGraphInstantiateFlagUseNodePriority);
   cudaGraphDestroy(graph);
   check(status, "building a graph");
   const std::shared_ptr<CUgraphExec_st> owner(built, cudaGraphExecDestroy);
   return [owner] { check(cudaGraphLaunch(owner.get(), stream()), "replaying a graph"); };
+}
+
+void capture_branches(size_t count, const std::function<void(size_t)>& job) {
+  static std::vector<cudaStream_t> others;
+  while (others.size() + 1 < count) others.push_back(make_stream(/*priority=*/0));
+  const cudaStream_t trunk = stream();
+  for (size_t i = 1; i < count; ++i) order(trunk, others[i - 1]);
+  std::exception_ptr error;  // Even then each branch must end, or its stream would go on recording.
+  for (size_t i = 0; i < count; ++i) {
+    branch_stream = i == 0 ? trunk : others[i - 1];
+    try {
+      if (!error) job(i);
+    } catch (...) {
+      error = std::current_exception();
+    }
+    if (const cudaStream_t branch = std::exchange(branch_stream, nullptr); branch != trunk)
+      order(branch, trunk);
+  }
+  if (error) std::rethrow_exception(error);
+}
+
+// The trunk waits for each branch as that ends.
+void await_earlier_branches() {
+  if (branch_stream != nullptr && branch_stream != main_stream()) order(main_stream(), branch_stream);
 }
 
 }  // namespace ft::detail::gpu

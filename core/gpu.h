@@ -54,5 +54,9 @@ double milliseconds_between(const std::shared_ptr<void>& first, const std::share
 // addresses that `work` used, so nothing that is allocated later may live through a replay.
 std::function<void()> capture(const std::function<void()>& work);
 bool is_capturing();
+// Within capture(), records job(0) to job(count - 1) as branches. The first has the highest priority.
+void capture_branches(size_t count, const std::function<void(size_t)>& job);
+// Makes the rest of such a job wait for the jobs before it. Anywhere else it does nothing.
+void await_earlier_branches();
 
 }  // namespace ft::detail::gpu

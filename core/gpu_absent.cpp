@@ -27,6 +27,8 @@ std::unique_ptr<Pages> make_pages() { refuse(); }
 std::shared_ptr<void> mark_time() { refuse(); }
 double milliseconds_between(const std::shared_ptr<void>&, const std::shared_ptr<void>&) { refuse(); }
 bool is_capturing() { refuse(); }
+void capture_branches(size_t, const std::function<void(size_t)>&) { refuse(); }
+void await_earlier_branches() {}
 std::function<void()> capture(const std::function<void()>&) { refuse(); }
 
 }  // namespace ft::detail::gpu

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <functional>
+#include <vector>
 
 #include "flashtape/core/scalar.h"
 #include "flashtape/core/tensor.h"
@@ -68,6 +69,10 @@ void parallel_for(int64_t count, int64_t cost, const Body& body) {
 // Calls body(task, thread) for each task in [0, count). Threads take the tasks in order, as they become free,
 // and `thread` is under thread_count(). If tasks throw, this throws the error of the first of them.
 void parallel_tasks(int64_t count, const std::function<void(int64_t task, int thread)>& body);
+
+// Runs jobs of which none writes what another reads or writes. In a CUDA graph they become branches, so that
+// small kernels fill the multiprocessors that others leave idle. Anywhere else they run in turn.
+void side_by_side(Device device, const std::vector<std::function<void()>>& jobs);
 
 // Dense is contiguous and starting on 16 bytes, as wide accesses need.
 inline bool is_dense(const Tensor& x) {

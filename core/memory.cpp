@@ -11,6 +11,7 @@
 #include "flashtape/core/arena.h"
 #include "flashtape/core/error.h"
 #include "flashtape/core/gpu.h"
+#include "flashtape/core/kernel.h"
 #include "flashtape/core/random.h"
 #include "flashtape/core/storage.h"
 
@@ -18,6 +19,24 @@ namespace ft {
 
 struct detail::Ledger {
   explicit Ledger(std::unique_ptr<Pages> pages) : arena(std::move(pages)), limit(arena.pages().capacity()) {}
+
+  // If memory is short, jobs that run side by side give up their blocks, and run in turn from there on.
+  std::optional<size_t> allocate(size_t bytes) {
+    if (freed_by_jobs.empty()) return arena.allocate(bytes, limit);
+    if (const auto block = freed_by_jobs.back().extract(bytes)) return block.mapped();
+    if (const std::optional<size_t> offset = arena.allocate(bytes, limit)) return offset;
+    gpu::await_earlier_branches();
+    free_blocks_of_jobs();
+    return arena.allocate(bytes, limit);
+  }
+  void free(size_t offset, size_t bytes) {
+    freed_by_jobs.empty() ? arena.free(offset, bytes) : void(freed_by_jobs.back().emplace(bytes, offset));
+  }
+  void free_blocks_of_jobs() {
+    for (const auto& blocks : std::exchange(freed_by_jobs, {})) {
+      for (const auto& [bytes, offset] : blocks) arena.free(offset, bytes);
+    }
+  }
 
   std::recursive_mutex mutex;
   Arena arena;
@@ -28,6 +47,9 @@ struct detail::Ledger {
     size_t live = 0, peak = 0;
   };
   std::unordered_map<const std::string*, Bytes> by_scope;
+  // While jobs run side by side, the blocks that each has freed, as sizes and offsets. Its kernels may still
+  // be using them, so only that job can have them again.
+  std::vector<std::multimap<size_t, size_t>> freed_by_jobs;
   uint64_t events = 0, last_trim = 0;  // allocations and trims are numbered together
 };
 
@@ -123,7 +145,7 @@ Storage::Storage(size_t size, Device where, Role role)
   if (bytes <= ledger->limit && usage.live <= ledger->limit - bytes) {
     if (isolated_) {
       data = ledger->arena.pages().allocate_alone(bytes);
-    } else if (const std::optional<size_t> offset = ledger->arena.allocate(bytes, ledger->limit)) {
+    } else if (const std::optional<size_t> offset = ledger->allocate(bytes)) {
       offset_ = *offset;
       data = ledger->arena.pages().address(offset_, bytes);
     }
@@ -151,7 +173,7 @@ bool Storage::outlives_dry_run() const { return dry_run() && ledger_ != ledger_o
 Storage::~Storage() {
   if (bytes == 0) return;
   const Locked ledger(*ledger_);
-  isolated_ ? ledger->arena.pages().free_alone(data) : ledger->arena.free(offset_, bytes);
+  isolated_ ? ledger->arena.pages().free_alone(data) : ledger->free(offset_, bytes);
   ledger->blocks.erase(this);
   ledger->usage.live -= bytes;
   ledger->by_scope[scope].live -= bytes;
@@ -163,6 +185,25 @@ void Storage::change_savers(int change) {
   ledger->usage.live_by_role[role()] -= bytes;
   savers_ += change;
   ledger->usage.live_by_role[role()] += bytes;
+}
+
+// Memory is handled alike with and without a graph, so that a plan and the first step foresee what a graph
+// needs.
+void detail::side_by_side(Device device, const std::vector<std::function<void()>>& jobs) {
+  if (device == Device::cpu) {
+    for (const auto& job : jobs) job();
+    return;
+  }
+  const Locked ledger(device);
+  require(ledger->freed_by_jobs.empty(), "jobs that run side by side cannot start others");
+  const std::shared_ptr<void> on_exit(nullptr, [&](void*) { ledger->free_blocks_of_jobs(); });
+  const auto run_job = [&](size_t i) {
+    const bool is_short_of_memory = i > 0 && ledger->freed_by_jobs.empty();
+    is_short_of_memory ? gpu::await_earlier_branches() : void(ledger->freed_by_jobs.emplace_back());
+    jobs[i]();
+  };
+  if (!dry_run() && gpu::is_capturing()) return gpu::capture_branches(jobs.size(), run_job);
+  for (size_t i = 0; i < jobs.size(); ++i) run_job(i);
 }
 
 bool detail::dry_run() { return dry_ledgers[0] != nullptr; }
