@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <atomic>
 #include <optional>
+#include <set>
 #include <span>
 
 #include "flashtape/autograd/recording.h"
+#include "flashtape/core/kernel.h"
 #include "flashtape/core/random.h"
 #include "flashtape/core/storage.h"
 
@@ -206,6 +208,11 @@ const Tensor& Backward::output_grad(int output) const {
   return tape_.slots[node_.first_output + output].grad;
 }
 
+Tensor Backward::own_output_grad(int output) {
+  output_grad(output);  // checks the index
+  return dense(tape_.slots[node_.first_output + output].target().tensor);
+}
+
 const Shape& Backward::input_shape(int input) const {
   require(0 <= input && input < std::ssize(node_.inputs), node_.op, ": there is no input ", input);
   return node_.inputs[input].shape;
@@ -226,5 +233,20 @@ void Backward::add_grad(int input, const Tensor& contribution) {
 }
 
 GradTarget Backward::input_grad(int input) { return input_slot(input).target(); }
+
+std::pair<GradTarget, Tensor> Backward::input_grad_by_rows(int input) {
+  const std::shared_ptr<Leaf>& leaf = input_slot(input).leaf;
+  if (!leaf) return {input_grad(input), {}};
+  return {grad_target(leaf, /*marks_rows=*/true), leaf->used_rows};
+}
+
+bool Backward::has_distinct_inputs() const {
+  std::set<const void*> seen;
+  return std::ranges::all_of(node_.inputs, [&](const Node::Input& input) {
+    if (input.slot == kNoSlot) return true;
+    const Slot& slot = tape_.slots[input.slot];
+    return seen.insert(slot.leaf ? static_cast<const void*>(slot.leaf.get()) : &slot).second;
+  });
+}
 
 }  // namespace ft

@@ -89,6 +89,10 @@ class Backward {
   // The gradient may be strided, and shared with other nodes, so do not write to it.
   const Tensor& output_grad(int output = 0) const;
 
+  // Returns that gradient as a dense tensor that the derivative may overwrite. It is copied only if it is
+  // shared.
+  Tensor own_output_grad(int output = 0);
+
   const Shape& input_shape(int input) const;
   bool needs_grad(int input) const;
   // Adds a contribution, which must have the input's shape, to the input's gradient. It does nothing if the
@@ -97,7 +101,12 @@ class Backward {
   // Returns the gradient's buffer, for a kernel that writes or adds in place. The input must need a gradient.
   GradTarget input_grad(int input);
 
-  const detail::Node& node() const { return node_; }  // not part of the stable interface
+  // These three are not part of the stable interface.
+  const detail::Node& node() const { return node_; }
+  // As input_grad(), with the input's Leaf::used_rows if it has any. The caller keeps those up to date.
+  std::pair<GradTarget, Tensor> input_grad_by_rows(int input);
+  // Whether no two inputs have the same gradient, as they do in matmul(x, x).
+  bool has_distinct_inputs() const;
 
  private:
   friend struct detail::Recording;

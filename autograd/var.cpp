@@ -10,10 +10,11 @@ detail::Leaf& detail::for_writing(const std::shared_ptr<Leaf>& leaf) {
   return *leaf;
 }
 
-GradTarget detail::grad_target(const std::shared_ptr<Leaf>& leaf) {
+GradTarget detail::grad_target(const std::shared_ptr<Leaf>& leaf, bool marks_rows) {
   const Tensor& value = for_writing(leaf).value;
   if (!leaf->grad.defined())
     leaf->grad = Tensor::empty(value.shape(), accumulator_of(value.dtype()), value.device(), Role::gradient);
+  if (!marks_rows && leaf->used_rows.defined()) leaf->used_rows.fill(1);
   return {leaf->grad, std::exchange(leaf->has_grad, true)};
 }
 

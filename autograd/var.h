@@ -29,13 +29,17 @@ struct Leaf {
   Tensor grad;            // f32 (f64 for an f64 value); allocated on first use
   bool has_grad = false;  // if not, `grad` is stale and the next contribution overwrites it
   bool frozen = false;
+  // An optimiser may give a table this i32 flag for each row. Where it is 0, `grad` holds zeros even if it is
+  // stale, so whoever clears the gradient or reads it can skip that row.
+  Tensor used_rows{};
 };
 
 // Call this before changing a leaf. If the leaf will outlive the current dry run, the change is undone when
 // the dry run ends.
 Leaf& for_writing(const std::shared_ptr<Leaf>& leaf);
-// Where the next contribution to a parameter's gradient goes.
-GradTarget grad_target(const std::shared_ptr<Leaf>& leaf);
+// Where the next contribution to a parameter's gradient goes. Unless the caller `marks_rows`, all count as
+// used.
+GradTarget grad_target(const std::shared_ptr<Leaf>& leaf, bool marks_rows = false);
 
 // Where the gradient of a Var goes: to a parameter, to a slot of a tape, or for a constant, nowhere.
 struct Origin {

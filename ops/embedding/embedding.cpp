@@ -7,6 +7,23 @@ namespace ft {
 
 using namespace detail;
 
+namespace {
+
+// Readies a gradient that has flags, so that these rows can be added to.
+void mark_rows(const Tensor& ids, const GradTarget& target, const Tensor& flags) {
+  const Tensor& grad = target.tensor;
+  if (!target.accumulate) {
+    dispatch_floating(grad.dtype(), [&]<class T>() {
+      for_used_rows(grad, flags, ClearRows<Real<T>>{grad.mutable_data<Real<T>>()});
+    });
+    flags.fill(0);
+  }
+  run(grad.device(),
+      Each<MarkRows>{ids.numel(), {ids.data<int32_t>(), flags.numel(), flags.mutable_data<int32_t>()}});
+}
+
+}  // namespace
+
 // Threads split the columns, so that no two add to one element.
 void ScatterRows::cpu() const {
   dispatch_floating(dy.dtype(), [&]<class T>() {
@@ -38,22 +55,30 @@ Tensor detail::gather_rows(const char* what, const Tensor& table, const Tensor& 
   return y;
 }
 
-void detail::scatter_rows(const Tensor& rows, const Tensor& ids, const GradTarget& target) {
+void detail::scatter_rows(const Tensor& rows, const Tensor& ids, const GradTarget& target,
+                          const Tensor& used_rows) {
   const Shape& size = target.tensor.shape();
   const Device device = rows.device();
   const bool direct = target.tensor.dtype() == accumulator_of(rows.dtype());
   const Tensor sums = direct ? target.tensor : Tensor::empty(size, DType::f32, device);
-  if (!direct || !target.accumulate) sums.fill(0);
-  const Tensor spans = device == Device::cuda ? Tensor::zeros({size[0], 2}, DType::i32, device) : Tensor();
+  if (used_rows.defined()) {
+    mark_rows(ids, target, used_rows);
+  } else if (!direct || !target.accumulate) {
+    sums.fill(0);
+  }
+  const Tensor spans =
+      device == Device::cuda && deterministic() ? Tensor::zeros({size[0], 2}, DType::i32, device) : Tensor();
   run(device, ScatterRows{ids, dense(rows).reshape({ids.numel(), size[1]}), sums, spans});
   if (!direct) target.put(sums);
 }
 
 Var detail::take_rows(const char* op, const char* what, const Var& table, const Tensor& ids, int64_t count) {
   const Tensor indices = ids.to(table.device()).contiguous();
-  return record(
-      op, {table}, gather_rows(what, table.value(), indices, count), {{"ids", indices}},
-      [](Backward& pass) { scatter_rows(pass.output_grad(), pass.saved("ids"), pass.input_grad(0)); });
+  return record(op, {table}, gather_rows(what, table.value(), indices, count), {{"ids", indices}},
+                [](Backward& pass) {
+                  const auto [target, used_rows] = pass.input_grad_by_rows(0);
+                  scatter_rows(pass.output_grad(), pass.saved("ids"), target, used_rows);
+                });
 }
 
 Var embedding(const Var& table, const Tensor& ids, std::optional<int64_t> count) {

@@ -10,7 +10,9 @@ namespace ft::detail {
 // two take contiguous ids on the table's device.
 Tensor gather_rows(const char* what, const Tensor& table, const Tensor& ids, int64_t count);
 // Puts each of `rows` [..., C] into the row of the target that its id names. The ids must have been checked.
-void scatter_rows(const Tensor& rows, const Tensor& ids, const GradTarget& target);
+// It keeps the target's Leaf::used_rows up to date, if it is given them.
+void scatter_rows(const Tensor& rows, const Tensor& ids, const GradTarget& target,
+                  const Tensor& used_rows = {});
 // gather_rows as an op on the tape.
 Var take_rows(const char* op, const char* what, const Var& table, const Tensor& ids, int64_t count);
 
@@ -31,12 +33,34 @@ struct GatherRows {
   }
 };
 
+template <class R>
+struct ClearRows {
+  using Element = R;
+  static constexpr bool kTakesFlags = true;
+  R* x;
+
+  template <class Row>
+  FT_HOST_DEVICE void operator()(const Row& row) const {
+    row.map(x + row.index * row.width, [](int) { return R{0}; });
+  }
+};
+
+struct MarkRows {
+  const int32_t* ids;
+  int64_t rows;
+  int32_t* is_used;
+
+  FT_HOST_DEVICE void operator()(int64_t i) const {
+    if (0 <= ids[i] && ids[i] < rows) is_used[ids[i]] = 1;
+  }
+};
+
 // dtable[ids[i]] += dy[i], in an order that repeats on the CPU, and in deterministic mode.
 struct ScatterRows {
   Tensor ids;     // [N]
   Tensor dy;      // [N, C], dense
   Tensor dtable;  // [V, C], in dy's accumulator type
-  Tensor spans;   // the GPU's workspace: i32 [V, 2]
+  Tensor spans;   // the GPU's workspace in deterministic mode: i32 [V, 2]
 
   void cpu() const;
   void cuda() const;
