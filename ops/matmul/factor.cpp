@@ -59,11 +59,20 @@ Tensor LinearInputs::result(Tensor* gelu) const {
   return y;
 }
 
-void linear_backward(Backward& pass, const Tensor& dy, const Tensor& largest) {
+void derive_side_by_side(const Backward& pass, const std::vector<std::function<void()>>& jobs) {
+  if (pass.has_distinct_inputs()) return side_by_side(pass.output_grad().device(), jobs);
+  for (const auto& job : jobs) job();
+}
+
+void linear_backward(Backward& pass, const Tensor& dy, const std::function<void()>& sum_others,
+                     const Tensor& largest) {
   const Factor x = saved_factor(pass, "x"), weight = saved_factor(pass, "weight");
   const Factor d = make_factor(dy, {x.is_fp8(), pass.needs_grad(0), pass.needs_grad(1), largest});
-  if (pass.needs_grad(1)) multiply(d.t(), x, pass.input_grad(1));
-  if (pass.needs_grad(0)) multiply(d, weight, pass.input_grad(0));
+  const auto add_product = [&](int input, const Factor& a, const Factor& b) {
+    if (pass.needs_grad(input)) multiply(a, b, pass.input_grad(input));
+  };
+  derive_side_by_side(pass,
+                      {[&] { add_product(1, d.t(), x); }, [&] { add_product(0, d, weight); }, sum_others});
 }
 
 }  // namespace ft::detail

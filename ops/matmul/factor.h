@@ -54,8 +54,13 @@ struct LinearInputs {
   DType dtype;
 };
 
+// As side_by_side, for the jobs of a derivative that each find the gradients of other inputs.
+void derive_side_by_side(const Backward& pass, const std::vector<std::function<void()>>& jobs);
+
 // Adds dx and dweight, for an op whose inputs 0 and 1 are x and the weight, and which saved their factors
-// under those names. `largest` is as in FactorOptions, for dy.
-void linear_backward(Backward& pass, const Tensor& dy, const Tensor& largest = {});
+// under those names. Beside them, `sum_others` adds the small gradients, such as the bias's. `largest` is as
+// in FactorOptions, for dy.
+void linear_backward(Backward& pass, const Tensor& dy, const std::function<void()>& sum_others,
+                     const Tensor& largest = {});
 
 }  // namespace ft::detail

@@ -57,9 +57,9 @@ Var linear(const Var& x, const Var& weight, const Var& bias, const Var& residual
                  {"x scale", in.x.scale},
                  {"weight scale", in.weight.scale}},
                 [](Backward& pass) {
-                  add_broadcast_grad(pass, 2, pass.output_grad());
-                  linear_backward(pass, pass.output_grad());
-                  pass.add_grad(3, pass.output_grad());
+                  const Tensor& dy = pass.output_grad();
+                  linear_backward(pass, dy, [&] { add_broadcast_grad(pass, 2, dy); });
+                  pass.add_grad(3, dy);
                 });
 }
 

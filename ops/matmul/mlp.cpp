@@ -17,7 +17,7 @@ enum MlpInput { kX, kUp, kUpBias, kDown, kDownBias, kResidual };
 Tensor largest_for(bool fp8) { return fp8 ? Tensor::zeros({}, DType::f32, Device::cuda) : Tensor(); }
 
 struct Hidden {
-  Tensor kept;  // for backward: z, or from a product the slopes of h
+  Tensor kept;  // for backward: z, or from a product what HiddenGradientProduct reads
   Tensor h;
   Tensor largest{};  // of h, if that is known
 };
@@ -26,10 +26,12 @@ const char* kept_name(bool in_products) { return in_products ? "slopes" : "z"; }
 
 Hidden hidden_in_product(MlpKind kind, const LinearInputs& up, bool needs_dz, bool down_in_fp8) {
   const Shape shape = up.shape.with(-1, up.shape[-1] / (has_gates(kind) ? 2 : 1));
-  Hidden hidden{needs_dz ? up.empty_result() : Tensor(), Tensor::empty(shape, up.dtype, Device::cuda),
+  const bool stores_slopes = needs_dz && kind != MlpKind::relu_squared;
+  Hidden hidden{stores_slopes ? up.empty_result() : Tensor(), Tensor::empty(shape, up.dtype, Device::cuda),
                 largest_for(down_in_fp8)};
   const Tensor bias = up.bias.defined() ? dense(up.bias) : up.bias;
   run_fused_product(HiddenProduct{{up.x, up.weight.t()}, kind, bias, hidden.kept, hidden.h, hidden.largest});
+  if (!stores_slopes) hidden.kept = hidden.h;
   return hidden;
 }
 
@@ -75,17 +77,25 @@ HiddenGradient gradient_in_passes(MlpKind kind, const Factor& dy, const Factor& 
   return {dz, dz};
 }
 
-// Adds the second layer's gradient, and returns that of z, which is undefined if nothing needs it.
+// Adds the second layer's gradients, and returns that of z, which is undefined if nothing needs it.
 HiddenGradient backward_to_z(Backward& pass, MlpKind kind, bool in_products) {
   const Factor h = saved_factor(pass, "h"), down = saved_factor(pass, "down");
   const Tensor& kept = pass.saved(kept_name(in_products));
   const Tensor given = in_products ? dense(pass.output_grad()) : pass.output_grad();
   const Factor dy = make_factor(given, {down.is_fp8(), kept.defined(), pass.needs_grad(kDown)});
-  if (pass.needs_grad(kDown)) multiply(dy.t(), h, pass.input_grad(kDown));
-  if (!kept.defined()) return {};
-  if (!in_products) return gradient_in_passes(kind, dy, down, as_rows(kept));
-  return gradient_in_product(kind, {dy, down}, as_rows(kept), pass.needs_grad(kUpBias),
-                             pass.saved("x scale").defined());
+  HiddenGradient result;
+  const auto find_ddown = [&] {
+    if (pass.needs_grad(kDown)) multiply(dy.t(), h, pass.input_grad(kDown));
+  };
+  const auto find_dz = [&] {
+    if (!kept.defined()) return;
+    result = in_products ? gradient_in_product(kind, {dy, down}, as_rows(kept), pass.needs_grad(kUpBias),
+                                               pass.saved("x scale").defined())
+                         : gradient_in_passes(kind, dy, down, as_rows(kept));
+  };
+  derive_side_by_side(pass,
+                      {find_ddown, find_dz, [&] { add_broadcast_grad(pass, kDownBias, as_rows(given)); }});
+  return result;
 }
 
 Var mlp(const char* op, MlpKind kind, const Var& x, const Var& up, const Var& up_bias, const Var& down,
@@ -110,11 +120,9 @@ Var mlp(const char* op, MlpKind kind, const Var& x, const Var& up, const Var& up
                  {"h scale", second.x.scale},
                  {"down scale", second.weight.scale}},
                 [kind, in_products](Backward& pass) {
-                  add_broadcast_grad(pass, kDownBias, as_rows(pass.output_grad()));
-                  if (const auto [dz, sums, largest] = backward_to_z(pass, kind, in_products); dz.defined()) {
-                    add_broadcast_grad(pass, kUpBias, sums);
-                    linear_backward(pass, dz, largest);
-                  }
+                  if (const HiddenGradient d = backward_to_z(pass, kind, in_products); d.dz.defined())
+                    linear_backward(
+                        pass, d.dz, [&] { add_broadcast_grad(pass, kUpBias, d.sums); }, d.largest);
                   pass.add_grad(kResidual, pass.output_grad());
                 });
 }

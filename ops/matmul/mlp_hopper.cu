@@ -57,6 +57,15 @@ struct Activate {
   }
 };
 
+__device__ Run twice_the_roots(const Run& h) {
+  return make_run([&](int j) {
+    float root = 0;
+    asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(root) : "f"(h.at[j]));
+    return 2 * root;
+  });
+}
+
+template <bool kFromSquares>
 struct ApplySlopes {
   Matrix slopes, dz;
   float *largest_dz, *sums;
@@ -71,7 +80,7 @@ struct ApplySlopes {
     };
     tile.each_row(tile.kHalf, read, [&](int row, const Run(&dh)[2], const Pack<uint4, 2>& in) {
       unrolled<2>([&](int i) {
-        const Run d = dh[i] * Run(in.at[i]);
+        const Run d = dh[i] * (kFromSquares ? twice_the_roots(Run(in.at[i])) : Run(in.at[i]));
         dz.write(row, columns[i], largest.of(d));
         totals[i] = totals[i] + d;
       });
@@ -168,13 +177,16 @@ void HiddenProduct::cuda() const {
 
 void HiddenGradientProduct::cuda() const {
   if (has_gates(kind)) {
-    launch_product<Direction::backward>(
+    return launch_product<Direction::backward>(
         product, ApplyGateSlopes{GatesAndValues(slopes), GatesAndValues(dz), floats_or_null(largest)});
-  } else {
-    launch_product<Direction::backward>(
-        product, ApplySlopes{Matrix(slopes), Matrix(dz), floats_or_null(largest), floats_or_null(sums),
-                             int(product.rows()), int(product.columns())});
   }
+  const auto plain = [&]<bool kFromSquares>(std::bool_constant<kFromSquares>) {
+    launch_product<Direction::backward>(
+        product,
+        ApplySlopes<kFromSquares>{Matrix(slopes), Matrix(dz), floats_or_null(largest), floats_or_null(sums),
+                                  int(product.rows()), int(product.columns())});
+  };
+  kind == MlpKind::relu_squared ? plain(std::true_type()) : plain(std::false_type());
 }
 
 }  // namespace ft::detail

@@ -39,7 +39,8 @@ struct HiddenProduct {
 struct HiddenGradientProduct {
   FusedProduct product;
   MlpKind kind;
-  Tensor slopes, dz;
+  Tensor slopes;  // For a squared ReLU this is h, since the slope is twice its root.
+  Tensor dz;
   Tensor largest;  // likewise, for dz
   // If it is defined, f32 rows that add up to the sum of dz's rows: one for each warp of the epilogue and
   // each tile of rows. A gated activation gives none.

@@ -13,7 +13,7 @@ struct HeadsProduct {
   Tensor y;     // [B, T, Hq + 2 Hkv, D]
   Tensor table{};
   Tensor q_weight{}, k_weight{};  // undefined if there is no norm
-  Tensor qkv{};                   // if it is defined, it gets the heads as they were before the norm
+  Tensor qk{};  // if it is defined, it gets the heads of q and k as they were before the norm
 
   void cuda() const;
 };

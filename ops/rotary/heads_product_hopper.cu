@@ -12,7 +12,7 @@ using namespace gpu::hopper;
 
 template <bool kNorm>
 struct NormAndTurn {
-  Matrix bias, q_weight, k_weight, qkv, y;
+  Matrix bias, q_weight, k_weight, qk, y;
   const float* table;
   unsigned table_rows;
   int half;              // of a head
@@ -38,6 +38,13 @@ struct NormAndTurn {
     const int column = tile.column(half), in_head = column & (half - 1);
     const bool is_value = column >= first_v;
     const uint4 biases[2]{bias.read(0, column), bias.read(0, column + half)};
+    if (tile.first_column >= first_v) {
+      return tile.each_row(
+          half, [](int) { return 0; },
+          [&](int row, const Run(&product)[2], int) {
+            unrolled<2>([&](int i) { y.write(row, column + i * half, product[i] + Run(biases[i])); });
+          });
+    }
     const auto weight_at = [&](int j) {
       return column < first_k ? q_weight.read(0, j) : k_weight.read(0, j);
     };
@@ -51,7 +58,7 @@ struct NormAndTurn {
       if constexpr (kNorm) {
         const float rstd = inverse_rms(x);
         unrolled<2>([&](int i) {
-          qkv.write(row, column + i * half, x[i]);
+          qk.write(row, column + i * half, x[i]);
           const Run weight(weights[i]);
           if (!is_value) x[i] = make_run([&](int j) { return x[i].at[j] * rstd * weight.at[j]; });
         });
@@ -73,12 +80,12 @@ struct NormAndTurn {
 void HeadsProduct::cuda() const {
   const int heads = int(y.dim(2)), size = int(y.dim(3));
   const auto as_matrix = [&](const Tensor& x) {
-    return Matrix(x.defined() ? x.reshape({-1, heads * size}) : x);
+    return Matrix(x.defined() ? x.reshape({-1, x.dim(2) * size}) : x);
   };
   const auto launch_with = [&]<bool kNorm>(std::bool_constant<kNorm>) {
     launch_product<Direction::forward>(
         product,
-        NormAndTurn<kNorm>{Matrix(bias), Matrix(q_weight), Matrix(k_weight), as_matrix(qkv), as_matrix(y),
+        NormAndTurn<kNorm>{Matrix(bias), Matrix(q_weight), Matrix(k_weight), as_matrix(qk), as_matrix(y),
                            table.data<float>(), unsigned(table.numel() / size), size / 2,
                            (heads - 2 * kv_heads) * size, (heads - kv_heads) * size, epsilon});
   };

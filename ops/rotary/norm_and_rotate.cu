@@ -52,10 +52,7 @@ struct PlaceInHeads {
   __device__ float sum(Term term) const {
     float total = 0;
     gpu::unrolled<2 * kPairs>([&](int j) { total += term(j); });
-    const unsigned mask = ((1U << lanes) - 1) << (threadIdx.x % 32 & ~(lanes - 1));
-    for (int distance = lanes / 2; distance > 0; distance /= 2)
-      total += __shfl_xor_sync(mask, total, distance);
-    return total;
+    return gpu::reduce_lanes(total, lanes, threadIdx.x, gpu::Plus());
   }
 
   int lanes, head, column;
@@ -82,29 +79,31 @@ __global__ void __launch_bounds__(256) norm_and_rotate_kernel(NormAndRotate<T> k
 
 template <class T>
 __global__ void __launch_bounds__(256, 2) norm_and_rotate_backward_kernel(NormAndRotateBackward<T> kernel) {
+  gpu::await_earlier_kernels();
   const PackedHeads<T>& in = kernel.in;
-  const PlaceInHeads place(in.heads, in.half);
+  const PlaceInHeads place(kernel.normed_heads(), in.half);
   if (place.row >= kernel.parts) return;
   const HeadPiece weight(in.weight_of(place.head) + place.column, in.half);
+  const float inverse_size = 1.F / (2 * in.half);
   HeadPiece dweight;
-  for (int64_t token = place.row; token < in.tokens; token += kernel.parts) {
-    const int64_t at = in.start_of(token, place.head) + place.column;
-    HeadPiece d(kernel.dy + at, in.half);
-    if (!in.is_value(place.head)) {
-      const HeadPiece x(in.x + at, in.half);
-      d.turn(HeadPiece(in.cosines_of(token) + place.column, in.half), -1);
-      const float rstd = in.rstd(place.sum([&](int j) { return x.at[j] * x.at[j]; }));
-      const float dz_x = place.sum([&](int j) { return d.at[j] * weight.at[j] * x.at[j]; });
-      const float along_z = dz_x * rstd / (2 * in.half);
-      gpu::unrolled<2 * kPairs>([&](int j) {
-        const float z = x.at[j] * rstd;
-        dweight.at[j] += d.at[j] * z;
-        d.at[j] = rstd * (d.at[j] * weight.at[j] - z * along_z);
-      });
-    }
-    d.write(kernel.dx + at, in.half);
+  // The last tokens are the likeliest to be in the cache.
+  for (int64_t token = in.tokens - 1 - place.row; token >= 0; token -= kernel.parts) {
+    T* gradient = kernel.gradient + in.start_of(token, place.head) + place.column;
+    HeadPiece d(gradient, in.half);
+    const HeadPiece x(kernel.x_of(token, place.head) + place.column, in.half);
+    d.turn(HeadPiece(in.cosines_of(token) + place.column, in.half), -1);
+    const float rstd =
+        rsqrtf(place.sum([&](int j) { return x.at[j] * x.at[j]; }) * inverse_size + in.epsilon);
+    const float along_z =
+        place.sum([&](int j) { return d.at[j] * weight.at[j] * x.at[j]; }) * rstd * inverse_size;
+    gpu::unrolled<2 * kPairs>([&](int j) {
+      const float z = x.at[j] * rstd;
+      dweight.at[j] += d.at[j] * z;
+      d.at[j] = rstd * (d.at[j] * weight.at[j] - z * along_z);
+    });
+    d.write(gradient, in.half);
   }
-  dweight.write(kernel.dweights + in.start_of(place.row, place.head) + place.column, in.half);
+  dweight.write(kernel.dweight_of(place.row, place.head) + place.column, in.half);
 }
 
 }  // namespace
@@ -117,8 +116,8 @@ void NormAndRotate<T>::cuda() const {
 
 template <class T>
 void NormAndRotateBackward<T>::cuda() const {
-  gpu::launch(norm_and_rotate_backward_kernel<T>, gpu::threads_for(parts * in.heads * (in.half / kPairs)),
-              *this);
+  gpu::launch_early(norm_and_rotate_backward_kernel<T>,
+                    gpu::threads_for(parts * normed_heads() * (in.half / kPairs)), *this);
 }
 
 template void NormAndRotate<float>::cuda() const;

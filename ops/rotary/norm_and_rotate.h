@@ -20,7 +20,9 @@ struct PackedHeads {
   FT_HOST_DEVICE const T* weight_of(int head) const {
     return head < heads - 2 * kv_heads ? q_weight : k_weight;
   }
-  FT_HOST_DEVICE const R* cosines_of(int64_t token) const { return table + token % table_rows * 2 * half; }
+  FT_HOST_DEVICE const R* cosines_of(int64_t token) const {
+    return table + int64_t{uint32_t(token) % uint32_t(table_rows)} * 2 * half;
+  }
   FT_HOST_DEVICE int64_t start_of(int64_t token, int head) const { return (token * heads + head) * 2 * half; }
   FT_HOST_DEVICE R rstd(R sum_of_squares) const {
     return 1 / std::sqrt(sum_of_squares / (2 * half) + epsilon);
@@ -71,24 +73,32 @@ struct NormAndRotate {
 };
 
 // Turning dy back gives d, the gradient of the norm's result. Then dweight is the sum of d * z, and with dz =
-// d * weight, dx = rstd * (dz - z * mean(dz z)). Part p takes the tokens p, p + parts, and so on.
+// d * weight, dx = rstd * (dz - z * mean(dz z)). It replaces dy, so the heads of v need no work. Part p takes
+// the tokens p, p + parts, and so on.
 template <class T>
 struct NormAndRotateBackward {
   using R = Real<T>;
   static constexpr int kMostHalf = 128;
   PackedHeads<T> in;
-  const T* dy;
-  T* dx;
+  int saved_heads;  // that `in.x` has for each token, which need not include those of v
+  T* gradient;
   int64_t parts;
-  R* dweights;  // [parts, heads, 2 half]
+  R* dweights;  // [parts, normed heads, 2 half]
+
+  FT_HOST_DEVICE int normed_heads() const { return in.heads - in.kv_heads; }
+  FT_HOST_DEVICE const T* x_of(int64_t token, int head) const {
+    return in.x + (token * saved_heads + head) * 2 * in.half;
+  }
+  FT_HOST_DEVICE R* dweight_of(int64_t part, int head) const {
+    return dweights + (part * normed_heads() + head) * 2 * in.half;
+  }
 
   void cpu() const {
     parallel_for(parts, in.tokens / parts * 8 * in.heads * in.half, [&](int64_t begin, int64_t end) {
       for (int64_t part = begin; part < end; ++part) {
-        std::fill_n(dweights + in.start_of(part, 0), in.heads * 2 * in.half, R{0});
+        std::fill(dweight_of(part, 0), dweight_of(part + 1, 0), R{0});
         for (int64_t token = part; token < in.tokens; token += parts) {
-          for (int head = 0; head < in.heads; ++head)
-            run_head(token, head, dweights + in.start_of(part, head));
+          for (int head = 0; head < normed_heads(); ++head) run_head(token, head, dweight_of(part, head));
         }
       }
     });
@@ -97,9 +107,8 @@ struct NormAndRotateBackward {
 
   void run_head(int64_t token, int head, R* dweight) const {
     const int half = in.half;
-    const int64_t at = in.start_of(token, head);
-    const T *x = in.x + at, *given = dy + at, *weight = in.weight_of(head);
-    if (in.is_value(head)) return void(std::copy_n(given, 2 * half, dx + at));
+    T* given = gradient + in.start_of(token, head);
+    const T *x = x_of(token, head), *weight = in.weight_of(head);
     const R* cosines = in.cosines_of(token);
     R d[2 * kMostHalf], squares = 0, dz_x = 0;
 #pragma omp simd
@@ -114,12 +123,11 @@ struct NormAndRotateBackward {
       dz_x += d[j] * widen(weight[j]) * widen(x[j]);
     }
     const R rstd = in.rstd(squares), along_z = dz_x * rstd / (2 * half);
-    T* out = dx + at;
 #pragma omp simd
     for (int j = 0; j < 2 * half; ++j) {
       const R z = widen(x[j]) * rstd;
       dweight[j] += d[j] * z;
-      out[j] = narrow<T>(rstd * (d[j] * widen(weight[j]) - z * along_z));
+      given[j] = narrow<T>(rstd * (d[j] * widen(weight[j]) - z * along_z));
     }
   }
 };

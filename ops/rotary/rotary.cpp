@@ -48,41 +48,50 @@ void check_heads_and_table(const char* op, const Var& x, const Tensor& table) {
 }
 
 template <class T>
-PackedHeads<T> packed_heads(const Tensor& qkv, int kv_heads, const Tensor& q_weight, const Tensor& k_weight,
-                            const Tensor& table, double epsilon) {
-  return {.tokens = qkv.dim(0) * qkv.dim(1),
+PackedHeads<T> packed_heads(const Shape& qkv, int kv_heads, const Tensor& x, const Tensor& q_weight,
+                            const Tensor& k_weight, const Tensor& table, double epsilon) {
+  return {.tokens = qkv[0] * qkv[1],
           .table_rows = table.numel() / table.dim(-1),
-          .heads = static_cast<int>(qkv.dim(2)),
+          .heads = static_cast<int>(qkv[2]),
           .kv_heads = kv_heads,
-          .half = static_cast<int>(qkv.dim(3) / 2),
+          .half = static_cast<int>(qkv[3] / 2),
           .epsilon = static_cast<Real<T>>(epsilon),
-          .x = qkv.data<T>(),
+          .x = x.data<T>(),
           .q_weight = q_weight.data<T>(),
           .k_weight = k_weight.data<T>(),
           .table = table.data<Real<T>>()};
 }
 
-// Returns the gradient of qkv, and adds those of the two weights, which are the op's inputs from `q_weight`
-// on.
-template <class T>
-Tensor norm_and_rotate_backward(Backward& pass, int q_weight, int kv_heads, double epsilon) {
-  const Tensor &qkv = pass.saved("qkv"), dy = dense(pass.output_grad());
-  Tensor dx = Tensor::like(qkv);
-  const PackedHeads<T> in = packed_heads<T>(qkv, kv_heads, pass.saved("q_weight"), pass.saved("k_weight"),
-                                            pass.saved("table"), epsilon);
-  // On the GPU a thread takes 16 elements of a part, and this many threads fill an H100 twice.
-  constexpr int64_t kGpuThreads = 2 * 132 * 512;
-  const int64_t most = qkv.device() == Device::cuda ? kGpuThreads * 16 / qkv.shape().numel(2) + 1 : 32;
-  const int64_t parts = std::clamp<int64_t>(in.tokens / 8, 1, most);
-  const Tensor sums = Tensor::empty({parts, qkv.dim(2), qkv.dim(3)}, dtype_of<Real<T>>(), qkv.device());
-  run_as<T>(qkv.device(), NormAndRotateBackward<T>{in, dy.data<T>(), dx.mutable_data<T>(), parts,
+struct HeadsGradient {
+  Tensor dqkv;
+  Tensor weight_sums{};  // [parts, Hq + Hkv, D], if there is a norm
+
+  // The two weights are the op's inputs from `q_weight` on.
+  void add_weight_gradients(Backward& pass, int q_weight, int kv_heads) const {
+    if (!pass.needs_grad(q_weight) && !pass.needs_grad(q_weight + 1)) return;
+    const Tensor of_heads = sum_to(weight_sums, weight_sums.shape().without(0));
+    const int64_t q_heads = of_heads.dim(0) - kv_heads;
+    add_broadcast_grad(pass, q_weight, of_heads.slice(0, 0, q_heads));
+    add_broadcast_grad(pass, q_weight + 1, of_heads.slice(0, q_heads, q_heads + kv_heads));
+  }
+};
+
+// `x` has the heads as they were before the norm.
+HeadsGradient norm_and_rotate_backward(Backward& pass, const Tensor& x, int kv_heads, double epsilon) {
+  const Tensor d = pass.own_output_grad();
+  const int64_t normed_heads = d.dim(2) - kv_heads;
+  // On the GPU a thread takes 16 elements of a part, and this many threads run at once.
+  const int64_t most =
+      d.device() == Device::cuda ? 512 * 16 * gpu::target().multiprocessors / (normed_heads * d.dim(3)) : 32;
+  const int64_t parts = std::max<int64_t>(1, std::min(d.dim(0) * d.dim(1) / 8, most));
+  const Tensor sums = Tensor::empty({parts, normed_heads, d.dim(3)}, accumulator_of(d.dtype()), d.device());
+  dispatch_floating(d.dtype(), [&]<class T>() {
+    const PackedHeads<T> in = packed_heads<T>(d.shape(), kv_heads, x, pass.saved("q_weight"),
+                                              pass.saved("k_weight"), pass.saved("table"), epsilon);
+    run_as<T>(d.device(), NormAndRotateBackward<T>{in, static_cast<int>(x.dim(2)), d.mutable_data<T>(), parts,
                                                    sums.mutable_data<Real<T>>()});
-  if (!pass.needs_grad(q_weight) && !pass.needs_grad(q_weight + 1)) return dx;
-  const Tensor of_heads = sum_to(sums, sums.shape().without(0));
-  const int q_heads = in.heads - 2 * kv_heads;
-  add_broadcast_grad(pass, q_weight, of_heads.slice(0, 0, q_heads));
-  add_broadcast_grad(pass, q_weight + 1, of_heads.slice(0, q_heads, q_heads + kv_heads));
-  return dx;
+  });
+  return {d, sums};
 }
 
 void check_packed_heads(const char* op, const Var& qkv, int64_t kv_heads, const Tensor& table) {
@@ -116,23 +125,27 @@ Var rotate_in_product(const Var& x, const Var& weight, const Var& bias, const Sh
   if (norm.q_weight.defined()) {
     kernel.q_weight = checked_norm_weight(kOp, kernel.y, norm.q_weight);
     kernel.k_weight = checked_norm_weight(kOp, kernel.y, norm.k_weight);
-    if (Tape::records(inputs)) kernel.qkv = Tensor::like(kernel.y);
+    if (Tape::records(inputs))
+      kernel.qk = Tensor::empty(heads.with(2, heads[2] - kv_heads), x.dtype(), x.device());
   }
   run_fused_product(kernel);
 
   const auto derivative = [kv_heads, epsilon = norm.epsilon](Backward& pass) {
-    const Tensor& dy = pass.output_grad();
-    const Tensor dheads = pass.saved("qkv").defined()
-                              ? norm_and_rotate_backward<BFloat16>(pass, kQWeight, kv_heads, epsilon)
-                              : turn(dy, pass.saved("table"), static_cast<int>(dy.dim(2)) - kv_heads, -1);
-    const Tensor dqkv = dheads.reshape({dy.dim(0) * dy.dim(1), -1});
-    add_broadcast_grad(pass, kBias, dqkv);
-    linear_backward(pass, dqkv);
+    const Tensor &dy = pass.output_grad(), &qk = pass.saved("qk");
+    const HeadsGradient d =
+        qk.defined()
+            ? norm_and_rotate_backward(pass, qk, kv_heads, epsilon)
+            : HeadsGradient{turn(dy, pass.saved("table"), static_cast<int>(dy.dim(2)) - kv_heads, -1)};
+    const Tensor rows = d.dqkv.reshape({dy.dim(0) * dy.dim(1), -1});
+    linear_backward(pass, rows, [&] {
+      add_broadcast_grad(pass, kBias, rows);
+      d.add_weight_gradients(pass, kQWeight, kv_heads);
+    });
   };
   return record(kOp, inputs, kernel.y,
                 {{"x", in.x.by_columns},
                  {"weight", in.weight.by_columns},
-                 {"qkv", kernel.qkv},
+                 {"qk", kernel.qk},
                  {"q_weight", kernel.q_weight},
                  {"k_weight", kernel.k_weight},
                  {"table", kernel.table},
@@ -200,14 +213,15 @@ Var rms_norm_and_rotate(const Var& qkv, int64_t kv_heads, const Var& q_weight, c
   const Tensor x = dense(qkv.value()), rows = dense(table), y = Tensor::like(x);
   const auto kv = static_cast<int>(kv_heads);
   dispatch_floating(x.dtype(), [&]<class T>() {
-    run_as<T>(x.device(), NormAndRotate<T>{packed_heads<T>(x, kv, q, k, rows, epsilon), y.mutable_data<T>()});
+    run_as<T>(x.device(),
+              NormAndRotate<T>{packed_heads<T>(x.shape(), kv, x, q, k, rows, epsilon), y.mutable_data<T>()});
   });
   return record(kOp, {qkv, q_weight, k_weight}, y,
                 {{"qkv", x}, {"q_weight", q}, {"k_weight", k}, {"table", rows}},
                 [kv, epsilon](Backward& pass) {
-                  dispatch_floating(pass.saved("qkv").dtype(), [&]<class T>() {
-                    pass.add_grad(0, norm_and_rotate_backward<T>(pass, 1, kv, epsilon));
-                  });
+                  const HeadsGradient d = norm_and_rotate_backward(pass, pass.saved("qkv"), kv, epsilon);
+                  d.add_weight_gradients(pass, 1, kv);
+                  pass.add_grad(0, d.dqkv);
                 });
 }
 
