@@ -1,5 +1,6 @@
 #include "flashtape/core/files/output.h"
 
+#include <fcntl.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -147,8 +148,10 @@ bool AtomicFile::has_hidden_name() const {
          own.st_ino == named.st_ino;
 }
 
+// The disk starts on each large piece at once, so that commit() has little left to wait for.
 void AtomicFile::write(const void* data, size_t bytes) {
   check(bytes == 0 || std::fwrite(data, 1, bytes, file_.get()) == bytes);
+  if (bytes >= 1 << 20) sync_file_range(fileno(file_.get()), 0, 0, SYNC_FILE_RANGE_WRITE);
 }
 
 void AtomicFile::rewrite(uint64_t offset, const void* data, size_t bytes) {

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <bit>
+#include <future>
 #include <iomanip>
 
 #include "flashtape/core/files/foreign.h"
@@ -217,10 +218,19 @@ void write_file(const Path& path, const Safetensors& contents,
 
 }  // namespace
 
+// A tensor goes in slices, so that one is fetched from the GPU while another thread writes the one before.
 void write_safetensors(const Path& path, const Safetensors& contents) {
   write_file(path, contents, [&](const std::string& name, const ByteSink& sink) {
-    const Tensor host = contents.tensors.at(name).to(Device::cpu).contiguous();
-    sink(host.raw(), host.bytes());
+    constexpr int64_t kSlice = 1 << 21;
+    const Tensor all = contents.tensors.at(name).contiguous().reshape({-1});
+    std::future<void> written;
+    for (int64_t first = 0; first < all.numel(); first += kSlice) {
+      const Tensor host = all.slice(0, first, std::min(first + kSlice, all.numel())).to(Device::cpu);
+      if (written.valid()) written.get();
+      written = std::async(first + kSlice < all.numel() ? std::launch::async : std::launch::deferred,
+                           [&sink, host] { sink(host.raw(), host.bytes()); });
+    }
+    if (written.valid()) written.get();
   });
 }
 
