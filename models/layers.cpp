@@ -75,8 +75,10 @@ Var Embedding::logits(const Var& x, double softcap) const {
   return softcap == 0 ? scores : softcap * tanh(scores / softcap);
 }
 
-Var Embedding::loss(const Var& x, const Tensor& targets, double softcap) const {
+Var Embedding::loss(const Var& x, const Tensor& targets, double softcap,
+                    const std::optional<ClassSample>& sample) const {
   const Scope scope("head");
+  if (sample) return sampled_cross_entropy(x, weight, targets, *sample, softcap);
   return linear_cross_entropy(x, weight, targets, count, softcap);
 }
 

@@ -51,8 +51,10 @@ struct Embedding {
   Var operator()(const Tensor& ids) const;
   // Maps x [..., width] to logits [..., count]. A `softcap` C turns each logit z into C tanh(z / C).
   Var logits(const Var& x, double softcap = 0) const;
-  // cross_entropy(logits(x), targets), without ever holding all of the logits.
-  Var loss(const Var& x, const Tensor& targets, double softcap = 0) const;
+  // cross_entropy(logits(x), targets), without ever holding all of the logits. Give it Pass::sample, so that
+  // the model can train with sampled softmax.
+  Var loss(const Var& x, const Tensor& targets, double softcap = 0,
+           const std::optional<ClassSample>& sample = {}) const;
   // Makes room for more tokens, whose rows are zero.
   void grow(const Parameters& parameters, int64_t new_count);
 

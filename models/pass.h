@@ -6,6 +6,7 @@
 
 #include "flashtape/autograd/recompute.h"
 #include "flashtape/ops/kv_cache/kv_cache.h"
+#include "flashtape/ops/loss/sampled.h"
 
 namespace ft {
 
@@ -44,6 +45,7 @@ struct Pass {
   History history = [](const Tensor& ids) { return ids; };
   Tensor window_rotations{};            // a second RoPE table, if sliding-window layers use another base
   std::optional<double> all_dropout{};  // if set, replaces each layer's own probability
+  std::optional<ClassSample> sample{};  // if set, the part of the vocabulary that Embedding::loss scores
 
   // Each with_ function returns a changed copy. This one sets `attention` and `recompute` if they are unset.
   Pass with_defaults(Backend backend, Recompute mode) const;

@@ -99,6 +99,17 @@ struct CrossEntropyBackward {
   }
 };
 
+// Looks each target up in a table. A negative target stays negative.
+struct RenumberTargets {
+  IndexCheck is_class;
+  const int32_t *targets, *table;
+  int32_t* out;
+
+  FT_HOST_DEVICE void operator()(int64_t i) const {
+    out[i] = targets[i] >= 0 && is_class(targets[i]) ? table[targets[i]] : -1;
+  }
+};
+
 struct AtLeastOne {
   template <class R>
   FT_HOST_DEVICE R operator()(R x) const {

@@ -197,6 +197,12 @@ const std::vector<Case>& small_cases() {
        [](In x) {
          return linear_cross_entropy(x[0], x[1] / 4, ids({2, 3}, 6), 6, 0.75);
        }},
+      {"sampled_cross_entropy",
+       {{2, 3, 5}, {12, 5}},
+       [](In x) {
+         const Tensor targets = Tensor::from<int>({9, 2, -1, 9, 0, 7}, {2, 3});
+         return sampled_cross_entropy(x[0], x[1] / 4, targets, ClassSample::choose(targets, 11, 6, 1), 2);
+       }},
       {"dropout, residual", {{3, 7}, {3, 7}}, [](In x) { return dropout(x[0], 0.3, x[1]); }},
       {"checkpoint",
        {{3, 4}, {4}},
