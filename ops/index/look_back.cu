@@ -4,6 +4,7 @@
 namespace ft::detail {
 
 template void Each<HashPairs>::cuda() const;
+template void Each<HashNgrams>::cuda() const;
 template void Each<LookBack>::cuda() const;
 
 }  // namespace ft::detail

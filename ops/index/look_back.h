@@ -26,4 +26,12 @@ Lookback look_back(const Tensor& ids, const Tensor& positions);
 // index an embedding table by pairs of tokens.
 Tensor hash_pairs(const Tensor& first, const Tensor& second, int32_t buckets);
 
+// For each of the last T tokens, hashes the n-grams that end there to values in [0, buckets), and returns
+// [B, T, orders]. `ids` and `positions` are as in look_back, and tokens before a document's start count as 0.
+// An order that is listed again gets another hash function. A first order of 2 gives hash_pairs(previous,
+// token).
+constexpr int kMostNgrams = 8, kLongestNgram = 16;
+Tensor hash_ngrams(const Tensor& ids, const Tensor& positions, const std::vector<int>& orders,
+                   int32_t buckets);
+
 }  // namespace ft

@@ -7,16 +7,57 @@ namespace ft::detail {
 
 // Multiplying by a large odd number mixes each bit into the higher ones, and the shift brings those back
 // down.
+FT_HOST_DEVICE uint32_t hash_of_pair(uint32_t first, uint32_t second) {
+  constexpr uint64_t kMultiplier = 0x9E3779B97F4A7C15;
+  const uint64_t bits = (uint64_t{first} << 32 | second) * kMultiplier;
+  return uint32_t((bits ^ bits >> 32) * kMultiplier >> 32);
+}
+
+FT_HOST_DEVICE int32_t bucket_of(uint32_t hash, uint64_t buckets) { return int32_t(hash * buckets >> 32); }
+
 struct HashPairs {
   const int32_t *first, *second;
   uint64_t buckets;
   int32_t* out;
 
   FT_HOST_DEVICE void operator()(int64_t i) const {
-    constexpr uint64_t kMultiplier = 0x9E3779B97F4A7C15;
-    uint64_t bits = (uint64_t{uint32_t(first[i])} << 32 | uint32_t(second[i])) * kMultiplier;
-    bits = (bits ^ bits >> 32) * kMultiplier;
-    out[i] = int32_t((bits >> 32) * buckets >> 32);
+    out[i] = bucket_of(hash_of_pair(first[i], second[i]), buckets);
+  }
+};
+
+// The last `count` tokens of each row of `length`, which are numbered through all rows.
+struct LastTokens {
+  const int32_t *ids, *positions;
+  int length, count;
+  int64_t position_count;
+
+  struct Place {
+    const int32_t* row;
+    int at, start;  // in the row: the token, and its document's first
+  };
+
+  FT_HOST_DEVICE Place operator[](int64_t token) const {
+    const int at = length - count + int(token % count);
+    return {ids + token / count * length, at,
+            at - math::min(math::max(positions[token % position_count], 0), at)};
+  }
+};
+
+// An item is one n-gram of one token.
+struct HashNgrams {
+  LastTokens tokens;
+  int count;
+  uint64_t orders;  // a byte for each
+  uint64_t buckets;
+  int32_t* out;
+
+  FT_HOST_DEVICE void operator()(int64_t item) const {
+    const auto [row, at, start] = tokens[item / count];
+    const auto which = uint32_t(item % count);
+    const int first = at + 1 - int(orders >> 8 * which & 0xFF);
+    uint32_t hash = (first >= start ? row[first] : 0) + (which << 24);
+    for (int i = first + 1; i <= at; ++i) hash = hash_of_pair(hash, i >= start ? row[i] : 0);
+    out[item] = bucket_of(hash, buckets);
   }
 };
 
@@ -39,17 +80,12 @@ struct RankedGuesses {
   int32_t tokens[Lookback::kGuesses] = {}, lengths[Lookback::kGuesses] = {};
 };
 
-// An item is one of the last `count` tokens of a row of `length`.
 struct LookBack {
-  const int32_t *ids, *positions;
-  int length, count;
-  int64_t position_count;
+  LastTokens tokens;
   int32_t *previous, *guesses, *lengths;
 
   FT_HOST_DEVICE void operator()(int64_t item) const {
-    const int32_t* row = ids + item / count * length;
-    const int at = length - count + int(item % count);
-    const int start = at - math::min(math::max(positions[item % position_count], 0), at);
+    const auto [row, at, start] = tokens[item];
     const int32_t token = row[at];
     RankedGuesses best;
     // Comparing 32 places at once, with no branch, keeps a warp together, and lets the CPU use vectors.

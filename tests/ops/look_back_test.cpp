@@ -1,3 +1,6 @@
+#include <map>
+#include <set>
+
 #include "support.h"
 
 using namespace test;
@@ -61,4 +64,35 @@ DEVICE_TEST("hash_pairs keeps its values, and spreads pairs evenly") {
   CHECK(std::vector{wide[0], wide[1], wide[100], wide[9999]} == std::vector{0, 43798, 56719, 7131});
   for (int bucket = 0; bucket < 10; ++bucket)
     CHECK(std::abs(std::ranges::count(narrow, bucket) - 1000) < 120);
+}
+
+DEVICE_TEST("hash_ngrams depends on just each n-gram, within each token's own text") {
+  Dice dice(3);
+  constexpr int kLength = 400;
+  std::vector<int32_t> ids, positions;
+  for (int i = 0; i < kLength; ++i) {
+    ids.push_back(dice.between(0, 3));
+    positions.push_back(i == 0 || dice.one_in(9) ? 0 : positions.back() + 1);
+  }
+  const Tensor text = Tensor::from(ids, {1, kLength}, device), places = Tensor::from(positions);
+  const std::vector orders{2, 3, 3, 5};
+  const Tensor hashes = hash_ngrams(text, places, orders, INT32_MAX);
+  const std::vector<int32_t> all = hashes.to_vector<int32_t>();
+  std::map<std::vector<int32_t>, int32_t> hash_of;
+  for (int i = 0; i < kLength * 4; ++i) {
+    const int at = i / 4, which = i % 4;
+    std::vector<int32_t> key{which};
+    for (int back = 0; back < orders[which]; ++back)
+      key.push_back(back <= positions[at] ? ids[at - back] : 0);
+    CHECK(hash_of.emplace(key, all[i]).first->second == all[i]);
+  }
+  CHECK(std::set(all.begin(), all.end()).size() == hash_of.size());
+  // Saved models depend on these values.
+  CHECK(hashes.select(2, 0).to_vector<int32_t>() ==
+        hash_pairs(look_back(text, places).previous, text, INT32_MAX).to_vector<int32_t>());
+  CHECK(hash_ngrams(Tensor::from<int>({5, 6, 7}, {1, 3}, device), Tensor::from<int>({2}), {3, 3}, 65536)
+            .to_vector<int32_t>() == std::vector{54942, 39260});
+  CHECK(hash_ngrams(text, places.slice(0, kLength - 1, kLength), orders, INT32_MAX).to_vector<int32_t>() ==
+        std::vector(all.end() - 4, all.end()));
+  CHECK_ERROR(hash_ngrams(text, places, {1}, 8), "an order must be from 2 to 16");
 }
