@@ -160,3 +160,80 @@ DEVICE_TEST("the sparse rule is RMSProp on the elements that have a gradient") {
   CHECK(largest_difference(w.value().to_vector<double>(), {(0.9 - 0.1) * 0.9 + 0.4 / std::sqrt(12), 1}) <
         1e-6);
 }
+
+DEVICE_TEST("the sparse rule skips a table's unused rows, and gives what reading all of them would") {
+  for (const int64_t width : {6, 64}) {
+    // A zero that is added to the whole table makes every row count as used.
+    const auto train_tables = [&](bool uses_all) {
+      random::seed(2);
+      Dice dice(2);
+      Parameters all(device, DType::bf16);
+      const std::vector<Var> tables{all.add("a", random::normal({64, width})),
+                                    all.add("b", random::normal({40000, width}))};
+      const Var scale = all.add("scale", random::normal({width}));
+      Optimizer optimizer(
+          all, {.learning_rate = 0.1, .clip = 0.5, .parameter_groups = {{{"a", "b"}, SparseRmsRule()}}});
+      std::vector<double> results;
+      for (int step = 0; step < 8; ++step) {
+        for (int use = 0; use < 3; ++use) {
+          const Var& table = tables[dice.between(0, 1)];
+          const Var rows =
+              embedding(table, Tensor::from<int>({dice.between(0, 63), dice.between(0, table.dim(0) - 1)}));
+          Tape tape;
+          const Var loss = sum(
+              embedding(table, Tensor::from<int>({dice.between(0, 9), dice.between(10, table.dim(0) - 1)})) *
+              scale * rows);
+          tape.backward(uses_all ? loss + sum(table) * 0 : loss);
+          if (dice.one_in(8)) all.zero_grad();
+        }
+        optimizer.step();
+        results.push_back(optimizer.gradient_norm());
+      }
+      return std::pair(results, all.flat().master.clone());
+    };
+    const auto sparse = train_tables(false), dense = train_tables(true);
+    CHECK(sparse.first == dense.first);
+    CHECK(sum(abs(Var(sparse.second) - dense.second)).item() == 0);
+  }
+}
+
+DEVICE_TEST("Muon treats blocks of rows as matrices of their own") {
+  random::seed(4);
+  const Tensor gradient = random::normal({12, 16}, 1, DType::f32, device);
+  const auto step_of = [&](const Tensor& part, int64_t rows) {
+    Parameters all(device);
+    const Var w = all.add("w", Tensor::zeros(part.shape()), Parameters::Kind::linear);
+    Optimizer optimizer(all, {.learning_rate = 1,
+                              .clip = 0,
+                              .muon = true,
+                              .parameter_groups = {{.parameters = "w", .muon_rows = rows}}});
+    Tape tape;
+    tape.backward(sum(w * part));
+    optimizer.step();
+    return w.value().clone();
+  };
+  CHECK(largest_difference(step_of(gradient, 4).slice(0, 4, 8), step_of(gradient.slice(0, 4, 8), 0)) < 1e-4);
+  CHECK(largest_difference(step_of(gradient, 4), step_of(gradient, 0)) > 0.1);
+  CHECK_ERROR(step_of(gradient, 5), "blocks of 5 rows do not divide 'w'");
+}
+
+DEVICE_TEST("the weights' average follows them, is a part of the state, and is forgotten once it is used") {
+  const auto make = [&] {
+    Parameters all(device, DType::bf16);
+    all.add("w", Tensor::zeros({3}));
+    return Optimizer(
+        all, {.learning_rate = 1, .clip = 0, .parameter_groups = {{"*", SgdRule()}}, .keeps_average = true});
+  };
+  Optimizer first = make(), second = make();
+  for (int step = 0; step < 2; ++step) {
+    step_with_unit_gradients(first);
+    first.update_average(0.25);
+  }
+  const std::map<std::string, Tensor> state = first.state();
+  CHECK(state.at("average/w").to_vector() == std::vector<float>(3, -1.25));
+  second.load_state([&](const std::string& name, const Tensor& into) { into.copy_from(state.at(name)); });
+  for (int call = 0; call < 2; ++call) second.move_to_average(0.5);
+  CHECK(second.parameters()["w"].value().to_vector() == std::vector<float>(3, -0.625));
+  CHECK(!second.state().contains("average/w"));
+  CHECK_ERROR(Optimizer(first.parameters()).update_average(1), "keeps_average");
+}

@@ -1,6 +1,7 @@
 // The optimiser's kernels. T is the type of the values that ops read, and R that of master copies and state.
 #pragma once
 
+#include "flashtape/core/rows.h"
 #include "flashtape/ops/reduce/sum.h"
 #include "flashtape/train/optimizer/rules.h"
 
@@ -15,8 +16,32 @@ struct SquareTerm {
   FT_HOST_DEVICE Real<T> operator()(int64_t /*row*/, Real<T> x, Real<T> /*same*/) const { return x * x; }
 };
 
-// Of one of the flat buffers: [1, 1, 1].
-Tensor squared_norm(const Tensor& flat);
+template <class R>
+struct SquaresOfRows {
+  using Element = R;
+  static constexpr bool kTakesFlags = true;
+  const R* x;
+  R* sums;
+
+  template <class Row>
+  FT_HOST_DEVICE void operator()(const Row& row) const {
+    const R sum = row.sum([](int, R value) { return value * value; }, x + row.index * row.width);
+    if (row.leader()) sums[row.index] = sum;
+  }
+};
+
+// from + share * (to - from).
+struct Interpolate {
+  double share;
+
+  template <class R>
+  FT_HOST_DEVICE R operator()(R from, R to) const {
+    return from + static_cast<R>(share) * (to - from);
+  }
+};
+
+// Of a part of the flat buffers: [1, 1, 1]. If that is a table, `used_rows` may say which rows to read.
+Tensor squared_norm(const Tensor& flat, const Tensor& used_rows = {});
 
 template <class R>
 struct StepFactors {
@@ -209,17 +234,31 @@ struct SgdUpdate {
 template <class T>
 struct SparseRmsUpdate {
   using R = Real<T>;
+  using Element = R;
+  static constexpr bool kTakesFlags = true;
   SpanView<T> span;
   R beta, epsilon;
   R* variance;
 
-  FT_HOST_DEVICE void operator()(int64_t i, const SpanFactors<R>& f) const {
-    const R g = span.grad[i] * f.step.clipping;
-    if (g == 0) return;
-    const R v = beta * variance[i] + (1 - beta) * g * g;
-    variance[i] = v;
-    span.set_weight(i,
-                    span.master[i] * f.decay - f.rate * g / (std::sqrt(v * f.variance_correction) + epsilon));
+  template <class Row>
+  FT_HOST_DEVICE void operator()(const Row& row) const {
+    const SpanFactors<R> f = *span.factors;
+    if (f.step.skips()) return;
+    const int64_t at = row.index * row.width;
+    const auto next_variance = [f, beta = beta](int, R raw, R v) {
+      const R g = raw * f.step.clipping;
+      return g == 0 ? v : beta * v + (1 - beta) * g * g;
+    };
+    const auto next_weight = [f, epsilon = epsilon](int, R raw, R v, R w) {
+      const R g = raw * f.step.clipping;
+      const R moved = w * f.decay - f.rate * g / (std::sqrt(v * f.variance_correction) + epsilon);
+      return g == 0 ? w : moved;
+    };
+    row.map(variance + at, next_variance, span.grad + at, variance + at);
+    row.map(span.master + at, next_weight, span.grad + at, variance + at, span.master + at);
+    if constexpr (!std::is_same_v<T, R>)
+      row.map(
+          span.value + at, [](int, R w) { return w; }, span.master + at);
   }
 };
 

@@ -96,8 +96,10 @@ void update(const MuonRule& rule, const std::vector<Span>& matrices, const StepS
     const int dim = 1 + split.dim;
     const int64_t share = directions.dim(dim), first_of_share = split.group.rank() * share;
     if (!split.is_whole()) directions = all_gather(directions, dim, split.group).value();
-    const int64_t rows = directions.dim(1), columns = directions.dim(2);
-    directions = orthogonalised<T>(directions, quintics_for(rule.iterations));
+    const Shape whole = directions.shape();
+    const int64_t rows = matrices[0].block_rows > 0 ? matrices[0].block_rows : whole[1], columns = whole[2];
+    directions = orthogonalised<T>(directions.reshape({-1, rows, columns}), quintics_for(rule.iterations))
+                     .reshape(whole);
     // An orthogonal matrix's elements have a root mean square of 1 / sqrt(its longer side).
     double scale = rule.scale * std::sqrt(std::max(rows, columns));
     if (rule.even_rows) {

@@ -3,9 +3,11 @@
 
 #include <atomic>
 #include <iostream>
+#include <span>
 
 #include "flashtape/autograd/observer.h"
 #include "flashtape/core/gpu.h"
+#include "flashtape/core/map.h"
 #include "flashtape/train/layout.h"
 #include "flashtape/train/optimizer/buckets.h"
 #include "flashtape/train/optimizer/formulas.h"
@@ -26,9 +28,15 @@ struct Assignment {
   double weight_decay;
 
   bool needs_whole_matrix() const { return std::holds_alternative<MuonRule>(rule); }
+  bool is_sparse() const { return std::holds_alternative<SparseRmsRule>(rule); }
+  // The width of a table whose unused rows can be skipped, or else 0. It must end with no padding.
+  int64_t sparse_width() const {
+    const Tensor& table = entry.master;
+    return is_sparse() && table.rank() == 2 && table.numel() % Parameters::kAlignment == 0 ? table.dim(1) : 0;
+  }
   bool shares_span_with(const Assignment& other) const {
     return group == other.group && rule.index() == other.rule.index() && weight_decay == other.weight_decay &&
-           !needs_whole_matrix();
+           !needs_whole_matrix() && sparse_width() == other.sparse_width();
   }
   std::vector<std::string> state_names() const {
     return std::visit([](const auto& settings) { return detail::state_names(settings); }, rule);
@@ -68,6 +76,10 @@ Assignment assign(const Parameters::Entry& entry, const OptimizerOptions& option
   }
   require(!result.needs_whole_matrix() || entry.master.rank() == 2,
           "optimizer: Muon takes only matrices, and '", entry.name, "' is ", entry.master.shape());
+  if (const int64_t rows = result.group != nullptr ? result.group->muon_rows : 0;
+      rows != 0 && result.needs_whole_matrix())
+    require(rows > 0 && entry.master.dim(0) % rows == 0, "optimizer: blocks of ", rows,
+            " rows do not divide '", entry.name, "', which is ", entry.master.shape());
   return result;
 }
 
@@ -119,9 +131,11 @@ struct Optimizer::State {
   };
 
   State(const Parameters& all, OptimizerOptions given);
-  void add_span(const Assignment& first, FlatRange range);
+  void add_span(std::span<const Assignment> members);
+  Tensor follow_used_rows(std::span<const Assignment> tables, FlatRange range);
   void add_to_a_batch(const Assignment& assignment, const Span& matrix);
-  Tensor own_state(const Parameters::Entry& entry, size_t index) const;
+  // A parameter's state by name, each as the piece that this rank holds, which may be empty.
+  std::map<std::string, Tensor> own_state(const Assignment& assignment) const;
   void update_spans() const;
   void start_step();
   void report_skips();
@@ -136,6 +150,8 @@ struct Optimizer::State {
   std::vector<OwnSpan> spans;
   std::vector<MatrixBatch> batches;
   StepScalars scalars;
+  Tensor average;  // of this rank's shard, if the options ask for it
+  bool has_average = false;
   std::shared_ptr<int32_t> skipped_steps;
   int reported_skips = 0;
   std::optional<GradientBuckets> buckets;  // while the ranks are summing their gradients
@@ -153,28 +169,55 @@ Optimizer::State::State(const Parameters& all, OptimizerOptions given)
   for (auto first = assignments.begin(); first != assignments.end();) {
     const auto end = std::find_if(first + 1, assignments.end(),
                                   [&](const Assignment& next) { return !first->shares_span_with(next); });
-    add_span(*first,
-             FlatRange{first->entry.offset, FlatRange::of((end - 1)->entry).end}.within(shards.own()));
+    add_span({first, end});
     first = end;
   }
   scalars = {zeroed_state({StepFactors<float>::kCount}, flat.master.dtype(), parameters.device()),
              zeroed_state({}, DType::i32, parameters.device())};
+  if (options.keeps_average)
+    average = zeroed_state({shards.own().size()}, flat.master.dtype(), parameters.device());
 }
 
-void Optimizer::State::add_span(const Assignment& first, FlatRange range) {
+void Optimizer::State::add_span(std::span<const Assignment> members) {
+  const Assignment& first = members.front();
+  const FlatRange last = (first.is_sparse() ? FlatRange::padded : FlatRange::of)(members.back().entry);
+  const FlatRange range = FlatRange{first.entry.offset, last.end}.within(shards.own());
   if (range.size() == 0) return;
-  const Shape shape = first.needs_whole_matrix() ? first.entry.master.shape() : Shape{range.size()};
+  // Other ranks add to rows that this one has not used.
+  const bool skips_rows = first.sparse_width() > 0 && options.group.size() == 1 && layout.tensor.size() == 1;
+  const Shape shape = first.needs_whole_matrix() ? first.entry.master.shape()
+                      : first.is_sparse()
+                          ? Shape{-1, skips_rows ? first.sparse_width() : Parameters::kAlignment}
+                          : Shape{range.size()};
   Span span{range.in(flat.master).reshape(shape),
             range.in(flat.value).reshape(shape),
             range.in(flat.grad).reshape(shape),
             {},
             first.group != nullptr ? first.group->rate_scale : 1,
             first.weight_decay,
-            first.entry.split};
+            first.entry.split,
+            first.group != nullptr ? first.group->muon_rows : 0,
+            skips_rows ? follow_used_rows(members, range) : Tensor()};
   while (span.state.size() < first.state_names().size())
     span.state.push_back(zeroed_state({range.size()}, flat.master.dtype(), parameters.device()));
   spans.push_back({range, first.rule, span});
   if (first.needs_whole_matrix()) add_to_a_batch(first, span);
+}
+
+// Returns one flag for each row of these neighbouring tables. An earlier optimiser's flags stay valid for it,
+// since they then say that all rows are used.
+Tensor Optimizer::State::follow_used_rows(std::span<const Assignment> tables, FlatRange range) {
+  const Tensor flags = Tensor::empty({range.size() / tables[0].sparse_width()}, DType::i32,
+                                     parameters.device(), Role::gradient);
+  flags.fill(1);
+  for (int64_t first = 0; const Assignment& table : tables) {
+    Tensor& own = for_writing(table.entry.var.origin().leaf).used_rows;
+    if (own.defined()) own.fill(1);
+    own = flags.slice(0, first, first + table.entry.master.dim(0));
+    first += own.numel();
+  }
+  own_gradients.skip_unused_rows(range, flags);
+  return flags;
 }
 
 // A batch is bounded so that its copies take little memory, and on the CPU stay in the cache.
@@ -194,23 +237,36 @@ void Optimizer::State::add_to_a_batch(const Assignment& assignment, const Span& 
   }
 }
 
+// Muon's kernels are too small to fill a GPU, so each batch gets a job, as does each other rule. A large
+// model has no need of that, and no room for the copies of all its batches at once.
 void Optimizer::State::update_spans() const {
-  for (const MatrixBatch& batch : batches) update(batch.rule, batch.matrices, scalars);
-  for (const OwnSpan& span : spans) {
-    const auto unless_batched = [&]<class Rule>(const Rule& rule) {
-      if constexpr (!std::is_same_v<Rule, MuonRule>) update(rule, span.tensors, scalars);
-    };
-    std::visit(unless_batched, span.rule);
-  }
+  constexpr size_t kMostJobs = 10;
+  std::vector<std::function<void()>> jobs;
+  for (const MatrixBatch& batch : batches)
+    jobs.emplace_back([&] { update(batch.rule, batch.matrices, scalars); });
+  const auto add_job_of = [&]<class Rule>(Rule) {
+    jobs.emplace_back([this] {
+      for (const OwnSpan& span : spans) {
+        if (const Rule* rule = std::get_if<Rule>(&span.rule)) update(*rule, span.tensors, scalars);
+      }
+    });
+  };
+  add_job_of(AdamWRule()), add_job_of(SparseRmsRule()), add_job_of(SgdRule());
+  if (jobs.size() <= kMostJobs) return side_by_side(parameters.device(), jobs);
+  for (const auto& job : jobs) job();
 }
 
-// The piece that this rank holds of one of a parameter's states. It may be empty.
-Tensor Optimizer::State::own_state(const Parameters::Entry& entry, size_t index) const {
-  for (const OwnSpan& span : spans) {
-    const FlatRange piece = FlatRange::of(entry).within(span.range);
-    if (piece.size() > 0) return piece.in(span.tensors.state[index], span.range.begin);
+std::map<std::string, Tensor> Optimizer::State::own_state(const Assignment& assignment) const {
+  const FlatRange own = FlatRange::of(assignment.entry).within(shards.own());
+  const auto span =
+      std::ranges::find_if(spans, [&](const OwnSpan& each) { return own.within(each.range).size() > 0; });
+  std::map<std::string, Tensor> pieces;
+  for (size_t index = 0; const std::string& name : assignment.state_names()) {
+    pieces[name] = span != spans.end() ? own.in(span->tensors.state[index++], span->range.begin)
+                                       : Tensor::empty({0}, flat.master.dtype());
   }
-  return Tensor::empty({0}, flat.master.dtype());
+  if (has_average) pieces["average"] = own.in(average, shards.own().begin);
+  return pieces;
 }
 
 // Finds the norm of all gradients, and from it their clipping, or that the step is skipped.
@@ -258,7 +314,10 @@ void Optimizer::step() {
   State& s = *state_;
   require(s.parameters.flat().master.storage() == s.flat.master.storage(),
           "optimizer: parameters were frozen or unfrozen after it was made; make a new optimiser");
-  for (const Assignment& assignment : s.assignments) assignment.entry.var.grad();  // zeroes any that is stale
+  for (const Assignment& assignment : s.assignments) {
+    if (const Var& parameter = assignment.entry.var; !parameter.origin().leaf->has_grad)
+      parameter.grad();  // zeroes it
+  }
   if (s.layout.replicas.size() > 1) {
     (s.buckets ? *s.buckets : s.buckets.emplace(*this)).finish();
     s.buckets.reset();
@@ -284,6 +343,23 @@ void Optimizer::step() {
   Observer::notify(std::move(event));
 }
 
+void Optimizer::update_average(double share) {
+  State& s = *state_;
+  require(s.average.defined(), "optimizer: to average the weights, set keeps_average in its options");
+  const Tensor weights = s.shards.own().in(s.flat.master);
+  std::exchange(s.has_average, true) ? void(map_into(s.average, Interpolate{share}, s.average, weights))
+                                     : s.average.copy_from(weights);
+}
+
+void Optimizer::move_to_average(double share) {
+  State& s = *state_;
+  if (!std::exchange(s.has_average, false)) return;
+  const Tensor weights = s.shards.own().in(s.flat.master);
+  map_into(weights, Interpolate{share}, weights, s.average);
+  s.shards.share_weights(s.flat);
+  s.parameters.refresh();
+}
+
 double Optimizer::gradient_norm() const {
   return state_->scalars.factors.select(0, StepFactors<float>::kNorm).item();
 }
@@ -302,10 +378,12 @@ std::map<std::string, Tensor> Optimizer::state() const {
   const bool receives = s.shards.group().rank() == 0;
   std::map<std::string, Tensor> named;
   if (receives) named["steps"] = s.scalars.steps;
+  if (receives && s.average.defined())
+    named["has_average"] = Tensor::full({}, s.has_average ? 1 : 0, DType::i32);
   for (const Assignment& assignment : s.assignments) {
     const Parameters::Entry& entry = assignment.entry;
-    for (size_t index = 0; const std::string& name : assignment.state_names()) {
-      const Tensor share = s.shards.gather(FlatRange::of(entry), s.own_state(entry, index++));
+    for (const auto& [name, piece] : s.own_state(assignment)) {
+      const Tensor share = s.shards.gather(FlatRange::of(entry), piece);
       if (receives)
         named[name + "/" + entry.name] = entry.split.whole_of(share.reshape(entry.master.shape()));
     }
@@ -314,31 +392,24 @@ std::map<std::string, Tensor> Optimizer::state() const {
 }
 
 void Optimizer::load_state(const std::function<void(const std::string&, const Tensor&)>& read) {
-  const State& s = *state_;
+  State& s = *state_;
   read("steps", s.scalars.steps);
+  const Tensor has_average = Tensor::zeros({}, DType::i32);
+  if (s.average.defined()) read("has_average", has_average);
+  s.has_average = !dry_run() && has_average.item() != 0;
   for (const Assignment& assignment : s.assignments) {
     const Parameters::Entry& entry = assignment.entry;
     const FlatRange own = FlatRange::of(entry).within(s.shards.own());
     if (own.size() == 0) continue;
-    for (size_t index = 0; const std::string& name : assignment.state_names()) {
-      const Tensor piece = s.own_state(entry, index++);
+    for (const auto& named : s.own_state(assignment)) {
+      const Tensor& piece = named.second;
       const bool is_whole = own.size() == entry.master.numel();  // If not, a shard ends within the parameter.
       const Tensor share = is_whole ? piece : Tensor::empty({entry.master.numel()}, piece.dtype());
       entry.split.fill_share(share.reshape(entry.master.shape()),
-                             [&](const Tensor& whole) { read(name + "/" + entry.name, whole); });
+                             [&](const Tensor& whole) { read(named.first + "/" + entry.name, whole); });
       if (!is_whole) piece.copy_from(own.in(share, entry.offset));
     }
   }
-}
-
-// Summed as rows, which the flat buffers are whole multiples of, so that the GPU reads them wide.
-Tensor detail::squared_norm(const Tensor& flat) {
-  Tensor squares;
-  dispatch_floating(flat.dtype(), [&]<class T>() {
-    squares = sum_terms(flat.device(), 1, flat.numel() / Parameters::kAlignment, Parameters::kAlignment,
-                        SquareTerm<Real<T>>{{flat.data<Real<T>>()}});
-  });
-  return sum_to(squares, {1, 1, 1});
 }
 
 }  // namespace ft

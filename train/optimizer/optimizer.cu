@@ -1,4 +1,6 @@
 #include "flashtape/core/each.cuh"
+#include "flashtape/core/map.cuh"
+#include "flashtape/core/rows.cuh"
 #include "flashtape/ops/reduce/sum.cuh"
 #include "flashtape/train/optimizer/formulas.h"
 
@@ -7,6 +9,9 @@ namespace ft::detail {
 FT_INSTANTIATE_FOR_GPU(PartialSums, SquareTerm);
 FT_INSTANTIATE_FOR_GPU(Each, ScaleOneToNorm);
 FT_INSTANTIATE_FOR_GPU(Each, ScaleEightToNorm);
+FT_INSTANTIATE_FOR_GPU(Rows, SparseRmsUpdate);
+template void Rows<SquaresOfRows<float>>::cuda() const;
+template void Map<Interpolate, 2>::cuda() const;
 template void Each<StartStep<float>>::cuda() const;
 template void Each<StartSpan<float>>::cuda() const;
 
@@ -19,6 +24,5 @@ FT_RULE_FORMULA(AdamWUpdate);
 FT_RULE_FORMULA(MuonMomentum);
 FT_RULE_FORMULA(MuonUpdate);
 FT_RULE_FORMULA(SgdUpdate);
-FT_RULE_FORMULA(SparseRmsUpdate);
 
 }  // namespace ft::detail

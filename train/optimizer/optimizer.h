@@ -48,6 +48,9 @@ struct ParameterGroup {
   std::optional<UpdateRule> rule{};
   double rate_scale = 1;                 // multiplies the optimiser's learning rate
   std::optional<double> weight_decay{};  // if set, applies to the whole group, vectors included
+  // If it is not 0, Muon treats each block of this many rows as a matrix of its own, such as each head of q,
+  // k and v.
+  int64_t muon_rows = 0;
 };
 
 struct OptimizerOptions {
@@ -71,6 +74,7 @@ struct OptimizerOptions {
   // Called with skipped_steps() after a step is skipped; on the GPU, possibly some steps later. By default, a
   // warning goes to stderr after 1, 10, 100... skipped steps.
   std::function<void(int skipped_steps)> on_skip{};
+  bool keeps_average = false;  // reserves a copy of the master weights for update_average()
 };
 
 // Each step clips the gradients, updates the master weights and rounds them to the model's dtype, without
@@ -88,6 +92,11 @@ class Optimizer {
   // this tape has finished it, instead of in step(). It must be the step's last tape, and every rank must
   // have run the same ops on it.
   void sum_gradients_during(Tape& tape);
+
+  // Moves an average of the weights this share of the way to the weights. The first call sets it to them.
+  void update_average(double share);
+  // Moves the weights this share of the way to that average, if there is one, and then forgets it.
+  void move_to_average(double share);
 
   // These three wait for the GPU.
   double gradient_norm() const;  // the last step's global norm, before clipping

@@ -6,12 +6,14 @@
 namespace ft::detail {
 
 // Neighbouring elements of the flat buffers that are updated alike. For Muon they are one matrix, in its
-// shape.
+// shape, and for the sparse rule they are rows.
 struct Span {
   Tensor master, value, grad;
   std::vector<Tensor> state;  // each like the master copy, in the order of state_names
   double rate_scale, weight_decay;
-  Split split{};  // for Muon, of that matrix
+  Split split{};           // for Muon, of that matrix
+  int64_t block_rows = 0;  // for Muon, as ParameterGroup::muon_rows
+  Tensor used_rows{};      // for the sparse rule, as in Leaf; if it is undefined, any row may be used
 };
 
 // The numbers of a step that all spans share. They stay on the device, so a replayed CUDA graph sees them

@@ -13,8 +13,8 @@ std::vector<std::string> state_names(const SparseRmsRule& /*rule*/) { return {"v
 void update(const SparseRmsRule& rule, const Span& span, const StepScalars& step) {
   with_span_view(span, step, 0, rule.beta, [&]<class T>(const SpanView<T>& view) {
     using R = Real<T>;
-    for_each_weight(span,
-                    SparseRmsUpdate<T>{view, R(rule.beta), R(rule.epsilon), span.state[0].mutable_data<R>()});
+    for_used_rows(span.grad, span.used_rows,
+                  SparseRmsUpdate<T>{view, R(rule.beta), R(rule.epsilon), span.state[0].mutable_data<R>()});
   });
 }
 
