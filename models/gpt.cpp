@@ -21,7 +21,7 @@ Var Gpt::logits_of(const Var& hidden) const { return head.logits(hidden, config_
 
 Var Gpt::loss(const NamedTensors& batch, const Pass& pass) const {
   const Var x = hidden(batch["inputs"], detail::pass_for_batch(pass, *this, batch));
-  return head.loss(x, batch["targets"], config_.logit_softcap);
+  return head.loss(x, batch["targets"], config_.logit_softcap, pass.sample);
 }
 
 Var Gpt::loss(const Tensor& inputs, const Tensor& targets) const {
@@ -74,6 +74,8 @@ Gpt::Gpt(const GptConfig& c, Parameters empty, double deviation)
       final_norm(parameters(), "final_norm", c.width, norm_options(c)),
       blocks(make_blocks(parameters(), c, deviation)),
       head(c.tied ? tokens : Embedding(parameters(), "head", c.vocab, c.width, deviation)) {
+  require(c.ngrams.empty() && c.ngram_table == GptConfig().ngram_table,
+          "GPT: only a speedrun model has a table of n-grams");
   if (c.scaled_embeddings) tokens.scale = std::sqrt(c.width);
 }
 

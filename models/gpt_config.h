@@ -53,6 +53,11 @@ struct GptConfig {
   double attention_scale = 0;      // the scale of the scores; 0 means 1 / sqrt(head size)
   double logit_softcap = 0;        // a cap C turns each logit z into C tanh(z / C); 0 is no cap
 
+  // These two are for the speedrun model's hashed table. Each listed order of n-gram picks a row, and the
+  // rows are joined to the model's width. An empty list means one row for each bigram.
+  std::vector<int> ngrams{};
+  int ngram_table = 4;  // the table's size, as a multiple of the token embedding's
+
   // Returns the canonical config: each size of 0 is replaced by its default, and each optional field that
   // only repeats its default is unset. Throws if the values are invalid.
   GptConfig resolved() const;

@@ -39,7 +39,9 @@ void for_each_config_field(const F& f) {
      1 << 24},
     &C::vocab);
   f({"bias", "Use biases in linear layers and layer norms; default: on only for --preset gpt2"}, &C::bias);
-  f({"tied", "Tie the output head to the token embedding; default: on, except for modern and speedrun"},
+  f({"tied",
+     "Tie the output head to the token embedding; default: on, except for modern and speedrun at depth 1 or "
+     "2"},
     &C::tied);
   f({"norm_epsilon", "Epsilon of the norms; default: 1e-5"}, &C::norm_epsilon);
   f({"rope_theta", "Base of RoPE's frequencies; default: 10000"}, &C::rope_theta);
@@ -66,6 +68,13 @@ void for_each_config_field(const F& f) {
     &C::attention_scale);
   f(optional("logit_softcap", "Cap the logits at C, as C tanh(logit / C); default: no cap"),
     &C::logit_softcap);
+  f(optional("ngrams", "Orders of the n-grams that speedrun hashes into its table; default: from --preset"),
+    &C::ngrams);
+  f({.name = "ngram_table",
+     .help = "Size of that table, as a multiple of the token embedding's; default: from the text's size",
+     .most = 256,
+     .is_optional = true},
+    &C::ngram_table);
 }
 
 // As one JSON object, without the optional fields that are at their defaults.

@@ -18,7 +18,7 @@ namespace {
 constexpr double kSoftcap = 15;
 constexpr int kGuesses = Lookback::kGuesses;
 
-int32_t bigram_rows(const GptConfig& config) { return std::max(8192, 4 * config.vocab); }
+std::vector<int> ngram_orders(const GptConfig& c) { return c.ngrams.empty() ? std::vector{2} : c.ngrams; }
 
 }  // namespace
 
@@ -28,21 +28,23 @@ Var Speedrun::hidden(const Tensor& given_ids, const Pass& given) const {
   Pass pass = given.with_defaults(config_.attention, config_.recompute);
   const Tensor ids = given_ids.to(device());
   const Tensor places = pass.positions.defined() ? pass.positions : Tensor::range(ids.dim(1), device());
-  const Lookback past = look_back(pass.history(ids), places);
+  const Tensor text = pass.history(ids);
+  const Lookback past = look_back(text, places);
+  const Tensor ngrams = hash_ngrams(text, places, ngram_orders(config_), static_cast<int32_t>(ngrams_.count));
 
-  Var x = dropout(positions_(embed(ids, past), pass), pass.dropout(config_.dropout));
+  Var x = dropout(positions_(embed(ids, ngrams, past), pass), pass.dropout(config_.dropout));
   x = run_blocks(blocks_, x, pass, ids);
   return point_at_guesses(final_norm_(x), past);
 }
 
-// A token's own row, a row for it together with the token before, and projections of what look_back has
+// A token's own row, rows for the n-grams that it ends, and projections of what look_back has
 // found.
-Var Speedrun::embed(const Tensor& ids, const Lookback& past) const {
+Var Speedrun::embed(const Tensor& ids, const Tensor& ngrams, const Lookback& past) const {
   const Shape rows{ids.dim(0), ids.dim(1), -1};
   const Var neighbours = concat({unsqueeze(past.previous, 2), past.guesses}, 2);
   const Tensor lengths_in_unary = unsqueeze(past.lengths, 3) > Tensor::range(Lookback::kLongest, device());
 
-  Var x = tokens_(ids) + bigrams_(hash_pairs(past.previous, ids, bigram_rows(config_)));
+  Var x = tokens_(ids) + reshape(ngrams_(ngrams), rows);
   x = neighbours_(reshape(tokens_(neighbours.value()), rows), x);
   x = match_lengths_(lengths_in_unary.to(dtype()).reshape(rows), x);
   return first_norm_(x);
@@ -76,7 +78,7 @@ Var Speedrun::logits_of(const Var& hidden) const { return head_.logits(hidden, k
 
 Var Speedrun::loss(const NamedTensors& batch, const Pass& pass) const {
   const Var x = hidden(batch["inputs"], detail::pass_for_batch(pass, *this, batch));
-  return head_.loss(x, batch["targets"], kSoftcap);
+  return head_.loss(x, batch["targets"], kSoftcap, pass.sample);
 }
 
 std::optional<KvCacheOptions> Speedrun::cache_layout() const {
@@ -102,15 +104,16 @@ namespace {
 
 GptConfig checked(const GptConfig& given) {
   GptConfig c = given.resolved();
-  require(
-      c.norm_kind() == NormKind::rms && c.position_kind() == PositionKind::rotary && c.qk_norm && !c.bias &&
-          c.qkv_bias != true && !c.tied,
-      "speedrun always has RMS norms, rotary positions, QK-norm, no biases and a head of its own; the modern "
-      "preset lets you change those");
+  require(c.norm_kind() == NormKind::rms && c.position_kind() == PositionKind::rotary && c.qk_norm &&
+              !c.bias && c.qkv_bias != true,
+          "speedrun always has RMS norms, rotary positions, QK-norm and no biases; the modern "
+          "preset lets you change those");
   require(!c.mlp_bias && c.rope_scaling == RopeScaling() && c.window_rope_theta == 0 && !c.out_norms &&
               !c.scaled_embeddings && c.attention_scale == 0 && c.logit_softcap == 0,
           "speedrun does not take mlp_bias, rope_scaling, window_rope_theta, out_norms, scaled_embeddings, "
           "attention_scale or logit_softcap");
+  require(c.width % std::ssize(ngram_orders(c)) == 0, "speedrun: ", c.ngrams.size(),
+          " n-grams cannot share the width, ", c.width, ", evenly");
   return c;
 }
 
@@ -132,6 +135,14 @@ BlockOptions identity_block(const GptConfig& c, int layer) {
           .norm = rms_options(c)};
 }
 
+Embedding make_ngram_table(Parameters& parameters, const GptConfig& c) {
+  const int64_t parts = std::ssize(ngram_orders(c)),
+                rows = parts * std::max<int64_t>(8192, int64_t{c.ngram_table} * c.vocab);
+  require(rows <= INT32_MAX, "speedrun: the table of n-grams can have at most 2^31 rows, not ", rows);
+  return {parameters, c.ngrams.empty() ? "bigram_table" : "ngram_table", rows, c.width / parts,
+          /*deviation=*/0};
+}
+
 // Gates have spare outputs, up to a width that multiplies fast.
 Linear make_gate(Parameters& parameters, const std::string& name, const GptConfig& c, int64_t outputs) {
   return {parameters, name, c.width, detail::round_up(outputs, 8), /*with_bias=*/false, /*deviation=*/0};
@@ -150,20 +161,21 @@ Speedrun::BlockWithValues::BlockWithValues(Parameters& parameters, const GptConf
 Speedrun::Speedrun(const GptConfig& config, Device device, DType dtype)
     : LanguageModel(config.vocab, config.context, device, dtype),
       config_(checked(config)),
-      tokens_(parameters(), "tokens", vocab(), config_.width, /*deviation=*/0.8),
-      bigrams_(parameters(), "bigram_table", bigram_rows(config_), config_.width, /*deviation=*/0),
+      tokens_(parameters(), "tokens", vocab(), config_.width, /*deviation=*/0.8 * input_scale(config_)),
+      ngrams_(make_ngram_table(parameters(), config_)),
       neighbours_(parameters(), "neighbours", int64_t{1 + kGuesses} * config_.width, config_.width,
                   /*with_bias=*/false,
                   /*deviation=*/0.25 / std::sqrt(config_.width)),
       match_lengths_(parameters(), "match_lengths", int64_t{kGuesses} * Lookback::kLongest, config_.width,
                      /*with_bias=*/false,
-                     /*deviation=*/0.15),
+                     /*deviation=*/0.15 * input_scale(config_)),
       first_norm_(parameters(), "first_norm", config_.width, rms_options(config_)),
       positions_(parameters(), "positions",
                  {.kind = PositionKind::rotary, .head_size = config_.head_size, .theta = config_.rope_theta}),
       final_norm_(parameters(), "final_norm", config_.width, rms_options(config_)),
       guess_gate_(make_gate(parameters(), "guess_gate", config_, kGuesses)),
-      head_(parameters(), "head", vocab(), config_.width, /*deviation=*/0.001) {
+      head_(config_.tied ? tokens_
+                         : Embedding(parameters(), "head", vocab(), config_.width, /*deviation=*/0.001)) {
   for (int layer = 0; layer < config_.layers; ++layer) blocks_.emplace_back(parameters(), config_, layer);
 }
 

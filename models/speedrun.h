@@ -10,7 +10,7 @@
 namespace ft {
 
 // Its sizes, activation, sliding windows and dropout come from a GptConfig, which must have Form::llama,
-// QK-norm, no biases and an untied head. Copies share their parameters.
+// QK-norm and no biases. Its `ngrams` must divide the width evenly. Copies share their parameters.
 class Speedrun : public LanguageModel {
  public:
   // Draws the weights from ft::random.
@@ -24,8 +24,11 @@ class Speedrun : public LanguageModel {
   std::vector<LayerRef> list_layers() override;
   void split_over(const Group& group) override;  // throws, unless the group has one rank
 
-  // As GptConfig::resolved() returns it. Its vocabulary, which sizes the table of bigrams, does not grow.
+  // As GptConfig::resolved() returns it. Its vocabulary, which sizes the table of n-grams, does not grow.
   const GptConfig& config() const { return config_; }
+  // The size of the embeddings relative to an untied model's. A tied table is also the head, so it must be
+  // small.
+  static double input_scale(const GptConfig& config) { return config.tied ? 0.035 : 1; }
 
  private:
   // A Block with value embeddings: each token's row of a table is added to v, through a gate for each head.
@@ -38,11 +41,11 @@ class Speedrun : public LanguageModel {
     std::optional<Linear> gate;
   };
 
-  Var embed(const Tensor& ids, const Lookback& past) const;
+  Var embed(const Tensor& ids, const Tensor& ngrams, const Lookback& past) const;
   Var point_at_guesses(const Var& x, const Lookback& past) const;
 
   GptConfig config_;
-  Embedding tokens_, bigrams_;
+  Embedding tokens_, ngrams_;
   Linear neighbours_, match_lengths_;
   Norm first_norm_;
   Positions positions_;

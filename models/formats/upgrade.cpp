@@ -38,14 +38,22 @@ Metadata upgraded(Metadata metadata, const Path& folder) {
   require(version == "1" || version == kVersion, "its format is version ", version,
           ", and this Flashtape reads versions up to ", kVersion);
   Json settings = settings_of_run(metadata, folder);
-  if (settings.empty() || metadata.contains(kDescriptionKey)) return metadata;
-  complete_companions(metadata, settings);
+  if (settings.empty()) return metadata;
+  const bool is_built_in = !metadata.contains(kDescriptionKey);
+  if (is_built_in) complete_companions(metadata, settings);
+  if (!metadata.contains(kSettingsKey) || !metadata.contains(kProgressKey)) return metadata;
 
   // The rules by which a run reads its data were a part of its progress, and before that the first ones.
-  if (metadata.contains(kSettingsKey) && metadata.contains(kProgressKey) && settings.contains("data")) {
+  if (is_built_in && settings.contains("data"))
     settings.emplace("data_rules", get_or(parse_json(metadata.at(kProgressKey)), "data_rules", 1));
-    metadata[kSettingsKey] = to_text(settings);
+  // These parts of a recipe were fixed.
+  for (const char* name : {"short_context", "sampled_softmax", "average"}) settings.emplace(name, 0);
+  if (member(settings, "preset") == "modern" || member(settings, "preset") == "speedrun") {
+    settings.emplace("muon_by_head", false);
+    settings.emplace("table_rate", 1);
+    settings.emplace("head_decay", 0.01);
   }
+  metadata[kSettingsKey] = to_text(settings);
   return metadata;
 }
 
