@@ -49,13 +49,14 @@ StepInputs::StepInputs(const Model& model, const TrainOptions& options)
 bool StepInputs::can_be_replayed() const { return options_.attention != Backend::unfused || !sequences_[0]; }
 
 random::State StepInputs::random_state(int step) const {
-  return {options_.seed,        step, 0, static_cast<int32_t>(first_row_), ring_ ? ring_->member() : 0,
-          layout_.tensor.rank()};
+  return {
+      options_.seed,        step, 0, static_cast<int32_t>(first_row_ * pieces_), ring_ ? ring_->member() : 0,
+      layout_.tensor.rank()};
 }
 
 NamedTensors StepInputs::own_part(const NamedTensors& all, int batch) const {
   const int64_t start = int64_t{batch} * options_.batch;
-  NamedTensors rows = all.slice(start + first_row_, start + end_row_);
+  NamedTensors rows = all.slice((start + first_row_) * pieces_, (start + end_row_) * pieces_);
   if (!ring_) return rows;
   return rows.map([&ring = *ring_](const Tensor& x) { return x.rank() >= 2 ? ring.share_of(x) : x; });
 }
@@ -80,11 +81,24 @@ bool StepInputs::load_sequences(const Model& model, const NamedTensors& own, int
   return grows;
 }
 
-bool StepInputs::load(const Model& model, const NamedTensors& all) {
+bool StepInputs::load_sample(const std::optional<ClassSample>& sample, Device device) {
+  std::optional<ClassSample>& own = pass_.sample;
+  if (own && sample) {
+    own->ids.copy_from(sample->ids);
+    own->places.copy_from(sample->places);
+    return false;
+  }
+  const bool changes = own || sample;
+  own = sample ? std::optional(ClassSample{sample->ids.to(device), sample->places.to(device)}) : std::nullopt;
+  return changes;
+}
+
+bool StepInputs::load(const Model& model, const NamedTensors& all, const std::optional<ClassSample>& sample) {
+  pieces_ = all.rows() / options_.batch / options_.accumulate;
   const auto count_of = [&](const NamedTensors& batch) { return dry_run() ? 1 : model.count(batch); };
   const double count = count_of(all);
   const bool is_divided = options_.accumulate > 1 || options_.optimizer.group.size() > 1;
-  bool has_moved = false;
+  bool has_moved = load_sample(sample, model.device());
   std::vector<double> shares;
   for (int i = 0; i < options_.accumulate; ++i) {
     const NamedTensors own = own_part(all, i);

@@ -13,7 +13,7 @@ class StepInputs {
 
   // Takes the rows of all ranks. Returns whether the addresses have changed, as they do when the shapes
   // change.
-  bool load(const Model& model, const NamedTensors& all);
+  bool load(const Model& model, const NamedTensors& all, const std::optional<ClassSample>& sample);
   bool can_be_replayed() const;  // as a CUDA graph, on what load() has taken
   // The random state of a step, from which each rank drops the elements that one process would.
   random::State random_state(int step) const;
@@ -23,12 +23,14 @@ class StepInputs {
 
  private:
   NamedTensors own_part(const NamedTensors& all, int batch) const;
+  bool load_sample(const std::optional<ClassSample>& sample, Device device);
   bool load_sequences(const Model& model, const NamedTensors& own, int batch);
 
   TrainOptions options_;
   Layout layout_;
   std::optional<Ring> ring_;
   int64_t first_row_, end_row_;  // this rank's, of each batch
+  int64_t pieces_ = 1;           // into which each of those rows is cut
   Pass pass_;
   std::vector<MicroBatch> batches_;
   std::vector<std::optional<Sequences>> sequences_;  // of each batch, if its rows are packed

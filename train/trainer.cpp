@@ -1,8 +1,10 @@
 #include "flashtape/train/trainer.h"
 
+#include <bit>
 #include <cmath>
 
 #include "flashtape/autograd/replay.h"
+#include "flashtape/train/curriculum.h"
 #include "flashtape/train/step_inputs.h"
 #include "flashtape/train/stopwatch.h"
 
@@ -24,8 +26,11 @@ TrainOptions checked(TrainOptions options, const Model* model, const BatchSource
           "positive");
   require(options.batch <= INT32_MAX / options.accumulate, "train: a step can have at most 2^31 rows");
   require(options.warmup_steps >= 0 && options.eval_every >= 0, "train: step counts cannot be negative");
-  require(0 <= options.final_rate_fraction && options.final_rate_fraction <= 1,
-          "train: the final rate's fraction must be from 0 to 1, got ", options.final_rate_fraction);
+  for (const auto& [name, share] :
+       {std::pair("the final rate's fraction", options.final_rate_fraction),
+        std::pair("short_context", options.short_context),
+        std::pair("sampled_softmax", options.sampled_softmax), std::pair("average", options.average)})
+    require(0 <= share && share <= 1, "train: ", name, " must be from 0 to 1, got ", share);
   require(options.schedule != nullptr, "train: the schedule is empty");
   require(model->dtype() != DType::f16, "train: f16 gradients underflow without loss scaling; use bf16");
   require(!options.fp8 || model->dtype() == DType::bf16, "train: FP8 needs a model in bf16, not ",
@@ -36,6 +41,7 @@ TrainOptions checked(TrainOptions options, const Model* model, const BatchSource
           "a ring cannot take packed documents or examples");
   options.context = detail::context_for(*model, options.context);
   if (!options.optimizer.on_skip) options.optimizer.on_skip = [](int) {};  // The next report throws instead.
+  options.optimizer.keeps_average = options.optimizer.keeps_average || options.average > 0;
   return options;
 }
 
@@ -70,6 +76,19 @@ double TrainOptions::learning_rate(int step) const {
   return stretches.empty() ? rate : std::max(0.0, rate);
 }
 
+// A run that is continued after its end has the progress of a run of the new length.
+double TrainOptions::progress(int step) const {
+  double place = step;
+  int length = steps;
+  for (size_t i = stretches.size(); i >= 2; i -= 2) {
+    const int from = stretches[i - 2], earlier_length = stretches[i - 1];
+    if (place > from && from == earlier_length) break;
+    if (place > from) place = from + (place - from) * (earlier_length - from) / std::max(1, length - from);
+    length = earlier_length;
+  }
+  return place / length;
+}
+
 double detail::tokens_of_a_step(const TrainOptions& options, const BatchSource& data) {
   return (1 - data.facts().padding) * options.batch * options.accumulate * std::max(1, options.context);
 }
@@ -81,6 +100,7 @@ Trainer::Trainer(std::shared_ptr<const Model> model, BatchSource training, Batch
       held_out_(std::move(held_out)),
       options_(checked(options, model_.get(), training_)),
       optimizer_(model_->parameters(), options_.optimizer),
+      curriculum_(std::make_shared<detail::Curriculum>(*model_, training_, options_)),
       inputs_(std::make_shared<detail::StepInputs>(*model_, options_)),
       replay_(std::make_shared<detail::Replay>()),
       loss_(Tensor::zeros({}, accumulator_of(model_->dtype()), model_->device())),
@@ -90,12 +110,10 @@ Trainer::Trainer(std::shared_ptr<const Model> model, BatchSource training, Batch
 }
 
 void Trainer::run_step(int step) {
+  const detail::Curriculum::Material material = curriculum_->draw(step, options_);
+  if (inputs_->load(*model_, material.rows, material.sample)) *replay_ = {};
   random::set_state(inputs_->random_state(step));
   optimizer_.set_learning_rate(options_.learning_rate(step));
-  // The step is drawn as one batch, so that the same rows come however they are divided.
-  const BatchRequest request{int64_t{options_.batch} * options_.accumulate, options_.context, step,
-                             options_.seed};
-  if (inputs_->load(*model_, training_.draw(request))) *replay_ = {};
 
   const auto work = [&] {
     std::optional<Fp8Products> fp8;
@@ -110,6 +128,17 @@ void Trainer::run_step(int step) {
   replayed_ = wants_graph && replay_->run(work, step % kStepsBetweenChecks == 0 || step == options_.steps);
   if (!wants_graph) work();
   if (replayed_) model_->parameters().mark_modified();
+  if (options_.average > 0) average_weights(step);
+}
+
+// The average starts halfway, and forgets with a time constant of a tenth of the steps so far. A few dozen
+// updates in that time are as good as one in each step.
+void Trainer::average_weights(int step) {
+  constexpr double kMemory = 0.1;
+  const int every = static_cast<int>(std::bit_floor(static_cast<unsigned>(step / 96 + 1)));
+  if (step % every == 0 && options_.progress(step) > 0.5)
+    optimizer_.update_average(std::min(1.0, every / (kMemory * step)));
+  if (options_.progress(step) >= 1) optimizer_.move_to_average(options_.average);
 }
 
 void Trainer::set_steps(int steps) {

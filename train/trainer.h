@@ -13,6 +13,7 @@
 
 namespace ft {
 namespace detail {
+class Curriculum;
 class Replay;
 class StepInputs;
 constexpr int kInterimBatches = 100;  // the most batches in an evaluation before the last step
@@ -50,9 +51,20 @@ struct TrainOptions {
   bool fp8 = false;
   int fp8_width = Fp8Products::kGainfulWidth;
   std::optional<double> dropout{};  // as Pass::all_dropout
+  // These two make the first part of a language model's run cheaper, and each is that part's share of the
+  // run. In `short_context`, rows of plain text are cut into quarters, and after half of that part into
+  // halves.
+  double short_context = 0;
+  // In `sampled_softmax`, a step scores only a ClassSample, if that is much smaller than the vocabulary.
+  double sampled_softmax = 0;
+  // After the last step, the weights move this share of the way to their recent average.
+  double average = 0;
 
   // Returns the scheduled learning rate of a step. Steps count from 1.
   double learning_rate(int step) const;
+  // Returns the share of the run that is done when a step ends. A change of length keeps it for earlier
+  // steps.
+  double progress(int step) const;
 };
 
 struct TrainReport {
@@ -112,6 +124,7 @@ class Trainer {
 
  private:
   void run_step(int step);
+  void average_weights(int step);
   void require_finite() const;
 
   std::shared_ptr<const Model> model_;
@@ -119,6 +132,7 @@ class Trainer {
   TrainOptions options_;
   Optimizer optimizer_;
   int first_step_ = 1, step_ = 0;
+  std::shared_ptr<detail::Curriculum> curriculum_;
   std::shared_ptr<detail::StepInputs> inputs_;
   std::shared_ptr<detail::Replay> replay_;
   bool replayed_ = false;

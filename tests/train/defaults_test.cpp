@@ -288,7 +288,7 @@ TEST_CASE("defaults: a run trains longer by steps, epochs or minutes, and its ra
     }
     CHECK(largest_change < 0.04 * peak);
     CHECK(highest > 0.1 * peak);
-    CHECK(rate == doctest::Approx(0.03 * peak).scale(0));
+    CHECK(rate == doctest::Approx(0.1 * peak).scale(0));
     return rows.back()["val_loss"];
   };
   check_goes_on("", "--minutes 0.03");

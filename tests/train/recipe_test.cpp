@@ -124,13 +124,13 @@ TEST_CASE("a run whose length changes keeps its rates so far, and is repeated by
   CHECK(Settings{.steps = 12}.over({.steps = 12, .stretches = options.stretches}).stretches);
 }
 
-TEST_CASE("--minutes ends early on a small text, and regularises the model") {
+TEST_CASE("--minutes makes many passes over a small text, and regularises the model for them") {
   const Workplace place;
   const Outcome outcome =
       place.run("train --data a.txt --preset modern --tokenizer char --minutes 60 --out run --device cpu");
-  CHECK(outcome.noted("more than 12 passes would overfit"));
+  CHECK(outcome.noted("more than 48 passes would overfit"));
   const Json chosen = stored_settings(place, "run");
-  CHECK((chosen["depth"] == 1 && chosen["dropout"] > 0));
+  CHECK((chosen["depth"] == 1 && chosen["dropout"] == 0.2));
 }
 
 TEST_CASE("a scaled preset trains a BPE that grows with the text") {

@@ -78,6 +78,7 @@ Trainer detail::make_trainer(const StepSetup& setup) {
   TrainOptions options = setup.training;
   options.steps = INT32_MAX;
   options.eval_every = 0;
+  options.short_context = options.sampled_softmax = 0;  // The last steps take the most time and memory.
   require(setup.ranks == 1 || dry_run(), "a step on several ranks can be planned, but not measured");
   options.optimizer.group = Group::planned(setup.ranks, setup.ranks - 1);
   if (setup.ranks == 1) options.ring = 1;

@@ -5,8 +5,8 @@
 namespace ft::detail {
 namespace {
 
-constexpr double kBytesSavedPerSecond = 1e9;
-constexpr double kGpuExitSeconds = 0.3;     // the driver takes this long to release the device
+constexpr double kBytesSavedPerSecond = 1.3e9;
+constexpr double kGpuExitSeconds = 0.2;     // the driver takes this long to release the device
 constexpr double kEvaluationCost = 0.35;    // of a row, as a share of training on it
 constexpr double kMostOverhead = 0.02;      // the share of the time for evaluations before the last one
 constexpr double kLeastCorrection = 0.004;  // as a share of the steps
@@ -52,7 +52,7 @@ void TimeBudget::choose_intervals(const Model& model, const Task& task, double s
   // again.
   const double best_seconds =
       4.0 * static_cast<double>(model.parameters().flat().master.numel()) / kBytesSavedPerSecond;
-  const double checkpoint_seconds = 2.5 * best_seconds;
+  const double checkpoint_seconds = (options.optimizer.muon ? 2.2 : 3) * best_seconds;
   const double evaluation_seconds =
       std::min(held_out_rows, 1.0 * kInterimBatches * options.batch) * steps_for_a_row * step_seconds +
       best_seconds;

@@ -33,8 +33,12 @@ TrainOptions lora_recipe(int width) {
 // The recipe that the settings override.
 TrainOptions default_recipe(const Draft& draft) {
   if (draft.uses_own_recipe()) return draft.own.recipe;
-  if (!draft.settings.init || draft.settings.preset) return draft.preset().recipe(draft.config());
-  return draft.settings.lora ? lora_recipe(draft.config().width) : fine_tuning_recipe();
+  if (draft.settings.init && !draft.settings.preset)
+    return draft.settings.lora ? lora_recipe(draft.config().width) : fine_tuning_recipe();
+  TrainOptions recipe = draft.preset().recipe(draft.config(), draft.groups());
+  // These two would only set a trained model back.
+  if (draft.settings.init) recipe.short_context = recipe.sampled_softmax = 0;
+  return recipe;
 }
 
 }  // namespace
@@ -43,6 +47,12 @@ bool Draft::uses_own_recipe() const { return own.model ? !settings.lora : !is_de
 
 Preset Draft::preset() const {
   return Preset(settings.preset.value_or(Preset().name()), settings.depth.value_or(Preset::kDefaultDepth));
+}
+
+Preset::Groups Draft::groups() const {
+  const Preset::Groups usual;
+  return {settings.muon_by_head.value_or(usual.muon_by_head), settings.table_rate.value_or(usual.table_rate),
+          settings.head_decay.value_or(usual.head_decay)};
 }
 
 GptConfig Draft::config() const {

@@ -17,6 +17,7 @@ constexpr const char* kMergeFirst = "Merge it with `export --format hf`, and sta
 struct Draft : Resolved {
   // These follow from the settings as they are so far, so a step sets a setting to change them.
   Preset preset() const;
+  Preset::Groups groups() const;
   GptConfig config() const;  // of the built-in model
   TrainOptions recipe() const;
   bool uses_own_recipe() const;

@@ -9,32 +9,50 @@
 namespace ft::detail {
 namespace {
 
-// In passes over a text: where a model starts to learn it by heart, and where regularisation no longer makes
-// up for that.
+// In passes over a text: where weight decay alone stops making up for a model's learning it by heart, where a
+// dropout of 0.2 does, and where more passes gain nothing.
 struct Overfitting {
-  double starts, wins;
+  double starts, strong, wins;
 };
 
 // The tables of a speedrun model memorise a text much sooner.
-Overfitting overfitting_of(const Settings& settings) {
-  return settings.preset == "speedrun" ? Overfitting{1, 4} : Overfitting{3, 12};
+Overfitting overfitting_of(const Draft& draft) {
+  if (draft.settings.preset == "speedrun") return {2, 5, 8};
+  return {4, 14, draft.preset().is_scaled() ? 48.0 : 12.0};
 }
 
 // That a run makes by its own choice. A trained model soon has little left to learn but the data itself.
-double most_passes(const Settings& settings) { return settings.init ? 3 : overfitting_of(settings).wins; }
+double most_passes(const Draft& draft) { return draft.settings.init ? 3 : overfitting_of(draft).wins; }
 
 struct Regularisation {
   double dropout, weight_decay;
 };
 
-// For a scaled preset.
+// For a scaled preset. Both rise with the logarithm of the passes. A little dropout costs more time than it
+// gains, and a narrow model cannot spare much.
 Regularisation regularisation_for(const Draft& draft, double passes) {
-  const Overfitting overfitting = overfitting_of(draft.settings);
-  const double risk = std::clamp(
-      std::log(passes / overfitting.starts) / std::log(overfitting.wins / overfitting.starts), 0.0, 1.0);
+  const Overfitting overfitting = overfitting_of(draft);
+  const auto rise = [&, most = draft.config().width >= 256 ? 1.5 : 1.0](double from) {
+    return std::clamp(std::log(passes / from) / std::log(overfitting.strong / from), 0.0, most);
+  };
   const Preset preset = draft.preset();
-  return {std::round(20 * risk) / 100,
-          preset.recipe(preset.config()).optimizer.weight_decay * std::round(10 + 10 * risk) / 10};
+  const double dropout = std::round(20 * rise(overfitting.starts)) / 100;
+  return {dropout >= 0.05 ? dropout : 0,
+          preset.recipe(preset.config()).optimizer.weight_decay * std::round(10 + 10 * rise(1)) / 10};
+}
+
+// A table of n-grams gains from its size only while the tokens that train it are new.
+void fit_ngrams(Draft& draft, double tokens, double passes) {
+  constexpr double kTokensOfARow = 128, kLargestTable = 16;
+  Settings& settings = draft.settings;
+  if (settings.preset != "speedrun") return;
+  const GptConfig config = draft.config();
+  if (passes > overfitting_of(draft).starts || config.width % std::ssize(config.ngrams) != 0) {
+    settings.ngrams = settings.ngrams.value_or(std::vector{2});
+  } else if (!settings.ngram_table) {
+    const double size = std::clamp(tokens / kTokensOfARow / config.vocab, 4.0, kLargestTable);
+    settings.ngram_table = static_cast<int>(std::lround(size));
+  }
 }
 
 // The fastest of a few products of a typical shape.
@@ -68,7 +86,7 @@ class SpeedEstimate {
   // and two Zen 4 cores.
   double affordable_tokens(const GptConfig& config, const TrainOptions& options) const {
     constexpr double kLaunchSecondsOfALayer = 1.5e-4;
-    const double width_of_half_speed = device_ == Device::cuda ? 400 : 80;
+    const double width_of_half_speed = device_ == Device::cuda ? 300 : 80;
     const double efficiency = config.width / (config.width + width_of_half_speed);
     const int context = options.context > 0 ? options.context : config.context;
     const double tokens = 1.0 * options.batch * context;
@@ -172,7 +190,7 @@ double steps_of_epochs(const BatchSource& data, const TrainOptions& options, dou
 void fit_preset_to_text(Draft& draft, int64_t tokens) {
   Settings& settings = draft.settings;
   const auto size = static_cast<double>(tokens);
-  const double most = overfitting_of(settings).wins;
+  const double most = overfitting_of(draft).wins;
   const std::optional<SpeedEstimate> speed =
       settings.minutes ? std::optional<SpeedEstimate>(draft) : std::nullopt;
   if (speed && !settings.depth) {
@@ -184,15 +202,17 @@ void fit_preset_to_text(Draft& draft, int64_t tokens) {
   const TrainOptions recipe = draft.recipe();
   const double planned = speed ? speed->affordable_tokens(config, recipe)
                                : 1.0 * recipe.steps * recipe.batch * recipe.accumulate * config.context;
-  const Regularisation suited = regularisation_for(
-      draft, settings.epochs.value_or(settings.steps ? planned / size : std::min(planned / size, most)));
+  const double passes =
+      settings.epochs.value_or(settings.steps ? planned / size : std::min(planned / size, most));
+  const Regularisation suited = regularisation_for(draft, passes);
+  fit_ngrams(draft, passes * size, passes);
   settings.dropout = settings.dropout.value_or(suited.dropout);
   settings.weight_decay = settings.weight_decay.value_or(suited.weight_decay);
 }
 
 void choose_length(Draft& draft) {
   Settings& settings = draft.settings;
-  if (settings.data) draft.most_epochs = most_passes(settings);
+  if (settings.data) draft.most_epochs = most_passes(draft);
   // A task's text has rows only once it has a context, which by default is its model's.
   if (settings.epochs && draft.recipe().context == 0 && draft.task.training.facts().is_text)
     settings.context =

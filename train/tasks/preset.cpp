@@ -27,25 +27,36 @@ Sizes sizes_at(int depth) {
                                          {96, 32, 128, 1024},
                                          {128, 32, 128, 2048},
                                          {256, 64, 256, 4096},
-                                         {384, 128, 1024, 16384}}};
+                                         {384, 128, 1024, 24576}}};
   if (depth <= std::ssize(kSmall)) return kSmall.at(depth - 1);
-  return {64 * depth, depth % 2 == 0 ? 128 : 64, 1024, 384 * depth * depth};
+  return {64 * depth, depth % 2 == 0 ? 128 : 64, 1024,
+          std::max(kSmall.back().tokens_of_a_step, 384 * depth * depth)};
 }
 
 // The optimiser's own rate is that of the matrices, which Muon steps. A run has dropout if it repeats its
 // text, and then the embedding and the head would memorise that unless they decayed too.
-std::vector<ParameterGroup> groups_for(const GptConfig& c, bool is_speedrun) {
-  const double of_tables = 100 * std::sqrt(c.width / kTunedWidth);
+std::vector<ParameterGroup> groups_for(const GptConfig& c, bool is_speedrun, const Preset::Groups& given) {
+  const double of_embedding = 100 * std::sqrt(c.width / kTunedWidth),
+               of_tables = given.table_rate * of_embedding;
   std::vector<ParameterGroup> groups{
-      {.parameters = c.tied ? "tokens.*" : "head.*", .rate_scale = 8, .weight_decay = 0.01 + 4 * c.dropout},
-      {.parameters = "tokens.*", .rate_scale = of_tables, .weight_decay = c.dropout / 3},
+      {.parameters = c.tied ? "tokens.*" : "head.*",
+       .rate_scale = 8,
+       .weight_decay = given.head_decay + 4 * c.dropout},
+      {.parameters = "tokens.*", .rate_scale = of_embedding, .weight_decay = c.dropout / 3},
       {.parameters = "*norm.*", .rate_scale = 10, .weight_decay = 0}};
+  if (given.muon_by_head)
+    groups.push_back({.parameters = "*.qkv.weight", .muon_rows = c.resolved().head_size});
   if (!is_speedrun) return groups;
+  const double inputs = Speedrun::input_scale(c);
   groups.insert(
       groups.end(),
-      {{.parameters = "*_table.*", .rule = SparseRmsRule(), .rate_scale = of_tables, .weight_decay = 0},
+      {{.parameters = "*gram_table.*",
+        .rule = SparseRmsRule(),
+        .rate_scale = of_tables * inputs,
+        .weight_decay = 0},
+       {.parameters = "*_table.*", .rule = SparseRmsRule(), .rate_scale = of_tables, .weight_decay = 0},
        {.parameters = "*_gate.*", .rule = kAdamW, .weight_decay = 0},
-       {.parameters = "match_lengths.*", .rule = kAdamW, .rate_scale = 10, .weight_decay = 0}});
+       {.parameters = "match_lengths.*", .rule = kAdamW, .rate_scale = 10 * inputs, .weight_decay = 0}});
   return groups;
 }
 
@@ -101,15 +112,17 @@ GptConfig Preset::config() const {
                    .context = sizes.context,
                    .vocab = 16384,
                    .form = Form::llama,
-                   .tied = false,
+                   .tied = depth_ >= 3,  // A narrower table cannot serve as both.
                    .norm_epsilon = 1e-6,
                    .rope_theta = 1e4,
                    .qk_norm = true};
-  if (name_ == "speedrun") config.activation = ActivationKind::relu_squared;
+  if (name_ != "speedrun") return config;
+  config.activation = ActivationKind::relu_squared;
+  config.ngrams = {2, 2, 3, 3};  // Two hashes of one n-gram seldom both collide.
   return config;
 }
 
-TrainOptions Preset::recipe(const GptConfig& config) const {
+TrainOptions Preset::recipe(const GptConfig& config, const Groups& groups) const {
   if (name_ == "tiny") return {};
   if (name_ == "small") return {.steps = 5000, .batch = 64};
   if (name_ == "gpt2")
@@ -120,6 +133,7 @@ TrainOptions Preset::recipe(const GptConfig& config) const {
   const int batch = detail::ceil_div(rows, accumulate);
   const double tokens = 1.0 * batch * accumulate * config.context;
   const double steps = kTokensForEachWeight * detail::multiplied_weights(config) / tokens;
+  const bool saves_time = config.dropout == 0;  // A run with dropout is short of text, and not of time.
   return {.steps = static_cast<int>(std::min(std::ceil(steps), 1e9)),
           .batch = batch,
           .accumulate = accumulate,
@@ -133,10 +147,13 @@ TrainOptions Preset::recipe(const GptConfig& config) const {
                         .muon_rule = {.iterations = depth_ <= 4 ? 3 : 4,
                                       .even_rows = true,
                                       .momentum_warmup = 300},
-                        .parameter_groups = groups_for(config, name_ == "speedrun")},
+                        .parameter_groups = groups_for(config, name_ == "speedrun", groups)},
           .warmup_steps = 20,
-          .final_rate_fraction = 0.03,
-          .schedule = schedule::wsd(0.65)};
+          .final_rate_fraction = 0.1,
+          .schedule = schedule::wsd(0.65),
+          .short_context = saves_time ? 0.5 : 0,
+          .sampled_softmax = saves_time ? 0.9 : 0,
+          .average = 0.6};
 }
 
 std::shared_ptr<LanguageModel> Preset::make_model(const GptConfig& config, Device device, DType dtype) const {

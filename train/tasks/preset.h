@@ -13,6 +13,13 @@ class Preset {
  public:
   static constexpr int kDefaultDepth = 4, kLargestDepth = 48;
 
+  // The values of a scaled preset's parameter groups that a run stores. Other presets ignore them.
+  struct Groups {
+    bool muon_by_head = true;  // Muon orthogonalises each head of q, k and v on its own.
+    double table_rate = 2;     // of speedrun's tables, as a multiple of an untied embedding's
+    double head_decay = 0.1;   // the head's weight decay, if there is no dropout
+  };
+
   Preset() : Preset("tiny") {}
   explicit Preset(std::string_view name, int depth = kDefaultDepth);
 
@@ -22,7 +29,8 @@ class Preset {
   // Returns the model's config. Set its `vocab` to your tokenizer's size before using it.
   GptConfig config() const;
   // Pass recipe() and make_model() the result of config(), with any changes of your own.
-  TrainOptions recipe(const GptConfig& config) const;
+  TrainOptions recipe(const GptConfig& config) const { return recipe(config, {}); }
+  TrainOptions recipe(const GptConfig& config, const Groups& groups) const;
   // Returns a Speedrun for "speedrun", and otherwise a Gpt. It draws the initial weights from ft::random.
   std::shared_ptr<LanguageModel> make_model(const GptConfig& config, Device device = Device::cpu,
                                             DType dtype = DType::f32) const;

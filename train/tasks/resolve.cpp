@@ -158,6 +158,9 @@ void record_all(Draft& draft) {
   if (draft.uses_own_recipe() && settings.preset)
     draft.note("This program's own recipe takes the place of that of --preset " + *settings.preset);
   if (!draft.own.model) record_config(settings, draft.config(), draft.start.tokenizer.has_value());
+  if (const Preset::Groups groups = draft.groups(); draft.preset().is_scaled())
+    std::tie(settings.muon_by_head, settings.table_rate, settings.head_decay) =
+        std::tie(groups.muon_by_head, groups.table_rate, groups.head_decay);
   const Settings before = settings;
   settings.record(draft.task.recipe = draft.recipe());
   if (!settings.minutes) {

@@ -37,6 +37,7 @@ void pair_with_recipe(Given& s, Options& o, const F& f) {
   f(s.learning_rate, o.optimizer.learning_rate), f(s.beta1, o.optimizer.beta1), f(s.beta2, o.optimizer.beta2);
   f(s.weight_decay, o.optimizer.weight_decay), f(s.clip, o.optimizer.clip);
   f(s.muon_scale, o.optimizer.muon_rule.scale), f(s.graph, o.graph);
+  f(s.short_context, o.short_context), f(s.sampled_softmax, o.sampled_softmax), f(s.average, o.average);
 }
 
 constexpr auto kOverride = [](const auto& setting, auto& value) { value = setting.value_or(value); };

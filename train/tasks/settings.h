@@ -32,9 +32,9 @@ struct Settings {
 
   // A new model.
   Maybe<std::string> tokenizer{}, preset{}, form{}, norm{}, positions{}, activation{};
-  Maybe<int> depth{}, layers{}, heads{}, kv_heads{}, width{}, hidden{}, context{}, vocab{};
+  Maybe<int> depth{}, layers{}, heads{}, kv_heads{}, width{}, hidden{}, context{}, vocab{}, ngram_table{};
   Maybe<bool> bias{}, tied{}, qkv_bias{}, qk_norm{};
-  Maybe<std::vector<int>> windows{};
+  Maybe<std::vector<int>> windows{}, ngrams{};
   Maybe<double> rope_theta{}, dropout{};
 
   // The recipe.
@@ -44,7 +44,8 @@ struct Settings {
   Maybe<std::vector<int>> stretches{};
   Maybe<double> learning_rate{}, final_rate_fraction{}, beta1{}, beta2{}, weight_decay{}, clip{},
       muon_scale{};
-  Maybe<bool> fp8{};
+  Maybe<double> short_context{}, sampled_softmax{}, average{}, table_rate{}, head_decay{};
+  Maybe<bool> muon_by_head{}, fp8{};
   Maybe<int> fp8_width{};
 
   // The machine, and the ranks of a job.

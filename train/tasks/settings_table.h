@@ -104,8 +104,8 @@ void for_each_setting(const F& f) {
   using enum Policy::OnResume;
   using S = Settings;
   const Policy data{Policy::data}, start{Policy::start}, model{Policy::model},
-      shape{Policy::model, check_model}, recipe{Policy::recipe, note}, ranks{Policy::ranks}, run{Policy::run},
-      machine{Policy::machine, allow, kAllCommands};
+      shape{Policy::model, check_model}, recipe{Policy::recipe, note}, tuning{Policy::model, note, 0},
+      ranks{Policy::ranks}, run{Policy::run}, machine{Policy::machine, allow, kAllCommands};
   const auto one_of = [](const char* name, Policy policy, const char* help, const char* choices) {
     return Setting{.name = name, .policy = policy, .help = help, .choices = choices};
   };
@@ -191,6 +191,8 @@ void for_each_setting(const F& f) {
   f(Setting::of_config("qkv_bias", shape), &S::qkv_bias);
   f(Setting::of_config("qk_norm", shape), &S::qk_norm);
   f(Setting::of_config("windows", shape), &S::windows);
+  f(Setting::of_config("ngrams", shape), &S::ngrams);
+  f(Setting::of_config("ngram_table", shape), &S::ngram_table);
   f({"rope_theta", shape, Setting::of_config("rope_theta", shape).help, 1e-3, 1e18}, &S::rope_theta);
   f(Setting::of_config("context", recipe.also(kChat | kEval)), &S::context);
   f({"dropout", model.on_resume(note).also(kAttend | kBenchAttention),
@@ -209,6 +211,12 @@ void for_each_setting(const F& f) {
     &S::optimizer);
   f({"muon_scale", recipe, "RMS of Muon's updates, as a multiple of the learning rate; default: 0.6"},
     &S::muon_scale);
+  f({"muon_by_head", tuning, "Let Muon orthogonalise each head of q, k and v on its own; default: on"},
+    &S::muon_by_head);
+  f({"table_rate", tuning, "Learning rate of speedrun's tables, as a multiple of an embedding's; default: 2"},
+    &S::table_rate);
+  f({"head_decay", tuning, "Weight decay of the head, in a run without dropout; default: 0.1"},
+    &S::head_decay);
   f({"graph", recipe.on_resume(allow).also(kGenerators),
      "Replay each step as a CUDA graph, to save kernel launches; default: on"},
     &S::graph);
@@ -244,6 +252,15 @@ void for_each_setting(const F& f) {
   f({"shuffle", data.on_resume(note),
      "Draw sequences without replacement; default: on for modern, speedrun and --epochs"},
     &S::shuffle);
+  f({"short_context", recipe,
+     "Share of the run that trains on shortened sequences; default: from --preset, 0.5 or 0", 0, 1},
+    &S::short_context);
+  f({"sampled_softmax", recipe,
+     "Share of the run that scores only a sample of the vocabulary; default: from --preset, 0.9 or 0", 0, 1},
+    &S::sampled_softmax);
+  f({"average", recipe.on_resume(refuse),
+     "End this share of the way to the weights' recent average; default: from --preset, 0.6 or 0", 0, 1},
+    &S::average);
   f({"batch", recipe.also(kEval | kBenchAttention | kBenchGenerate),
      "Batch size, in sequences; default: from --preset or --init", 1},
     &S::batch);

@@ -73,13 +73,14 @@ bool inherit_recipe(Settings& settings, CompanionFiles& companions, bool for_cha
 }
 
 // A scaled preset's rates suit weights of the sizes that it draws, and would ruin most other models.
-void require_form_of_preset(const Draft& draft) {
+void require_form_of_preset(const Draft& draft, bool made_by_a_preset) {
   const Preset preset = draft.preset();
   if (!preset.is_scaled()) return;
   require(!draft.settings.lora, "the recipe of --preset ", preset.name(),
           " does not suit an adapter; leave --preset out");
   const bool is_gpt = dynamic_cast<const Gpt*>(draft.start.model.get()) != nullptr;
-  require(is_gpt == (preset.name() == "modern") && draft.config().qk_norm && !draft.config().tied,
+  require(is_gpt == (preset.name() == "modern") && draft.config().qk_norm &&
+              (!draft.config().tied || made_by_a_preset),
           "the recipe of --preset ", preset.name(),
           " suits only a model that it made; leave --preset out to fine-tune this one");
 }
@@ -104,11 +105,14 @@ void open_init(Draft& draft) {
     draft.note("The adapter is merged, and all weights train; with --lora, only the adapter would");
   if (draft.own.model) return;
 
+  // The sizes alone do not tell its tied models from a published Qwen3.
+  const bool made_by_a_preset =
+      draft.start.companions.recipe().find(draft.preset().name()) != std::string::npos;
   const bool inherits =
       !settings.lora && explaining("cannot read the recipe of the model in " + folder.string(), [&] {
         return inherit_recipe(settings, draft.start.companions, draft.has_chats);
       });
-  if (!inherits) require_form_of_preset(draft);
+  if (!inherits) require_form_of_preset(draft, made_by_a_preset);
   const int layers = draft.config().layers;
   require(settings.layers || draft.asked.depth.value_or(layers) == layers,
           "the model to start from has depth ", layers, ", which cannot change to ",
