@@ -56,7 +56,7 @@ struct GptConfig {
   // These two are for the speedrun model's hashed table. Each listed order of n-gram picks a row, and the
   // rows are joined to the model's width. An empty list means one row for each bigram.
   std::vector<int> ngrams{};
-  int ngram_table = 4;  // the table's size, as a multiple of the token embedding's
+  int ngram_table = 4;  // the table's size, as a multiple of the token embedding's; 0 is no table
 
   // Returns the canonical config: each size of 0 is replaced by its default, and each optional field that
   // only repeats its default is unset. Throws if the values are invalid.

@@ -10,7 +10,7 @@ struct ConfigField {
   const char* name;
   const char* help;
   int most = 0;                // of a size, which is at least 1
-  bool may_be_zero = false;    // which resolved() replaces
+  bool may_be_zero = false;    // which stands for a default, or for none
   std::string_view choices{};  // the names of an enumeration's values, in their order
   bool is_optional = false;    // whether a file leaves it out if it is at its default
 };
@@ -71,8 +71,10 @@ void for_each_config_field(const F& f) {
   f(optional("ngrams", "Orders of the n-grams that speedrun hashes into its table; default: from --preset"),
     &C::ngrams);
   f({.name = "ngram_table",
-     .help = "Size of that table, as a multiple of the token embedding's; default: from the text's size",
+     .help =
+         "Size of that table, as a multiple of the embedding's (0 is none); default: from the run's length",
      .most = 256,
+     .may_be_zero = true,
      .is_optional = true},
     &C::ngram_table);
 }

@@ -30,24 +30,26 @@ Var Speedrun::hidden(const Tensor& given_ids, const Pass& given) const {
   const Tensor places = pass.positions.defined() ? pass.positions : Tensor::range(ids.dim(1), device());
   const Tensor text = pass.history(ids);
   const Lookback past = look_back(text, places);
-  const Tensor ngrams = hash_ngrams(text, places, ngram_orders(config_), static_cast<int32_t>(ngrams_.count));
 
-  Var x = dropout(positions_(embed(ids, ngrams, past), pass), pass.dropout(config_.dropout));
+  Var x = tokens_(ids);
+  if (ngrams_) {
+    const Tensor rows =
+        hash_ngrams(text, places, ngram_orders(config_), static_cast<int32_t>(ngrams_->count));
+    x = x + reshape((*ngrams_)(rows), x.shape());
+  }
+  x = first_norm_(add_findings(x, past));
+  x = dropout(positions_(x, pass), pass.dropout(config_.dropout));
   x = run_blocks(blocks_, x, pass, ids);
   return point_at_guesses(final_norm_(x), past);
 }
 
-// A token's own row, rows for the n-grams that it ends, and projections of what look_back has
-// found.
-Var Speedrun::embed(const Tensor& ids, const Tensor& ngrams, const Lookback& past) const {
-  const Shape rows{ids.dim(0), ids.dim(1), -1};
+// Adds projections of what look_back has found.
+Var Speedrun::add_findings(const Var& x, const Lookback& past) const {
+  const Shape rows = x.shape().with(-1, -1);
   const Var neighbours = concat({unsqueeze(past.previous, 2), past.guesses}, 2);
   const Tensor lengths_in_unary = unsqueeze(past.lengths, 3) > Tensor::range(Lookback::kLongest, device());
-
-  Var x = tokens_(ids) + reshape(ngrams_(ngrams), rows);
-  x = neighbours_(reshape(tokens_(neighbours.value()), rows), x);
-  x = match_lengths_(lengths_in_unary.to(dtype()).reshape(rows), x);
-  return first_norm_(x);
+  return match_lengths_(lengths_in_unary.to(dtype()).reshape(rows),
+                        neighbours_(reshape(tokens_(neighbours.value()), rows), x));
 }
 
 Var Speedrun::BlockWithValues::operator()(Var x, const Pass& pass, const Var& ids) const {
@@ -112,8 +114,6 @@ GptConfig checked(const GptConfig& given) {
               !c.scaled_embeddings && c.attention_scale == 0 && c.logit_softcap == 0,
           "speedrun does not take mlp_bias, rope_scaling, window_rope_theta, out_norms, scaled_embeddings, "
           "attention_scale or logit_softcap");
-  require(c.width % std::ssize(ngram_orders(c)) == 0, "speedrun: ", c.ngrams.size(),
-          " n-grams cannot share the width, ", c.width, ", evenly");
   return c;
 }
 
@@ -135,12 +135,15 @@ BlockOptions identity_block(const GptConfig& c, int layer) {
           .norm = rms_options(c)};
 }
 
-Embedding make_ngram_table(Parameters& parameters, const GptConfig& c) {
+std::optional<Embedding> make_ngram_table(Parameters& parameters, const GptConfig& c) {
+  if (c.ngram_table == 0) return std::nullopt;
   const int64_t parts = std::ssize(ngram_orders(c)),
                 rows = parts * std::max<int64_t>(8192, int64_t{c.ngram_table} * c.vocab);
+  require(c.width % parts == 0, "speedrun: ", parts, " n-grams cannot share the width, ", c.width,
+          ", evenly");
   require(rows <= INT32_MAX, "speedrun: the table of n-grams can have at most 2^31 rows, not ", rows);
-  return {parameters, c.ngrams.empty() ? "bigram_table" : "ngram_table", rows, c.width / parts,
-          /*deviation=*/0};
+  return Embedding(parameters, c.ngrams.empty() ? "bigram_table" : "ngram_table", rows, c.width / parts,
+                   /*deviation=*/0);
 }
 
 // Gates have spare outputs, up to a width that multiplies fast.

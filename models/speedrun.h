@@ -41,11 +41,12 @@ class Speedrun : public LanguageModel {
     std::optional<Linear> gate;
   };
 
-  Var embed(const Tensor& ids, const Tensor& ngrams, const Lookback& past) const;
+  Var add_findings(const Var& x, const Lookback& past) const;
   Var point_at_guesses(const Var& x, const Lookback& past) const;
 
   GptConfig config_;
-  Embedding tokens_, ngrams_;
+  Embedding tokens_;
+  std::optional<Embedding> ngrams_;
   Linear neighbours_, match_lengths_;
   Norm first_norm_;
   Positions positions_;

@@ -133,6 +133,24 @@ TEST_CASE("--minutes makes many passes over a small text, and regularises the mo
   CHECK((chosen["depth"] == 1 && chosen["dropout"] == 0.2));
 }
 
+TEST_CASE("a run that repeats its text has no table of n-grams, and with dropout no cheap first part") {
+  const Workplace place;
+  const auto chosen_for = [&](const std::string& epochs) {
+    const std::string flags =
+        " --preset speedrun --depth 1 --tokenizer char --stop-at 1 --device cpu --epochs ";
+    REQUIRE(place.run("train --data a.txt --out " + epochs + flags + epochs).code == 0);
+    return stored_settings(place, epochs);
+  };
+  const Json once = chosen_for("1"), often = chosen_for("9");
+  CHECK((once["ngram_table"] == 4 && once["dropout"] == 0 && once["sampled_softmax"] == 0.9));
+  CHECK((often["ngram_table"] == 0 && often["dropout"] == 0.2 && often["sampled_softmax"] == 0));
+  CHECK(place.run("sample --model 9 --prompt fla --tokens 2").code == 0);
+  CHECK(place.run("train --data a.txt --out odd --tokenizer char --preset speedrun --depth 1 --ngrams 2 3 4")
+            .failed(1, "cannot share the width"));
+  CHECK(place.run("train --data a.txt --out odd --tokenizer char --preset modern --depth 1 --ngrams 2")
+            .failed(1, "only a speedrun model"));
+}
+
 TEST_CASE("a scaled preset trains a BPE that grows with the text") {
   const Workplace place;
   const auto vocab_for = [&](int words) {

@@ -15,9 +15,9 @@ struct Overfitting {
   double starts, strong, wins;
 };
 
-// The tables of a speedrun model memorise a text much sooner.
+// The value tables of a speedrun model memorise a text sooner.
 Overfitting overfitting_of(const Draft& draft) {
-  if (draft.settings.preset == "speedrun") return {2, 5, 8};
+  if (draft.settings.preset == "speedrun") return {3, 9, 24};
   return {4, 14, draft.preset().is_scaled() ? 48.0 : 12.0};
 }
 
@@ -41,18 +41,17 @@ Regularisation regularisation_for(const Draft& draft, double passes) {
           preset.recipe(preset.config()).optimizer.weight_decay * std::round(10 + 10 * rise(1)) / 10};
 }
 
-// A table of n-grams gains from its size only while the tokens that train it are new.
+// A table of n-grams gains from its size while the tokens that train it are new. After that, it only
+// memorises.
 void fit_ngrams(Draft& draft, double tokens, double passes) {
-  constexpr double kTokensOfARow = 128, kLargestTable = 16;
+  constexpr double kMostPasses = 2.5, kTokensOfARow = 128, kLargestTable = 16;
   Settings& settings = draft.settings;
   if (settings.preset != "speedrun") return;
   const GptConfig config = draft.config();
-  if (passes > overfitting_of(draft).starts || config.width % std::ssize(config.ngrams) != 0) {
-    settings.ngrams = settings.ngrams.value_or(std::vector{2});
-  } else if (!settings.ngram_table) {
-    const double size = std::clamp(tokens / kTokensOfARow / config.vocab, 4.0, kLargestTable);
-    settings.ngram_table = static_cast<int>(std::lround(size));
-  }
+  if (!settings.ngrams && config.width % std::ssize(config.ngrams) != 0) settings.ngrams = std::vector{2};
+  const double size = std::clamp(tokens / kTokensOfARow / config.vocab, 4.0, kLargestTable);
+  const bool has_table = passes <= kMostPasses || draft.asked.ngrams;
+  settings.ngram_table = settings.ngram_table.value_or(has_table ? static_cast<int>(std::lround(size)) : 0);
 }
 
 // The fastest of a few products of a typical shape.
@@ -104,7 +103,8 @@ class SpeedEstimate {
 
 // A scaling law: the loss that remains falls with the root of the weights, and with the root of the tokens.
 // The factor between the two fits short runs on both devices. A model must also not outgrow its text.
-int choose_depth(Draft trial, double most_tokens, const SpeedEstimate& speed) {
+int choose_depth(Draft trial, double text_tokens, const SpeedEstimate& speed) {
+  const double most_tokens = text_tokens * overfitting_of(trial).wins;
   int chosen = 1;
   double lowest_loss = INFINITY;
   for (const int depth : {1, 2, 3, 4, 5, 6, 8, 10, 12, 14, 16, 20, 24, 28, 32}) {
@@ -112,7 +112,7 @@ int choose_depth(Draft trial, double most_tokens, const SpeedEstimate& speed) {
     const GptConfig config = trial.config();
     const double weights =
         multiplied_weights(config) - 0.75 * config.vocab * config.width;  // the head counts little
-    if (most_tokens < 3 * weights) break;
+    if (weights > 4 * text_tokens) break;
     const double tokens = std::min(most_tokens, speed.affordable_tokens(config, trial.recipe()));
     const double loss = 1 / std::sqrt(weights) + 4 / std::sqrt(tokens);
     if (loss < lowest_loss) chosen = depth, lowest_loss = loss;
@@ -194,7 +194,7 @@ void fit_preset_to_text(Draft& draft, int64_t tokens) {
   const std::optional<SpeedEstimate> speed =
       settings.minutes ? std::optional<SpeedEstimate>(draft) : std::nullopt;
   if (speed && !settings.depth) {
-    settings.depth = choose_depth(draft, most * size, *speed);
+    settings.depth = choose_depth(draft, size, *speed);
     draft.note(join("Chose depth ", *settings.depth, " for this text and this time"));
   }
   settings.depth = settings.depth.value_or(Preset::kDefaultDepth);

@@ -48,13 +48,14 @@ std::vector<ParameterGroup> groups_for(const GptConfig& c, bool is_speedrun, con
     groups.push_back({.parameters = "*.qkv.weight", .muon_rows = c.resolved().head_size});
   if (!is_speedrun) return groups;
   const double inputs = Speedrun::input_scale(c);
+  if (c.ngram_table > 0)
+    groups.push_back({.parameters = "*gram_table.*",
+                      .rule = SparseRmsRule(),
+                      .rate_scale = of_tables * inputs,
+                      .weight_decay = 0});
   groups.insert(
       groups.end(),
-      {{.parameters = "*gram_table.*",
-        .rule = SparseRmsRule(),
-        .rate_scale = of_tables * inputs,
-        .weight_decay = 0},
-       {.parameters = "*_table.*", .rule = SparseRmsRule(), .rate_scale = of_tables, .weight_decay = 0},
+      {{.parameters = "*_table.*", .rule = SparseRmsRule(), .rate_scale = of_tables, .weight_decay = 0},
        {.parameters = "*_gate.*", .rule = kAdamW, .weight_decay = 0},
        {.parameters = "match_lengths.*", .rule = kAdamW, .rate_scale = 10 * inputs, .weight_decay = 0}});
   return groups;

@@ -192,7 +192,7 @@ void for_each_setting(const F& f) {
   f(Setting::of_config("qk_norm", shape), &S::qk_norm);
   f(Setting::of_config("windows", shape), &S::windows);
   f(Setting::of_config("ngrams", shape), &S::ngrams);
-  f(Setting::of_config("ngram_table", shape), &S::ngram_table);
+  f({"ngram_table", shape, Setting::of_config("ngram_table", shape).help}, &S::ngram_table);
   f({"rope_theta", shape, Setting::of_config("rope_theta", shape).help, 1e-3, 1e18}, &S::rope_theta);
   f(Setting::of_config("context", recipe.also(kChat | kEval)), &S::context);
   f({"dropout", model.on_resume(note).also(kAttend | kBenchAttention),
