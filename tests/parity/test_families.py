@@ -73,13 +73,14 @@ def test_a_rope_model_trains_at_a_longer_context_than_it_came_with(tmp_path):
     assert largest_difference(found, theirs(tmp_path / "exported")(ids).logits) < 1e-4
 
 
-def test_the_modern_preset_exports_as_qwen3(tmp_path):
+@pytest.mark.parametrize("depth", [2, 3])  # The head is tied from depth 3 on.
+def test_the_modern_preset_exports_as_qwen3(tmp_path, depth):
     run(
         "train",
         "--preset",
         "modern",
         "--depth",
-        2,
+        depth,
         "--steps",
         10,
         "--data",
