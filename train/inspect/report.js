@@ -77,6 +77,7 @@ const savedTitles = [
   [/:attention:m$/, "m, each row's largest score"],
   [/:attention:l$/, "l, each row's sum"],
   [/_and_rotate:qkv$/, "Q, K and V, before their norm and RoPE"],
+  [/_and_rotate:qk$/, "Q and K, before their norm and RoPE"],
   [/rotate:table$/, "RoPE's sines and cosines"],
   [/_mlp:x$/, "The MLP's input"],
   [/_mlp:z$/, "The MLP's hidden layer, before its activation"],
