@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parents[1]
-ENTRIES = ["--preset speedrun --minutes 0.3", "--preset modern --minutes 0.57"]
+ENTRIES = ["--preset speedrun --minutes 0.346", "--preset modern --minutes 0.575"]
 VOCAB, SCORED_CONTEXT = 16384, 1024
 
 

@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Draws the lessons' pictures from what their programs print, into this folder or the one that is given.
 
-It needs no GPU. Two pictures show an H100's measurements: one reads them from lesson 8's page, and the other
-from flash3-timeline.csv, which is the output of bench/flash3_timeline.cu.
+It needs no GPU. One picture shows an H100's measurements, from flash3-timeline.csv, which is
+the output of bench/flash3_timeline.cu.
 """
 
 import sys

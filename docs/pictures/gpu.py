@@ -159,19 +159,17 @@ def live_bytes() -> Picture:
 
 
 def step_times() -> Picture:
-    """From the H100's output, as lesson 8 lists it."""
-    page = (ROOT / "docs" / "lessons" / "8-step.md").read_text()
-    (*parts, _), *rows = table(page, "Milliseconds, measured")
+    (*parts, _), *rows = table(lesson(8), "Floors")
     tokens = {row[0]: int(row[2]) for row in table(lesson(8), " +parameters")}
     colours = dict(zip(parts, [BLUE, ORANGE, PURPLE, GREEN, GREY], strict=True))
-    picture = Picture("An H100's time for a million tokens of training", 230)
+    picture = Picture("An H100's least time for a million tokens of training", 230)
     for index, (entry, *times) in enumerate(rows):
         *seconds, total = (float(ms) * 1000 / tokens[entry] for ms in times)
         x, y = 86.0, 42 + 38 * index
         picture.text(78, y + 18, entry, anchor="end")
         for part, colour in zip(seconds, colours.values(), strict=True):
-            picture.box(x, y, 310 * part, 26, colour, 0.75, edge=0)
-            x += 310 * part
+            picture.box(x, y, 620 * part, 26, colour, 0.75, edge=0)
+            x += 620 * part
         picture.text(x + 6, y + 18, f"{total:.2f} s", bold=True)
     picture.legend(216, colours)
     return picture
