@@ -5,7 +5,7 @@
 namespace ft::detail {
 namespace {
 
-constexpr int kMostPieces = 4, kShortestPiece = 16;
+constexpr int kMostPieces = 4, kFewestTokensOfAPiece = 16;
 constexpr int kProbedSteps = 8;
 constexpr double kSampleToTargets = 1.4, kLargestSample = 0.6;  // the second as a share of the vocabulary
 constexpr int64_t kColumnsOfATile = 256;
@@ -20,7 +20,7 @@ Curriculum::Curriculum(const Model& model, BatchSource data, const TrainOptions&
   const bool can_cut =
       options.short_context > 0 && data_.facts().is_text && !data_.facts().is_packed && options.ring == 1;
   while (can_cut && most_pieces_ < kMostPieces && options.context % (2 * most_pieces_) == 0 &&
-         options.context / (2 * most_pieces_) >= kShortestPiece)
+         options.context / (2 * most_pieces_) >= kFewestTokensOfAPiece)
     most_pieces_ *= 2;
 
   vocab_ = language_model->vocab();

@@ -207,8 +207,8 @@ void Optimizer::State::add_span(std::span<const Assignment> members) {
 // Returns one flag for each row of these neighbouring tables. An earlier optimiser's flags stay valid for it,
 // since they then say that all rows are used.
 Tensor Optimizer::State::follow_used_rows(std::span<const Assignment> tables, FlatRange range) {
-  const Tensor flags = Tensor::empty({range.size() / tables[0].sparse_width()}, DType::i32,
-                                     parameters.device(), Role::gradient);
+  Tensor flags = Tensor::empty({range.size() / tables[0].sparse_width()}, DType::i32, parameters.device(),
+                               Role::gradient);
   flags.fill(1);
   for (int64_t first = 0; const Assignment& table : tables) {
     Tensor& own = for_writing(table.entry.var.origin().leaf).used_rows;
