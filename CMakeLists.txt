@@ -22,6 +22,7 @@ flashtape_folder(autograd gradient_check.h observer.h parameters.h recompute.h t
 flashtape_folder(ops/activation activation.h)
 flashtape_folder(ops/arithmetic arithmetic.h)
 flashtape_folder(ops/attention attention.h)
+flashtape_folder(ops/attention/pattern pattern.h)
 foreach(part flash2 rules tensor_core tiled unfused)
   flashtape_folder(ops/attention/${part})
 endforeach()
@@ -67,7 +68,8 @@ flashtape_unit(model.cxx "(autograd|models|core/parallel|ops/parallel)/[^/]*[.]c
 flashtape_unit(train.cxx "train/(optimizer/)?[^/]*[.]cpp")
 flashtape_unit(elementwise.cu "(core|ops/(activation|arithmetic|compare|dropout|rotary))/.*[.]cu")
 flashtape_unit(other_ops.cu "(train|ops/(embedding|index|loss|matmul|reduce|softmax))/.*[.]cu")
-flashtape_unit(attention_passes.cu "ops/(kv_cache/.*|attention/(formulas|rules/.*|tensor_core/.*))[.]cu")
+flashtape_unit(attention_passes.cu "ops/(kv_cache/.*|attention/(formulas|tensor_core/.*))[.]cu")
+flashtape_unit(attention_rules.cxx "ops/attention/(pattern|rules)/.*[.]cpp" $<$<CONFIG:Release>:-O2>)
 
 set_source_files_properties(core/files/json.cpp ops/matmul/gemm_eigen.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
 

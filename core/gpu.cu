@@ -149,7 +149,7 @@ const Support& support() {
 }
 
 const Properties& properties() {
-  static const Properties result = [] {
+  static Properties result = [] {  // Tests change it, to stand for a smaller GPU.
     require_available();
     const cudaDeviceProp device = device_properties();
     return Properties{device.name, device.major * 10 + device.minor, device.multiProcessorCount,
@@ -168,6 +168,8 @@ void launch_with_arguments(const void* kernel, const Grid& grid, const void** ar
   overlap.val.programmaticStreamSerializationAllowed = 1;
   cudaLaunchConfig_t config{unsigned(grid.blocks), grid.threads, grid.shared_bytes, stream(), &overlap, 0};
   if (grid.shared_bytes > 48 * 1024) {
+    require(grid.shared_bytes <= properties().shared_bytes, "CUDA: a kernel needs ", grid.shared_bytes,
+            " bytes of shared memory, and this GPU gives a block ", properties().shared_bytes);
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, int(grid.shared_bytes)),
           "raising a kernel's shared memory");
   }

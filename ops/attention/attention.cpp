@@ -6,7 +6,9 @@
 #include "flashtape/autograd/tape.h"
 #include "flashtape/core/host_values.h"
 #include "flashtape/ops/arithmetic/formulas.h"
-#include "flashtape/ops/attention/problem.h"
+#include "flashtape/ops/attention/rules/mask_cells.h"
+#include "flashtape/ops/attention/rules/relative_bias.h"
+#include "flashtape/ops/attention/rules/unseen_keys.h"
 #include "flashtape/ops/attention/tensor_core/backward_memory.h"
 #include "flashtape/ops/reduce/sum.h"
 #include "flashtape/ops/view/view.h"
@@ -33,9 +35,29 @@ Shape statistics_shape(const Problem& p) {
 }
 
 // Of forward, counting the keys of the middle query.
-double flops_of(const Problem& p) {
+double flops_of(const Problem& p, const Qkv& in) {
   const BandedMatrix scores = BandedMatrix::make(p.queries, p.keys, p.band(p.queries, p.keys));
-  return 4.0 * p.batch * p.heads * p.dim * p.queries * scores.columns_of(p.queries / 2).size();
+  const double keys = std::min<double>(scores.columns_of(p.queries / 2).size(), double{p.density} * p.keys);
+  return 2.0 * p.batch * p.heads * static_cast<double>(in.q.dim(-1) + in.v.dim(-1)) * p.queries * keys;
+}
+
+// If only the band leaves keys unseen, they lie at the ends, and cutting them off costs nothing. Makes that
+// the problem, and returns the keys that stay. A bias and dropout need the keys' own numbers.
+std::optional<Range> cut_unseen_keys(Problem& p) {
+  const ScoreRules& rules = p.rules;
+  if (!p.may_have_unseen_keys || p.packed() || rules.has_pattern || rules.mask || rules.bias ||
+      p.dropout.threshold > 0)
+    return std::nullopt;
+  const Range seen = p.sequence(0).scores.columns_of(0, p.queries);
+  p.part_shift -= seen.begin;
+  p.part_diagonal += p.keys - seen.end;
+  p.keys = p.key_rows = seen.size();
+  p.may_have_unseen_keys = false;
+  return seen;
+}
+
+Qkv with_keys(Range keys, const Qkv& x) {
+  return {x.q, x.k.slice(1, keys.begin, keys.end), x.v.slice(1, keys.begin, keys.end)};
 }
 
 // A kernel's arguments. The tensor-core kernels move 16 bytes at a time, so other layouts, and head sizes
@@ -43,24 +65,24 @@ double flops_of(const Problem& p) {
 class Arguments {
  public:
   Arguments(const Problem& p, const Qkv& in) : call{p} {
-    if (p.backend != Backend::tiled) call.dim = round_up(p.dim, 8);
+    inputs_.push_back(find_mask_cells(call));
+    const auto [k, v] = without_unseen_keys(call, in.k, in.v);
+    inputs_.insert(inputs_.end(), {k, v});
     call.q = read(in.q);
-    call.k = read(in.k);
-    call.v = read(in.v);
+    call.k = read(k);
+    call.v = read(v);
   }
 
   Strided read(const Tensor& x) {
     if (takes(x)) return strided(x);
-    const Tensor& copy =
-        inputs_.emplace_back(Tensor::zeros(x.shape().with(-1, call.dim), x.dtype(), x.device()));
+    const Tensor& copy = inputs_.emplace_back(Tensor::zeros(padded(x), x.dtype(), x.device()));
     copy.slice(-1, 0, x.dim(-1)).copy_from(x);
     return strided(copy);
   }
 
   Strided write(const Tensor& x) {
     if (takes(x)) return strided(x);
-    return strided(
-        outputs_.emplace_back(x, Tensor::empty(x.shape().with(-1, call.dim), x.dtype(), x.device())).second);
+    return strided(outputs_.emplace_back(x, Tensor::empty(padded(x), x.dtype(), x.device())).second);
   }
 
   void set_statistics(const AttentionState& state) {
@@ -76,16 +98,20 @@ class Arguments {
   FusedCall call;
 
  private:
+  static Shape padded(const Tensor& x) { return x.shape().with(-1, round_up(x.dim(-1), 8)); }
   bool takes(const Tensor& x) const {
-    return (x.dim(-1) == call.dim && has_aligned_heads(x)) || call.backend == Backend::tiled;
+    return (x.dim(-1) % 8 == 0 && has_aligned_heads(x)) || call.backend == Backend::tiled;
   }
 
   std::vector<Tensor> inputs_;
   std::vector<std::pair<Tensor, Tensor>> outputs_;
 };
 
-AttentionState fused_forward(const Problem& p, const Qkv& in) {
-  AttentionState state{Tensor::like(in.q), {}, {}, p.dropout.stream};
+Shape output_shape(const Qkv& in) { return in.q.shape().with(-1, in.v.dim(-1)); }
+
+AttentionState fused_forward(Problem p, const Qkv& in) {
+  if (const auto seen = cut_unseen_keys(p)) return fused_forward(p, with_keys(*seen, in));
+  AttentionState state{Tensor::empty(output_shape(in), p.dtype, p.device), {}, {}, p.dropout.stream};
   {
     const Scope scope(kSoftmaxScope);
     state.m = Tensor::empty(statistics_shape(p), accumulator_of(p.dtype), p.device);
@@ -100,12 +126,12 @@ AttentionState fused_forward(const Problem& p, const Qkv& in) {
     default: run(p.device, Flash3Forward{arguments.call});
   }
   arguments.finish();
-  count_flops(flops_of(p));
+  count_flops(flops_of(p, in));
   return state;
 }
 
 // Zeros for the kernel to add the bias's gradient to. If the queries share a bias, each head gets a row of
-// its own. If the keys share one, its gradient stays zero: it moves no probability.
+// its own. If the keys share one, its gradient stays zero: it moves no probability among them.
 Tensor start_bias_gradient(FusedCall& call, const Shape& bias) {
   const bool by_key = bias.rank() >= 1 && bias[-1] != 1, by_query = bias.rank() >= 2 && bias[-2] != 1;
   const Shape scores{call.batch, call.heads, call.queries, call.keys};
@@ -113,6 +139,15 @@ Tensor start_bias_gradient(FusedCall& call, const Shape& bias) {
       Tensor::zeros(by_key && !by_query ? scores.with(2, 1) : bias, accumulator_of(call.dtype), call.device);
   if (by_key) call.rules.dbias = broadcast(dbias, scores);
   return dbias;
+}
+
+Tensor shared_bias_gradient(const Problem& p) {
+  Tensor each = Tensor::empty({p.batch, p.heads, p.queries, 1}, accumulator_of(p.dtype), p.device);
+  dispatch_floating(each.dtype(), [&]<class T>() {
+    using R = Real<T>;
+    run_as<R>(p.device, Each<SharedBiasGradient<R>>{each.numel(), {p, each.mutable_data<R>()}});
+  });
+  return each;
 }
 
 // In a tensor-core backward, a block owns a tile of keys for all the heads that read it. Under a causal mask
@@ -141,18 +176,20 @@ void add_pairs_of_heads(const Tensor& to, const Tensor& from) {
   map_into(to, Sum(), pairs.select(-2, 0), pairs.select(-2, 1));
 }
 
-// Fills `grads`, and returns the gradient of a bias of this shape, if it needs one.
-Tensor fused_backward(Problem p, const Qkv& in, AttentionState state, const Tensor& d_o, const Qkv& grads,
-                      const Shape& bias) {
-  if (p.backend == Backend::flash3_fp8) {  // rows of P sum to 1 only under the m and l of the same scores
-    p.backend = Backend::flash3;
-    state = fused_forward(p, in);
+// Runs a backend's backward, which fills `grads`. Returns the gradient of a bias of this shape, if it needs
+// one.
+Tensor run_backward(Problem p, const Qkv& in, const AttentionState& state, const Tensor& d_o,
+                    const Qkv& grads, const Shape& bias) {
+  if (const auto seen = cut_unseen_keys(p)) {
+    for (const Tensor& x : {grads.k, grads.v})
+      x.slice(1, 0, seen->begin).fill(0), x.slice(1, seen->end, x.dim(1)).fill(0);
+    return run_backward(p, with_keys(*seen, in), state, d_o, with_keys(*seen, grads), bias);
   }
   if (p.group() % 2 == 0 && has_too_few_key_tiles(p)) {  // so each half of a group gets its own k and v
     p.kv_heads *= 2;
     const Qkv doubled{in.q, with_each_head_twice(in.k), with_each_head_twice(in.v)};
     const Qkv halves{grads.q, Tensor::like(doubled.k), Tensor::like(doubled.v)};
-    Tensor dbias = fused_backward(p, doubled, state, d_o, halves, bias);
+    Tensor dbias = run_backward(p, doubled, state, d_o, halves, bias);
     add_pairs_of_heads(grads.k, halves.k);
     add_pairs_of_heads(grads.v, halves.v);
     return dbias;
@@ -172,23 +209,47 @@ Tensor fused_backward(Problem p, const Qkv& in, AttentionState state, const Tens
     default: run(p.device, Flash3Backward{call, BackwardMemory(call)});
   }
   arguments.finish();
-  count_flops(2.5 * flops_of(p));
+  count_flops(2.5 * flops_of(p, in));
   return p.bias_needs_grad ? sum_to(dbias, bias) : dbias;
+}
+
+// Fills `grads`, and returns them with those of the options that need one. The shapes are those of the
+// biases.
+AttentionGradients fused_backward(Problem p, const Qkv& in, AttentionState state, const Tensor& d_o,
+                                  const Qkv& grads, const Shape& bias, const Shape& relative_bias) {
+  if (p.backend == Backend::flash3_fp8) {  // rows of P sum to 1 only under the m and l of the same scores
+    p.backend = Backend::flash3;
+    state = fused_forward(p, in);
+  }
+  const RelativeTable table(p);
+  const Tensor by_distance = p.relative_needs_grad ? table.start_gradient(p.rules) : Tensor();
+  const bool bias_moves_sinks =
+      p.rules.sinks != nullptr && p.bias_needs_grad && (bias.rank() == 0 || bias[-1] == 1);
+  const Tensor by_query = p.sinks_need_grad || bias_moves_sinks ? Tensor::like(state.m) : Tensor();
+  if (by_query.defined()) p.rules.dsinks = by_query.mutable_raw();
+  AttentionGradients result{grads.q, grads.k, grads.v, run_backward(p, in, state, d_o, grads, bias)};
+  if (p.relative_needs_grad) result.drelative_bias = table.finish_gradient(by_distance, relative_bias);
+  if (p.sinks_need_grad) result.dsinks = sum_to(by_query, {p.heads, 1}).reshape({p.heads});
+  if (bias_moves_sinks) result.dbias = sum_to(shared_bias_gradient(p), bias);
+  return result;
 }
 
 thread_local int64_t whole_row_calls = 0;
 
-Problem start(const Qkv& in, const AttentionOptions& options, std::optional<bool> bias_needs_grad = {}) {
-  if (!options.query_sequences && !options.mask.defined() && !options.bias.defined()) ++whole_row_calls;
+Problem start(const Qkv& in, const AttentionOptions& options, bool on_a_tape = true) {
+  if (!options.query_sequences && !options.pattern.defined() && !options.mask.defined() &&
+      !options.bias.defined())
+    ++whole_row_calls;
   note_host_values(options.scale.value_or(0), options.window.left, options.window.right, options.softcap,
-                   options.dropout);
-  Problem p = make_problem(in.q, in.k, in.v, options, bias_needs_grad);
+                   options.dropout, options.relative_centre.value_or(0));
+  Problem p = make_problem(in.q, in.k, in.v, options, on_a_tape);
   if (p.dropout.threshold > 0) p.dropout.stream = random::next_stream(p.device);
   return p;
 }
 
 // `inputs` is q, k and v, or the one packed tensor that they are views of.
-Var record_fused(std::vector<Var> inputs, const Qkv& in, const Problem& p, const AttentionOptions& options) {
+Var record_fused(std::vector<Var> inputs, const Qkv& in, Problem p, const AttentionOptions& options) {
+  const PreparedRules prepared(p, options);
   const AttentionState state = fused_forward(p, in);
   const auto derivative = [p, packed = inputs.size() == 1](Backward& pass) {
     const Qkv saved{pass.saved("q"), pass.saved("k"), pass.saved("v")};
@@ -197,13 +258,17 @@ Var record_fused(std::vector<Var> inputs, const Qkv& in, const Problem& p, const
     const Qkv grads = packed ? unpack(first, p.kv_heads) : Qkv{first, grad(1), grad(2)};
     const AttentionState state{pass.saved("o"), pass.saved("m"), pass.saved("l")};
     const int bias = packed ? 1 : 3;
-    pass.add_grad(bias, fused_backward(p, saved, state, pass.output_grad(), grads, pass.input_shape(bias)));
+    const AttentionGradients all = fused_backward(p, saved, state, pass.output_grad(), grads,
+                                                  pass.input_shape(bias), pass.input_shape(bias + 1));
+    pass.add_grad(bias, all.dbias);
+    pass.add_grad(bias + 1, all.drelative_bias);
+    pass.add_grad(bias + 2, all.dsinks);
     pass.add_grad(0, first);
     if (packed) return;
     pass.add_grad(1, grads.k);
     pass.add_grad(2, grads.v);
   };
-  inputs.push_back(options.bias);
+  inputs.insert(inputs.end(), {options.bias, options.relative_bias, options.sinks});
   // The problem points into the options' tensors, so they must stay alive.
   const auto offsets = [](const std::optional<Sequences>& s) { return s ? s->device_offsets() : Tensor(); };
   return record("attention", inputs, state.o,
@@ -213,8 +278,11 @@ Var record_fused(std::vector<Var> inputs, const Qkv& in, const Problem& p, const
                  {"o", state.o},
                  {"m", state.m},
                  {"l", state.l},
+                 {"pattern", prepared.pattern},
                  {"mask", options.mask},
                  {"bias", options.bias.value()},
+                 {"relative_bias", prepared.relative_bias},
+                 {"sinks", prepared.sinks},
                  {"alibi_slopes", options.alibi_slopes},
                  {"query_offsets", offsets(options.query_sequences)},
                  {"key_offsets", offsets(options.key_sequences)}},
@@ -275,9 +343,11 @@ AttentionState attention_forward(const Tensor& q, const Tensor& k, const Tensor&
                                  const AttentionOptions& options) {
   require_fused("attention_forward", options);
   const Scope scope("attention");
-  // With or without a tape, attention_backward will give such a bias its gradient, and both halves use one
-  // backend.
-  return fused_forward(start({q, k, v}, options, options.bias.requires_grad()), {q, k, v});
+  // With or without a tape, attention_backward will give a bias that requires it a gradient, and both halves
+  // use one backend.
+  Problem p = start({q, k, v}, options, /*on_a_tape=*/false);
+  const PreparedRules prepared(p, options);
+  return fused_forward(p, {q, k, v});
 }
 
 AttentionGradients attention_backward(const Tensor& q, const Tensor& k, const Tensor& v,
@@ -286,15 +356,16 @@ AttentionGradients attention_backward(const Tensor& q, const Tensor& k, const Te
   constexpr const char* kOp = "attention_backward";
   require_fused(kOp, options);
   const Scope scope("attention");
-  Problem p = make_problem(q, k, v, options, options.bias.requires_grad());
+  Problem p = make_problem(q, k, v, options, /*on_a_tape=*/false);
+  const PreparedRules prepared(p, options);
   p.dropout.stream = state.dropout;
   const random::ScopedState same_step(
       random::state().at_step(p.dropout.threshold > 0 ? state.dropout.drawn_in_step : random::state().step));
   require(p.dropout.threshold == 0 || state.dropout.step != nullptr, kOp, ": forward ran without dropout");
   for (const Tensor& x : {state.o, d_o}) {
     require_alike(kOp, q, x);
-    require(x.shape() == q.shape(), kOp, ": o and its gradient must be shaped like q, ", q.shape(), ", got ",
-            x);
+    require(x.shape() == output_shape({q, k, v}), kOp, ": o and its gradient must be ",
+            output_shape({q, k, v}), ", got ", x);
   }
   for (const Tensor& x : {state.m, state.l}) {
     require(
@@ -304,8 +375,8 @@ AttentionGradients attention_backward(const Tensor& q, const Tensor& k, const Te
   }
   const Qkv grads{Tensor::like(q), Tensor::like(k), Tensor::like(v)};
   const AttentionState dense_state{state.o, state.m.contiguous(), state.l.contiguous()};
-  return {grads.q, grads.k, grads.v,
-          fused_backward(p, {q, k, v}, dense_state, d_o, grads, options.bias.shape())};
+  return fused_backward(p, {q, k, v}, dense_state, d_o, grads, options.bias.shape(),
+                        options.relative_bias.shape());
 }
 
 }  // namespace ft

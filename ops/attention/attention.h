@@ -1,7 +1,7 @@
 // Attention, softmax(scale * q k^T) v, with its options and backends. Every backend computes the same
 // function.
 // In shapes, B is the batch size, Tq and Tk are the query and key lengths, Hq and Hkv are the numbers of
-// query and KV heads, and D is the head size.
+// query and KV heads, D is the head size of q and k, and Dv is that of v.
 #pragma once
 
 #include <cstdint>
@@ -13,6 +13,7 @@
 
 #include "flashtape/autograd/var.h"
 #include "flashtape/core/random.h"
+#include "flashtape/ops/attention/pattern/pattern.h"
 
 namespace ft {
 
@@ -36,13 +37,6 @@ enum class Causal : uint8_t {
   none,
   bottom_right,  // j <= i + Tk - Tq, as decoding needs
   top_left,      // j <= i, as in PyTorch
-};
-
-// A sliding window: query i sees the keys from `left` before to `right` after position i + Tk - Tq. A side of
-// -1 is unbounded.
-struct Window {
-  int64_t left = -1;
-  int64_t right = -1;
 };
 
 // Describes packed sequences, which differ in length and lie end to end, like flash-attn's cu_seqlens.
@@ -69,8 +63,9 @@ class Sequences {
   int32_t longest_ = 0;
 };
 
-// Says that q and k are slices of longer sequences. The causal mask, the window, ALiBi and dropout then use
-// positions in the full sequences. With dropout, first_query and first_key must be multiples of 16.
+// Says that q and k are slices of longer sequences. The causal mask, the window, ALiBi, relative_centre and
+// dropout then use positions in the full sequences. With dropout, first_query and first_key must be multiples
+// of 16.
 struct Part {
   int64_t first_query = 0, first_key = 0;
   int64_t queries = 0, keys = 0;  // the lengths of the full sequences
@@ -81,15 +76,28 @@ struct AttentionOptions;
 using AttentionFunction =
     std::function<Var(const Var& q, const Var& k, const Var& v, const AttentionOptions&)>;
 
-// A score is computed as scale * q.k, then soft-capped, and then the bias and ALiBi's term are added.
+// A score is computed as scale * q.k, then soft-capped, and then the two biases and ALiBi's term are added.
 struct AttentionOptions {
   Causal causal = Causal::none;
   std::optional<double> scale{};  // 1 / sqrt(D) unless given
   Window window{};
+  // The keys that each query sees, for Tq queries and Tk keys. If Tq = Tk, it may also be for a longer
+  // sequence, whose start is then used. For packed sequences, those are the longest lengths, and each counts
+  // from 0.
+  Pattern pattern{};
   // The mask and the bias broadcast to [B, Hq, Tq, Tk], and are never expanded in memory. For packed
   // sequences, B is their number, and Tq and Tk are the longest lengths.
   Tensor mask{};  // bool: true means that the query sees the key
   Var bias{};     // in q's dtype or f32; it gets a gradient if it requires one
+  // A bias for each head and each distance, [Hq, Tq + Tk - 1], of which query i and key j get entry
+  // j - i + Tq - 1. Its dtype and gradient are as those of `bias`.
+  Var relative_bias{};
+  // If this is set, relative_bias may have any length, and so serves any Tq and Tk. This entry is for the key
+  // at the query's own position. The first and the last entry are also for all keys beyond them.
+  std::optional<int64_t> relative_centre{};
+  // [Hq]: for each head, the score of one more key, which every query sees and whose value is zero. It is not
+  // scaled, capped or dropped. Its dtype and gradient are as those of `bias`.
+  Var sinks{};
   // ALiBi's slopes, [Hq] or [B, Hq], in f32 (f64 for f64 inputs). Adds -slope * |i + Tk - Tq - j| to a score.
   Tensor alibi_slopes{};
   double softcap = 0;  // a cap c turns each score into c * tanh(score / c); 0 is no cap
@@ -104,9 +112,10 @@ struct AttentionOptions {
   AttentionFunction delegate{};
 };
 
-// q is [B, Tq, Hq, D], and k and v are [B, Tk, Hkv, D], with any strides; the result is shaped like q. Hq is
-// a multiple of Hkv, and D is from 1 to 256. A query that sees no key gives zeros. For backward, a fused
-// backend saves q, k, v, the result, and two numbers per query (m and l in AttentionState).
+// q is [B, Tq, Hq, D], k is [B, Tk, Hkv, D] and v is [B, Tk, Hkv, Dv], with any strides; the result is
+// [B, Tq, Hq, Dv]. Hq is a multiple of Hkv, and the head sizes are from 1 to 256. A query that sees no key
+// gives zeros, and a key that no query sees may hold anything. For backward, a fused backend saves q, k, v,
+// the result, and two numbers per query (m and l in AttentionState).
 Var attention(const Var& q, const Var& k, const Var& v, const AttentionOptions& options = {});
 
 // attention() on one tensor [B, T, Hq + 2 Hkv, D] that holds the heads of q, then k, then v, as a single
@@ -125,15 +134,16 @@ size_t attention_saved_bytes(Device device);
 struct AttentionState {
   Tensor o;
   // The softmax statistics of each query: [B, Hq, Tq], or [Hq, total queries] if packed, in f32 (f64 for f64
-  // inputs). m is the largest score or a little less, and l is the sum of exp(score - m) before dropout. A
-  // query that sees no key has m = -infinity and l = 0.
+  // inputs). m is the largest score or a little less, and l is the sum of exp(score - m) before dropout. Both
+  // count a sink. With none, a query that sees no key has m = -infinity and l = 0.
   Tensor m, l;
   random::Stream dropout{};
 };
 
 struct AttentionGradients {
   Tensor dq, dk, dv;
-  Tensor dbias{};  // only if the bias requires a gradient; in f32 (f64 for f64 inputs)
+  // Each of these is defined only if that option requires a gradient. They are in f32 (f64 for f64 inputs).
+  Tensor dbias{}, drelative_bias{}, dsinks{};
 };
 
 // The fused op's forward and backward passes, for use without a tape. `d_o` is the gradient of the output.
@@ -144,12 +154,13 @@ AttentionGradients attention_backward(const Tensor& q, const Tensor& k, const Te
                                       const AttentionOptions& options = {});
 
 // Merges the results of the same queries over disjoint parts of the keys into the result over all of the
-// keys. For the gradients, call attention_backward on each part with the merged state, and sum the dq.
+// keys. For the gradients, call attention_backward on each part with the merged state, and sum the dq. Give
+// any sinks to just one of the parts.
 AttentionState merge_attention(const std::vector<AttentionState>& parts);
 
 namespace detail {
-// How many calls on this thread had nothing that could keep a row's sequences apart: no mask, no bias and no
-// packed sequences.
+// How many calls on this thread had nothing that could keep a row's sequences apart: no pattern, mask, bias
+// or packed sequences.
 int64_t calls_on_whole_rows();
 }  // namespace detail
 

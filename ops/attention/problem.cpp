@@ -6,6 +6,8 @@
 
 #include "flashtape/autograd/recompute.h"
 #include "flashtape/core/gpu.h"
+#include "flashtape/ops/attention/pattern/state.h"
+#include "flashtape/ops/attention/rules/relative_bias.h"
 
 namespace ft {
 namespace {
@@ -19,13 +21,16 @@ constexpr std::array<std::string_view, 6> kBackendNames{"fused",  "unfused", "ti
 // What flash3 lacks of the rules for scores, or "".
 std::string_view beyond_flash3(const Problem& p) {
   const detail::Broadcast& bias = p.rules.bias;
-  if (p.dim > 128 && (!p.plain_scores() || p.dropout.threshold > 0))
-    return "head sizes over 128 together with dropout, a mask, a bias, softcap, ALiBi or a scale that is not "
+  if (p.dim > 128 && (!p.plain_scores() || p.dropout.threshold > 0 || p.rules.has_pattern))
+    return "head sizes over 128 together with dropout, a pattern, a mask, a bias, softcap, ALiBi or a scale "
+           "that is not "
            "positive";
   if (p.plain_scores()) return "";
   if (p.dropout.threshold > 0)
     return "dropout together with a mask, a bias, softcap, ALiBi or a scale that is not positive";
   if (p.bias_needs_grad) return "a bias that needs a gradient";
+  if (p.rules.has_relative && (bias || p.rules.softcap != 0))
+    return "a relative bias together with a bias or softcap";
   const auto starts =
       reinterpret_cast<intptr_t>(bias.first.data) | bias.batch_bytes | bias.head_bytes | 2 * bias.first.query;
   const bool stageable = p.rules.bias_dtype == p.dtype && bias.first.key == 1 && starts % 16 == 0;
@@ -37,15 +42,11 @@ std::string why_not(Backend backend, const Problem& p) {
   if (backend == Backend::unfused || backend == Backend::tiled) return "";
   if (p.device != Device::cuda) return "it runs on the GPU only";
   if (size_of(p.dtype) != 2) return detail::join("it takes bf16 and f16, not ", p.dtype);
-  const detail::gpu::Properties& gpu = detail::gpu::target();
-  if (backend == Backend::flash2) {
-    if (p.dim > 128 && gpu.shared_bytes < 128 << 10)
-      return "head sizes over 128 need more shared memory than this GPU has";
+  if (backend == Backend::flash2)
     return p.bias_needs_grad && deterministic() ? "it adds up a bias's gradient in no fixed order" : "";
-  }
-  if (gpu.capability != 90) return "it needs a Hopper GPU, not " + describe(p.device);
-  if (backend == Backend::flash3_fp8 && !p.plain_scores())
-    return "it needs a positive scale, and takes no mask, bias, softcap or ALiBi";
+  if (detail::gpu::target().capability != 90) return "it needs a Hopper GPU, not " + describe(p.device);
+  if (backend == Backend::flash3_fp8 && (!p.plain_scores() || p.rules.has_pattern))
+    return "it needs a positive scale, and takes no pattern, mask, bias, softcap or ALiBi";
   if (backend == Backend::flash3_fp8 && p.dim > 128) return "it does not take head sizes over 128";
   return beyond_flash3(p).empty() ? "" : detail::join("it does not take ", beyond_flash3(p));
 }
@@ -71,10 +72,12 @@ void check_tensors(const Tensor& q, const Tensor& k, const Tensor& v, bool packe
   const int rank = packed ? 3 : 4;
   expect(q.rank() == rank && k.rank() == rank, "expected ", packed ? "[rows, H, D]" : "[B, T, H, D]",
          " tensors");
-  expect(v.shape() == k.shape(), "v is ", v.shape(), ", but must be shaped like k");
+  expect(v.rank() == rank && v.shape().without(-1) == k.shape().without(-1), "v is ", v.shape(),
+         ", but must be shaped like k, except for its head size");
   expect(packed || q.dim(0) == k.dim(0), "q and k have different batch sizes");
   expect(q.dim(-1) == k.dim(-1), "q and k have different head sizes");
   expect(1 <= q.dim(-1) && q.dim(-1) <= 256, "the head size must be from 1 to 256");
+  expect(1 <= v.dim(-1) && v.dim(-1) <= 256, "v's head size must be from 1 to 256, but is ", v.dim(-1));
   expect(q.dim(-2) >= 1 && k.dim(-2) >= 1, "there must be at least one head");
   expect(q.dim(-2) % k.dim(-2) == 0, "k has ", k.dim(-2), " heads, which does not divide q's ", q.dim(-2));
   expect(std::max({q.dim(0), q.dim(-3), k.dim(-3), q.dim(-2)}) <= detail::BandedMatrix::kMaxSize,
@@ -118,7 +121,9 @@ detail::ScoreRules checked_rules(const AttentionOptions& options, const Problem&
   detail::ScoreRules rules{.mask = checked("mask", options.mask, DType::boolean, DType::boolean),
                            .bias = checked("bias", options.bias.value(), p.dtype, real),
                            .bias_dtype = options.bias.dtype(),
-                           .softcap = options.softcap};
+                           .softcap = options.softcap,
+                           .has_pattern = options.pattern.defined(),
+                           .has_relative = options.relative_bias.defined()};
   if (const Tensor& slopes = options.alibi_slopes; slopes.defined()) {
     const Shape each{p.batch, p.heads};
     require((slopes.shape() == each || slopes.shape() == each.without(0)) && slopes.dtype() == real &&
@@ -129,6 +134,57 @@ detail::ScoreRules checked_rules(const AttentionOptions& options, const Problem&
                                      {p.batch, p.heads, 1, 1});
   }
   return rules;
+}
+
+void check_pattern(const Pattern& pattern, const Problem& p) {
+  const bool is_longer =
+      pattern.queries() == pattern.keys() && p.queries == p.keys && p.keys < pattern.keys();
+  require(is_longer || (pattern.queries() == p.queries && pattern.keys() == p.keys),
+          "attention: the pattern is for ", pattern.queries(), " queries and ", pattern.keys(),
+          " keys, but the call has ", p.queries, " and ", p.keys);
+  require(pattern.sequences() == 1 || pattern.sequences() == p.batch, "attention: the pattern is for ",
+          pattern.sequences(), " sequences, but the call has ", p.batch);
+}
+
+// Checks the sinks and the relative bias, and sets the latter's centre.
+void check_tables(const AttentionOptions& options, Problem& p) {
+  const auto check = [&](const char* name, const Var& x, const Shape& shape, const char* sizes) {
+    const DType real = accumulator_of(p.dtype);
+    require(!x.defined() ||
+                (x.shape() == shape && (x.dtype() == p.dtype || x.dtype() == real) && x.device() == p.device),
+            "attention: expected ", name, " of ", p.dtype, p.dtype == real ? "" : " or f32", " ", sizes,
+            " = ", shape, " on ", p.device, ", got ", x.value());
+  };
+  check("sinks", options.sinks, {p.heads}, "[Hq]");
+  const Var& table = options.relative_bias;
+  if (!options.relative_centre) {
+    check("a relative bias", table, {p.heads, std::max(0, p.queries + p.keys - 1)}, "[Hq, Tq + Tk - 1]");
+    p.relative_centre = p.keys - 1 + p.part_diagonal;
+    return;
+  }
+  const int64_t centre = *options.relative_centre,
+                entries = table.defined() && table.rank() == 2 ? table.dim(1) : 0;
+  require(0 <= centre && centre < entries && entries <= INT_MAX, "attention: relative_centre is ", centre,
+          ", which is no entry of the relative bias [Hq, L], ", table.value());
+  check("a relative bias", table, {p.heads, entries}, "[Hq, L]");
+  p.relative_centre = static_cast<int>(centre);
+}
+
+// Whether the lengths and the band leave a key of some sequence unseen. A pattern that keeps the diagonal
+// hides no key, if the band keeps that too.
+bool leaves_keys_unseen(const AttentionOptions& options, const Problem& p) {
+  const auto leaves = [&](int queries, int keys) {
+    const Band band = p.band(queries, keys);
+    if (p.rules.has_pattern) return queries < keys || band.lower > 0 || band.upper < 0;
+    return detail::BandedMatrix::make(queries, keys, band).columns_of(0, queries).size() < keys;
+  };
+  if (!options.query_sequences || !options.key_sequences) return leaves(p.queries, p.keys);
+  const std::vector<int32_t>&queries = options.query_sequences->offsets(),
+        &keys = options.key_sequences->offsets();
+  for (int s = 0; s < p.batch; ++s) {
+    if (leaves(queries[s + 1] - queries[s], keys[s + 1] - keys[s])) return true;
+  }
+  return false;
 }
 
 void place(Problem& p, const Part& part) {
@@ -195,18 +251,19 @@ void Sequences::assign(std::vector<int32_t> offsets) {
 }
 
 Problem detail::make_problem(const Tensor& q, const Tensor& k, const Tensor& v,
-                             const AttentionOptions& options, std::optional<bool> bias_needs_grad) {
+                             const AttentionOptions& options, bool on_a_tape) {
   check_options(options);
   check_tensors(q, k, v, options.query_sequences.has_value());
   const auto size = [](const Tensor& x, int dim) { return static_cast<int>(x.dim(dim)); };
   const auto side = [](int64_t reach) { return std::min(reach, Band::kUnbounded); };
+  const auto needs_grad = [&](const Var& x) { return on_a_tape ? will_need_gradient(x) : x.requires_grad(); };
   Problem p{.backend = options.backend,
             .device = q.device(),
             .dtype = q.dtype(),
             .batch = size(q, 0),
             .heads = size(q, -2),
             .kv_heads = size(k, -2),
-            .dim = size(q, -1),
+            .dim = std::max(size(q, -1), size(v, -1)),
             .queries = size(q, -3),
             .keys = size(k, -3),
             .query_rows = size(q, -3),
@@ -218,7 +275,12 @@ Problem detail::make_problem(const Tensor& q, const Tensor& k, const Tensor& v,
             .window = {side(options.window.left), side(options.window.right)},
             .dropout = {{}, static_cast<uint32_t>(std::min(255L, std::lround(options.dropout * 256)))},
             .rules = {},
-            .bias_needs_grad = bias_needs_grad.value_or(will_need_gradient(options.bias)),
+            .relative_centre = 0,
+            .bias_needs_grad = needs_grad(options.bias),
+            .relative_needs_grad = needs_grad(options.relative_bias),
+            .sinks_need_grad = needs_grad(options.sinks),
+            .may_have_unseen_keys = false,
+            .density = 1,
             .part_shift = 0,
             .part_diagonal = 0};
   if (options.query_sequences && options.key_sequences) {
@@ -238,12 +300,36 @@ Problem detail::make_problem(const Tensor& q, const Tensor& k, const Tensor& v,
   p.dropout.head = random::state().head_share * p.heads;
   p.rules = checked_rules(options, p);
   if (options.part) place(p, *options.part);
+  if (options.pattern.defined()) check_pattern(options.pattern, p);
+  check_tables(options, p);
+  p.may_have_unseen_keys = p.rules.mask || leaves_keys_unseen(options, p);
   p.backend = resolve(options.backend, p);
   return p;
 }
 
+detail::PreparedRules::PreparedRules(Problem& p, const AttentionOptions& options) {
+  if (const Pattern& given = options.pattern; given.defined()) {
+    const PlacedPattern placed = place_on(p.device, given);
+    pattern = placed.memory;
+    p.rules.by_query = placed.by_query, p.rules.by_key = placed.by_key;
+    p.may_have_unseen_keys = p.may_have_unseen_keys || !placed.keeps_diagonal;
+    p.density = static_cast<float>(static_cast<double>(given.pairs()) /
+                                   std::max(1.0, 1.0 * given.sequences() * given.queries() * given.keys()));
+  }
+  if (options.relative_bias.defined()) {
+    const RelativeTable table(p);
+    relative_bias = table.expand(options.relative_bias.value());
+    p.rules.relative = relative_bias.raw();
+    p.rules.relative_size = table.size(), p.rules.relative_origin = table.origin();
+  }
+  if (options.sinks.defined()) {
+    sinks = options.sinks.value().to(accumulator_of(p.dtype)).contiguous();
+    p.rules.sinks = sinks.raw();
+  }
+}
+
 Backend choose_backend(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options) {
-  return detail::make_problem(q, k, v, options, options.bias.requires_grad()).backend;
+  return detail::make_problem(q, k, v, options, /*on_a_tape=*/false).backend;
 }
 
 }  // namespace ft

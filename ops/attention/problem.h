@@ -23,6 +23,7 @@ struct Sequence {
 struct Strided {
   void* data;
   int64_t batch, row, head, column;
+  int size;  // of a head
 
   template <class T>
   FT_HOST_DEVICE T* at(int b, int64_t t, int h) const {
@@ -32,7 +33,8 @@ struct Strided {
 
 inline Strided strided(const Tensor& x) {
   const Shape& strides = x.strides();
-  return {const_cast<void*>(x.raw()), x.rank() == 4 ? strides[0] : 0, strides[-3], strides[-2], strides[-1]};
+  return {const_cast<void*>(x.raw()), x.rank() == 4 ? strides[0] : 0, strides[-3], strides[-2], strides[-1],
+          static_cast<int>(x.dim(-1))};
 }
 
 // Whether each head of a 16-bit tensor is contiguous and starts on 16 bytes, as the tensor-core kernels need.
@@ -47,7 +49,8 @@ struct Problem {
   Backend backend;
   Device device;
   DType dtype;
-  int batch, heads, kv_heads, dim;
+  int batch, heads, kv_heads;
+  int dim;                                     // the larger of the two head sizes
   int queries, keys;                           // of each sequence, or of the longest
   int query_rows, key_rows;                    // Tq and Tk, or the totals of packed sequences
   const int32_t *query_offsets, *key_offsets;  // null unless packed
@@ -56,13 +59,16 @@ struct Problem {
   Window window;
   AttentionDropout dropout;
   ScoreRules rules;
-  bool bias_needs_grad;
+  int relative_centre;
+  bool bias_needs_grad, relative_needs_grad, sinks_need_grad;
+  bool may_have_unseen_keys;
+  float density;                  // the share of the pairs that a pattern keeps
   int part_shift, part_diagonal;  // what being a Part adds to the top-left and bottom-right diagonals
 
   FT_HOST_DEVICE bool packed() const { return query_offsets != nullptr; }
   FT_HOST_DEVICE int group() const { return heads / kv_heads; }
 
-  // Whether kernels can take scores as the products give them.
+  // Whether kernels can take scores as the products give them, where they are not hidden.
   bool plain_scores() const { return !rules.any() && scale >= kLeastScale; }
 
   FT_HOST_DEVICE int diagonal(int64_t query_count, int64_t key_count) const {
@@ -96,13 +102,33 @@ struct Problem {
   }
 };
 
+// The gradient [B, Hq, Tq] of a bias that all keys share. Such a bias only moves probability from the sink.
+template <class R>
+struct SharedBiasGradient {
+  Problem p;
+  R* out;
+
+  FT_HOST_DEVICE void operator()(int64_t index) const {
+    const Sequence s = p.sequence(int(index / p.queries / p.heads));
+    const int64_t first = p.first_statistic(s, int(index / p.queries % p.heads)), i = index % p.queries;
+    out[index] = i < s.scores.rows ? -static_cast<const R*>(p.rules.dsinks)[first + i] : 0;
+  }
+};
+
 // `x` as it broadcasts to a shape [B, Hq, Tq, Tk].
 Broadcast broadcast(const Tensor& x, const Shape& shape);
 
-// Checks a call and chooses its backend. The dropout stream is left for the caller to set.
-// By default, the bias needs a gradient if a tape will ask for one.
+// Checks a call and chooses its backend. The dropout stream is left for the caller to set. With `on_a_tape`,
+// an option needs a gradient if the tape will ask for one, and otherwise if it requires one.
 Problem make_problem(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options,
-                     std::optional<bool> bias_needs_grad = {});
+                     bool on_a_tape = true);
+
+// The options that kernels read in a form of their own. The constructor points the problem's rules at them.
+struct PreparedRules {
+  PreparedRules(Problem& p, const AttentionOptions& options);
+
+  Tensor pattern, relative_bias, sinks;
+};
 
 // A fused kernel's arguments. Forward writes o, m and l; backward reads them and d_o, and writes dq, dk and
 // dv.
@@ -145,7 +171,7 @@ struct Fp8Quantization {
 };
 void quantize_only(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options);
 
-Var unfused_attention(const Var& q, const Var& k, const Var& v, const Problem& problem,
+Var unfused_attention(const Var& q, const Var& k, const Var& v, Problem problem,
                       const AttentionOptions& options);
 
 // The ledger's scope, inside "attention", for what a backend keeps beyond q, k, v and o.

@@ -24,7 +24,7 @@ int64_t runs_of_the_longest(const Problem& p, const std::vector<int>& lengths, i
 
 Tensor decode(const Problem& p, const Tensor& q, const Tensor& k, const Tensor& v, const CachePages& pages,
               const int32_t* positions, const std::vector<int>& lengths) {
-  const bool tensor_cores = p.backend != Backend::tiled && p.dim % 8 == 0;
+  const bool tensor_cores = p.backend != Backend::tiled && (pages.dim | pages.value_dim) % 8 == 0;
   const int64_t runs = runs_of_the_longest(p, lengths, tensor_cores ? p.kv_heads : p.heads);
   const int64_t splits = tensor_cores ? ceil_div(runs, TensorCoreDecode::runs_of_a_split(p.dim)) : runs;
 
@@ -32,8 +32,8 @@ Tensor decode(const Problem& p, const Tensor& q, const Tensor& k, const Tensor& 
   const Tensor queries = aligned(q), keys = aligned(k), values = aligned(v);
   const Tensor m = Tensor::empty({splits, p.batch, p.heads, 1}, accumulator_of(p.dtype), p.device);
   const DType o_dtype = tensor_cores && splits == 1 ? p.dtype : m.dtype();
-  const AttentionState parts{Tensor::empty({splits, p.batch, 1, p.heads, p.dim}, o_dtype, p.device), m,
-                             Tensor::like(m)};
+  const AttentionState parts{Tensor::empty({splits, p.batch, 1, p.heads, pages.value_dim}, o_dtype, p.device),
+                             m, Tensor::like(m)};
   DecodeCall call{
       {p, strided(queries), strided(keys), strided(values)}, pages, positions, static_cast<int>(splits)};
   call.o.data = parts.o.mutable_raw();

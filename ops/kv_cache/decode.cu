@@ -46,23 +46,24 @@ union RunMemory {
 template <class T>
 __device__ void store_new_token(const DecodeCall& call, const DecodePlace& place, int position) {
   const int column = 8 * lane();
-  if (column >= call.dim) return;
-  const Pack<T, 8> k = load<8>(call.k.at<T>(place.b, 0, place.kv_head) + column);
-  const Pack<T, 8> v = load<8>(call.v.at<T>(place.b, 0, place.kv_head) + column);
-  const int64_t at = call.pages.offset(place.b, position, place.kv_head) + column;
-  store(static_cast<T*>(call.pages.k) + at, k);
-  store(static_cast<T*>(call.pages.v) + at, v);
+  const int64_t row = call.pages.row(place.b, position, place.kv_head);
+  const auto copy = [&](T* to, const Strided& from) {
+    if (column < from.size) store(to + column, load<8>(from.at<T>(place.b, 0, place.kv_head) + column));
+  };
+  copy(call.pages.key<T>(row), call.k);
+  copy(call.pages.value<T>(row), call.v);
 }
 
 template <class T, int D>
 __device__ void attend_to_run(const DecodeCall& call, const DecodePlace& place, float scale,
                               RunMemory<T, D>& memory) {
   auto& [k, v] = memory.tiles;
-  k.template load<32>(call.q.at<T>(place.b, 0, place.head), call.q.head, place.heads, call.dim);
+  k.template load<32>(call.q.at<T>(place.b, 0, place.head), call.q.head, place.heads, call.q.size);
   const BandedMatrix scores = call.scores(place.b);
-  const Range keys = call.keys_of(scores, place.split * blockDim.y + threadIdx.y, call.splits * blockDim.y);
+  const int run = place.split * blockDim.y + threadIdx.y;
+  const Range keys = call.keys_of(scores, run, call.splits * blockDim.y);
   const Range seen = scores.columns_of(0);
-  int64_t at = keys.size() > 0 ? call.pages.offset(place.b, keys.begin, place.kv_head) : 0;
+  int64_t at = keys.size() > 0 ? call.pages.row(place.b, keys.begin, place.kv_head) : 0;
   if (keys.contains(scores.columns - 1)) store_new_token<T>(call, place, scores.columns - 1);
   await_copies_of_warp();
   Operand<kHeads, D> q;
@@ -71,21 +72,33 @@ __device__ void attend_to_run(const DecodeCall& call, const DecodePlace& place, 
   Accumulator<kHeads, D> o{};
   OnlineSoftmax<kHeads> softmax;
   float factors[2];
-  const auto rules_of = [&](int r) {
-    return call.rules.of(place.b, place.head + min(8 * r + lane_row(), place.heads - 1), scores.columns - 1);
-  };
+  const auto head_of = [&](int r) { return place.head + min(8 * r + lane_row(), place.heads - 1); };
+  const auto rules_of = [&](int r) { return call.rules.of(place.b, head_of(r), scores.columns - 1); };
+  if (run == 0 && call.rules.sinks != nullptr)
+    softmax.start_from_sinks([&](int r) { return call.rules.sink(head_of(r)); });
   for (int key = keys.begin; key < keys.end; key += kKeys) {
     __syncwarp();
-    k.template load<32>(static_cast<const T*>(call.pages.k) + at, call.dim, keys.end - key, call.dim);
-    v.template load<32>(static_cast<const T*>(call.pages.v) + at, call.dim, keys.end - key, call.dim);
-    if (key + kKeys < keys.end) at = call.pages.offset(place.b, key + kKeys, place.kv_head);
+    const int own = key + lane() % kKeys;  // Two lanes look after each key.
+    const bool is_seen = seen.contains(own) && call.rules.pattern_keeps(place.b, scores.columns - 1, own);
+    const unsigned kept = __ballot_sync(~0U, is_seen);
+    if (kept != 0) {
+      k.template load<32>(call.pages.key<T>(at), call.k.size, keys.end - key, call.k.size);
+      v.template load<32>(call.pages.value<T>(at), call.v.size, keys.end - key, call.v.size);
+    }
+    if (key + kKeys < keys.end) at = call.pages.row(place.b, key + kKeys, place.kv_head);
+    if (kept == 0) continue;
     await_copies_of_warp();
+    if (kept != ~0U) {  // A hidden value may be NaN.
+      auto* half = reinterpret_cast<uint4*>(v.bytes[lane() % kKeys] + lane() / kKeys * D);
+      for (int i = 0; !is_seen && i < D / 16; ++i) half[i] = {};
+      __syncwarp();
+    }
     Accumulator<kHeads, kKeys> s{};
     multiply<T, D>(s, q, k.view().t());
     s.scale(scale);
     if (call.rules.any())
       s.each([&](float& x, int r, int c) { x = rules_of(r).score(x, 0, key + c + lane_column()); });
-    s.each([&](float& x, int, int c) { x = seen.contains(key + c + lane_column()) ? x : -kInfinity<float>; });
+    s.each([&](float& x, int, int c) { x = (kept >> (c + lane_column()) & 1) != 0 ? x : -kInfinity<float>; });
     if (softmax.follow_maximum(s, 1, factors)) o.scale_rows(factors);
     softmax.add(softmax.exponentiate(s, 1));
     multiply<T, kKeys>(o, s.template rounded<T>(), v.view());
@@ -106,14 +119,14 @@ __device__ void merge_runs(const DecodeCall& call, const DecodePlace& place,
   const auto& first = runs[0].result;
   for (int index = 32 * threadIdx.y + lane(); index < place.heads * D; index += 32 * kRuns) {
     const int row = index / D, d = index % D;
-    if (d >= call.dim) continue;
+    if (d >= call.v.size) continue;
     const auto [o, m, l] =
         merge_element(kRuns, &first.o[row][d], kStride, &first.m[row], &first.l[row], kStride);
     const int64_t head = (int64_t{place.split} * call.batch + place.b) * call.heads + place.head + row;
     if (call.splits == 1) {
-      static_cast<T*>(call.o.data)[head * call.dim + d] = narrow<T>(o);
+      static_cast<T*>(call.o.data)[head * call.v.size + d] = narrow<T>(o);
     } else {
-      static_cast<float*>(call.o.data)[head * call.dim + d] = o;
+      static_cast<float*>(call.o.data)[head * call.v.size + d] = o;
       if (d == 0) static_cast<float*>(call.m)[head] = m, static_cast<float*>(call.l)[head] = l;
     }
   }

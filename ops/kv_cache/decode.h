@@ -10,7 +10,7 @@
 
 namespace ft::detail {
 
-// The call's k and v are those of the new tokens. Its o is [splits, B, Hq, D], and its m and l are
+// The call's k and v are those of the new tokens. Its o is [splits, B, Hq, Dv], and its m and l are
 // [splits, B, Hq], all in f32 (or f64).
 struct DecodeCall : FusedCall {
   CachePages pages;
@@ -43,23 +43,27 @@ struct DecodeRun {
   FT_HOST_DEVICE void operator()(const Row& row) const {
     const int head = int(row.index % call.heads), b = int(row.index / call.heads % call.batch);
     const BandedMatrix scores = call.scores(b);
-    const Range keys = call.keys_of(scores, int(row.index / call.heads / call.batch), call.splits);
+    const int run = int(row.index / call.heads / call.batch);
+    const Range keys = call.keys_of(scores, run, call.splits);
     const HeadRules<R> rules = call.rules.template of<R>(b, head, scores.columns - 1);
     const T* q = call.q.template at<T>(b, 0, head);
     R* o = static_cast<R*>(call.o.data) + row.index * row.width;
-    R m = -kInfinity<R>, l = 0;
+    const Row of_keys{row.index, call.pages.dim};
+    R m = run == 0 ? call.rules.template sink<R>(head) : -kInfinity<R>, l = m == -kInfinity<R> ? 0 : 1;
     row.map(o, [](int) { return R{0}; });
     for (int key = math::max(keys.begin, scores.columns_of(0).begin); key < keys.end; ++key) {
-      const int64_t at = call.pages.offset(b, key, head / call.group());
-      const R dot = row.sum([](int, R x, R y) { return x * y; }, q, static_cast<const T*>(call.pages.k) + at);
+      if (!call.rules.pattern_keeps(b, scores.columns - 1, key)) continue;
+      const int64_t at = call.pages.row(b, key, head / call.group());
+      const R dot = of_keys.sum([](int, R x, R y) { return x * y; }, q, call.pages.template key<const T>(at));
       const R score = rules.score(dot * R(call.scale), 0, key);
+      if (score == -kInfinity<R>) continue;
       const R smaller = math::exp(-std::abs(score - m));
       const R correction = score > m ? smaller : 1, p = score > m ? 1 : smaller;
       m = math::max(m, score);
       l = l * correction + p;
       row.map(
           o, [=](int, R sum, R v) { return sum * correction + p * v; }, o,
-          static_cast<const T*>(call.pages.v) + at);
+          call.pages.template value<const T>(at));
     }
     row.map(
         o, [=](int, R sum) { return l == 0 ? 0 : sum / l; }, o);

@@ -24,27 +24,38 @@ void send(const std::vector<int32_t>& values, const Shape& shape, Device device,
   }
 }
 
+void require_no_later_keys(const Pattern& pattern, int sequence, Interval queries) {
+  for (int i = queries.begin; i < queries.end; ++i) {
+    const auto seen = pattern.intervals(i, sequence % pattern.sequences());
+    require(seen.empty() || seen.back().end <= queries.end, "KvCache: the pattern lets token ", i,
+            " see later tokens than the ", queries.end,
+            " that the sequence has; give it all of those in one step");
+  }
+}
+
 }  // namespace
 
 void detail::move_tokens(const CachePages& pages, const Tensor& k, const Tensor& v, const int32_t* positions,
                          int b) {
   dispatch_floating(k.dtype(), [&]<class T>() {
     const MoveTokens<T> formula{pages, strided(k), strided(v), static_cast<int>(k.dim(1)), positions, b};
-    run_as<T>(k.device(), Each<MoveTokens<T>>{k.numel(), formula});
+    run_as<T>(k.device(), Each<MoveTokens<T>>{std::max(k.numel(), v.numel()), formula});
   });
 }
 
 KvCache::KvCache(const KvCacheOptions& options)
     : options_(options), page_size_(options.page_size > 0 ? options.page_size : options.capacity) {
-  const KvCacheOptions& o = options;
-  require(std::min({o.layers, o.sequences, o.kv_heads, o.dim, o.capacity}) >= 1 && o.pages >= 0 &&
-              o.capacity <= BandedMatrix::kMaxSize && is_floating(o.dtype),
+  if (options_.value_dim == 0) options_.value_dim = options.dim;
+  const KvCacheOptions& o = options_;
+  require(std::min({o.layers, o.sequences, o.kv_heads, o.dim, o.value_dim, o.capacity}) >= 1 &&
+              o.pages >= 0 && o.capacity <= BandedMatrix::kMaxSize && is_floating(o.dtype),
           "KvCache: the sizes must be positive, the capacity at most 2^29, and the dtype floating");
   require(o.page_size == 0 || (o.page_size >= 16 && std::has_single_bit(static_cast<unsigned>(o.page_size))),
           "KvCache: the page size must be a power of two from 16, got ", o.page_size);
   const int64_t pages = o.pages > 0 ? o.pages : o.sequences * ceil_div<int64_t>(o.capacity, page_size_);
   const Scope scope("kv_cache");
-  pool_ = Tensor::empty({o.layers, 2, pages, o.kv_heads, page_size_, o.dim}, o.dtype, o.device);
+  keys_ = Tensor::empty({o.layers, pages, o.kv_heads, page_size_, o.dim}, o.dtype, o.device);
+  values_ = Tensor::empty(keys_.shape().with(-1, o.value_dim), o.dtype, o.device);
   sequences_.resize(o.sequences);
   users_.resize(pages);
   free_.resize(pages);
@@ -90,7 +101,8 @@ void KvCache::extend(const std::vector<int>& sequences, int tokens) {
     if (const int used = s.length % page_size_; used != 0 && users_[s.pages.back()] > 1) {  // copy on write
       const int32_t shared = std::exchange(s.pages.back(), take_page());
       --users_[shared];
-      pool_.select(2, s.pages.back()).slice(3, 0, used).copy_from(pool_.select(2, shared).slice(3, 0, used));
+      for (const Tensor& pool : {keys_, values_})
+        pool.select(1, s.pages.back()).slice(2, 0, used).copy_from(pool.select(1, shared).slice(2, 0, used));
     }
     for (int t = 0; t < tokens; ++t) positions.push_back(s.length++);
     while (std::ssize(s.pages) * page_size_ < s.length) s.pages.push_back(take_page());
@@ -119,40 +131,59 @@ Tensor KvCache::attend(int layer, const Tensor& q, const Tensor& k, const Tensor
                        AttentionOptions options) {
   require(0 <= layer && layer < options_.layers, "KvCache: there is no layer ", layer);
   require(positions_.defined(), "KvCache: a step starts with extend()");
-  require_alike("KvCache", pool_, k);
+  require_alike("KvCache", keys_, k);
   const Shape shape{positions_.dim(0), positions_.dim(1), options_.kv_heads, options_.dim};
-  require(k.shape() == shape && q.rank() == 4 && q.dim(1) == shape[1], "KvCache: this step has k and v of ",
-          shape, " and as many queries, got k ", k.shape(), " and q ", q.shape());
+  require(k.shape() == shape && v.shape() == shape.with(3, options_.value_dim) && q.rank() == 4 &&
+              q.dim(1) == shape[1],
+          "KvCache: this step has k of ", shape, ", v of ", shape.with(3, options_.value_dim),
+          " and as many queries, got k ", k.shape(), ", v ", v.shape(), " and q ", q.shape());
   require(options.dropout == 0 && options.causal != Causal::top_left && !options.mask.defined() &&
               !options.bias.defined() && !options.part,
           "KvCache: attention is aligned bottom-right here, and takes no dropout, mask, bias or part");
-  options.causal = Causal::bottom_right;
-  const Problem problem = make_problem(q, k, v, options);
+  const Pattern pattern = options.pattern;
+  require(!pattern.defined() || (pattern.queries() == pattern.keys() && pattern.keys() >= options_.capacity),
+          "KvCache: a pattern must be for self-attention over at least the cache's capacity, ",
+          options_.capacity);
+  require(!options.relative_bias.defined() || options.relative_centre,
+          "KvCache: the lengths change from step to step, so a relative bias needs a relative_centre");
+  if (!pattern.defined()) options.causal = Causal::bottom_right;
+  Problem problem = make_problem(q, k, v, options);
 
-  const Tensor both = pool_.select(0, layer);
-  const CachePages pages{both.select(0, 0).mutable_raw(),
-                         both.select(0, 1).mutable_raw(),
+  for (int b = 0; options.causal == Causal::none && b < shape[0]; ++b)
+    require_no_later_keys(pattern, b, {lengths_[b] - static_cast<int>(shape[1]), lengths_[b]});
+
+  const CachePages pages{keys_.select(0, layer).mutable_raw(),
+                         values_.select(0, layer).mutable_raw(),
                          block_table_.data<int32_t>(),
                          block_table_.dim(1),
                          options_.kv_heads,
                          page_size_,
-                         options_.dim};
+                         options_.dim,
+                         options_.value_dim};
   const bool has_past = std::ranges::max(lengths_) > shape[1];
-  if (has_past && shape[1] == 1 && problem.backend != Backend::unfused)
+  const bool load_alike = pages.dim == pages.value_dim || (pages.dim | pages.value_dim) % 8 == 0;
+  if (has_past && shape[1] == 1 && load_alike && problem.backend != Backend::unfused) {
+    problem.keys = rounded_length();
+    const PreparedRules prepared(problem, options);
     return decode(problem, q, k, v, pages, positions_.data<int32_t>(), lengths_);
+  }
 
   is_replayable_ = false;
   move_tokens(pages, k, v, positions_.data<int32_t>(), 0);
   if (!has_past) return attention(q, k, v, options).value();
 
   // Several tokens after a past: the work is in the products, so the past can be gathered first.
-  Tensor o = Tensor::like(q);
+  Tensor o = Tensor::empty(q.shape().with(3, pages.value_dim), q.dtype(), q.device());
   const Tensor slopes = options.alibi_slopes;
   for (int b = 0; b < shape[0]; ++b) {
     const Tensor keys = Tensor::empty(shape.with(0, 1).with(1, lengths_[b]), k.dtype(), k.device());
-    const Tensor values = Tensor::like(keys);
+    const Tensor values = Tensor::empty(keys.shape().with(3, pages.value_dim), k.dtype(), k.device());
     move_tokens(pages, keys, values, nullptr, b);
     if (slopes.rank() == 2) options.alibi_slopes = slopes.select(0, b);
+    if (pattern.defined()) {
+      const int first = lengths_[b] - static_cast<int>(shape[1]);
+      options.pattern = pattern.slice({first, lengths_[b]}, {0, lengths_[b]}, b % pattern.sequences());
+    }
     o.slice(0, b, b + 1).copy_from(attention(q.slice(0, b, b + 1), keys, values, options).value());
   }
   return o;

@@ -23,6 +23,7 @@ struct KvCacheOptions {
   int pages = 0;  // the size of the pool; 0 means enough pages to fill every sequence
   DType dtype = DType::f32;
   Device device = Device::cpu;
+  int value_dim = 0;  // v's head size; 0 means `dim`
 };
 
 // For each decoding step, call extend() once and then attend() once per layer. No tape records these calls.
@@ -37,9 +38,10 @@ class KvCache {
   void extend(const std::vector<int>& sequences, int tokens);
   // The positions of the new tokens in their sequences: i32 [B, T], on the cache's device.
   const Tensor& positions() const { return positions_; }
-  // Stores the new tokens' k and v [B, T, Hkv, D], and returns the attention of q [B, T, Hq, D] over each
-  // whole sequence. It is always causal, and uses the options' scale, window, softcap, ALiBi slopes and
-  // backend.
+  // Stores the new tokens' k [B, T, Hkv, D] and v [B, T, Hkv, Dv], and returns the attention of q [B, T, Hq,
+  // D] over each whole sequence. It uses the options' scale, window, softcap, ALiBi slopes, sinks and
+  // backend, and a relative bias that has a relative_centre. It is causal, unless there is a pattern. That is
+  // for whole sequences of at least the cache's capacity, and no token may see one of a later step.
   Tensor attend(int layer, const Tensor& q, const Tensor& k, const Tensor& v, AttentionOptions options = {});
 
   // Makes sequence `to` a copy of sequence `from`. They share their pages, and a shared page is copied when
@@ -69,7 +71,7 @@ class KvCache {
 
   KvCacheOptions options_;
   int page_size_;
-  Tensor pool_;  // [layers, 2, pages, Hkv, page size, D]
+  Tensor keys_, values_;  // [layers, pages, Hkv, page size, D], and the same with Dv
   std::vector<Sequence> sequences_;
   std::vector<int> users_;  // each page's reference count
   std::vector<int32_t> free_;

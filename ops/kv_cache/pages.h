@@ -6,15 +6,23 @@
 namespace ft::detail {
 
 struct CachePages {
-  void *k, *v;  // [pages, Hkv, page size, D]
+  void *k, *v;  // [pages, Hkv, page size, D], and the same with Dv
   const int32_t* block_table;
   int64_t table_width;
-  int kv_heads, page_size, dim;
+  int kv_heads, page_size, dim, value_dim;
 
-  // Where a token's head starts in k and in v.
-  FT_HOST_DEVICE int64_t offset(int b, unsigned position, int head) const {
+  // Which row of k and of v has a token's head.
+  FT_HOST_DEVICE int64_t row(int b, unsigned position, int head) const {
     const int64_t page = block_table[b * table_width + position / page_size];
-    return ((page * kv_heads + head) * page_size + position % page_size) * dim;
+    return (page * kv_heads + head) * page_size + position % page_size;
+  }
+  template <class T>
+  FT_HOST_DEVICE T* key(int64_t row) const {
+    return static_cast<T*>(k) + row * dim;
+  }
+  template <class T>
+  FT_HOST_DEVICE T* value(int64_t row) const {
+    return static_cast<T*>(v) + row * value_dim;
   }
 };
 
@@ -28,17 +36,18 @@ struct MoveTokens {
   int b;
 
   FT_HOST_DEVICE void operator()(int64_t index) const {
-    const int64_t line = index / pages.dim, token = line / pages.kv_heads;
-    const int d = int(index % pages.dim), head = int(line % pages.kv_heads);
+    const int width = math::max(pages.dim, pages.value_dim);
+    const int64_t line = index / width, token = line / pages.kv_heads;
+    const int d = int(index % width), head = int(line % pages.kv_heads);
     const int batch = int(token / tokens), t = int(token % tokens);
-    const int64_t at =
-        d + (positions ? pages.offset(batch, positions[token], head) : pages.offset(b, t, head));
-    const auto move = [&](T& cached, const Strided& x) {
+    const int64_t row = positions ? pages.row(batch, positions[token], head) : pages.row(b, t, head);
+    const auto move = [&](T* cached, const Strided& x) {
+      if (d >= x.size) return;
       T& outside = x.at<T>(batch, t, head)[d * x.column];
-      positions ? cached = outside : outside = cached;
+      positions ? cached[d] = outside : outside = cached[d];
     };
-    move(static_cast<T*>(pages.k)[at], k);
-    move(static_cast<T*>(pages.v)[at], v);
+    move(pages.key<T>(row), k);
+    move(pages.value<T>(row), v);
   }
 };
 

@@ -193,6 +193,9 @@ Var ring_attention(const Var& q, const Var& k, const Var& v, const Ring& ring,
   require(!options.mask.defined() && !options.bias.defined() && !options.query_sequences && !options.part &&
               options.backend != Backend::unfused,
           "ring_attention: it is fused, and takes no mask, bias, packed sequences or part");
+  require(!options.pattern.defined() && !options.relative_bias.defined() && !options.sinks.defined() &&
+              v.shape() == k.shape(),
+          "ring_attention: it takes no pattern, relative bias or sinks, and v must be shaped like k");
   if (ring.size() == 1) return attention(q, k, v, options);
   const Problem p = make_problem(q.value(), k.value(), v.value(), options);
   require(p.queries == rows_of(ring, ring.member()) && p.keys == p.queries, "ring_attention: this rank has ",

@@ -14,16 +14,21 @@ struct AttentionInputs {
 
   // Standard normal. q is [B, Tq, Hq, D], or [rows, Hq, D].
   static AttentionInputs draw(const Shape& q_shape, int64_t keys, int64_t kv_heads, DType dtype,
-                              Device device);
+                              Device device, int64_t value_size = 0);
 };
 
-// o, dq, dk and dv through a tape, and dbias if the bias is a parameter, from one fixed seed.
+// Intervals of several kinds: whole tiles, ragged ones, a band, and rows that see nothing.
+Pattern random_pattern(int sequences, int queries, int keys, Dice& dice);
+
+// o, dq, dk and dv through a tape, and then the gradients of those of the two biases and the sinks that are
+// parameters, from one fixed seed.
 std::vector<Tensor> run_attention(const AttentionInputs& in, const AttentionOptions& options);
 
 // The fused backends that take the call.
 std::vector<Backend> fused_backends(const AttentionInputs& in, AttentionOptions options);
 
-// Checks every backend that takes the call, and the m and l of the fused ones.
+// Checks every backend that takes the call, and the m and l of the fused ones. If there are keys that no
+// query sees, it checks them all again with NaN in those.
 void check_accuracy(const AttentionInputs& in, AttentionOptions options);
 
 // The same for results that came about another way: o, dq, dk and dv, from run_attention's seed.

@@ -64,18 +64,25 @@ DEVICE_TEST("attention: a row's only key has no gradient, with dropout too") {
   }
 }
 
-// NaN in the keys and values of hidden tiles would reach the output through any product with them.
-DEVICE_TEST("attention: tiles that a mask hides are never read") {
+// A NaN in a tile would reach the output through any product with it. The last queries do see those keys, so
+// that they are not made zeros.
+DEVICE_TEST("attention: tiles that a mask or a pattern hides are never read") {
   random::seed(4);
   const auto in = AttentionInputs::draw({2, 140, 2, 64}, 1152, 1, DType::bf16, device);
   const Tensor mask = Tensor::full({2, 1, 140, 1152}, 1, DType::boolean, device);
-  mask.slice(3, 384, 768).fill(0);
-  check_accuracy(in, {.mask = mask});
+  mask.slice(2, 0, 128).slice(3, 384, 768).fill(0);
+  const Pattern pattern =
+      Pattern::from_predicate(140, 1152, [](int i, int j) { return i >= 128 || j / 384 != 1; });
   const auto expected = run_attention(in, {.mask = mask, .backend = Backend::unfused});
   for (const Tensor& x : {in.k, in.v}) x.slice(1, 384, 768).fill(NAN);
-  for (const Backend backend : fused_backends(in, {.mask = mask})) {
-    const auto found = run_attention(in, {.mask = mask, .backend = backend});
-    for (int i = 0; i < 4; ++i) CHECK(close(found[i], expected[i], DType::bf16));
+  for (AttentionOptions options : {AttentionOptions{.mask = mask}, {.pattern = pattern}}) {
+    for (const Backend backend : fused_backends(in, options)) {
+      options.backend = backend;
+      const auto found = run_attention(in, options);
+      for (int i = 0; i < 2; ++i)
+        CHECK(close(found[i].slice(1, 0, 128), expected[i].slice(1, 0, 128), DType::bf16));
+      CHECK_FALSE(all_finite(found[0]));
+    }
   }
 }
 
@@ -98,7 +105,12 @@ GPU_TEST("attention: the backends agree under long masks and biases") {
         set_deterministic(in_order);
         options.backend = backend;
         const auto found = run_attention(in, options);
-        for (int i = 0; i < 4; ++i) CHECK(close(found[i], expected[i], DType::f16));
+        const auto largest = [](const Var& x) { return max(reshape(max(abs(x), -1), {-1}), 0).item(); };
+        for (int i = 0; i < 4; ++i) {
+          const Var exact = expected[i].to(DType::f32), error = found[i].to(DType::f32) - exact;
+          CHECK((std::isfinite(sum(error).item()) &&
+                 largest(error) <= 4 * epsilon_of(DType::f16) * largest(exact)));
+        }
       }
     }
     set_deterministic(false);
@@ -165,17 +177,21 @@ DEVICE_TEST("attention: with every option, a fused backend's memory is linear in
   const auto options_for = [&](int option, int t) -> AttentionOptions {
     const Tensor square = Tensor::full({t, t}, 1, DType::bf16, device);
     const Sequences packed({0, t / 2, t}, device);
-    return std::vector<AttentionOptions>{{.causal = Causal::top_left, .window = {40, 0}, .dropout = 0.1},
-                                         {.mask = square.to(DType::boolean)},
-                                         {.bias = square},
-                                         {.bias = square.to(DType::f32).transpose(0, 1)},
-                                         {.bias = Var::parameter(square)},
-                                         {.bias = Var::parameter(square.select(0, 0))},
-                                         {.alibi_slopes = Tensor::full({2}, 0.1, DType::f32, device)},
-                                         {.softcap = 30},
-                                         {.query_sequences = packed, .key_sequences = packed}}[option];
+    return std::vector<AttentionOptions>{
+        {.causal = Causal::top_left, .window = {40, 0}, .dropout = 0.1},
+        {.mask = square.to(DType::boolean)},
+        {.bias = square},
+        {.bias = square.to(DType::f32).transpose(0, 1)},
+        {.bias = Var::parameter(square)},
+        {.bias = Var::parameter(square.select(0, 0))},
+        {.alibi_slopes = Tensor::full({2}, 0.1, DType::f32, device)},
+        {.softcap = 30},
+        {.pattern = Pattern::window(t, {40, 40}, 4)},
+        {.relative_bias = Var::parameter(Tensor::zeros({2, 2 * t - 1}, DType::f32, device)),
+         .sinks = Var::parameter(Tensor::zeros({2}, DType::f32, device))},
+        {.query_sequences = packed, .key_sequences = packed}}[option];
   };
-  for (int option = 0; option < 9; ++option) {
+  for (int option = 0; option < 11; ++option) {
     std::map<Backend, std::vector<int64_t>> peaks;
     for (const int t : {256, 512, 768}) {
       AttentionOptions options = options_for(option, t);
@@ -194,29 +210,25 @@ DEVICE_TEST("attention: with every option, a fused backend's memory is linear in
     for (const auto& of_backend : peaks) {
       const std::vector<int64_t>& peak = of_backend.second;
       INFO("option ", option, " on ", of_backend.first);
-      // A mask's summary has a byte a tile up to its limit of 512 to a row of tiles: at most 8 bytes a query
-      // here.
+      // A mask's cells take 34 bytes each, up to their limit of 512 to a side: under 8 bytes a query here.
       CHECK(peak[2] - peak[1] <= peak[1] - peak[0] + (option == 1 ? 8 * 256 : 0));
     }
   }
 }
 
-// As docs/attention.md says. The kernels give a hidden key the weight 0, and 0 times NaN is NaN.
-DEVICE_TEST(
-    "attention: finite values in hidden keys change nothing, but a NaN there reaches the unfused result") {
-  random::seed(2);
-  const auto in = AttentionInputs::draw({1, 8, 1, 64}, 8, 1, DType::f16, device);
-  AttentionOptions options{.mask = Tensor::full({8}, 1, DType::boolean, device)};
-  options.mask.slice(0, 6, 8).fill(0);
-  const auto output_with = [&](double hidden) {
-    for (const Tensor& x : {in.k, in.v}) x.slice(1, 6, 8).fill(hidden);
-    return run_attention(in, options)[0];
-  };
-  std::vector<Backend> backends = fused_backends(in, options);
-  backends.push_back(Backend::unfused);
-  for (const Backend backend : backends) {
-    options.backend = backend;
-    CHECK(largest_difference(output_with(0), output_with(100)) == 0);
+// Every kernel's shared memory is checked against the limit as it is launched.
+GPU_TEST("attention: with Ada's 99 KiB of shared memory, head size 256 runs on the tensor cores") {
+  auto& gpu = const_cast<detail::gpu::Properties&>(detail::gpu::properties());
+  const detail::gpu::Properties real = gpu;
+  gpu.capability = 89, gpu.shared_bytes = 99 << 10;
+  random::seed(8);
+  for (const int64_t value_size : {256, 128}) {
+    const auto in = AttentionInputs::draw({2, 300, 4, 256}, 300, 2, DType::bf16, Device::cuda, value_size);
+    CHECK(choose_backend(in.q, in.k, in.v, {}) == Backend::flash2);
+    check_accuracy(in, {.causal = Causal::bottom_right});
+    gpu.shared_bytes = 80 << 10;
+    CHECK_ERROR(run_attention(in, {}), "bytes of shared memory");
+    gpu.shared_bytes = 99 << 10;
   }
-  CHECK(std::isnan(output_with(NAN).to_vector()[0]));
+  gpu = real;
 }

@@ -18,6 +18,12 @@ Tensor rearranged(const Tensor& x, Dice& dice) {
   return view;
 }
 
+Var random_table(const Shape& shape, const AttentionInputs& in, Dice& dice) {
+  Tensor table = random::normal(shape, 1, dice.one_in(3) ? DType::f32 : in.q.dtype(), in.q.device());
+  if (shape.rank() == 2 && dice.one_in(3)) table = rearranged(table, dice);
+  return dice.one_in(4) ? Var(table) : Var::parameter(table);
+}
+
 void add_rules(const AttentionInputs& in, int batch, Dice& dice, AttentionOptions& options) {
   const Device device = in.q.device();
   const auto longest = [](const Tensor& x, const std::optional<Sequences>& s) {
@@ -52,6 +58,17 @@ void add_rules(const AttentionInputs& in, int batch, Dice& dice, AttentionOption
     options.alibi_slopes = (sigmoid(random::normal(shape, 1, DType::f32, device)) / 16).value();
   }
   if (dice.one_in(4)) options.softcap = dice.pick({1.0, 30.0});
+  if (dice.one_in(2)) {
+    const int more = scores[2] == scores[3] && dice.one_in(3) ? dice.between(1, 200) : 0;
+    options.pattern =
+        random_pattern(dice.one_in(2) ? batch : 1, int(scores[2]) + more, int(scores[3]) + more, dice);
+  }
+  if (dice.one_in(4)) {
+    int64_t entries = std::max<int64_t>(0, scores[2] + scores[3] - 1);
+    if (dice.one_in(2))
+      entries = dice.between(2, dice.pick({9, 700})), options.relative_centre = dice.between(0, entries - 1);
+    options.relative_bias = random_table({scores[1], entries}, in, dice);
+  }
 }
 
 std::pair<AttentionInputs, AttentionOptions> random_call(int seed, Device device, bool with_rules = true) {
@@ -59,10 +76,11 @@ std::pair<AttentionInputs, AttentionOptions> random_call(int seed, Device device
   Dice dice(seed);
   const int batch = dice.between(1, 3);
   const int kv_heads = dice.between(1, 2);
-  const auto length = [&] { return dice.between(dice.one_in(8) ? 0 : 8, dice.pick({20, 140, 300})); };
+  const auto length = [&] { return dice.between(dice.one_in(8) ? 0 : 8, dice.pick({20, 140, 300, 420})); };
   Shape shape{batch, length(), kv_heads * dice.between(1, 3),
               dice.pick({1, 7, 24, 32, 64, 64, 72, 128, 128, 200, 256})};
-  int64_t keys = length();
+  const bool is_square = dice.one_in(3);
+  int64_t keys = is_square ? shape[1] : length();
   AttentionOptions options{.causal = kCausals[dice.between(0, 2)]};
   if (dice.one_in(3)) options.window = {dice.between(-1, 150), dice.between(-1, 40)};
   if (dice.one_in(4)) options.scale = dice.pick({-1.0, 0.5, 1.5}) / std::sqrt(shape[-1]);
@@ -71,14 +89,16 @@ std::pair<AttentionInputs, AttentionOptions> random_call(int seed, Device device
     std::vector<int32_t> query_offsets{0}, key_offsets{0};
     for (int s = 0; s < batch; ++s) {
       query_offsets.push_back(query_offsets.back() + length());
-      key_offsets.push_back(key_offsets.back() + length());
+      key_offsets.push_back(is_square ? query_offsets.back() : key_offsets.back() + length());
     }
     shape = shape.without(0).with(0, query_offsets.back());
     keys = key_offsets.back();
     options.query_sequences.emplace(query_offsets, device);
     options.key_sequences.emplace(key_offsets, device);
   }
-  AttentionInputs in = AttentionInputs::draw(shape, keys, kv_heads, kDTypes[dice.between(0, 2)], device);
+  AttentionInputs in = AttentionInputs::draw(shape, keys, kv_heads, kDTypes[dice.between(0, 2)], device,
+                                             dice.one_in(3) ? dice.pick({3, 32, 64, 128, 136}) : 0);
+  if (dice.one_in(3)) options.sinks = random_table({shape[-2]}, in, dice);
   if (with_rules) add_rules(in, batch, dice, options);
   for (Tensor* x : {&in.q, &in.k, &in.v, &in.d_o}) {
     if (dice.one_in(3)) *x = rearranged(*x, dice);
@@ -122,6 +142,12 @@ DEVICE_TEST("attention meets the accuracy rule on random shapes, strides and opt
     CAPTURE(seed);
     const auto [in, options] = random_call(seed, device);
     check_accuracy(in, options);
+    if (seed % 4 != 0) continue;
+    set_deterministic(true);
+    const std::vector<Tensor> first = run_attention(in, options), again = run_attention(in, options);
+    set_deterministic(false);
+    check_results(in, options, first);
+    for (size_t i = 0; i < first.size(); ++i) CHECK(largest_difference(first[i], again[i]) == 0);
   }
 }
 
@@ -158,7 +184,8 @@ DEVICE_TEST("attention: a maximum that keeps rising is followed, to beyond where
   random::seed(6);
   AttentionInputs in = AttentionInputs::draw({1, 70, 1, 64}, 600, 1, DType::f16, device);
   in.q.select(-1, 0).fill(8);
-  for (int j = 0; j < 600; ++j) in.k.select(1, j).select(-1, 0).fill(j);
+  // The GPU visits the keys from the last to the first.
+  for (int j = 0; j < 600; ++j) in.k.select(1, j).select(-1, 0).fill(device == Device::cpu ? j : 599 - j);
   const auto on_cpu = [](const Tensor& x) { return x.to(Device::cpu).to(DType::f64); };
   const auto expected = run_attention({on_cpu(in.q), on_cpu(in.k), on_cpu(in.v), on_cpu(in.d_o)},
                                       {.backend = Backend::unfused});
@@ -328,8 +355,8 @@ HOPPER_TEST(
   for (int seed = 0; seed < 150; ++seed) {
     CAPTURE(seed);
     auto [in, options] = random_call(seed, Device::cuda, false);
-    if (fused_backends(in, options).back() != Backend::flash3 || in.q.numel() == 0 || in.q.dim(-1) > 128 ||
-        options.scale.value_or(1) < 0 || in.q.dim(-1) < 8)
+    if (fused_backends(in, options).back() != Backend::flash3 || in.q.numel() == 0 ||
+        std::max(in.q.dim(-1), in.v.dim(-1)) > 128 || options.scale.value_or(1) < 0 || in.q.dim(-1) < 8)
       continue;
     ++checked;
     options.backend = Backend::flash3;
@@ -337,7 +364,7 @@ HOPPER_TEST(
     options.backend = Backend::flash3_fp8;
     const std::vector<Tensor> found = run_attention(in, options);
     CHECK(root_mean_square_error(found[0], expected[0]) <=
-          0.1 * root_mean_square_error(Tensor::zeros(in.q.shape(), DType::f32, Device::cuda), expected[0]));
+          0.1 * root_mean_square_error(Tensor::zeros(in.d_o.shape(), DType::f32, Device::cuda), expected[0]));
     for (const int i : {1, 2, 3}) CHECK(largest_difference(found[i], expected[i]) == 0);
   }
   CHECK(checked > 30);

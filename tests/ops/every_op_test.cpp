@@ -32,6 +32,15 @@ Var projected_and_turned(In x, const QkNorm& norm) {
   return linear_and_rotate(x[0], x[1], x[2], 1, table, norm);
 }
 
+Var with_tables(In x, Backend backend, std::optional<int64_t> centre = {}) {
+  return attention(x[0], x[1], x[2],
+                   {.pattern = Pattern::window(5, {1, 1}, 1),
+                    .relative_bias = x[3],
+                    .relative_centre = centre,
+                    .sinks = x[4],
+                    .backend = backend});
+}
+
 Var with_rules(In x, Backend backend) {
   return attention(x[0], x[1], x[1],
                    {.mask = ids({4, 5}, 4).to(DType::boolean).to(x[0].device()),
@@ -240,6 +249,15 @@ const std::vector<Case>& small_cases() {
       {"attention, rules, unfused",
        {{2, 4, 2, 3}, {2, 5, 1, 3}, {5}},
        [](In x) { return with_rules(x, Backend::unfused); }},
+      {"attention, tables",
+       {{2, 5, 2, 3}, {2, 5, 1, 3}, {2, 5, 1, 4}, {2, 9}, {2}},
+       [](In x) { return with_tables(x, Backend::fused); }},
+      {"attention, a short table",
+       {{2, 5, 2, 3}, {2, 5, 1, 3}, {2, 5, 1, 2}, {2, 4}, {2}},
+       [](In x) { return with_tables(x, Backend::fused, 2); }},
+      {"attention, tables, unfused",
+       {{2, 5, 2, 3}, {2, 5, 1, 3}, {2, 5, 1, 4}, {2, 9}, {2}},
+       [](In x) { return with_tables(x, Backend::unfused); }},
       {"attention, unfused",
        {{2, 5, 4, 3}, {2, 3, 2, 3}},
        [](In x) {

@@ -11,13 +11,13 @@ struct Mirror {
     for (int s = 0; s < options.sequences; ++s) release(s);
   }
 
-  Tensor draw(int64_t batch, int tokens, int head_count) const {
+  Tensor draw(int64_t batch, int tokens, int head_count, bool of_values = false) const {
     const KvCacheOptions& o = cache.options();
-    return random::normal({batch, tokens, head_count, o.dim}, 1, o.dtype, o.device);
+    return random::normal({batch, tokens, head_count, of_values ? o.value_dim : o.dim}, 1, o.dtype, o.device);
   }
   void release(int s) {
     cache.release(s);
-    keys[s] = values[s] = draw(1, 0, cache.options().kv_heads);
+    keys[s] = draw(1, 0, cache.options().kv_heads), values[s] = draw(1, 0, cache.options().kv_heads, true);
   }
   void truncate(int s, int length) {
     cache.truncate(s, length);
@@ -32,7 +32,7 @@ struct Mirror {
   void step(const std::vector<int>& sequences, int tokens, const AttentionOptions& options = {}) {
     const int64_t batch = std::ssize(sequences);
     const Tensor q = draw(batch, tokens, heads), k = draw(batch, tokens, cache.options().kv_heads),
-                 v = draw(batch, tokens, cache.options().kv_heads);
+                 v = draw(batch, tokens, cache.options().kv_heads, true);
     cache.extend(sequences, tokens);
     const Tensor o = cache.attend(cache.options().layers - 1, q, k, v, options);
     for (int b = 0; b < batch; ++b) {
@@ -43,6 +43,9 @@ struct Mirror {
       AttentionOptions plain = options;
       plain.causal = Causal::bottom_right, plain.backend = Backend::unfused;
       if (plain.alibi_slopes.defined()) plain.alibi_slopes = exact(plain.alibi_slopes);
+      for (Var* x : {&plain.sinks, &plain.relative_bias}) *x = x->defined() ? exact(x->value()) : Var();
+      if (const int length = cache.length(s); plain.pattern.defined())
+        plain.pattern = plain.pattern.slice({length - tokens, length}, {0, length});
       const auto expected = attention(exact(q.slice(0, b, b + 1)), exact(keys[s]), exact(values[s]), plain)
                                 .value()
                                 .to_vector<double>();
@@ -71,11 +74,17 @@ DEVICE_TEST("a KV cache gives plain attention through random appends, forks, cut
                    .capacity = 5001,
                    .page_size = dice.pick({0, 16, 64}),
                    .dtype = dice.pick({DType::f32, DType::bf16, DType::f16}),
-                   .device = device},
+                   .device = device,
+                   .value_dim = dice.pick({0, 0, 3, 40, 128})},
                   kv_heads * dice.pick({1, 1, 4, 19}));
     INFO("trial ", trial);
     if (mirror.heads <= 4) mirror.step({0}, dice.between(1, 600));
+    const Pattern pattern = Pattern::window(5001, {dice.between(0, 200), 0}, dice.between(0, 20));
     for (int turn = 0; turn < 10; ++turn) {
+      const bool has_tables = dice.one_in(3);
+      const auto table = [&](const Shape& shape) {
+        return has_tables ? random::normal(shape, 1, DType::f32, device) : Tensor();
+      };
       const int s = dice.between(0, 2), other = (s + dice.between(1, 2)) % 3;
       if (dice.one_in(4)) mirror.fork(s, other);
       if (dice.one_in(12)) mirror.release(other);
@@ -83,6 +92,10 @@ DEVICE_TEST("a KV cache gives plain attention through random appends, forks, cut
       mirror.step(dice.one_in(3) ? std::vector{s} : std::vector{s, other},
                   dice.one_in(3) ? dice.between(2, 40) : 1,
                   {.window = {dice.one_in(3) ? dice.between(0, 300) : -1, -1},
+                   .pattern = dice.one_in(3) ? pattern : Pattern(),
+                   .relative_bias = table({mirror.heads, 50}),
+                   .relative_centre = has_tables ? std::optional(40) : std::nullopt,
+                   .sinks = table({mirror.heads}),
                    .alibi_slopes =
                        dice.one_in(3) ? random::normal({mirror.heads}, 0.003, DType::f32, device) : Tensor(),
                    .softcap = dice.one_in(3) ? 2.0 : 0.0,
@@ -100,6 +113,29 @@ DEVICE_TEST("decoding splits a long sequence into more runs than one merge takes
     mirror.step({0, 1}, 1);
   }
   set_thread_count(threads);
+}
+
+DEVICE_TEST("a KV cache's keys that a pattern hides may be NaN") {
+  for (const DType dtype : {DType::f32, DType::bf16}) {
+    KvCache cache({.capacity = 64, .dtype = dtype, .device = device});
+    const Pattern padded =
+        Pattern::causal(64) & Pattern::from_predicate(64, 64, [](int, int j) { return j >= 5; });
+    for (const int tokens : {20, 1, 3}) {
+      const Tensor q = random::normal({1, tokens, 1, 64}, 1, dtype, device),
+                   kv = Tensor::full(q.shape(), 2, dtype, device);
+      if (tokens == 20) kv.slice(1, 0, 5).fill(NAN);
+      cache.extend({0}, tokens);
+      const Tensor o = cache.attend(0, q, kv, kv, {.pattern = padded});
+      CHECK((all_finite(o) && largest_difference(o.select(1, tokens - 1), kv.select(1, tokens - 1)) < 0.02));
+    }
+    const Tensor x = Tensor::zeros({1, 3, 1, 64}, dtype, device);
+    CHECK_ERROR(cache.attend(0, x, x, x, {.pattern = Pattern::causal(24)}),
+                "at least the cache's capacity, 64");
+    CHECK_ERROR(cache.attend(0, x, x, x, {.pattern = Pattern::prefix(64, 30)}),
+                "give it all of those in one step");
+    CHECK_ERROR(cache.attend(0, x, x, x, {.relative_bias = Tensor::zeros({1, 5}, dtype, device)}),
+                "needs a relative_centre");
+  }
 }
 
 DEVICE_TEST("a full KV cache refuses before any write, and shared pages are counted once") {

@@ -13,8 +13,9 @@ using namespace gpu::ampere;
 
 struct Nothing {};
 
-// Ada gives a block at most 99 KiB. This fits twice at a head size of 64, and once at 128. At 256 two warps
-// share their keys, with half of dK and dV each, and V stays here.
+// Ada gives a block at most 99 KiB. This fits twice at a head size of 64, and once at 128 or 256. At 256 two
+// warps share their keys, with half of dK and dV each. Their registers then hold only a quarter of V, and the
+// rest stays here.
 template <class T, int D, bool kGeneral>
 struct Shared {
   static constexpr int kParts = D == 256 ? 2 : 1;
@@ -24,12 +25,13 @@ struct Shared {
   static constexpr int kStep =
       D == 128 && !kGeneral ? 64 : 32;  // queries scored at a time, as registers allow
   static constexpr bool kSharesP = D == 128;
+  static constexpr int kHeld = kParts == 2 ? D / 4 : D;  // columns of V
 
   Tile<T, kKeys, D> k;
   union {
-    Tile<T, kKeys, D> v;  // with one part, only on its way to the registers
+    Tile<T, kKeys, kHeld> v[D / kHeld];  // The last is only on its way to the registers.
     struct {
-      std::conditional_t<kParts == 2, Tile<T, kKeys, D>, Nothing> kept;
+      std::conditional_t<kParts == 2, Tile<T, kKeys, kHeld>[3], Nothing> kept;
       Tile<T, kQueries, D> q, d_o;
     } streamed;
   };
@@ -129,30 +131,27 @@ __global__ void __launch_bounds__(S::kThreads, 256 / S::kThreads)
   const auto key_rows = [&](const Strided& x, int first) {
     return x.at<T>(b, sequence.first_key + first, work.head);
   };
+  constexpr int kHeld = S::kHeld, kLastPart = D / kHeld - 1;
   shared.k.template load<kBlock>(key_rows(call.k, block_key), call.k.row, scores_t.rows - block_key,
-                                 call.dim);
-  shared.v.template load<kBlock>(key_rows(call.v, block_key), call.v.row, scores_t.rows - block_key,
-                                 call.dim);
+                                 call.k.size);
+  unrolled<kLastPart + 1>([&](int part) {
+    shared.v[part].template load<kBlock>(key_rows(call.v, block_key) + part * kHeld, call.v.row,
+                                         scores_t.rows - block_key, call.v.size - part * kHeld);
+  });
   await_copies();
-  const auto v = [&] {
-    if constexpr (S::kParts == 1) {
-      Operand<kWarpKeys, D> held;
-      unrolled<kWarpKeys / 16>([&](int m) {
-        unrolled<D / 16>([&](int d) { shared.v.view(warp_row).left(m, d, held.block[m][d]); });
-      });
-      return held;
-    } else {
-      return shared.v.view(warp_row);
-    }
-  }();
+  Operand<kWarpKeys, kHeld> v;
+  unrolled<kWarpKeys / 16>([&](int m) {
+    unrolled<kHeld / 16>([&](int d) { shared.v[kLastPart].view(warp_row).left(m, d, v.block[m][d]); });
+  });
   __syncthreads();
 
   const auto load_queries = [&](int head, int query) {
     const int rows = scores_t.columns - query;
-    q.template load<kBlock>(call.q.at<T>(b, sequence.first_query + query, head), call.q.row, rows, call.dim);
+    q.template load<kBlock>(call.q.at<T>(b, sequence.first_query + query, head), call.q.row, rows,
+                            call.q.size);
     end_copy_group();
     d_o.template load<kBlock>(call.d_o.at<T>(b, sequence.first_query + query, head), call.d_o.row, rows,
-                              call.dim);
+                              call.d_o.size);
     if (threadIdx.x < sizeof(shared.terms) / 16) {
       const auto* from =
           workspace.terms_at<kQueries>(workspace.layout.first_row(call, sequence, head) + query);
@@ -164,10 +163,11 @@ __global__ void __launch_bounds__(S::kThreads, 256 / S::kThreads)
   std::conditional_t<S::kSharesP, SquareGradients<T, D, S>, OwnGradients<T, D, S>> gradients{shared, warp_row,
                                                                                              warp_column};
   const float keep_scale = call.dropout.keep_scale();
-  QueryTiles<kQueries, kGeneral> tile(call, workspace.mask, sequence, work.head, block_key, kKeys);
-  if (!tile.done()) load_queries(tile.head, tile.query);
+  QueryTiles<kQueries, kGeneral> tile(call, sequence, call.rules.by_key.last_run(b, work.head, block_key),
+                                      work.head, block_key, kKeys);
+  if (!tile.done()) load_queries(tile.head, tile.query());
   while (!tile.done()) {
-    const int head = tile.head, query = tile.query;
+    const int head = tile.head, query = tile.query();
     await_earlier_copy_groups();  // Q, while dO is still on its way
 #pragma unroll 1
     for (int i = 0; i < kQueries; i += kStep) {
@@ -175,7 +175,10 @@ __global__ void __launch_bounds__(S::kThreads, 256 / S::kThreads)
       multiply<T, D>(p_t, shared.k.view(warp_row), q.view(i).t());
       if (i == 0) await_copies();
       const bool huge = __any_sync(~0U, shared.terms.lane_shifts() != 0);
-      multiply<T, D>(ds_t, v, d_o.view(i).t());
+#pragma unroll
+      for (int part = 0; part < kLastPart; ++part)
+        multiply<T, kHeld>(ds_t, shared.v[part].view(warp_row), d_o.view(i, part * kHeld).t());
+      multiply<T, kHeld>(ds_t, v, d_o.view(i, kLastPart * kHeld).t());
       const auto exponentiate = [&](float tile_scale) {
         if (huge) shared.terms.shift(p_t, i, tile_scale);
         shared.terms.exponentiate(p_t, i, huge ? 1 : tile_scale);
@@ -185,14 +188,14 @@ __global__ void __launch_bounds__(S::kThreads, 256 / S::kThreads)
         FragmentRules<true, kWarpKeys, kStep> rules{
             p_t, call.rules.of(b, head, sequence.diagonal), scores_t, key, query + i, scale};
         rules.cap([&](int r, int c, float slope) { slopes.at(r, c) = slope; });
-        rules.add_bias();
-        rules.finish(tile.mixed());
+        rules.add_biases();
+        rules.finish(tile.bits());
         exponentiate(rules.scale);
         if (call.dropout.threshold > 0)
           for_dropped<true>(p_t, DropoutMask(call.dropout, b, head), key, query + i,
                             [](float& p) { p = -p; });
         shared.terms.template score_gradients<true>(p_t, ds_t, i, keep_scale);
-        if (warp_column == 0) rules.add_bias_gradient(ds_t);
+        if (warp_column == 0) rules.add_bias_gradient(ds_t), rules.add_relative_gradient(ds_t);
         if (call.rules.softcap != 0) ds_t.each([&](float& x, int r, int c) { x *= slopes.at(r, c); });
       } else {
         if (!scores_t.keeps_all(key, kWarpKeys, query + i, kStep)) mask(p_t, scores_t, key, query + i);
@@ -206,12 +209,12 @@ __global__ void __launch_bounds__(S::kThreads, 256 / S::kThreads)
     gradients.finish_tile();
     const int64_t first_row = workspace.layout.first_row(call, sequence, head) + query;
     if (workspace.in_order && threadIdx.x == 0) {
-      workspace.await_turn(first_row, turn_of<kQueries, kKeys>(sequence, query, block_key));
+      workspace.await_turn(first_row, turn_of<kQueries, kKeys>(call, sequence, work.head, query, block_key));
     }
     __syncthreads();
 
     // The next Q and dO arrive while dQ is computed, 32 rows to a warp.
-    if (tile.advance(); !tile.done()) load_queries(tile.head, tile.query);
+    if (tile.advance(); !tile.done()) load_queries(tile.head, tile.query());
     constexpr int kWarpColumns = D / (kBlock / kQueries);
     const int row = warp * 32 % kQueries, column = warp * 32 / kQueries * kWarpColumns;
     Accumulator<32, kWarpColumns> dq{};
@@ -227,7 +230,7 @@ __global__ void __launch_bounds__(S::kThreads, 256 / S::kThreads)
   }
 
   const auto output = [&](const Strided& x, float factor) {
-    return KeyOutput<T>{key_rows(x, block_key), x.row, scores_t.rows - block_key, call.dim, factor};
+    return KeyOutput<T>{key_rows(x, block_key), x.row, scores_t.rows - block_key, x.size, factor};
   };
   gradients.write(output(call.dk, scale), output(call.dv, keep_scale));
 }
@@ -237,10 +240,10 @@ __global__ void __launch_bounds__(S::kThreads, 256 / S::kThreads)
 void Flash2Backward::cuda() const {
   dispatch_flash2(call, [&]<class T, int D, bool kGeneral>() {
     using S = Shared<T, D, kGeneral>;
-    static_assert(sizeof(S) <= (D == 256 ? 128 : D == 128 ? 99 : 49) * 1024);
+    static_assert(sizeof(S) <= (D >= 128 ? 99 : 49) * 1024);
     const Schedule schedule = schedule_of_keys(call, S::kKeys);
     with_backward_workspace(
-        call, memory, S::kQueries, S::kKeys, /*zero_dq=*/true, [&](const BackwardWorkspace& workspace) {
+        call, memory, S::kQueries, /*zero_dq=*/true, [&](const BackwardWorkspace& workspace) {
           launch(flash2_backward_kernel<T, D, kGeneral>, {schedule.size(), S::kThreads, sizeof(S)}, call,
                  workspace, schedule, float(call.scale));
         });

@@ -24,8 +24,7 @@ struct Shared {
 
 template <class T, int D, bool kGeneral>
 __global__ void __launch_bounds__(kThreads, 2)
-    flash2_forward_kernel(const __grid_constant__ FusedCall call, MaskTiles mask_tiles, Schedule schedule,
-                          float scale) {
+    flash2_forward_kernel(const __grid_constant__ FusedCall call, Schedule schedule, float scale) {
   constexpr int kWarpQueries = Shared<T, D>::kWarpQueries, kQueries = Shared<T, D>::kQueries,
                 kKeys = Shared<T, D>::kKeys;
   auto& shared = shared_memory<Shared<T, D>>();
@@ -39,36 +38,39 @@ __global__ void __launch_bounds__(kThreads, 2)
 
   const auto load_keys = [&, b = b, kv_head = head / call.group()](auto& tile, const Strided& x, int key) {
     tile.template load<kThreads>(x.at<T>(b, sequence.first_key + key, kv_head), x.row, scores.columns - key,
-                                 call.dim);
+                                 x.size);
   };
-  const Range keys = scores.columns_of(block_query, kQueries);
-  const MaskLine line = kGeneral ? mask_tiles.of(b, head, block_query) : MaskLine{};
-  const int first_key = line.next(keys.begin / kKeys * kKeys, keys.end, kKeys);
-  if (first_key < keys.end) {
+  TileWalk<kKeys> keys(
+      scores.columns_of(block_query, kQueries),
+      kGeneral ? call.rules.by_query.last_run(b, head / call.group(), block_query) : nullptr);
+  if (!keys.done()) {
     shared.q.template load<kThreads>(call.q.at<T>(b, sequence.first_query + block_query, head), call.q.row,
-                                     scores.rows - block_query, call.dim);
-    load_keys(shared.k, call.k, first_key);
+                                     scores.rows - block_query, call.q.size);
+    load_keys(shared.k, call.k, keys.position);
   }
 
   Accumulator<kWarpQueries, D> o{};
   OnlineSoftmax<kWarpQueries> softmax;
+  softmax.start_from_sink(call.rules.sink(head));
   float factors[kWarpQueries / 8];
-  for (int key = first_key, next = 0; key < keys.end; key = next) {
-    next = line.next(key + kKeys, keys.end, kKeys);
+  while (!keys.done()) {
+    const int key = keys.position;
+    const CellBits* bits = keys.template bits<kGeneral>();
+    keys.template advance<kGeneral>();
     await_copies();
     load_keys(shared.v, call.v, key);
     Accumulator<kWarpQueries, kKeys> s{};
     multiply<T, D>(s, shared.q.view(warp_row), shared.k.view().t());
 
     await_copies();
-    if (next < keys.end) load_keys(shared.k, call.k, next);
+    if (!keys.done()) load_keys(shared.k, call.k, keys.position);
     float tile_scale = scale;
     if constexpr (kGeneral) {
       FragmentRules<false, kWarpQueries, kKeys> rules{
           s, call.rules.of(b, head, sequence.diagonal), scores, query, key, scale};
       rules.cap();
-      rules.add_bias();
-      rules.finish(line.mixed(key));
+      rules.add_biases();
+      rules.finish(bits);
       tile_scale = rules.scale;
     } else if (!scores.keeps_all(query, kWarpQueries, key, kKeys)) {
       mask(s, scores, query, key);
@@ -85,7 +87,7 @@ __global__ void __launch_bounds__(kThreads, 2)
                  factors);
   o.scale_rows(factors);
   o.template rounded<T>().write(call.o.at<T>(b, sequence.first_query + query, head), call.o.row, rows,
-                                call.dim);
+                                call.o.size);
 }
 
 }  // namespace
@@ -94,9 +96,10 @@ void Flash2Forward::cuda() const {
   const int64_t kv_bytes = int64_t{4} * call.keys * call.dim / call.group();
   dispatch_flash2(call, [&]<class T, int D, bool kGeneral>() {
     using S = Shared<T, D>;
-    const Schedule schedule(call.batch, call.heads, ceil_div(call.queries, S::kQueries), kv_bytes);
-    launch(flash2_forward_kernel<T, D, kGeneral>, {schedule.size(), kThreads, sizeof(S)}, call,
-           MaskSummary(call, false, S::kQueries, S::kKeys).tiles, schedule, float(call.scale));
+    const Schedule schedule(call.batch, call.heads, ceil_div(call.queries, S::kQueries), kv_bytes,
+                            call.rules.by_query);
+    launch(flash2_forward_kernel<T, D, kGeneral>, {schedule.size(), kThreads, sizeof(S)}, call, schedule,
+           float(call.scale));
   });
 }
 

@@ -15,7 +15,9 @@ using namespace gpu::hopper::backward;
 
 template <int kHeadSize, Extra kWith>
 struct Shared {
-  static constexpr bool kDropout = kWith == Extra::dropout, kRules = kWith == Extra::rules;
+  static constexpr bool kDropout = kWith == Extra::dropout, kRules = kWith == Extra::rules,
+                        kRuns = kWith != Extra::none;
+  static constexpr bool kRelative = kWith == Extra::relative;
   static constexpr int D = kHeadSize, kKeys = 128;
   static constexpr int kQueries = 8192 / D;  // S^T and dP^T get the registers that dK and dV leave
 
@@ -36,8 +38,7 @@ struct Shared {
 };
 
 // Follows a consumer through its steps. The first block to reach a tile stores, which spares a pass of zeros;
-// the others wait for that one, or in deterministic mode for all before them, and add. Under a mask none
-// knows that it is the first, so all add to zeros.
+// the others wait for that one, or in deterministic mode for all before them, and add.
 template <class Shared>
 __device__ void carry_dq(Shared& shared, const FusedCall& call, const BackwardWorkspace& workspace,
                          int consumer) {
@@ -47,10 +48,11 @@ __device__ void carry_dq(Shared& shared, const FusedCall& call, const BackwardWo
   const auto carry = [&] {
     const bool real = steps > 0 && lane() == 0;
     const int64_t ticket = row + 32 * consumer;
-    const bool adds = turn > 0 || workspace.zeroed;
-    if (real) workspace.await_turn(ticket, workspace.in_order ? turn : workspace.zeroed ? 0 : min(turn, 1));
+    if (real) workspace.await_turn(ticket, turn);
+    bool adds = real && (workspace.in_order ? turn > 0 : workspace.turns_ended(ticket) > 0);
     shared.dq_pipeline[consumer].wait(steps);
     if (real) {
+      if (!adds && !workspace.in_order) adds = !workspace.claims_first_turn(ticket);
       publish_shared_stores();
       float* to = workspace.dq_at<Shared::D>(row + Shared::dq_row(consumer), Shared::dq_column(consumer));
       unrolled<4>(
@@ -64,11 +66,13 @@ __device__ void carry_dq(Shared& shared, const FusedCall& call, const BackwardWo
     }
   };
   shared.queue.consume([&](const Work& work) {
-    auto tile = tiles_of<Shared>(call, workspace, work);
+    auto tile = tiles_of<Shared>(call, work);
     for (; !tile.done(); tile.advance()) {
       carry();
-      row = workspace.layout.first_row(call, work.sequence, tile.head) + tile.query;
-      turn = turn_of<Shared::kQueries, Shared::kKeys>(work.sequence, tile.query, work.key);
+      row = workspace.layout.first_row(call, work.sequence, tile.head) + tile.query();
+      if (workspace.in_order)
+        turn = turn_of<Shared::kQueries, Shared::kKeys>(call, work.sequence, work.kv_head, tile.query(),
+                                                        work.key);
     }
   });
   carry();
@@ -91,7 +95,7 @@ struct Consumer {
   // One tile of queries of one head.
   struct Step {
     int head, query;
-    bool mixed;        // whether a mask hides part of it
+    const CellBits* bits;
     bool first, last;  // of its Work
   };
 
@@ -120,19 +124,22 @@ struct Consumer {
     const int key = work.key + warp_row;
     const Range unmasked = work.sequence.scores.transposed().columns_of_all(key, 16);
     KeyGradients sums;
-    auto tile = tiles_of<Shared>(call, workspace, work);
+    auto tile = tiles_of<Shared>(call, work);
     const bool has_steps = !tile.done();
     if (has_steps) shared.k_pipeline.wait(works);
     for (bool first = true; !tile.done(); ++steps, first = false) {
       Scores p_t, ds_t;
       const uint32_t shifts = start_scores(p_t, ds_t, first);
-      Step step{tile.head, tile.query, tile.mixed(), first};
+      Step step{tile.head, tile.query(), tile.bits(), first};
       tile.advance();
       step.last = tile.done();
       const bool huge = __any_sync(~0U, shifts != 0);
       Barrier& ds_stored = shared.ds_pipeline.acquire(steps + 1);
       recompute(p_t, ds_t, work.sequence, key, unmasked, step, huge);
-      add_gradients(sums, p_t, ds_t, step, ds_stored);
+      auto p_rounded = p_t.template rounded<T>();
+      pin(p_rounded);
+      if constexpr (Shared::kRelative) rules_for(p_t, work.sequence, key, step).add_relative_gradient(ds_t);
+      add_gradients(sums, p_rounded, ds_t, step, ds_stored);
     }
     works += has_steps ? 1 : 0;
 
@@ -164,9 +171,19 @@ struct Consumer {
     float tile_scale = scale;
     if constexpr (Shared::kRules) {
       tile_scale = await_and_apply_rules(p_t, ds_t, sequence, key, step);
+    } else if constexpr (Shared::kRelative) {
+      auto rules = rules_for(p_t, sequence, key, step);
+      await_products<0>(p_t, ds_t);
+      rules.add_relative_bias();
+      rules.finish(step.bits);
+      tile_scale = rules.scale;
     } else {
+      KeptBits<16> kept = kept_by_pattern<16>(step.bits, key, step.query);
       await_products<1>(p_t);
-      if (!unmasked.covers(step.query, kQueries)) mask(p_t, sequence.scores.transposed(), key, step.query);
+      if (const bool on_edge = !unmasked.covers(step.query, kQueries); on_edge || step.bits != nullptr) {
+        if (on_edge) kept = kept & kept_by_band<16>(sequence.scores.transposed(), key, step.query);
+        hide(p_t, kept);
+      }
     }
     if (huge) terms.shift(p_t, 0, tile_scale);
     terms.exponentiate(p_t, 0, huge ? 1 : tile_scale);
@@ -178,17 +195,22 @@ struct Consumer {
     terms.template score_gradients<kDropout>(p_t, ds_t, 0, keep_scale);
   }
 
+  __device__ FragmentRules<true, 16, kQueries> rules_for(Scores& s_t, const Sequence& sequence, int key,
+                                                         const Step& step) const {
+    return {s_t,
+            call.rules.of(sequence.index, step.head, sequence.diagonal),
+            sequence.scores.transposed(),
+            key,
+            step.query,
+            scale};
+  }
+
   // Returns the scale that the scores then stand under.
   __device__ float await_and_apply_rules(Scores& s_t, Scores& dp_t, const Sequence& sequence, int key,
                                          const Step& step) const {
     // The bias lands where this warp's dS will, which is free from here on.
     const auto bias = [&](int slab) { return StagedBias<64, 16>(next_ds().chunks[slab][warp_row]); };
-    FragmentRules<true, 16, kQueries> rules{s_t,
-                                            call.rules.of(sequence.index, step.head, sequence.diagonal),
-                                            sequence.scores.transposed(),
-                                            key,
-                                            step.query,
-                                            scale};
+    auto rules = rules_for(s_t, sequence, key, step);
     if (call.rules.bias) {
       unrolled<kQueries / 64>([&](int slab) {
         bias(slab).start(rules.rules.bias, sequence.scores, step.query + 64 * slab, key);
@@ -206,16 +228,14 @@ struct Consumer {
       rules.scale = 1;
       __syncwarp();
     }
-    rules.finish(step.mixed);
+    rules.finish(step.bits);
     return rules.scale;
   }
 
   // dV += P^T dO and dK += dS^T Q, with the dQ of the step before between them.
-  __device__ void add_gradients(KeyGradients& sums, Scores& p_t, Scores& ds_t, const Step& step,
-                                Barrier& ds_stored) const {
-    auto p_rounded = p_t.template rounded<T>();
+  __device__ void add_gradients(KeyGradients& sums, Operand<16, kQueries>& p_rounded, Scores& ds_t,
+                                const Step& step, Barrier& ds_stored) const {
     auto ds_rounded = ds_t.template rounded<T>();
-    pin(p_rounded);
     next_ds().put(ds_rounded, warp_row);
     if (step.last) shared.v_pipeline.release(works);
 
@@ -284,7 +304,7 @@ void Flash3Backward::cuda() const {
       launch_large_heads(call, memory);
     } else {
       using S = Shared<D, kExtra>;
-      with_backward_workspace(call, memory, S::kQueries, S::kKeys, /*zero_dq=*/bool(call.rules.mask),
+      with_backward_workspace(call, memory, S::kQueries, /*zero_dq=*/false,
                               [&](const BackwardWorkspace& workspace) {
                                 launch_backward<S>(flash3_backward_kernel<T, S>, call, workspace,
                                                    schedule_of_keys(call, S::kKeys));

@@ -18,12 +18,13 @@ struct TensorMaps {
 struct Work {
   Sequence sequence;
   int kv_head, key;
+  const CellRun* last_run;
 };
 
 template <class Shared>
-__device__ auto tiles_of(const FusedCall& call, const BackwardWorkspace& workspace, const Work& work) {
-  return QueryTiles<Shared::kQueries, Shared::kRules>(call, workspace.mask, work.sequence, work.kv_head,
-                                                      work.key, Shared::kKeys);
+__device__ auto tiles_of(const FusedCall& call, const Work& work) {
+  return QueryTiles<Shared::kQueries, Shared::kRuns>(call, work.sequence, work.last_run, work.kv_head,
+                                                     work.key, Shared::kKeys);
 }
 
 static __device__ unsigned next_tile = 0;
@@ -35,12 +36,14 @@ __device__ void produce(Shared& shared, const FusedCall& call, const TensorMaps&
   const auto describe = [&](unsigned index, Work& work) {
     const Schedule::Work tile = schedule[index];
     work = {call.sequence(tile.sequence), tile.head, tile.rank * kKeys};
-    return work.key < work.sequence.scores.columns;
+    if (work.key >= work.sequence.scores.columns) return false;
+    if (Shared::kRuns) work.last_run = call.rules.by_key.last_run(tile.sequence, tile.head, work.key);
+    return true;
   };
   unsigned works = 0, steps = 0;
   shared.queue.produce(&next_tile, schedule.size(), describe, [&](const Work& work) {
     const Sequence& s = work.sequence;
-    auto tile = tiles_of<Shared>(call, workspace, work);
+    auto tile = tiles_of<Shared>(call, work);
     if (tile.done()) return;
     const auto keys = [&] {
       return Corner{call.packed() ? 0 : s.index, work.kv_head, s.first_key + work.key};
@@ -50,13 +53,13 @@ __device__ void produce(Shared& shared, const FusedCall& call, const TensorMaps&
         maps.k, keys(), shared.k_pipeline.acquire(works).expecting(sizeof(shared.v)));
     for (bool first = true; !tile.done(); tile.advance(), ++steps, first = false) {
       const int stage = shared.q_pipeline.stage(steps);
-      const Corner queries{call.packed() ? 0 : s.index, tile.head, s.first_query + tile.query};
+      const Corner queries{call.packed() ? 0 : s.index, tile.head, s.first_query + tile.query()};
       Barrier& ready =
           shared.q_pipeline.acquire(steps).expecting(2 * sizeof(shared.q[0]) + sizeof(shared.terms[0]));
       shared.q[stage].load(maps.q, queries, ready);
       shared.d_o[stage].load(maps.d_o, queries, ready);
       load_block(shared.terms[stage],
-                 workspace.terms_at<kQueries>(workspace.layout.first_row(call, s, tile.head) + tile.query),
+                 workspace.terms_at<kQueries>(workspace.layout.first_row(call, s, tile.head) + tile.query()),
                  ready);
       // V comes last, because its one buffer is freed last.
       if (first)
@@ -71,7 +74,7 @@ __device__ void write_keys(Accumulator<16, D>& sums, const FusedCall& call, cons
                            const Work& work, int key) {
   const Sequence& sequence = work.sequence;
   sums.template rounded<T>().write(to.at<T>(sequence.index, sequence.first_key + key, work.kv_head), to.row,
-                                   sequence.scores.columns - key, call.dim);
+                                   sequence.scores.columns - key, to.size);
 }
 
 using Kernel = void (*)(FusedCall, TensorMaps, BackwardWorkspace, Schedule, float scale);

@@ -17,7 +17,7 @@ using Sums = Accumulator<16, kHeadSize>;
 
 struct KeysShared {
   static constexpr int kKeys = kSide, kQueries = kSide;
-  static constexpr bool kRules = false;
+  static constexpr bool kRuns = false;
 
   Tile<kKeys, 2 * kHeadSize> k[1], v;
   Tile<kQueries, 2 * kHeadSize> q[2], d_o[2];
@@ -45,10 +45,10 @@ struct KeysConsumer {
   __device__ void take(const Work& work) {
     const int key = work.key + 16 * warp;
     Sums sums{};  // dV or dK
-    if (auto tile = tiles_of<KeysShared>(call, workspace, work); !tile.done()) {
+    if (auto tile = tiles_of<KeysShared>(call, work); !tile.done()) {
       own_pipeline().wait(works);
       for (; !tile.done(); ++steps) {
-        const int query = tile.query;
+        const int query = tile.query();
         tile.advance();
         step(sums, work.sequence, key, query, /*last=*/tile.done());
       }
@@ -212,7 +212,7 @@ struct QueriesConsumer {
     }
     dq.scale(scale);
     dq.template rounded<T>().write(call.dq.at<T>(sequence.index, sequence.first_query + query, work.head),
-                                   call.dq.row, sequence.scores.rows - query, call.dim);
+                                   call.dq.row, sequence.scores.rows - query, call.dq.size);
   }
 
   __device__ LaneTerms terms_of(const QueriesWork& work) const {
@@ -283,11 +283,10 @@ void launch_large_heads(const FusedCall& call, const BackwardMemory& memory) {
   const Schedule of_queries(call.batch, call.heads, ceil_div(call.queries, QueriesShared::kQueries),
                             kv_bytes);
   dispatch_kernel<kHeadSize>(call, [&]<class T, int>() {
-    with_backward_workspace(
-        call, memory, kSide, kSide, /*zero_dq=*/false, [&](const BackwardWorkspace& workspace) {
-          launch_backward<KeysShared>(flash3_dk_dv_kernel<T>, call, workspace, schedule_of_keys(call, kSide));
-          launch_backward<QueriesShared>(flash3_dq_kernel<T>, call, workspace, of_queries);
-        });
+    with_backward_workspace(call, memory, kSide, /*zero_dq=*/false, [&](const BackwardWorkspace& workspace) {
+      launch_backward<KeysShared>(flash3_dk_dv_kernel<T>, call, workspace, schedule_of_keys(call, kSide));
+      launch_backward<QueriesShared>(flash3_dq_kernel<T>, call, workspace, of_queries);
+    });
   });
 }
 

@@ -24,18 +24,10 @@ struct Work {
   typename Format::Place place;
   BandedMatrix scores;
   int sequence, head, query, rows;
-  int highest_key, lowest_key;  // where the first tile that is visited starts, and the last
+  TileWalk<Format::kKeys> keys;
+  float sink;
   int64_t o_offset, statistic;
-  // With rules.
-  MaskLine line;
-  HeadRules<float> rules;
-
-  __device__ bool sees_keys() const { return highest_key >= lowest_key; }
-  // The tile to visit after this one; under lowest_key if there is none.
-  template <bool kRules>
-  __device__ int below(int key) const {
-    return kRules ? line.previous(key - Format::kKeys, lowest_key, Format::kKeys) : key - Format::kKeys;
-  }
+  HeadRules<float> rules;  // from Extra::relative on
 };
 
 template <class Format>
@@ -60,15 +52,15 @@ constexpr int kBiasKeys = 128, kBiasBytes = 16 * kBiasKeys * 2;
 
 __device__ unsigned next_tile = 0;
 
-template <int kQueries, bool kRules, class Format>
+template <int kQueries, Extra kExtra, class Format>
 struct Producer {
+  static constexpr bool kRuns = kExtra != Extra::none;
   static constexpr int kKeys = Format::kKeys;
   using Scales = typename Format::Scales;
 
   Shared<Format>& shared;
   const FusedCall& call;
   const Format& format;
-  const MaskTiles& mask_tiles;
   const Schedule& schedule;
   unsigned works = 0, steps = 0;
   // The tile whose V goes with the next step.
@@ -94,31 +86,27 @@ struct Producer {
     work.place = format.place(call, s, tile.head, query);
     work.scores = s.scores;
     work.sequence = s.index, work.head = tile.head, work.query = query, work.rows = rows;
-    const Range keys = s.scores.columns_of(query, rows);
-    work.lowest_key = keys.begin / kKeys * kKeys;
-    work.highest_key = keys.size() > 0 ? (keys.end - 1) / kKeys * kKeys : -kKeys;
+    work.keys = {s.scores.columns_of(query, rows),
+                 kRuns ? call.rules.by_query.last_run(s.index, tile.head / call.group(), query) : nullptr};
+    work.sink = call.rules.sink(tile.head);
     work.o_offset = s.index * call.o.batch + (s.first_query + query) * call.o.row + tile.head * call.o.head;
     work.statistic = call.first_statistic(s, tile.head) + query;
-    if constexpr (kRules) {
-      work.line = mask_tiles.of(s.index, tile.head, query);
-      work.highest_key = work.line.previous(work.highest_key, work.lowest_key, kKeys);
-      work.rules = call.rules.of(s.index, tile.head, s.diagonal);
-    }
+    if constexpr (kExtra >= Extra::relative) work.rules = call.rules.of(s.index, tile.head, s.diagonal);
     return true;
   }
 
   // A single buffer for Q is freed later than those of the first step, so then Q waits in L2 and goes second.
   __device__ void feed(const Work<Format>& work) {
-    if (!work.sees_keys()) return;
-    int key = work.highest_key;
+    TileWalk<kKeys> keys = work.keys;
+    if (keys.done()) return;
     if constexpr (Shared<Format>::kQueryStages == 1) {
       format.prefetch_q(work.place);
-      load_step(work, key);
-      key = work.template below<kRules>(key);
+      load_step(work, keys.position);
+      keys.template advance<kRuns>();
     }
     auto& q = shared.q[shared.q_pipeline.stage(works)];
     format.load_q(q, work.place, shared.q_pipeline.acquire(works++).expecting(sizeof(q)));
-    for (; key >= work.lowest_key; key = work.template below<kRules>(key)) load_step(work, key);
+    for (; !keys.done(); keys.template advance<kRuns>()) load_step(work, keys.position);
   }
 
   __device__ void load_step(const Work<Format>& work, int key) {
@@ -144,7 +132,8 @@ struct Producer {
 // One warp of a consumer, with its 16 queries.
 template <class T, int D, int kConsumers, Extra kExtra, class Format>
 struct Consumer {
-  static constexpr bool kDropout = kExtra == Extra::dropout, kRules = kExtra == Extra::rules;
+  static constexpr bool kDropout = kExtra == Extra::dropout, kRules = kExtra >= Extra::relative,
+                        kRuns = kExtra != Extra::none;
   static constexpr int kKeys = Format::kKeys;
   using Softmax = OnlineSoftmax<16, Format::kBoost>;
   using Scores = Accumulator<16, kKeys>;
@@ -161,7 +150,7 @@ struct Consumer {
   int consumer, warp_row;
   Turns<kConsumers> turns{consumer};
   unsigned works = 0, steps = 0;
-  unsigned sinks = 0;  // not 0 if m rose at the first keys in one of the last eight Works
+  unsigned late_rises = 0;  // not 0 if m rose at the first keys in one of the last eight Works
 
   // Of the Work whose last product with V is still to come.
   typename Format::Output o{};
@@ -175,7 +164,7 @@ struct Consumer {
 
   __device__ void run() {
     shared.queue.consume(
-        [&](const Work<Format>& work) { work.sees_keys() ? attend(work) : write_zeros(work); });
+        [&](const Work<Format>& work) { work.keys.done() ? write_zeros(work) : attend(work); });
 
     float inverse_l[2];
     const int stage = shared.k_pipeline.stage(steps);
@@ -187,50 +176,57 @@ struct Consumer {
   }
 
   __device__ void attend(const Work<Format>& work) {
-    const int query = work.query + warp_row, lowest_key = work.lowest_key;
-    if constexpr (kRules) start_bias(work, work.highest_key);
+    const int query = work.query + warp_row;
+    TileWalk<kKeys> keys = work.keys;
+    if constexpr (kExtra == Extra::rules) start_bias(work, keys.position);
     shared.q_pipeline.wait(works);
     unmasked = work.scores.columns_of_all(query, 16);
-    int next = work.template below<kRules>(work.highest_key);
-    step<true>(work, query, work.highest_key, next);
+    step<true>(work, query, keys);
 #pragma unroll 1
-    for (int key = next; key >= lowest_key; key = next)
-      step<false>(work, query, key, next = work.template below<kRules>(key));
+    while (!keys.done()) step<false>(work, query, keys);
     if constexpr (Shared<Format>::kQueryStages > 1) shared.q_pipeline.release(works);
     ++works;
   }
 
-  // Scores the tile of keys at `key`, and adds the tile before it to O. In a Work's first step, that one was
-  // the last of the Work before.
+  // Scores the walk's tile of keys and moves on, and adds the tile before it to O. In a Work's first step,
+  // that one was the last of the Work before.
   template <bool kFirst>
-  __device__ void step(const Work<Format>& work, int query, int key, int next) {
-    const int stage = shared.k_pipeline.stage(steps);
+  __device__ void step(const Work<Format>& work, int query, TileWalk<kKeys>& keys) {
+    const int stage = shared.k_pipeline.stage(steps), key = keys.position;
     const auto q = shared.q[shared.q_pipeline.stage(works)].rows(64 * consumer);
     Scores s;
     shared.k_pipeline.wait(steps);
     const typename Format::Scales scales = shared.scales[stage];
-    const bool mixed = kRules && work.line.mixed(key);
     turns.await();
     start_product<typename Format::Element, D * Format::kBytes, false>(s, q, shared.k[stage].rows());
     start_pv(stage);
     turns.pass();
 
+    const CellBits* bits = keys.template bits<kRuns>();
+    KeptBits<16> kept = kept_by_pattern<16>(kRules ? nullptr : bits, query, key);
+    keys.template advance<kRuns>();
     float inverse_l[2] = {}, correction[2] = {};
     if constexpr (kFirst) {
       finish_softmax(inverse_l);
       softmax = {};
+      softmax.start_from_sink(work.sink);
     }
     await_products<1>(s);
     shared.k_pipeline.release(steps);
-    if (Shared<Format>::kQueryStages == 1 && next < work.lowest_key) shared.q_pipeline.release(works);
+    if (Shared<Format>::kQueryStages == 1 && keys.done()) shared.q_pipeline.release(works);
     float tile_scale = scale * scales.of_scores();
-    if constexpr (kRules) tile_scale = apply_rules(s, work, key, next, mixed);
-    const bool on_edge = !unmasked.covers(key, kKeys) || mixed;
+    const bool on_edge = !unmasked.covers(key, kKeys) || (kRules && bits != nullptr);
+    if constexpr (kRules) {
+      tile_scale = apply_rules(s, work, key, keys, bits);
+    } else if constexpr (kRuns) {
+      if (on_edge) kept = kept & kept_by_band<16>(work.scores, query, key);
+      if (on_edge || bits != nullptr) hide(s, kept);
+    }
     const bool guess =
-        !kFirst && !kDropout && !on_edge && guessing && softmax.may_guess() && (key > 0 || sinks == 0);
+        !kFirst && !kDropout && !on_edge && guessing && softmax.may_guess() && (key > 0 || late_rises == 0);
     bool rose = false;
     if (!guess) {
-      if (on_edge && !kRules) mask(s, work.scores, query, key);
+      if (on_edge && !kRuns) mask(s, work.scores, query, key);
       rose = softmax.follow_maximum(s, tile_scale, correction);
     }
 
@@ -243,7 +239,7 @@ struct Consumer {
     }
     softmax.add(sums);
     guessing = kFirst || !rose;
-    if (!kFirst && key == 0) sinks = sinks << 4 | rose;
+    if (!kFirst && key == 0) late_rises = late_rises << 4 | rose;
     if constexpr (kFirst) {
       write(o.total(scales), inverse_l, destination);
       o = {};
@@ -280,16 +276,17 @@ struct Consumer {
   }
 
   // Returns the scale that the scores then stand under.
-  __device__ float apply_rules(Scores& s, const Work<Format>& work, int key, int next, bool mixed) const {
+  __device__ float apply_rules(Scores& s, const Work<Format>& work, int key, const TileWalk<kKeys>& next,
+                               const CellBits* bits) const {
     static_assert(kKeys == kBiasKeys);
     FragmentRules<false, 16, kKeys> rules{s, work.rules, work.scores, work.query + warp_row, key, scale};
-    rules.cap();
-    if (call.rules.bias) {
+    kExtra == Extra::relative ? rules.add_relative_bias() : rules.cap();
+    if (kExtra == Extra::rules && call.rules.bias) {
       bias().template add_to<T>(s, 0, rules.scale);
       rules.scale = 1;
-      if (next >= work.lowest_key) start_bias(work, next);
+      if (!next.done()) start_bias(work, next.position);
     }
-    rules.finish(mixed);
+    rules.finish(bits);
     return rules.scale;
   }
 
@@ -306,14 +303,16 @@ struct Consumer {
   __device__ void write(Accumulator<16, D>& sums, const float (&factors)[2], const Destination& to) const {
     sums.scale_rows(factors);
     sums.template rounded<T>().write(static_cast<T*>(call.o.data) + to.o_offset + warp_row * call.o.row,
-                                     call.o.row, to.rows, call.dim);
+                                     call.o.row, to.rows, call.o.size);
   }
 
   __device__ void write_zeros(const Work<Format>& work) const {
     const Destination to = destination_of(work);
     float zeros[2];
     Accumulator<16, D> nothing{};
-    Softmax().finish(call, to.statistic, to.rows, 0, zeros);
+    Softmax of_no_keys;
+    of_no_keys.start_from_sink(work.sink);
+    of_no_keys.finish(call, to.statistic, to.rows, 0, zeros);
     write(nothing, zeros, to);
   }
 };
@@ -321,7 +320,6 @@ struct Consumer {
 template <class T, int D, int kConsumers, Extra kExtra, class Format>
 __global__ void __launch_bounds__(128 + 128 * kConsumers, 1)
     flash3_forward_kernel(const __grid_constant__ FusedCall call, const __grid_constant__ Format format,
-                          const __grid_constant__ MaskTiles mask_tiles,
                           const __grid_constant__ Schedule schedule, float scale) {
   auto& shared = shared_memory<Shared<Format>>();
   if (threadIdx.x == 0) {
@@ -335,10 +333,7 @@ __global__ void __launch_bounds__(128 + 128 * kConsumers, 1)
                           : kLargeOutput  ? 24
                                           : 40>(
       [&](int) {
-        if (threadIdx.x == 0)
-          Producer<64 * kConsumers, kExtra == Extra::rules, Format>{shared, call, format, mask_tiles,
-                                                                    schedule}
-              .run();
+        if (threadIdx.x == 0) Producer<64 * kConsumers, kExtra, Format>{shared, call, format, schedule}.run();
       },
       [&](int consumer, int warp) {
         Consumer<T, D, kConsumers, kExtra, Format>{shared, call, scale, consumer, 64 * consumer + 16 * warp}
@@ -349,11 +344,12 @@ __global__ void __launch_bounds__(128 + 128 * kConsumers, 1)
 template <class T, int D, int kConsumers, Extra kExtra, class Format>
 void launch_forward(const FusedCall& call, const Format& format) {
   const int64_t kv_bytes = int64_t{2} * Format::kBytes * call.keys * call.dim / call.group();
-  const Schedule schedule(call.batch, call.heads, ceil_div(call.queries, 64 * kConsumers), kv_bytes);
+  const Schedule schedule(call.batch, call.heads, ceil_div(call.queries, 64 * kConsumers), kv_bytes,
+                          call.rules.by_query);
   const Grid grid{std::min(schedule.size(), properties().multiprocessors), 128 + 128 * kConsumers,
                   sizeof(Shared<Format>) + (kExtra == Extra::rules ? 4 * kConsumers * kBiasBytes : 0)};
-  launch(flash3_forward_kernel<T, D, kConsumers, kExtra, Format>, grid, call, format,
-         MaskSummary(call, false, 64 * kConsumers, Format::kKeys).tiles, schedule, float(call.scale));
+  launch(flash3_forward_kernel<T, D, kConsumers, kExtra, Format>, grid, call, format, schedule,
+         float(call.scale));
 }
 
 template <class T, int D, int kConsumers, Extra kExtra>
@@ -370,7 +366,7 @@ void launch_16_bit(const FusedCall& call) {
 void Flash3Forward::cuda() const {
   if (call.batch == 0) return;
   dispatch_flash3(call, [&]<class T, int D, Extra kExtra>() {
-    if constexpr (kExtra != Extra::rules && D <= 128) {
+    if constexpr ((kExtra == Extra::none || kExtra == Extra::dropout) && D <= 128) {
       if (call.backend == Backend::flash3_fp8)
         return with_fp8_inputs(
             call, [&](const Fp8Inputs& in) { launch_forward<T, D, 2, kExtra>(call, Format8<D>{in}); });

@@ -22,7 +22,7 @@ struct Source {
     const int start = of_keys ? sequence.first_key : sequence.first_query;
     rows = min(block_rows, (of_keys ? sequence.scores.columns : sequence.scores.rows) - first);
     tile = (layout.first_row(call, sequence.index, start, head) + first) / kFp8Rows;
-    data = column() < call.dim ? x.at<T>(sequence.index, start + first, head) + column() : nullptr;
+    data = column() < x.size ? x.at<T>(sequence.index, start + first, head) + column() : nullptr;
   }
 
   __device__ static int row(int step) { return threadIdx.x / kLanes + step * kStride; }

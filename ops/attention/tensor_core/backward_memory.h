@@ -36,7 +36,7 @@ class PaddedRows {
 
 // flash2 has kernels for plain scores, and general ones for dropout, every rule and the largest head sizes.
 inline bool needs_general_flash2(const Problem& p) {
-  return !p.plain_scores() || p.dropout.threshold > 0 || p.dim > 128;
+  return !p.plain_scores() || p.rules.has_pattern || p.dropout.threshold > 0 || p.dim > 128;
 }
 
 struct BackwardMemory {

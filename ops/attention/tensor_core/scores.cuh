@@ -18,6 +18,11 @@ constexpr float kHugeScore = 512;
 template <int M>
 struct KeptBits {
   uint32_t of[M / 8];
+
+  __device__ KeptBits operator&(KeptBits other) const {
+    unrolled<M / 8>([&](int r) { other.of[r] &= of[r]; });
+    return other;
+  }
 };
 
 // For the fragment whose corner is (row, column).
@@ -31,6 +36,18 @@ __device__ KeptBits<M> kept_by_band(const BandedMatrix& matrix, int row, int col
   unrolled<M / 8>([&](int r) {
     const Range columns = matrix.columns_of(row + 8 * r + lane_row());
     kept.of[r] = left_of(columns.end) & ~left_of(columns.begin);
+  });
+  return kept;
+}
+
+// The same for a pattern, in a cell that is whole if `bits` is null.
+template <int M>
+__device__ KeptBits<M> kept_by_pattern(const CellBits* bits, unsigned row, unsigned column) {
+  KeptBits<M> kept;
+  unrolled<M / 8>([&](int r) {
+    kept.of[r] = bits == nullptr ? ~0U
+                                 : bits->word[row % kCell + 8 * r + lane_row()][lane() % 4] >>
+                                       CellBits::bit_of(column / 8 * 8);
   });
   return kept;
 }
@@ -102,6 +119,18 @@ class OnlineSoftmax {
 
   __device__ OnlineSoftmax() {
     unrolled<kRows>([&](int r) { m_[r] = -kInfinity<float>, l_[r] = 0, offset_[r] = FLT_MAX; });
+  }
+
+  // Before the first tile. sink_of(r) is the sink of the lane's r-th row.
+  template <class SinkOf>
+  __device__ void start_from_sinks(SinkOf sink_of) {
+    float sinks[kRows], correction[kRows];
+    unrolled<kRows>([&](int r) { sinks[r] = sink_of(r); });
+    raise(sinks, correction);
+    unrolled<kRows>([&](int r) { l_[r] = lane_column() == 0 && sinks[r] != -kInfinity<float> ? kBoost : 0; });
+  }
+  __device__ void start_from_sink(float sink) {
+    if (sink != -kInfinity<float>) start_from_sinks([&](int) { return sink; });
   }
 
   // Makes m large enough for a tile. Returns whether it rose: then what O has gathered so far must be

@@ -15,13 +15,11 @@ struct QueryTile {
     head = block % call.heads;
     position = sequence.first_query + query;
     rows = sequence.scores.rows - query;
-    sees_keys = sequence.scores.columns_of(query, layout.tile()).size() > 0;
     statistic = call.first_statistic(sequence, head) + query;
     padded_row = layout.first_row(call, sequence, head) + query;
   }
 
   int b, head, position, rows;
-  bool sees_keys;
   int64_t statistic, padded_row;
 };
 
@@ -39,7 +37,7 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll 4
   for (int i = threadIdx.x / kLanes; i < size; i += kThreads / kLanes) {
     float delta = 0;
-    if (i < tile.rows && column < call.dim) {
+    if (i < tile.rows && column < call.o.size) {
       const auto o = load<8>(call.o.at<T>(tile.b, tile.position + i, tile.head) + column);
       const auto d_o = load<8>(call.d_o.at<T>(tile.b, tile.position + i, tile.head) + column);
       unrolled<8>([&](int d) { delta += widen(o.at[d]) * widen(d_o.at[d]); });
@@ -52,12 +50,15 @@ __global__ void __launch_bounds__(kThreads)
   }
 
   const int i = threadIdx.x;
+  if (call.rules.dsinks != nullptr) __syncthreads();
   if (i >= size) return;
   const float l = i < tile.rows ? static_cast<const float*>(call.l)[tile.statistic + i] : 0;
   const float m = l == 0 ? 0 : static_cast<const float*>(call.m)[tile.statistic + i];
   const float shift = fabsf(m) > kHugeScore ? m : 0;
   terms[Terms::kShift * size + i] = shift;
   terms[Terms::kOffset * size + i] = l == 0 ? 0 : (shift - m) * kLog2E - log2f(l);
+  if (call.rules.dsinks != nullptr && i < tile.rows)
+    call.rules.write_sink_gradient(tile.statistic + i, tile.head, m, l, terms[Terms::kDelta * size + i]);
   if (i % 32 == 0) workspace.turns[(tile.padded_row + i) / 32] = 0;
 }
 
@@ -68,30 +69,29 @@ __global__ void __launch_bounds__(kThreads)
   const QueryTile tile(call, workspace.layout, gridDim.x - 1 - blockIdx.x);
   const int row = threadIdx.x / 32 * 16;
   if (row >= tile.rows) return;
+  const bool is_written = workspace.zeroed || workspace.turns[tile.padded_row / 32] != 0;
   Accumulator<16, D> dq;
   unrolled<D / 8>([&](int n) {
     const auto sums = load<4>(workspace.dq_at<D>(tile.padded_row + row, 8 * n) + 4 * lane());
-    unrolled<4>([&](int i) { dq.block[0][n][i] = tile.sees_keys ? sums.at[i] * scale : 0; });
+    unrolled<4>([&](int i) { dq.block[0][n][i] = is_written ? sums.at[i] * scale : 0; });
   });
   dq.template rounded<T>().write(call.dq.at<T>(tile.b, tile.position + row, tile.head), call.dq.row,
-                                 tile.rows - row, call.dim);
+                                 tile.rows - row, call.dq.size);
 }
 
 }  // namespace
 
-void with_backward_workspace(const FusedCall& call, const BackwardMemory& memory, int tile, int key_tile,
-                             bool zero_dq, const std::function<void(const BackwardWorkspace&)>& kernel) {
+void with_backward_workspace(const FusedCall& call, const BackwardMemory& memory, int tile, bool zero_dq,
+                             const std::function<void(const BackwardWorkspace&)>& kernel) {
   const auto& [padded_dim, layout, terms, dq, turns] = memory;
   require(layout.tile() == tile && terms.dim(1) == RowTerms<32>::kCount,
           "attention: the workspace does not fit the kernel");
-  const MaskSummary mask(call, true, key_tile, tile, /*skip=*/!deterministic());
   const BackwardWorkspace workspace{layout,
                                     terms.mutable_data<float>(),
                                     dq.mutable_data<float>(),
                                     turns.mutable_data<int>(),
                                     deterministic(),
-                                    zero_dq,
-                                    mask.tiles};
+                                    zero_dq};
   const int64_t tiles = int64_t{call.batch} * call.heads * ceil_div(call.queries, tile);
   Problem padded = call;
   padded.dim = padded_dim;

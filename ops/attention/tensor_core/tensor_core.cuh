@@ -25,16 +25,19 @@ void dispatch_flash2(const Problem& p, F f) {
   dispatch_kernel<64, 128, 256>(p, [&]<class T, int D>() { f.template operator()<T, D, true>(); });
 }
 
-// flash3 has the registers for dropout or for the rules, but not for both, and at a head size of 256 for
-// neither: f<T, D, kExtra>().
-enum class Extra { none, dropout, rules };
+// flash3 has the registers for only one of these, and at a head size of 256 for none: f<T, D, kExtra>(). Each
+// but `none` takes a pattern. `relative` and `rules` also take a mask and ALiBi, and `rules` a bias and
+// softcap.
+enum class Extra { none, pattern, dropout, relative, rules };
 
 template <class F>
 void dispatch_flash3(const Problem& p, F f) {
   dispatch_kernel<64, 128, 256>(p, [&]<class T, int D>() {
     if constexpr (D <= 128) {
+      if (p.rules.has_relative) return f.template operator()<T, D, Extra::relative>();
       if (!p.plain_scores()) return f.template operator()<T, D, Extra::rules>();
       if (p.dropout.threshold > 0) return f.template operator()<T, D, Extra::dropout>();
+      if (p.rules.has_pattern) return f.template operator()<T, D, Extra::pattern>();
     }
     f.template operator()<T, D, Extra::none>();
   });
@@ -42,50 +45,42 @@ void dispatch_flash3(const Problem& p, F f) {
 
 // The tiles of queries that a tile of keys meets, in every head that reads it. They go from last to first,
 // and through all of those heads at each, so that under a causal mask the blocks of a sequence move in step,
-// and none waits for another's turn at dQ. With kMasked, hidden ones are left out.
-template <int kQueries, bool kMasked>
+// and none waits for another's turn at dQ. `last` ends the keys' line, which counts only with kRuns.
+template <int kQueries, bool kRuns>
 class QueryTiles {
  public:
-  __device__ QueryTiles(const Problem& p, const MaskTiles& mask, const Sequence& s, int kv_head, int key,
+  __device__ QueryTiles(const Problem& p, const Sequence& s, const CellRun* last, int kv_head, int key,
                         int keys)
-      : mask_(mask), cells_(mask.of(s.index, 0, key).cells) {
-    const Range queries = s.scores.transposed().columns_of(key, keys);
-    lowest_ = queries.begin / kQueries * kQueries;
-    query = queries.size() > 0 ? (queries.end - 1) / kQueries * kQueries : lowest_ - kQueries;
-    head = first_head_ = kv_head * p.group();
-    end_head_ = head + p.group();
-    if (hidden()) advance();
-  }
+      : head(kv_head * p.group()),
+        first_head_(head),
+        end_head_(head + p.group()),
+        walk_(s.scores.transposed().columns_of(key, keys), kRuns ? last : nullptr) {}
 
-  __device__ bool done() const { return query < lowest_; }
-  __device__ bool mixed() const { return kMasked && line().mixed(query); }
+  __device__ bool done() const { return walk_.done(); }
+  __device__ int query() const { return walk_.position; }
+  __device__ const CellBits* bits() const { return walk_.template bits<kRuns>(); }
   __device__ void advance() {
-    do {
-      if (++head == end_head_) head = first_head_, query -= kQueries;
-    } while (hidden());
+    if (++head == end_head_) head = first_head_, walk_.template advance<kRuns>();
   }
 
-  int head, query;
+  int head;
 
  private:
-  __device__ MaskLine line() const { return {cells_ + head * mask_.head, mask_.shift}; }
-  __device__ bool hidden() const { return kMasked && !done() && line().hidden(query); }
-
-  const MaskTiles& mask_;
-  const uint8_t* cells_;
-  int lowest_, first_head_, end_head_;
+  int first_head_, end_head_;
+  TileWalk<kQueries> walk_;
 };
 
 // Backward's blocks each own some keys, so they all add to dQ. They do so in f32, here, and in the order of
 // an accumulator's registers, which makes every addition contiguous: [rows / 16][D / 8][lane][4].
 struct BackwardWorkspace {
+  static constexpr int kClaimed = 1 << 30;
+
   PaddedRows layout;
   float* terms;  // a RowTerms for each tile
   float* dq;
-  int* turns;  // for each 32 rows, a count of the blocks that have added
+  int* turns;  // for each 32 rows, a count of the blocks that have added, and kClaimed
   bool in_order;
   bool zeroed;  // dQ starts as zeros; if not, the first turn at a tile stores instead of adding
-  MaskTiles mask;
 
   template <int kTile>
   __device__ const RowTerms<kTile>* terms_at(int64_t row) const {
@@ -97,12 +92,23 @@ struct BackwardWorkspace {
     return dq + row * D + column * 16;
   }
 
+  __device__ int turns_ended(int64_t row) const {
+    int seen;
+    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(turns + row / 32) : "memory");
+    return seen & ~kClaimed;
+  }
   // A block may wait for those with earlier keys: they were started before it, so they are running or done.
   // Sums in floating point repeat only if their order does.
   __device__ void await_turn(int64_t row, int turn) const {
-    for (int seen = 0; seen < turn;) {
-      asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(turns + row / 32) : "memory");
+    while (turn > 0 && turns_ended(row) < turn) {
     }
+  }
+  // Where the order is free, the first block to ask has the first turn, and this waits until that has ended.
+  // A block asks only once it has its dQ, so the wait is short.
+  __device__ bool claims_first_turn(int64_t row) const {
+    if (atomicOr(turns + row / 32, kClaimed) == 0) return true;
+    await_turn(row, 1);
+    return false;
   }
   // The release is needed even after a wait for the copy engine: without it, the next block's additions can
   // overtake this one's.
@@ -111,21 +117,24 @@ struct BackwardWorkspace {
   }
 };
 
+// Turns in order need the tiles of keys to start in order.
 inline Schedule schedule_of_keys(const Problem& p, int key_tile) {
   const int64_t streamed_bytes = int64_t{8} * p.queries * p.dim * p.group();  // Q, dO and dQ
-  return {p.batch, p.kv_heads, ceil_div(p.keys, key_tile), streamed_bytes};
+  Lines lines = p.rules.by_key;
+  if (deterministic()) lines.first = nullptr;
+  return {p.batch, p.kv_heads, ceil_div(p.keys, key_tile), streamed_bytes, lines};
 }
 
 // How many tiles of keys before this one add to the dQ of a tile of queries.
 template <int kQueries, int kKeys>
-__device__ int turn_of(const Sequence& sequence, int query, int key) {
-  return key / kKeys - sequence.scores.columns_of(query, kQueries).begin / kKeys;
+__device__ int turn_of(const Problem& p, const Sequence& sequence, int kv_head, int query, int key) {
+  const Range keys{sequence.scores.columns_of(query, kQueries).begin, key + kKeys};
+  return TileWalk<kKeys>(keys, p.rules.by_query.last_run(sequence.index, kv_head, query)).remaining() - 1;
 }
 
-// Fills a workspace for a kernel with these tiles, calls `kernel` with it, and then scales
-// and rounds dQ, if it was summed there. Turns are counted in tiles of keys, so where they are in order, a
-// mask skips none.
-void with_backward_workspace(const FusedCall& call, const BackwardMemory& memory, int tile, int key_tile,
-                             bool zero_dq, const std::function<void(const BackwardWorkspace&)>& kernel);
+// Fills a workspace for a kernel with this tile of queries, calls `kernel` with it, and then scales and
+// rounds dQ, if it was summed there.
+void with_backward_workspace(const FusedCall& call, const BackwardMemory& memory, int tile, bool zero_dq,
+                             const std::function<void(const BackwardWorkspace&)>& kernel);
 
 }  // namespace ft::detail::gpu

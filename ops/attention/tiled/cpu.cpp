@@ -8,9 +8,13 @@ namespace {
 
 using namespace cpu;
 
-constexpr int kKeyTile = 96;  // whole register blocks, and whole dropout groups
-// How many queries share one packing of K and V. Backward holds more for each.
-constexpr int kForwardQueries = 256, kBackwardQueries = 256;
+constexpr int kKeyTile = 96;       // whole register blocks, and whole dropout groups
+constexpr int kMostQueries = 256;  // that share one packing of K and V
+
+// With a pattern or a mask, a tile is a cell.
+bool has_cells(const Problem& p) { return p.rules.has_pattern || p.rules.mask; }
+int query_tile(const Problem& p) { return has_cells(p) ? kCell : kMostQueries; }
+int key_tile(const Problem& p) { return has_cells(p) ? kCell : kKeyTile; }
 
 // Hands out the tiles of one thread's workspace; with no memory, it only counts.
 template <class R>
@@ -26,29 +30,29 @@ struct Carver {
 
 // What forward and backward share: one tile of queries meeting one tile of keys, a panel of queries at a
 // time.
-template <class R, int kQueryTile>
+template <class R>
 class Worker {
  protected:
   static constexpr int kLanes = kPanel<R>;
   // An odd number of panels, so that a column of a tile spreads over the cache's sets.
-  static constexpr int kStride = kQueryTile + kLanes;
+  static constexpr int kStride = kMostQueries + kLanes;
 
   Worker(const FusedCall& call, Carver<R>& carve)
       : call_(call),
-        dim_(call.dim),
-        padded_dim_(round_up(call.dim, kLanes)),
+        dim_(call.q.size),
+        value_dim_(call.v.size),
         scale_(static_cast<R>(call.scale)),
         q_t_(carve(dim_, kStride)),
-        k_(carve(kKeyTile, padded_dim_)),
-        v_(carve(kKeyTile, padded_dim_)),
-        keep_t_(carve(has_dropout() ? kKeyTile : 0, kStride)),
-        cap_slope_t_(carve(call.rules.softcap != 0 ? kKeyTile : 0, kStride)) {}
+        k_(carve(key_tile(call), round_up(dim_, kLanes))),
+        v_(carve(key_tile(call), round_up(value_dim_, kLanes))),
+        keep_t_(carve(has_dropout() ? key_tile(call) : 0, kStride)),
+        cap_slope_t_(carve(call.rules.softcap != 0 ? key_tile(call) : 0, kStride)) {}
 
   HeadRows<R> query_rows(const Strided& x) const {
-    return {x, call_.dtype, sequence_.index, sequence_.first_query, head_, dim_};
+    return {x, call_.dtype, sequence_.index, sequence_.first_query, head_};
   }
   HeadRows<R> key_rows(const Strided& x) const {
-    return {x, call_.dtype, sequence_.index, sequence_.first_key, head_ / call_.group(), dim_};
+    return {x, call_.dtype, sequence_.index, sequence_.first_key, head_ / call_.group()};
   }
   R* statistic(void* array) const {
     return static_cast<R*>(array) + call_.first_statistic(sequence_, head_) + query_;
@@ -60,8 +64,8 @@ class Worker {
     sequence_ = call_.sequence(sequence);
     head_ = head;
     rules_ = call_.rules.of<R>(sequence, head, sequence_.diagonal);
-    query_ = tile * kQueryTile;
-    queries_ = std::min(kQueryTile, sequence_.scores.rows - query_);
+    query_ = tile * query_tile(call_);
+    queries_ = std::min(query_tile(call_), sequence_.scores.rows - query_);
     if (queries_ > 0) query_rows(call_.q).pack_transposed(q_t_, query_, queries_, scale_);
     return queries_ > 0;
   }
@@ -70,14 +74,19 @@ class Worker {
   template <class Body>
   void for_each_key_tile(const Body& body) {
     const Range seen = sequence_.scores.columns_of(query_, queries_);
-    for (key_ = seen.begin / 16 * 16; key_ < seen.end; key_ += kKeyTile) {
-      keys_ = std::min(kKeyTile, seen.end - key_);
-      if (rules_.mask) mask_state_ = scan_mask();
-      if ((mask_state_ & kKeepsSome) == 0) continue;
+    const auto visit = [&](int key, const CellBits* bits) {
+      key_ = key, keys_ = std::min(key_tile(call_), seen.end - key);
+      is_masked_ = rules_.is_masked(bits);
+      bits_t_ = rules_.has_pattern && bits != nullptr ? bits + 1 : nullptr;
       key_rows(call_.k).pack(k_, key_, keys_);
       key_rows(call_.v).pack(v_, key_, keys_);
       if (has_dropout()) draw_dropout();
       body();
+    };
+    if (const CellRun* last = call_.rules.by_query.last_run(sequence_.index, head_ / call_.group(), query_)) {
+      for (TileWalk<kCell> tile(seen, last); !tile.done(); tile.advance()) visit(tile.position, tile.bits());
+    } else {
+      for (int key = seen.begin / 16 * 16; key < seen.end; key += kKeyTile) visit(key, nullptr);
     }
   }
 
@@ -85,10 +94,23 @@ class Worker {
   // that it can see: no others are computed.
   Range score_panel(Tile<R> scores, int i) const {
     const Range seen = sequence_.scores.columns_of(query_ + i, kLanes);
-    const int first = std::clamp(seen.begin - key_, 0, keys_);
-    const Range keys{first, std::clamp(seen.end - key_, first, keys_)};
+    Range keys{std::clamp(seen.begin - key_, 0, keys_), 0};
+    keys.end = std::clamp(seen.end - key_, keys.begin, keys_);
+    uint32_t lanes[kCell];  // for each key, those that the pattern keeps
+    if (bits_t_ != nullptr) {
+      for (int j = keys.begin; j < keys.end; ++j) lanes[j] = lanes_that_see(j, i);
+      while (keys.size() > 0 && lanes[keys.begin] == 0) ++keys.begin;
+      while (keys.size() > 0 && lanes[keys.end - 1] == 0) --keys.end;
+    }
+    const int first = keys.begin;
     multiply(scores.from(first), as_is(k_.from(first)), q_t_.from(0, i), keys.size(), dim_);
     if (call_.rules.any()) apply_rules(scores, i, keys);
+    for (int j = keys.begin; bits_t_ != nullptr && j < keys.end; ++j) {
+      R* s = scores[j];
+#pragma omp simd
+      for (int lane = 0; lane < kLanes; ++lane)
+        s[lane] = (lanes[j] & 1U << lane) != 0 ? s[lane] : -kInfinity<R>;
+    }
     const int query = query_ + i;
     const Range unmasked = sequence_.scores.columns_of_all(query, kLanes);
     if (unmasked.covers(key_ + first, keys.size())) return keys;
@@ -114,22 +136,26 @@ class Worker {
   }
 
   const FusedCall& call_;
-  const int dim_, padded_dim_;
+  const int dim_, value_dim_;
   const R scale_;
   const Tile<R> q_t_, k_, v_, keep_t_, cap_slope_t_;
   Sequence sequence_{};
   HeadRules<R> rules_{};
-  int mask_state_ = kKeepsSome;  // of the tile
+  // Whether the mask hides part of the tile, and the pattern's transposed bits if that does.
+  bool is_masked_ = false;
+  const CellBits* bits_t_ = nullptr;
   int head_ = 0, query_ = 0, queries_ = 0, key_ = 0, keys_ = 0;
 
  private:
-  int scan_mask() const {
-    int state = 0;
-    for (int i = 0; i < (rules_.mask.query == 0 ? 1 : queries_) && state != (kKeepsSome | kHidesSome); ++i) {
-      for (int j = key_; j < key_ + keys_; ++j)
-        state |= rules_.keeps(query_ + i, j) ? kKeepsSome : kHidesSome;
+  // A bit for each lane of the panel from query i. Each of the key's four words has two in every eight.
+  uint32_t lanes_that_see(int j, int i) const {
+    uint32_t lanes = 0;
+    for (int word = 0; word < 4; ++word) {
+      uint32_t pairs = bits_t_->word[j][word] >> CellBits::bit_of(i / 8 * 8) & 0xFF;
+      pairs = (pairs | pairs << 12) & 0x000F000F;
+      lanes |= ((pairs | pairs << 6) & 0x03030303) << 2 * word;
     }
-    return state;
+    return lanes >> i % 8 & ~0U >> (32 - kLanes);
   }
 
   // One pass for each rule, over the queries of the panel that exist.
@@ -148,9 +174,13 @@ class Worker {
         }
       }
       for (int i = 0; rules.bias && i < count; ++i) s[i] += rules.bias_at(query + i, key);
+      if (rules.relative != nullptr) {
+        const R* own = rules.relative + (key - query);
+#pragma omp simd
+        for (int i = 0; i < kLanes; ++i) s[i] += own[-i];
+      }
       for (int i = 0; rules.slope != 0 && i < count; ++i) s[i] += rules.alibi(query + i, key);
-      for (int i = 0; (mask_state_ & kHidesSome) != 0 && i < count; ++i)
-        s[i] = rules.keeps(query + i, key) ? s[i] : -kInfinity<R>;
+      for (int i = 0; is_masked_ && i < count; ++i) s[i] = rules.keeps(query + i, key) ? s[i] : -kInfinity<R>;
     }
   }
 
@@ -168,20 +198,20 @@ class Worker {
 };
 
 template <class R>
-class ForwardWorker : Worker<R, kForwardQueries> {
-  using Base = Worker<R, kForwardQueries>;
-  using Base::call_, Base::dim_, Base::kLanes, Base::queries_, Base::query_, Base::v_;
+class ForwardWorker : Worker<R> {
+  using Base = Worker<R>;
+  using Base::call_, Base::kLanes, Base::queries_, Base::query_, Base::v_, Base::value_dim_;
 
  public:
   ForwardWorker(const FusedCall& call, Carver<R>& carve)
-      : Base(call, carve), p_t_(carve(kKeyTile, kLanes)), o_t_(carve(dim_, Base::kStride)) {}
+      : Base(call, carve), p_t_(carve(key_tile(call), kLanes)), o_t_(carve(value_dim_, Base::kStride)) {}
 
   void run(int sequence, int head, int tile) {
     if (!this->start_queries(sequence, head, tile)) return;
     const int lanes = round_up(queries_, kLanes);
-    std::fill_n(m_, lanes, -kInfinity<R>);
-    std::fill_n(l_, lanes, R{0});
-    for (int d = 0; d < dim_; ++d) std::fill_n(o_t_[d], lanes, R{0});
+    std::fill_n(m_, lanes, call_.rules.template sink<R>(head));
+    std::fill_n(l_, lanes, m_[0] == -kInfinity<R> ? R{0} : R{1});
+    for (int d = 0; d < value_dim_; ++d) std::fill_n(o_t_[d], lanes, R{0});
     this->for_each_key_tile([&] {
       for (int i = 0; i < queries_; i += kLanes) {
         const Range keys = this->score_panel(p_t_, i);
@@ -189,14 +219,14 @@ class ForwardWorker : Worker<R, kForwardQueries> {
         R correction[kLanes];
         update_softmax(m_ + i, l_ + i, correction, keys);
         this->drop(p_t_, i, keys);
-        multiply_add(o_t_.from(0, i), transposed(v_.from(keys.begin)), p_t_.from(keys.begin), dim_,
+        multiply_add(o_t_.from(0, i), transposed(v_.from(keys.begin)), p_t_.from(keys.begin), value_dim_,
                      keys.size(), correction);
       }
     });
     std::copy_n(m_, queries_, this->statistic(call_.m));
     std::copy_n(l_, queries_, this->statistic(call_.l));
     for (int i = 0; i < lanes; ++i) l_[i] = l_[i] == 0 ? 0 : 1 / l_[i];
-    for (int i = 0; i < lanes; i += kLanes) this->scale_panel(o_t_.from(0, i), {l_ + i, 0}, {0, dim_});
+    for (int i = 0; i < lanes; i += kLanes) this->scale_panel(o_t_.from(0, i), {l_ + i, 0}, {0, value_dim_});
     this->query_rows(call_.o).write(query_, queries_, transposed(o_t_));
   }
 
@@ -229,35 +259,35 @@ class ForwardWorker : Worker<R, kForwardQueries> {
   }
 
   const Tile<R> p_t_, o_t_;  // P has one panel, which stays in the first-level cache
-  R m_[kForwardQueries]{}, l_[kForwardQueries]{};
+  R m_[kMostQueries]{}, l_[kMostQueries]{};
 };
 
 // With delta = sum(dO * O) for each row: dV = P^T dO, dP = dO V^T, dS = P (dP - delta), dQ = scale dS K and
 // dK = scale dS^T Q. A worker finishes dQ a tile at a time, and gathers dK and dV for all the keys of its
 // head.
 template <class R>
-class BackwardWorker : Worker<R, kBackwardQueries> {
-  using Base = Worker<R, kBackwardQueries>;
+class BackwardWorker : Worker<R> {
+  using Base = Worker<R>;
   using Base::call_, Base::dim_, Base::k_, Base::key_, Base::keys_, Base::kLanes, Base::kStride,
-      Base::padded_dim_, Base::queries_, Base::query_, Base::scale_, Base::sequence_, Base::v_;
+      Base::value_dim_, Base::queries_, Base::query_, Base::scale_, Base::sequence_, Base::v_;
 
  public:
   BackwardWorker(const FusedCall& call, Carver<R>& carve)
       : Base(call, carve),
-        do_t_(carve(dim_, kStride)),
-        dq_t_(carve(dim_, kStride)),
-        p_t_(carve(kKeyTile, kStride)),
-        ds_t_(carve(kKeyTile, kStride)),
-        q_(carve(kBackwardQueries, padded_dim_)),
-        do_(carve(kBackwardQueries, padded_dim_)),
-        dk_(carve(call.keys, padded_dim_)),
-        dv_(carve(call.keys, padded_dim_)) {}
+        do_t_(carve(value_dim_, kStride)),
+        dq_t_(carve(call.dim, kStride)),
+        p_t_(carve(key_tile(call), kStride)),
+        ds_t_(carve(key_tile(call), kStride)),
+        q_(carve(kMostQueries, k_.stride)),
+        do_(carve(kMostQueries, v_.stride)),
+        dk_(carve(call.keys, k_.stride)),
+        dv_(carve(call.keys, v_.stride)) {}
 
   // Takes every `parts`-th tile of the queries that read one KV head.
   void run(int sequence, int kv_head, int part, int parts) {
     const BandedMatrix scores = call_.sequence(sequence).scores;
     for (const Tile<R>& sums : {dk_, dv_}) std::fill(sums[0], sums[scores.columns], R{0});
-    const int tiles = ceil_div(scores.rows, kBackwardQueries);
+    const int tiles = ceil_div(scores.rows, query_tile(call_));
     for (int head = kv_head * call_.group(); head < (kv_head + 1) * call_.group(); ++head) {
       for (int tile = part; tile < tiles; tile += parts) {
         this->start_queries(sequence, head, tile);
@@ -272,8 +302,8 @@ class BackwardWorker : Worker<R, kBackwardQueries> {
     this->head_ = kv_head * call_.group();
     const int keys = sequence_.scores.columns;
     for (int part = 1; part < parts; ++part) {
-      for (R* sums : {dk_.data, dv_.data}) {
-        for (int64_t i = 0; i < int64_t{keys} * padded_dim_; ++i) sums[i] += sums[part * spacing + i];
+      for (const Tile<R>& sums : {dk_, dv_}) {
+        for (int64_t i = 0; i < keys * sums.stride; ++i) sums.data[i] += sums.data[part * spacing + i];
       }
     }
     this->key_rows(call_.dk).write(0, keys, as_is(dk_), scale_);
@@ -290,6 +320,7 @@ class BackwardWorker : Worker<R, kBackwardQueries> {
     this->for_each_key_tile([&] {
       for (int i = 0; i < queries_; i += kLanes) run_panel(i);
       add_key_gradients();
+      if (this->rules_.drelative) add_diagonals();
     });
     this->query_rows(call_.dq).write(query_, queries_, transposed(dq_t_), scale_);
   }
@@ -298,7 +329,7 @@ class BackwardWorker : Worker<R, kBackwardQueries> {
     const int lanes = round_up(queries_, kLanes);
     this->query_rows(call_.o).pack_transposed(dq_t_, query_, queries_);  // dq_t_ is not in use yet
     std::fill_n(delta_, lanes, R{0});
-    for (int d = 0; d < dim_; ++d) {
+    for (int d = 0; d < value_dim_; ++d) {
 #pragma omp simd
       for (int i = 0; i < lanes; ++i) delta_[i] += dq_t_[d][i] * do_t_[d][i];
     }
@@ -309,13 +340,16 @@ class BackwardWorker : Worker<R, kBackwardQueries> {
       m_[i] = empty ? 0 : m[i];
       inverse_l_[i] = empty ? 0 : 1 / l[i];
     }
+    const int64_t first = call_.first_statistic(sequence_, this->head_) + query_;
+    for (int i = 0; call_.rules.dsinks != nullptr && i < queries_; ++i)
+      call_.rules.write_sink_gradient(first + i, this->head_, m[i], l[i], delta_[i]);
   }
 
   // Leaves a panel of P (after dropout) in p_t_ and of dS in ds_t_, and adds to dQ.
   void run_panel(int i) {
     const Tile<R> p = p_t_.from(0, i), ds = ds_t_.from(0, i);
-    const Range keys = this->score_panel(p, i);
-    multiply(ds.from(keys.begin), as_is(v_.from(keys.begin)), do_t_.from(0, i), keys.size(), dim_);
+    const Range keys = keys_of_panel_[i / kLanes] = this->score_panel(p, i);
+    multiply(ds.from(keys.begin), as_is(v_.from(keys.begin)), do_t_.from(0, i), keys.size(), value_dim_);
     this->drop(ds, i, keys);
     for (int j = keys.begin; j < keys.end; ++j) to_gradients(p[j], ds[j], i);
     if (call_.rules.any()) pass_through_rules(i, keys);
@@ -338,14 +372,25 @@ class BackwardWorker : Worker<R, kBackwardQueries> {
     }
   }
 
-  // The bias takes dS as it is, and q and k take it through the cap.
-  void pass_through_rules(int first, Range keys) const {
+  // The biases take dS as it is, and q and k take it through the cap.
+  void pass_through_rules(int first, Range keys) {
     const Plane dbias = this->rules_.dbias;
     for (int i = first; dbias && i < std::min(first + kLanes, queries_); ++i) {
       for (int j = keys.begin; j < keys.end; ++j) dbias.at<R>(query_ + i, key_ + j) += ds_t_[j][i];
     }
+    for (int j = keys.begin; this->rules_.drelative && j < keys.end; ++j) {
+      R* sums = diagonals_ + kCell + first - j;
+      const R* ds = ds_t_[j] + first;
+#pragma omp simd
+      for (int lane = 0; lane < kLanes; ++lane) sums[lane] += ds[lane];
+    }
     if (this->rules_.softcap != 0)
       this->scale_panel(ds_t_.from(0, first), this->cap_slope_t_.from(0, first), keys);
+  }
+
+  void add_diagonals() {
+    for (int n = 0; n < kCell + kMostQueries; ++n)
+      this->rules_.drelative.add(key_ - query_ + kCell - n, std::exchange(diagonals_[n], 0));
   }
 
   // A few keys at a time, over only the queries that see them.
@@ -354,19 +399,29 @@ class BackwardWorker : Worker<R, kBackwardQueries> {
     for (int j = 0; j < keys_; j += kKeys) {
       const int rows = std::min(kKeys, keys_ - j);
       const Range seeing = sequence_.scores.transposed().columns_of(key_ + j, rows);
-      const int i = std::clamp(seeing.begin - query_, 0, queries_);
-      const int depth = std::clamp(seeing.end - query_, i, queries_) - i;
-      for (int d = 0; d < padded_dim_; d += kLanes) {
+      int i = std::clamp(seeing.begin - query_, 0, queries_),
+          end = std::clamp(seeing.end - query_, i, queries_);
+      const auto misses = [&](int query) {
+        const Range keys = keys_of_panel_[query / kLanes];
+        return keys.size() == 0 || keys.end <= j || j + rows <= keys.begin;
+      };
+      while (i < end && misses(i)) i = std::min(end, round_up(i + 1, kLanes));
+      while (i < end && misses(end - 1)) end = std::max(i, (end - 1) / kLanes * kLanes);
+      const int depth = end - i;
+      for (int d = 0; depth > 0 && d < value_dim_; d += kLanes) {
         multiply_add(dv_.from(key_ + j, d), as_is(p_t_.from(j, i)), do_.from(i, d), rows, depth);
       }
-      for (int d = 0; d < padded_dim_; d += kLanes) {
+      for (int d = 0; depth > 0 && d < dim_; d += kLanes) {
         multiply_add(dk_.from(key_ + j, d), as_is(ds_t_.from(j, i)), q_.from(i, d), rows, depth);
       }
     }
   }
 
   const Tile<R> do_t_, dq_t_, p_t_, ds_t_, q_, do_, dk_, dv_;
-  R m_[kBackwardQueries]{}, inverse_l_[kBackwardQueries]{}, delta_[kBackwardQueries]{};
+  R m_[kMostQueries]{}, inverse_l_[kMostQueries]{}, delta_[kMostQueries]{};
+  // Of the tile: the keys that each panel sees, and the sums of dS along its diagonals, by kCell + i - j.
+  Range keys_of_panel_[kMostQueries / kLanes]{};
+  R diagonals_[kCell + kMostQueries]{};
 };
 
 // Calls f<R>() with the type that the call's arithmetic is done in.
@@ -407,14 +462,14 @@ void run_tasks(const FusedCall& call, const Tensor& workspace, int64_t tasks, in
 int parts_of_a_head(const FusedCall& call, int64_t heads) {
   if (call.rules.dbias && call.rules.dbias.first.query == 0) return 1;
   return static_cast<int>(std::max<int64_t>(
-      1, std::min<int64_t>(thread_count() / heads, ceil_div(call.queries, kBackwardQueries))));
+      1, std::min<int64_t>(thread_count() / heads, ceil_div(call.queries, query_tile(call)))));
 }
 
 }  // namespace
 
 // Last tiles first: under a causal mask they are the longest.
 void TiledForward::cpu() const {
-  const int tiles = ceil_div(call.queries, kForwardQueries);
+  const int tiles = ceil_div(call.queries, query_tile(call));
   run_tasks<ForwardWorker>(
       call, workspace, int64_t{call.batch} * call.heads * tiles, 0, [&](auto& worker, int64_t task) {
         const int64_t head = task / tiles;

@@ -15,24 +15,26 @@ namespace ft::detail::cpu {
 template <class R>
 class HeadRows {
  public:
-  HeadRows(const Strided& x, DType dtype, int sequence, int first_row, int head, int dim)
-      : x_(x), dtype_(dtype), sequence_(sequence), first_row_(first_row), head_(head), dim_(dim) {}
+  HeadRows(const Strided& x, DType dtype, int sequence, int first_row, int head)
+      : x_(x), dtype_(dtype), sequence_(sequence), first_row_(first_row), head_(head) {}
 
   // to[i][d] = x[first + i][d].
   void pack(Tile<R> to, int first, int count) const {
-    with_row(first, [&]<class T>(T* row) { cpu::pack(to, Scalars<T>{row, x_.row, x_.column}, count, dim_); });
+    with_row(first, [&]<class T>(T* row) {
+      cpu::pack(to, Scalars<T>{row, x_.row, x_.column}, count, x_.size);
+    });
   }
 
   // to[d][i] = scale * x[first + i][d].
   void pack_transposed(Tile<R> to, int first, int count, R scale = 1) const {
     with_row(first, [&]<class T>(T* row) {
-      cpu::pack(to, Scalars<T>{row, x_.column, x_.row}, dim_, count, scale);
+      cpu::pack(to, Scalars<T>{row, x_.column, x_.row}, x_.size, count, scale);
     });
   }
 
   // x[first + i][d] = scale * from(i, d). Outputs are contiguous along d.
   void write(int first, int count, Scalars<R> from, R scale = 1) const {
-    with_row(first, [&]<class T>(T* row) { copy(Tile<T>{row, x_.row}, from, count, dim_, scale); });
+    with_row(first, [&]<class T>(T* row) { copy(Tile<T>{row, x_.row}, from, count, x_.size, scale); });
   }
 
  private:
@@ -46,7 +48,7 @@ class HeadRows {
 
   const Strided& x_;
   DType dtype_;
-  int sequence_, first_row_, head_, dim_;
+  int sequence_, first_row_, head_;
 };
 
 // Tiny probabilities make denormal products, which x86 handles a hundred times slower.

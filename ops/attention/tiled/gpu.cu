@@ -34,8 +34,7 @@ struct Shared {
 
 template <int D>
 __global__ void __launch_bounds__(kThreads, 2)
-    tiled_forward_kernel(const __grid_constant__ FusedCall call, MaskTiles mask, Schedule schedule,
-                         float scale) {
+    tiled_forward_kernel(const __grid_constant__ FusedCall call, Schedule schedule, float scale) {
   using G = Tiling<D>;
   auto& shared = shared_memory<Shared<D, 1>>();
   auto &k = shared.streamed[0], &v = shared.streamed[1];
@@ -49,26 +48,27 @@ __global__ void __launch_bounds__(kThreads, 2)
 
   Sums<G::kColumns> o{};
   OnlineSoftmax<16, 1, /*kExact=*/true> softmax;
+  softmax.start_from_sink(call.rules.sink(head));
   float factors[2];
-  const MaskLine line = mask.of(b, head, block_query);
   const Range keys = scores.columns_of(block_query, G::kOwn);
-  for (int key = keys.begin / G::kStep * G::kStep; key < keys.end; key += G::kStep) {
-    if (line.hidden(key)) continue;
+  const CellRun* line = call.rules.by_query.last_run(b, head / call.group(), block_query);
+  for (TileWalk<G::kStep> tile(keys, line); !tile.done(); tile.advance()) {
+    const int key = tile.position;
     __syncthreads();
     k.load(call, call.k, b, sequence.first_key + key, head / call.group(), keys.end - key);
     v.load(call, call.v, b, sequence.first_key + key, head / call.group(), keys.end - key);
     await_copies();
-    auto s = dot_rows<false>(shared.own[0], G::warp_row(), k, call.dim);
+    auto s = dot_rows<false>(shared.own[0], G::warp_row(), k, call.k.size);
     FragmentRules<false, 16, G::kStep> rules{
         s, call.rules.of(b, head, sequence.diagonal), scores, query, key, scale};
     rules.template cap<true>();
-    rules.add_bias();
-    rules.finish(line.mixed(key));
+    rules.add_biases();
+    rules.finish(tile.bits());
     if (softmax.follow_maximum(s, rules.scale, factors)) o.scale_rows(factors);
     softmax.add(softmax.exponentiate(s, rules.scale));
     if (call.dropout.threshold > 0)
       for_dropped<false>(s, DropoutMask(call.dropout, b, head), query, key, [](float& p) { p = 0; });
-    o.add_product(s, v, G::warp_column(), call.dim);
+    o.add_product(s, v, G::warp_column(), call.v.size);
   }
   await_copies();
 
@@ -93,18 +93,20 @@ __global__ void find_terms(const __grid_constant__ FusedCall call, Terms* terms)
     return read(call.dtype, x.data, b * x.batch + row * x.row + head * x.head + d * x.column);
   };
   float delta = 0;
-  for (int d = lane(); d < call.dim; d += 32) delta += element(call.o, d) * element(call.d_o, d);
+  for (int d = lane(); d < call.o.size; d += 32) delta += element(call.o, d) * element(call.d_o, d);
   delta = warp_reduce(delta, Plus());
-  const float l = static_cast<const float*>(call.l)[at];
-  if (lane() == 0) terms[at] = l == 0 ? Terms{} : Terms{static_cast<const float*>(call.m)[at], 1 / l, delta};
+  if (lane() != 0) return;
+  const float m = static_cast<const float*>(call.m)[at], l = static_cast<const float*>(call.l)[at];
+  terms[at] = l == 0 ? Terms{} : Terms{m, 1 / l, delta};
+  if (call.rules.dsinks != nullptr) call.rules.write_sink_gradient(at, int(head), m, l, delta);
 }
 
 // Owning queries, a block has Q and dO and streams K and V. Owning keys, the roles swap and the same code
 // computes the transposes of S and dP.
 template <int D, bool kOwnsKeys>
 __global__ void __launch_bounds__(kThreads, 2)
-    tiled_backward_kernel(const __grid_constant__ FusedCall call, MaskTiles mask, Schedule schedule,
-                          Round round, float scale, const Terms* terms) {
+    tiled_backward_kernel(const __grid_constant__ FusedCall call, Schedule schedule, Round round, float scale,
+                          const Terms* terms) {
   using G = Tiling<D>;
   auto& shared = shared_memory<Shared<D, 2>>();
   const Schedule::Work work = schedule[blockIdx.x];
@@ -126,22 +128,23 @@ __global__ void __launch_bounds__(kThreads, 2)
   const Range others = matrix.columns_of(block_row, G::kOwn);
   const int first_head = kOwnsKeys ? own_head * call.group() : own_head;
   for (int head = first_head; head < first_head + (kOwnsKeys ? call.group() : 1); ++head) {
-    const MaskLine line = mask.of(b, head, block_row);
+    const CellRun* line =
+        (kOwnsKeys ? call.rules.by_key : call.rules.by_query).last_run(b, head / call.group(), block_row);
     const Terms* of_query = terms + call.first_statistic(sequence, head);
-    for (int other = others.begin / G::kStep * G::kStep; other < others.end; other += G::kStep) {
-      if (line.hidden(other)) continue;
+    for (TileWalk<G::kStep> tile(others, line); !tile.done(); tile.advance()) {
+      const int other = tile.position;
       __syncthreads();
       load(shared.streamed, !kOwnsKeys, kOwnsKeys ? head : head / call.group(), other, others.end);
       await_copies();
-      auto p = dot_rows<kOwnsKeys>(shared.own[0], G::warp_row(), shared.streamed[0], call.dim);
-      auto ds = dot_rows<kOwnsKeys>(shared.own[1], G::warp_row(), shared.streamed[1], call.dim);
+      auto p = dot_rows<kOwnsKeys>(shared.own[0], G::warp_row(), shared.streamed[0], call.k.size);
+      auto ds = dot_rows<kOwnsKeys>(shared.own[1], G::warp_row(), shared.streamed[1], call.v.size);
 
       Accumulator<16, G::kStep> slopes{};
       FragmentRules<kOwnsKeys, 16, G::kStep> rules{
           p, call.rules.of(b, head, sequence.diagonal), matrix, row, other, scale};
       rules.template cap<true>([&](int r, int c, float slope) { slopes.at(r, c) = slope; });
-      rules.add_bias();
-      rules.finish(line.mixed(other));
+      rules.add_biases();
+      rules.finish(tile.bits());
       const auto terms_of = [&](int r, int c) {
         return of_query[min(kOwnsKeys ? other + c + lane_column() : row + 8 * r + lane_row(),
                             sequence.scores.rows - 1)];
@@ -155,11 +158,11 @@ __global__ void __launch_bounds__(kThreads, 2)
         score_gradient(p.at(r, c), x, terms_of(r, c).delta, keep_scale, 1);
       });
       if constexpr (kOwnsKeys) {
-        if (G::warp_column() == 0) rules.add_bias_gradient(ds);
-        dv.add_product(p, shared.streamed[1], G::warp_column(), call.dim);
+        if (G::warp_column() == 0) rules.add_bias_gradient(ds), rules.add_relative_gradient(ds);
+        dv.add_product(p, shared.streamed[1], G::warp_column(), call.v.size);
       }
       if (call.rules.softcap != 0) ds.each([&](float& x, int r, int c) { x *= slopes.at(r, c); });
-      own_grad.add_product(ds, shared.streamed[0], G::warp_column(), call.dim);
+      own_grad.add_product(ds, shared.streamed[0], G::warp_column(), call.k.size);
     }
   }
   await_copies();
@@ -192,8 +195,8 @@ void TiledForward::cuda() const {
   dispatch_head_size(call.dim, [&]<int D>() {
     using G = Tiling<D>;
     const Schedule schedule = schedule_for(call, call.batch, call.heads, call.queries, G::kOwn);
-    launch(tiled_forward_kernel<D>, {schedule.size(), kThreads, sizeof(Shared<D, 1>)}, call,
-           MaskSummary(call, false, G::kOwn, G::kStep).tiles, schedule, float(call.scale));
+    launch(tiled_forward_kernel<D>, {schedule.size(), kThreads, sizeof(Shared<D, 1>)}, call, schedule,
+           float(call.scale));
   });
 }
 
@@ -203,16 +206,14 @@ void TiledBackward::cuda() const {
   dispatch_head_size(call.dim, [&]<int D>() {
     using G = Tiling<D>;
     static_assert(sizeof(Shared<D, 2>) <= 99 * 1024);
-    const auto pass = [&](auto kernel, const MaskSummary& mask, const Round& round, int length) {
+    const auto pass = [&](auto kernel, const Round& round, int length) {
       const Schedule schedule = schedule_for(call, round.sequences, round.heads, length, G::kOwn);
-      launch(kernel, {schedule.size(), kThreads, sizeof(Shared<D, 2>)}, call, mask.tiles, schedule, round,
+      launch(kernel, {schedule.size(), kThreads, sizeof(Shared<D, 2>)}, call, schedule, round,
              float(call.scale), terms);
     };
-    pass(tiled_backward_kernel<D, false>, {call, false, G::kOwn, G::kStep}, {0, call.batch, 0, call.heads},
-         call.queries);
-    const MaskSummary mask(call, true, G::kOwn, G::kStep);
+    pass(tiled_backward_kernel<D, false>, {0, call.batch, 0, call.heads}, call.queries);
     for_each_round(call, deterministic(),
-                   [&](const Round& round) { pass(tiled_backward_kernel<D, true>, mask, round, call.keys); });
+                   [&](const Round& round) { pass(tiled_backward_kernel<D, true>, round, call.keys); });
   });
 }
 

@@ -49,20 +49,20 @@ struct alignas(16) Tile {
   __device__ void load(const FusedCall& call, const Strided& x, int b, int first, int head, int count) {
     const int64_t corner = b * x.batch + first * x.row + head * x.head;
     const bool wide = call.dtype == DType::f32 && x.column == 1 &&
-                      (reinterpret_cast<intptr_t>(x.data) / 4 | corner | x.row | call.dim) % 4 == 0;
+                      (reinterpret_cast<intptr_t>(x.data) / 4 | corner | x.row | x.size) % 4 == 0;
     if (wide) {
       constexpr int kRowsAtOnce = kThreads / (D / 4);
       const int row = threadIdx.x / (D / 4), d = threadIdx.x % (D / 4) * 4;
       const float* from = static_cast<const float*>(x.data) + corner + row * x.row + d;
 #pragma unroll 4
       for (int i = row; i < kRows; i += kRowsAtOnce, from += kRowsAtOnce * x.row)
-        ampere::copy_16_bytes(&at[i][d], from, i < count && d < call.dim);
+        ampere::copy_16_bytes(&at[i][d], from, i < count && d < x.size);
       return;
     }
 #pragma unroll 4
     for (int n = threadIdx.x; n < kRows * D; n += kThreads) {
       const int i = n / D, d = n % D;
-      at[i][d] = i < count && d < call.dim ? read(call.dtype, x.data, corner + i * x.row + d * x.column) : 0;
+      at[i][d] = i < count && d < x.size ? read(call.dtype, x.data, corner + i * x.row + d * x.column) : 0;
     }
   }
 };
@@ -125,8 +125,8 @@ struct Sums : Accumulator<16, C> {
       const int group = i / 4, row = lane_row() + i / 2 % 2 * 8;
       const int d = first_column + 32 * group + 4 * (lane_column() + i % 2);
       const auto value = [&](int j) { return this->block[0][4 * group + j][i % 4]; };
-      if (row >= count || d >= call.dim) return;
-      write_four(call.dtype, x.data, b * x.batch + (first + row) * x.row + head * x.head + d, call.dim - d,
+      if (row >= count || d >= x.size) return;
+      write_four(call.dtype, x.data, b * x.batch + (first + row) * x.row + head * x.head + d, x.size - d,
                  {value(0), value(1), value(2), value(3)});
     });
   }
