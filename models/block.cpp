@@ -24,7 +24,40 @@ AttentionLayerOptions with_sizes(const std::string& name, AttentionLayerOptions 
           " heads do not divide the width, ", options.width);
   if (options.kv_heads == 0) options.kv_heads = options.heads;
   if (options.head_size == 0) options.head_size = options.width / options.heads;
+  if (options.value_size == 0) options.value_size = options.head_size;
+  require(options.relative_reach >= 0, name, ": relative_reach cannot be negative");
   return options;
+}
+
+int64_t packed_size(const AttentionLayerOptions& options) {
+  return std::max(options.head_size, options.value_size);
+}
+
+Var padded_to(int64_t size, const Var& x) {
+  if (x.dim(3) == size) return x;
+  return concat({x, Tensor::zeros(x.shape().with(3, size - x.dim(3)), x.dtype(), x.device())}, 3);
+}
+
+AttentionOptions options_of_call(const Attention& layer, const Pass& pass) {
+  const AttentionLayerOptions& given = layer.options;
+  AttentionOptions options{.causal = given.pattern.defined() ? Causal::none : given.causal,
+                           .scale = given.scale,
+                           .window = given.window,
+                           .pattern = given.pattern,
+                           .relative_bias = layer.relative_bias,
+                           .sinks = layer.sinks,
+                           .dropout = pass.dropout(given.dropout),
+                           .backend = pass.attention.value_or(Backend::fused)};
+  if (given.relative_reach > 0) options.relative_centre = given.relative_reach;
+  if (!given.scale && given.value_size > given.head_size) options.scale = 1 / std::sqrt(given.head_size);
+  return options;
+}
+
+// From attention's result to [B, T, Hq x Dv], without any padding of the heads. `input` is [B, T, C].
+Var join_heads(Var o, const Shape& input, const AttentionLayerOptions& options) {
+  if (options.value_size < options.head_size)
+    o = slice(reshape(o, {input[0], input[1], options.heads, options.head_size}), 3, 0, options.value_size);
+  return reshape(o, input.with(2, options.heads * options.value_size));
 }
 
 MlpOptions with_sizes(const std::string& name, MlpOptions options) {
@@ -66,19 +99,27 @@ Var Attention::add_to(const Var& stream, const Var& x, const Pass& pass) const {
   const auto project = [self = *this, rotations = pass.rotations_for(options.window)](const Var& in) {
     return self.heads(in, rotations);
   };
-  const AttentionOptions rules{.causal = options.causal,
-                               .scale = options.scale,
-                               .window = options.window,
-                               .dropout = pass.dropout(options.dropout),
-                               .backend = pass.attention.value_or(Backend::fused)};
+  const AttentionOptions rules = options_of_call(*this, pass);
   const Var o = pass.attend(layer, pass.toward_qkv(project, x), options.kv_heads, rules);
-  const Var joined = reshape(o, x.shape().with(2, options.heads * options.head_size));
+  const Var joined = join_heads(o, x.shape(), options);
   return add_branch(stream, out_norm, rules.dropout,
                     [&](const Var& residual) { return out(joined, residual); });
 }
 
 Var Attention::heads(const Var& x, const Tensor& rotations) const {
   const bool has_norms = q_norm && k_norm;
+  if (options.value_size != options.head_size) {
+    const std::vector<Var> parts = split(qkv(x), qkv_sizes(), 2);
+    const auto part = [&](int i, int64_t count, const std::optional<Norm>& norm) {
+      Var heads = reshape(parts[i], {x.dim(0), x.dim(1), count, parts[i].dim(2) / count});
+      if (norm) heads = (*norm)(heads);
+      return padded_to(packed_size(options),
+                       i < 2 && rotations.defined() ? rotate(heads, rotations, count) : heads);
+    };
+    return concat(
+        {part(0, options.heads, q_norm), part(1, options.kv_heads, k_norm), part(2, options.kv_heads, {})},
+        2);
+  }
   const bool norms_can_join = has_norms && q_norm->options.rms && k_norm->options.rms &&
                               q_norm->options.epsilon == k_norm->options.epsilon;
   const bool in_one_pass =
@@ -115,21 +156,32 @@ Attention::Attention(Parameters& parameters, const std::string& name, int layer,
                      const AttentionLayerOptions& given)
     : layer(layer),
       options(with_sizes(name, given)),
-      qkv(parameters, name + ".qkv", options.width,
-          (options.heads + 2 * options.kv_heads) * options.head_size, options.qkv_bias, options.deviation),
-      out(parameters, name + ".attention_out", options.heads * options.head_size, options.width,
+      qkv(parameters, name + ".qkv", options.width, qkv_sizes()[0] + qkv_sizes()[1] + qkv_sizes()[2],
+          options.qkv_bias, options.deviation),
+      out(parameters, name + ".attention_out", options.heads * options.value_size, options.width,
           options.out_bias, options.out_deviation) {
   if (given.out_norm)
     out_norm.emplace(parameters, name + ".attention_out_norm", options.width, *given.out_norm);
+  const auto zeros = [&](const char* suffix, const Shape& shape) {
+    return parameters.add(name + suffix, Tensor::zeros(shape), Parameters::Kind::vector);
+  };
+  if (options.sinks) sinks = zeros(".sinks", {options.heads});
+  if (options.relative_reach > 0)
+    relative_bias = zeros(".relative_bias", {options.heads, 2 * options.relative_reach + 1});
   if (!given.qk_norm) return;
   q_norm.emplace(parameters, name + ".q_norm", options.head_size, *given.qk_norm);
   k_norm.emplace(parameters, name + ".k_norm", options.head_size, *given.qk_norm);
 }
 
+std::vector<int64_t> Attention::qkv_sizes() const {
+  return {options.heads * options.head_size, options.kv_heads * options.head_size,
+          options.kv_heads * options.value_size};
+}
+
 KvCacheOptions Attention::cache_layout(int layers, int capacity) const {
   return {.layers = layers,
           .kv_heads = static_cast<int>(options.kv_heads),
-          .dim = static_cast<int>(options.head_size),
+          .dim = static_cast<int>(packed_size(options)),
           .capacity = capacity,
           .dtype = qkv.weight.dtype(),
           .device = qkv.weight.device()};

@@ -20,25 +20,34 @@ struct AttentionLayerOptions {
   double deviation = 0.02, out_deviation = 0.02;
   std::optional<double> scale{};          // the scale of the scores; by default, 1 / sqrt(head size)
   std::optional<NormOptions> out_norm{};  // a norm on the output, before the residual addition
+  Pattern pattern{};                      // takes the place of `causal`
+  int64_t value_size = 0;                 // v's head size; 0 means head_size
+  bool sinks = false;                     // a learned sink for each head
+  // If this is not 0, each head learns a bias for each distance up to this one, in each direction. Keys that
+  // are further away share the last.
+  int64_t relative_reach = 0;
 };
 
-// Self-attention. Its parameters are NAME.qkv, NAME.attention_out, NAME.q_norm, NAME.k_norm and
-// NAME.attention_out_norm.
+// Self-attention. Its parameters are NAME.qkv, NAME.attention_out, NAME.q_norm, NAME.k_norm,
+// NAME.attention_out_norm, NAME.sinks and NAME.relative_bias.
 struct Attention {
   // `layer` is the index, from 0, among the model's Attention layers. It selects the layer in a KV cache.
   Attention(Parameters& parameters, const std::string& name, int layer, const AttentionLayerOptions& given);
   Var operator()(const Var& x, const Pass& pass) const { return add_to({}, x, pass); }
   Var add_to(const Var& stream, const Var& x, const Pass& pass) const;
   // Projects x to the heads of q, then k, then v: [B, T, Hq + 2 Hkv, D], with any QK-norm and RoPE applied.
-  // `rotations` is RoPE's table, or undefined for no RoPE.
+  // `rotations` is RoPE's table, or undefined for no RoPE. If the two head sizes differ, zeros pad the
+  // smaller.
   Var heads(const Var& x, const Tensor& rotations) const;
+  std::vector<int64_t> qkv_sizes() const;  // how many of the projection's outputs are q's, k's and v's
   // Returns the options of a KV cache for `layers` layers like this one, and `capacity` tokens.
   KvCacheOptions cache_layout(int layers, int capacity) const;
 
   int layer;
-  AttentionLayerOptions options;  // with kv_heads and head_size filled in
+  AttentionLayerOptions options;  // with kv_heads and the head sizes filled in
   Linear qkv, out;
   std::optional<Norm> q_norm, k_norm, out_norm;
+  Var sinks, relative_bias;
 };
 
 enum class ActivationKind : uint8_t { gelu, gelu_erf, relu_squared, swiglu, geglu };

@@ -47,7 +47,10 @@ std::vector<Block> make_blocks(Parameters& parameters, const GptConfig& c, doubl
                                      .out_bias = c.bias,
                                      .dropout = c.dropout,
                                      .deviation = deviation,
-                                     .out_deviation = out_deviation},
+                                     .out_deviation = out_deviation,
+                                     .value_size = c.value_size,
+                                     .sinks = c.sinks,
+                                     .relative_reach = c.relative_reach},
                        .mlp = {c.width, c.hidden, c.activation_kind(), c.mlp_bias.value_or(c.bias), c.dropout,
                                deviation, out_deviation},
                        .norm = norm_options(c)};

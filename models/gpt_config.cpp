@@ -53,6 +53,7 @@ void unset_what_repeats_the_form(GptConfig& c) {
   if (c.positions == defaults.positions) c.positions.reset();
   if (c.activation == defaults.activation) c.activation.reset();
   if (c.qkv_bias == c.bias) c.qkv_bias.reset();
+  if (c.value_size == c.head_size) c.value_size = 0;
   if (c.mlp_bias == c.bias) c.mlp_bias.reset();
   if (c.attention_scale == 1 / std::sqrt(c.head_size)) c.attention_scale = 0;
   if (std::ranges::count(c.windows, 0) == std::ssize(c.windows)) c.windows.clear();

@@ -52,6 +52,9 @@ struct GptConfig {
   bool scaled_embeddings = false;  // multiplies token embeddings by sqrt(width)
   double attention_scale = 0;      // the scale of the scores; 0 means 1 / sqrt(head size)
   double logit_softcap = 0;        // a cap C turns each logit z into C tanh(z / C); 0 is no cap
+  int value_size = 0;              // v's head size; 0 means head_size
+  bool sinks = false;              // a learned attention sink for each head
+  int relative_reach = 0;          // if not 0, each head learns a bias for each distance up to this one
 
   // These two are for the speedrun model's hashed table. Each listed order of n-gram picks a row, and the
   // rows are joined to the model's width. An empty list means one row for each bigram.

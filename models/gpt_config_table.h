@@ -68,6 +68,15 @@ void for_each_config_field(const F& f) {
     &C::attention_scale);
   f(optional("logit_softcap", "Cap the logits at C, as C tanh(logit / C); default: no cap"),
     &C::logit_softcap);
+  f({"value_size", "Head size of v; default: that of q and k", 256, true, {}, true}, &C::value_size);
+  f(optional("sinks", "Learn an attention sink for each head; default: off"), &C::sinks);
+  f({"relative_reach",
+     "Learn a bias for each head and each distance up to N tokens; default: no bias",
+     1 << 24,
+     true,
+     {},
+     true},
+    &C::relative_reach);
   f(optional("ngrams", "Orders of the n-grams that speedrun hashes into its table; default: from --preset"),
     &C::ngrams);
   f({.name = "ngram_table",

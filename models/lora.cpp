@@ -39,9 +39,9 @@ class Projections {
     add_whole(layer, name.substr(name.rfind('.') + 1));
   }
   void add(Attention& layer) {
-    const int64_t q = layer.options.heads * layer.options.head_size,
-                  kv = layer.options.kv_heads * layer.options.head_size;
-    joins_qkv_ ? add_whole(layer.qkv, "qkv") : add(layer.qkv, {{"q", q}, {"k", kv}, {"v", kv}});
+    const std::vector<int64_t> sizes = layer.qkv_sizes();
+    joins_qkv_ ? add_whole(layer.qkv, "qkv")
+               : add(layer.qkv, {{"q", sizes[0]}, {"k", sizes[1]}, {"v", sizes[2]}});
     add_whole(layer.out, "o");
   }
   void add(Mlp& layer) {

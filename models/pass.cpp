@@ -5,7 +5,7 @@
 namespace ft {
 namespace {
 
-constexpr const char* kSpecialAttention = "a KV cache, packed documents or a ring";
+constexpr const char* kSpecialAttention = "a pattern, a KV cache, packed documents or a ring";
 
 bool is_plain(const Pass::Attend& attend) {
   const auto* function = attend.target<decltype(&Pass::attend_plainly)>();
@@ -62,6 +62,17 @@ Pass Pass::with_attention(AttentionFunction function) const {
   return pass;
 }
 
+Pass Pass::with_pattern(const Pattern& pattern) const {
+  require(pattern.defined(), "with_pattern: the pattern is undefined");
+  Pass pass = *this;
+  pass.attend = [inner = attend, pattern](int layer, const Var& qkv, int64_t kv_heads,
+                                          AttentionOptions options) {
+    if (!options.pattern.defined()) options.pattern = pattern, options.causal = Causal::none;
+    return inner(layer, qkv, kv_heads, options);
+  };
+  return pass;
+}
+
 Pass Pass::with_cache(KvCache& cache, const Tensor& preceding) const {
   Pass pass = *this;
   pass.positions = cache.positions();
@@ -69,7 +80,8 @@ Pass Pass::with_cache(KvCache& cache, const Tensor& preceding) const {
                                          AttentionOptions options) {
     bool was_called = false;
     options.delegate = [&](const Var& q, const Var& k, const Var& v, const AttentionOptions& changed) -> Var {
-      require(changed.causal != Causal::none, "a KV cache serves causal attention only");
+      require(changed.causal != Causal::none || changed.pattern.defined(),
+              "a KV cache serves causal attention only");
       require(!std::exchange(was_called, true), "a KV cache serves one call of attention in each layer");
       return cache.attend(layer, q.value(), k.value(), v.value(), changed);
     };

@@ -53,6 +53,9 @@ struct Pass {
   // or a ring, the function must call ft::attention with the options that it gets, which lead there. It may
   // change q, k, v and those options first. If it does not make that call, the layer throws.
   Pass with_attention(AttentionFunction function) const;
+  // Gives this pattern to every layer that has none of its own, in place of its causal mask. With packed
+  // documents, it applies within each of them.
+  Pass with_pattern(const Pattern& pattern) const;
   // Attends through the cache, for tokens that were just added with extend(). A model that uses `history`
   // also needs `preceding`: i32 [B, N], whose rows end with the ids that the cache's sequences held before.
   Pass with_cache(KvCache& cache, const Tensor& preceding = {}) const;
@@ -75,8 +78,8 @@ struct Pass {
 };
 
 namespace detail {
-// Returns forward(pass). Throws if the pass has a cache, packed documents or a ring, and `forward` attends to
-// whole rows without ever using it.
+// Returns forward(pass). Throws if the pass has a pattern, a cache, packed documents or a ring, and `forward`
+// attends to whole rows without ever using it.
 Var run_with(const Pass& pass, const std::function<Var(const Pass&)>& forward);
 }  // namespace detail
 

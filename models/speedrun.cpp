@@ -111,9 +111,9 @@ GptConfig checked(const GptConfig& given) {
           "speedrun always has RMS norms, rotary positions, QK-norm and no biases; the modern "
           "preset lets you change those");
   require(!c.mlp_bias && c.rope_scaling == RopeScaling() && c.window_rope_theta == 0 && !c.out_norms &&
-              !c.scaled_embeddings && c.attention_scale == 0 && c.logit_softcap == 0,
+              !c.scaled_embeddings && c.attention_scale == 0 && c.logit_softcap == 0 && c.value_size == 0,
           "speedrun does not take mlp_bias, rope_scaling, window_rope_theta, out_norms, scaled_embeddings, "
-          "attention_scale or logit_softcap");
+          "attention_scale, logit_softcap or value_size");
   return c;
 }
 
@@ -130,7 +130,9 @@ BlockOptions identity_block(const GptConfig& c, int layer) {
                         .qk_norm = rms_options(c),
                         .dropout = c.dropout,
                         .deviation = deviation,
-                        .out_deviation = 0},
+                        .out_deviation = 0,
+                        .sinks = c.sinks,
+                        .relative_reach = c.relative_reach},
           .mlp = {c.width, c.hidden, c.activation_kind(), false, c.dropout, 0.4 * deviation, 0},
           .norm = rms_options(c)};
 }

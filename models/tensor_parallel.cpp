@@ -71,8 +71,10 @@ void split_over(const Group& group, Parameters& parameters, Attention& layer) {
   AttentionLayerOptions& sizes = layer.options;
   require_splittable(parameters, {&layer.qkv, &layer.out});
   require_divisible(group, {{"heads", sizes.heads}, {"KV heads", sizes.kv_heads}});
-  const int64_t q = sizes.heads * sizes.head_size, kv = sizes.kv_heads * sizes.head_size;
-  split_by_output(group, parameters, layer.qkv, {q, kv, kv});
+  split_by_output(group, parameters, layer.qkv, layer.qkv_sizes());
+  for (const Var& by_head : {layer.sinks, layer.relative_bias}) {
+    if (by_head.defined()) parameters.split(by_head.origin().leaf->name, {group, 0, {sizes.heads}});
+  }
   split_by_input(group, parameters, layer.out);
   sizes.heads /= group.size();
   sizes.kv_heads /= group.size();

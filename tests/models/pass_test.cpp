@@ -5,7 +5,7 @@ using namespace test;
 
 namespace {
 
-Gpt gpt_with_sharp_attention(Device device) {
+Gpt gpt_with_sharp_attention(Device device, int value_size = 0) {
   random::seed(5);
   Gpt model({.layers = 2,
              .heads = 4,
@@ -14,7 +14,10 @@ Gpt gpt_with_sharp_attention(Device device) {
              .vocab = 20,
              .form = Form::llama,
              .tied = false,
-             .kv_heads = 2},
+             .kv_heads = 2,
+             .value_size = value_size,
+             .sinks = value_size > 0,
+             .relative_reach = value_size},
             device);
   for (const Parameters::Entry& entry : model.parameters().entries()) {
     if (entry.name.find("norm") == std::string::npos)
@@ -110,6 +113,33 @@ DEVICE_TEST("pass: a function's changes count with a cache and with packed docum
       CHECK(largest_difference(gpt.hidden(ids.slice(1, begin, end), pass).value(),
                                expected.slice(1, begin, end)) < 1e-4);
     }
+  }
+}
+
+DEVICE_TEST(
+    "pass: a pattern, sinks, a relative bias and v's own size count with a cache and packed documents") {
+  for (const int value_size : {3, 16}) {
+    const Gpt gpt = gpt_with_sharp_attention(device, value_size);
+    const Pattern prefix = Pattern::prefix(24, 3);
+    const WithOwnLoss own(gpt, [&](const NamedTensors& batch, const Pass& pass) {
+      return gpt.loss(batch, pass.with_pattern(prefix));
+    });
+    CHECK(loss_on_rows(own, 1) == doctest::Approx(loss_on_rows(own, 4)).epsilon(1e-5));
+    CHECK(std::abs(loss_on_rows(own, 1) - loss_on_rows(gpt, 1)) > 0.001);
+
+    const Tensor ids = Tensor::from<int32_t>({1, 2, 3, 4, 5, 6}, {1, 6});
+    const Tensor expected = gpt.hidden(ids, Pass{.attention = Backend::unfused}.with_pattern(prefix)).value();
+    KvCache cache(gpt.cache_options());
+    for (const auto& [begin, end] : {std::pair(0, 3), {3, 5}, {5, 6}}) {
+      cache.extend({0}, end - begin);
+      const Var found = gpt.hidden(ids.slice(1, begin, end), Pass().with_cache(cache).with_pattern(prefix));
+      CHECK(largest_difference(found.value(), expected.slice(1, begin, end)) < 1e-4);
+    }
+
+    Tape tape;
+    tape.backward(own.loss(four_examples(2).read(0, 2, 1).to(device), {.recompute = Recompute::block}));
+    const Attention& layer = gpt.blocks[0].attention;
+    for (const Var& x : {layer.sinks, layer.relative_bias}) CHECK(scale_of(x.grad().to_vector<double>()) > 0);
   }
 }
 

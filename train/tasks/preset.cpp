@@ -44,7 +44,7 @@ std::vector<ParameterGroup> groups_for(const GptConfig& c, bool is_speedrun, con
        .weight_decay = given.head_decay + 4 * c.dropout},
       {.parameters = "tokens.*", .rate_scale = of_embedding, .weight_decay = c.dropout / 3},
       {.parameters = "*norm.*", .rate_scale = 10, .weight_decay = 0}};
-  if (given.muon_by_head)
+  if (given.muon_by_head && c.resolved().value_size == 0)
     groups.push_back({.parameters = "*.qkv.weight", .muon_rows = c.resolved().head_size});
   if (!is_speedrun) return groups;
   const double inputs = Speedrun::input_scale(c);

@@ -33,7 +33,8 @@ struct Settings {
   // A new model.
   Maybe<std::string> tokenizer{}, preset{}, form{}, norm{}, positions{}, activation{};
   Maybe<int> depth{}, layers{}, heads{}, kv_heads{}, width{}, hidden{}, context{}, vocab{}, ngram_table{};
-  Maybe<bool> bias{}, tied{}, qkv_bias{}, qk_norm{};
+  Maybe<int> value_size{}, relative_reach{};
+  Maybe<bool> bias{}, tied{}, qkv_bias{}, qk_norm{}, sinks{};
   Maybe<std::vector<int>> windows{}, ngrams{};
   Maybe<double> rope_theta{}, dropout{};
 

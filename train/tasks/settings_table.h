@@ -191,6 +191,9 @@ void for_each_setting(const F& f) {
   f(Setting::of_config("qkv_bias", shape), &S::qkv_bias);
   f(Setting::of_config("qk_norm", shape), &S::qk_norm);
   f(Setting::of_config("windows", shape), &S::windows);
+  f(Setting::of_config("value_size", shape.also(kBenchAttention)), &S::value_size);
+  f(Setting::of_config("sinks", shape.also(kBenchAttention)), &S::sinks);
+  f(Setting::of_config("relative_reach", shape), &S::relative_reach);
   f(Setting::of_config("ngrams", shape), &S::ngrams);
   f({"ngram_table", shape, Setting::of_config("ngram_table", shape).help}, &S::ngram_table);
   f({"rope_theta", shape, Setting::of_config("rope_theta", shape).help, 1e-3, 1e18}, &S::rope_theta);
