@@ -9,9 +9,10 @@ from safetensors.torch import load_file, save_file
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 OPTIONS = "causal top-left window scale mask bias key-bias alibi softcap grouped cross packed".split()
+OPTIONS += ["intervals", "relative", "sinks", "value-size"]
 EXCLUSIVE = [{"causal", "top-left"}, {"bias", "key-bias"}]
 CASES = [set(c) for n in (0, 1, 2) for c in itertools.combinations(OPTIONS, n) if set(c) not in EXCLUSIVE]
-HEADS, DIM, CAP = 4, 12, 1.5
+HEADS, DIM, CAP, LONGEST_QUERIES = 4, 12, 1.5, 140
 
 
 def pytorch(q, k, v, sequence, given, case):
@@ -30,6 +31,12 @@ def pytorch(q, k, v, sequence, given, case):
         added = added + given["bias"][0, :, :queries, :keys]
     if "alibi" in case:
         added = added - given["alibi_slopes"][sequence, :, None, None] * distance.abs()
+    if "relative" in case:
+        centre = given["relative_bias"].size(1) - LONGEST_QUERIES
+        added = added + given["relative_bias"][:, distance + centre]
+    if "intervals" in case:
+        begin, end = given["intervals"][sequence, :queries, :, None].unbind(-1)
+        kept = kept & ((begin <= j) & (j < end)).any(1)
     if "mask" in case:
         kept = kept & given["mask"][sequence, 0, :queries, :keys]
     if "window" in case:
@@ -37,6 +44,9 @@ def pytorch(q, k, v, sequence, given, case):
     if case & {"causal", "top-left"}:
         kept = kept & (distance <= 0 if "causal" in case else j <= i)
     mask = None if case == {"top-left"} else added.masked_fill(~kept, -torch.inf)
+    if "sinks" in case:  # one more key, of zeros
+        k, v = (torch.nn.functional.pad(x, (0, 0, 0, 1)) for x in (k, v))
+        mask = torch.cat([mask, given["sinks"][:, None, None].expand(-1, queries, 1)], -1)
     with sdpa_kernel(SDPBackend.MATH):
         o = torch.nn.functional.scaled_dot_product_attention(
             q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True
@@ -57,10 +67,16 @@ def test_options_agree_with_pytorch(tmp_path, case):
     rows = {
         "q": draw(sum(queries), HEADS, DIM),
         "k": draw(sum(keys), kv_heads, DIM),
-        "v": draw(sum(keys), kv_heads, DIM),
+        "v": draw(sum(keys), kv_heads, 20 if "value-size" in case else DIM),
     }
-    rows["do"] = draw(sum(queries), HEADS, DIM)
+    rows["do"] = draw(sum(queries), HEADS, rows["v"].size(2))
     given = {}
+    if "intervals" in case:
+        given["intervals"] = torch.randint(keys[0] + 1, (2, queries[0], 2, 2)).sort().values.int()
+    if "relative" in case:
+        given["relative_bias"] = draw(HEADS, queries[0] + keys[0] - 1)
+    if "sinks" in case:
+        given["sinks"] = draw(HEADS)
     if "mask" in case:
         given["mask"] = (torch.rand(2, 1, queries[0], keys[0]) < 0.7) & (torch.rand(queries[0], 1) < 0.9)
     if case & {"bias", "key-bias"}:

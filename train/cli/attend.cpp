@@ -1,20 +1,26 @@
-#include <set>
+#include <fmt/ranges.h>
 
 #include "flashtape/train/cli/command.h"
 
 namespace ft::cli {
 namespace {
 
+using detail::join;
+
+constexpr std::array<std::string_view, 9> kOptional{"do",           "intervals",     "mask",
+                                                    "bias",         "relative_bias", "sinks",
+                                                    "alibi_slopes", "cu_seqlens_q",  "cu_seqlens_k"};
+
 struct AttendCommand : AttentionCommand {
   AttendCommand(CLI::App& parent, const Task& own)
       : AttentionCommand(parent, own, "attend", "Run one attention call on tensors from a safetensors file",
                          detail::kAttend) {
     app.add_option("IN", input,
-                   "Input file with q, k, v [B, T, H, D], and optionally do (the gradient of o), mask, bias, "
-                   "alibi_slopes, cu_seqlens_q and cu_seqlens_k")
+                   join("Input file with q, k and v [B, T, H, D], and optionally ",
+                        fmt::format("{}", fmt::join(kOptional, ", ")), "; do is the gradient of o"))
         ->required();
     app.add_option("OUT", out,
-                   "Output file, for o; softmax's m and l if fused; dq, dk, dv and dbias if IN has do")
+                   "Output file, for o; softmax's m and l if fused; and the gradients if IN has do")
         ->required();
     const auto set_causal = [this](const CLI::results_t& given) {
       causal = given.empty() || given[0].empty() ? "bottom-right" : given[0];
@@ -39,12 +45,11 @@ using Tensors = std::map<std::string, Tensor>;
 
 Tensors read_inputs(const std::string& path) {
   Tensors given = read_safetensors(path).tensors;
-  const std::set<std::string> known{
-      "q", "k", "v", "do", "mask", "bias", "alibi_slopes", "cu_seqlens_q", "cu_seqlens_k"};
   for (const char* name : {"q", "k", "v"}) require(given.contains(name), path, " has no tensor '", name, "'");
   for (const auto& [name, tensor] : given) {
-    require(known.contains(name), path, " has a tensor '", name,
-            "', but attend takes only q, k, v, do, mask, bias, alibi_slopes, cu_seqlens_q and cu_seqlens_k");
+    require(name == "q" || name == "k" || name == "v" || std::ranges::count(kOptional, name) > 0, path,
+            " has a tensor '", name, "', but attend takes only q, k, v, ",
+            fmt::format("{}", fmt::join(kOptional, ", ")));
   }
   return given;
 }
@@ -52,13 +57,12 @@ Tensors read_inputs(const std::string& path) {
 AttentionOptions options_of(const AttendCommand& command, const Tensors& given, const Tensor& q) {
   const Device device = q.device();
   const DType real = accumulator_of(q.dtype());
-  Var bias;
-  if (given.contains("bias")) {
-    const Tensor& x = given.at("bias");
-    require_floating("bias", x);
-    bias = x.to(x.dtype() == q.dtype() ? q.dtype() : real).to(device);
-    if (given.contains("do")) bias = Var::parameter(bias.value());
-  }
+  const auto learned = [&](const char* name) -> Var {
+    if (!given.contains(name)) return {};
+    require_floating(name, given.at(name));
+    const Tensor x = given.at(name).to(given.at(name).dtype() == q.dtype() ? q.dtype() : real).to(device);
+    return given.contains("do") ? Var::parameter(x) : x;
+  };
   const auto sequences = [&](const char* name) -> std::optional<Sequences> {
     if (!given.contains(name)) return std::nullopt;
     const Tensor& offsets = given.at(name);
@@ -66,20 +70,28 @@ AttentionOptions options_of(const AttendCommand& command, const Tensors& given, 
             offsets);
     return Sequences(offsets.to_vector<int32_t>(), device);
   };
-  return {.causal = command.causal.empty()         ? Causal::none
-                    : command.causal == "top-left" ? Causal::top_left
-                                                   : Causal::bottom_right,
-          .scale = command.scale,
-          .window = {command.window[0], command.window[1]},
-          .mask = given.contains("mask") ? given.at("mask").to(device) : Tensor(),
-          .bias = bias,
-          .alibi_slopes =
-              given.contains("alibi_slopes") ? given.at("alibi_slopes").to(real).to(device) : Tensor(),
-          .softcap = command.softcap,
-          .dropout = command.settings.dropout.value_or(0),
-          .backend = command.backend(),
-          .query_sequences = sequences("cu_seqlens_q"),
-          .key_sequences = sequences("cu_seqlens_k")};
+  AttentionOptions options{.causal = command.causal.empty()         ? Causal::none
+                                     : command.causal == "top-left" ? Causal::top_left
+                                                                    : Causal::bottom_right,
+                           .scale = command.scale,
+                           .window = {command.window[0], command.window[1]},
+                           .mask = given.contains("mask") ? given.at("mask").to(device) : Tensor(),
+                           .bias = learned("bias"),
+                           .relative_bias = learned("relative_bias"),
+                           .sinks = learned("sinks"),
+                           .alibi_slopes = given.contains("alibi_slopes")
+                                               ? given.at("alibi_slopes").to(real).to(device)
+                                               : Tensor(),
+                           .softcap = command.softcap,
+                           .dropout = command.settings.dropout.value_or(0),
+                           .backend = command.backend(),
+                           .query_sequences = sequences("cu_seqlens_q"),
+                           .key_sequences = sequences("cu_seqlens_k")};
+  if (const Tensor& k = given.at("k");
+      given.contains("intervals") && k.rank() >= 3)  // or attention refuses k
+    options.pattern = Pattern::from_intervals(
+        given.at("intervals"), options.key_sequences ? options.key_sequences->longest() : k.dim(-3));
+  return options;
 }
 
 int AttendCommand::run() {
@@ -110,10 +122,11 @@ int AttendCommand::run() {
   results.tensors["o"] = o.value();
   if (given.contains("do")) {
     require(given.at("do").shape() == o.shape(), "do is ", given.at("do").shape(),
-            ", but must be shaped like q, ", o.shape());
+            ", but must be shaped like o, ", o.shape());
     tape.backward(o, operand("do"));
     for (const auto& [name, x] :
-         {std::pair("dq", q), std::pair("dk", k), std::pair("dv", v), std::pair("dbias", options.bias)}) {
+         {std::pair("dq", q), std::pair("dk", k), std::pair("dv", v), std::pair("dbias", options.bias),
+          std::pair("drelative_bias", options.relative_bias), std::pair("dsinks", options.sinks)}) {
       if (x.defined()) results.tensors[name] = x.grad().to(x.dtype());
     }
   }

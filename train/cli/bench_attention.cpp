@@ -19,12 +19,16 @@ struct AttentionBench : AttentionCommand {
     app.add_option("--mask", mask,
                    "Instead of a causal mask, hide a quarter of the keys or add a shared [T, T] bias")
         ->check(CLI::IsMember({"padding", "bias"}));
+    app.add_option("--pattern", patterns, "Instead of a causal mask, use each of these sample patterns")
+        ->check(CLI::IsMember(sample_pattern_names()));
+    app.add_flag("--relative-bias", relative_bias, "Add a learned bias for each head and distance");
     app.add_flag("--alibi", alibi, "Add ALiBi position biases");
     app.add_option("--packed", packed, "Pack sequences of random lengths from MIN to MAX")
         ->expected(2)
         ->check(at_least(1));
     app.add_option("--in", input, "Time the q, k and v in this safetensors file, instead of the grid")
-        ->excludes("--seq", "--dim", "--batch", "--heads", "--kv-heads", "--packed");
+        ->excludes("--seq", "--dim", "--batch", "--heads", "--kv-heads", "--packed", "--value-size");
+    app.get_option("--packed")->excludes("--pattern");
     add_backends("--backends,--attention", backends, "fused");
     describe_use({"--seq", "--dim", "--batch", "--heads", "--attention"},
                  {"bench attention --seq 1024 --dim 64 --attention fused unfused"});
@@ -33,24 +37,32 @@ struct AttentionBench : AttentionCommand {
 
   static constexpr int kUsualCalls = 10;
 
-  std::vector<std::string> backends;
+  std::vector<std::string> backends, patterns;
   std::vector<int> lengths, dims{64, 128}, packed;
   int calls = kUsualCalls;
   std::string mask;
-  bool alibi = false;
+  bool alibi = false, relative_bias = false;
 };
 
-constexpr const char* kAttentionColumns = "{:<10} {:>4} {:>7} {:>6} {:>6} {:>6} {:>10} {:>10} {:>12} {:>12}";
+constexpr const char* kAttentionColumns = "{:<10} {:>4} {:>13} {:>6} {:>6} {:>6} {:>10} {:>10} {:>12} {:>12}";
+
+// A mask or a pattern takes the place of the causal one.
+std::vector<std::string> kinds_of(const AttentionBench& command) {
+  if (!command.patterns.empty()) return command.patterns;
+  return command.mask.empty() ? std::vector<std::string>{"causal", "none"} : std::vector<std::string>{"none"};
+}
 
 // One call of the grid, with the options of the flags.
-AttentionSetup setup_of(const AttentionBench& command, Shape shape, Causal causal, Backend backend) {
+AttentionSetup setup_of(const AttentionBench& command, Shape shape, const std::string& kind,
+                        Backend backend) {
   const Device device = command.device;
   const int64_t length = shape[1];
-  AttentionOptions options{.causal = causal,
+  AttentionOptions options{.causal = kind == "causal" ? Causal::bottom_right : Causal::none,
                            .window = {command.window[0], command.window[1]},
                            .softcap = command.softcap,
                            .dropout = command.settings.dropout.value_or(0),
                            .backend = backend};
+  if (!command.patterns.empty()) options.pattern = sample_pattern(kind, static_cast<int>(length));
   if (command.mask == "bias") options.bias = random::normal({length, length}, 1, command.dtype, device);
   if (command.mask == "padding") {
     options.mask = Tensor::zeros({shape[0], 1, 1, length}, DType::boolean, device);
@@ -75,11 +87,24 @@ AttentionSetup setup_of(const AttentionBench& command, Shape shape, Causal causa
     options.query_sequences = options.key_sequences = Sequences(offsets, device);
     shape = shape.without(0).with(0, offsets.back());
   }
-  return {shape, options, device, command.dtype, command.calls, command.settings.kv_heads.value_or(0)};
+  const auto learned = [&](const Shape& size) {
+    return Var::parameter(random::normal(size, 1, command.dtype, device));
+  };
+  const int64_t longest = options.query_sequences ? options.query_sequences->longest() : length;
+  if (command.settings.sinks == true) options.sinks = learned({shape[-2]});
+  if (command.relative_bias) options.relative_bias = learned({shape[-2], 2 * longest - 1});
+  return {.shape = shape,
+          .options = options,
+          .device = device,
+          .dtype = command.dtype,
+          .calls = command.calls,
+          .kv_heads = command.settings.kv_heads.value_or(0),
+          .value_size = command.settings.value_size.value_or(0)};
 }
 
 // Of a head. A causal mask halves them, by convention; what a boolean mask hides still counts.
 double scores_of(int64_t length, const AttentionOptions& options) {
+  if (options.pattern.defined()) return static_cast<double>(options.pattern.pairs());
   const bool causal = options.causal != Causal::none;
   const auto [left, right] = options.window;
   if (left < 0 && right < 0) return std::pow(length, 2) / (causal ? 2 : 1);
@@ -90,12 +115,15 @@ double scores_of(int64_t length, const AttentionOptions& options) {
   return static_cast<double>(length) + side(left) + side(causal ? 0 : right);
 }
 
-// Forward counts 4 D operations a score, and backward 2.5 times as many.
-void time_attention(const AttentionSetup& setup, bool json) {
+// Forward counts 2 (D + Dv) operations a score, and backward 2.5 times as many.
+void time_attention(const AttentionSetup& setup, const std::string& kind, bool json) {
   const std::optional<Sequences>& packed = setup.options.query_sequences;
   const int64_t batch = packed ? std::ssize(packed->offsets()) - 1 : setup.shape[0];
   const int64_t length = packed ? packed->longest() : setup.shape[1], heads = setup.shape[-2],
                 dim = setup.shape[-1];
+  const int64_t value_size = setup.v.defined()      ? setup.v.dim(-1)
+                             : setup.value_size > 0 ? setup.value_size
+                                                    : dim;
   const bool causal = setup.options.causal != Causal::none;
   double scores = packed ? 0 : static_cast<double>(batch) * scores_of(length, setup.options);
   for (int64_t s = 0; packed && s < batch; ++s)
@@ -106,11 +134,12 @@ void time_attention(const AttentionSetup& setup, bool json) {
              {"seq", length},
              {"batch", batch},
              {"heads", heads}};
+  if (setup.options.pattern.defined()) row.push_back({"pattern", kind});
   std::array<std::string, 4> cells{"out of", "memory"};
   std::string remark;
   try {
     const auto [backend, forward_ms, backward_ms, quantize_ms] = measure_attention(setup);
-    const double giga = 4e-9 * scores * static_cast<double>(heads * dim);
+    const double giga = 2e-9 * scores * static_cast<double>(heads * (dim + value_size));
     const std::array figures{forward_ms, backward_ms, giga / forward_ms, 2.5 * giga / backward_ms};
     row[0].value = std::string(name_of(backend));
     row.insert(row.end(), {{"fwd_ms", figures[0]},
@@ -126,16 +155,10 @@ void time_attention(const AttentionSetup& setup, bool json) {
     row.push_back({"status", "out_of_memory"});
   }
   row.push_back({"threads", thread_count()});
-  json
-      ? print_json(row)
-      : print_line(fmt::format(kAttentionColumns, row[0].value.get<std::string>(), dim, causal ? "yes" : "no",
-                               length, batch, heads, cells[0], cells[1], cells[2], cells[3]) +
-                   remark);
-}
-
-// A mask takes the place of the causal one.
-std::vector<Causal> causal_kinds(const AttentionBench& command) {
-  return command.mask.empty() ? std::vector{Causal::bottom_right, Causal::none} : std::vector{Causal::none};
+  json ? print_json(row)
+       : print_line(fmt::format(kAttentionColumns, row[0].value.get<std::string>(), dim, kind, length, batch,
+                                heads, cells[0], cells[1], cells[2], cells[3]) +
+                    remark);
 }
 
 std::vector<Tensor> read_qkv(const std::string& path) {
@@ -152,11 +175,11 @@ std::vector<Tensor> read_qkv(const std::string& path) {
 }
 
 void time_given_inputs(const AttentionBench& command, const std::vector<Tensor>& qkv) {
-  for (const Causal causal : causal_kinds(command)) {
+  for (const std::string& kind : kinds_of(command)) {
     for (const Backend backend : parsed_or(command.backends, parse_backend, {Backend::fused})) {
-      AttentionSetup setup = setup_of(command, qkv[0].shape(), causal, backend);
+      AttentionSetup setup = setup_of(command, qkv[0].shape(), kind, backend);
       std::tie(setup.q, setup.k, setup.v) = std::tie(qkv[0], qkv[1], qkv[2]);
-      time_attention(setup, command.json);
+      time_attention(setup, kind, command.json);
     }
   }
 }
@@ -173,17 +196,17 @@ int AttentionBench::run() {
   const std::vector<Tensor> given = input.empty() ? std::vector<Tensor>() : read_qkv(input);
   print_note(fmt::format("Attention in {} on {}", name_of(dtype), describe(device)));
   if (!json) {
-    print_line(fmt::format(kAttentionColumns, "backend", "dim", "causal", "seq", "batch", "heads", "fwd ms",
+    print_line(fmt::format(kAttentionColumns, "backend", "dim", "mask", "seq", "batch", "heads", "fwd ms",
                            "bwd ms", "fwd TFLOP/s", "bwd TFLOP/s"));
   }
   if (!given.empty()) return time_given_inputs(*this, given), 0;
   for (const int dim : dims) {
-    for (const Causal causal : causal_kinds(*this)) {
+    for (const std::string& kind : kinds_of(*this)) {
       for (const int length : all_lengths) {
         for (const Backend backend : parsed_or(backends, parse_backend, {Backend::fused})) {
           const Shape shape{settings.batch.value_or(std::max(1, tokens / length)), length,
                             settings.heads.value_or(width / dim), dim};
-          time_attention(setup_of(*this, shape, causal, backend), json);
+          time_attention(setup_of(*this, shape, kind, backend), kind, json);
         }
       }
     }

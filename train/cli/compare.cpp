@@ -12,6 +12,8 @@ struct CompareCommand : StepCommand {
     app.add_option("--context", lengths, "Sequence lengths; default: " + usual)->check(at_least(1));
     if (!has_own_model()) set_help("--batch", "Batch size, in sequences; default: 1");
     add_alternatives("fused unfused", "none");
+    app.add_option("--pattern", pattern, "Use a sample attention pattern instead of the causal mask")
+        ->check(CLI::IsMember(sample_pattern_names()));
     app.add_option("--report", report, "Also write a page of charts to this HTML file");
     app.add_option("--svg", svg, "Also plot peak memory against sequence length to this SVG file");
     app.add_option("--axes", axes, "Axes of that plot; default: log")
@@ -25,7 +27,7 @@ struct CompareCommand : StepCommand {
   int run() override;
 
   std::vector<int> lengths;
-  std::string report, svg, axes, csv;
+  std::string pattern, report, svg, axes, csv;
 };
 
 using memory::format_bytes;
@@ -82,6 +84,7 @@ int CompareCommand::run() {
 
   Comparison comparison{.setup = StepSetup::of(run.task, device, dtype)};
   StepSetup& setup = comparison.setup;
+  setup.pattern = pattern;
   setup.repeats = device == Device::cuda ? 3 : 1;
   comparison.contexts = lengths.empty() ? usual_contexts(comparison, has_own_model()) : lengths;
   comparison.attentions = parsed_or(backends, parse_backend, comparison.attentions);

@@ -74,7 +74,8 @@ void Comparison::run(const std::function<void(const ComparisonRow&)>& on_start,
 }
 
 std::string Comparison::describe_model() const {
-  return join(setup.chosen_task().name, ", batch ", setup.training.batch, ", ", name_of(setup.dtype));
+  return join(setup.chosen_task().name, ", batch ", setup.training.batch, ", ", name_of(setup.dtype),
+              setup.pattern.empty() ? "" : ", the pattern " + setup.pattern);
 }
 
 std::string Comparison::describe_data() const {

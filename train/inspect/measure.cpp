@@ -1,6 +1,8 @@
 #include "flashtape/train/inspect/measure.h"
 
+#include <bit>
 #include <numeric>
+#include <random>
 
 #include "flashtape/autograd/tape.h"
 #include "flashtape/core/gpu.h"
@@ -24,7 +26,46 @@ double kernel_ms(const Work& work, Device device, int calls = 10) {
   return median_ms(replay, device, 1, 7, 2) / calls;
 }
 
+Pattern chosen_blocks(int length) {
+  const int size = std::max(Pattern::kTile, detail::ceil_div(length, 64)),
+            count = detail::ceil_div(length, size);
+  std::mt19937 engine;  // NOLINT: the same blocks in every run
+  std::vector<int32_t> chosen(size_t(count) * count);
+  for (size_t i = 0; i < chosen.size(); ++i) chosen[i] = engine() % 5 == 0 || i % (count + 1) == 0 ? 1 : 0;
+  return Pattern::from_blocks(Tensor::from(chosen, {count, count}).to(DType::boolean), size);
+}
+
+// A noisy block sees itself and the clean blocks before it. The clean ones are causal, block by block.
+Pattern block_diffusion(int length) {
+  const int half = length / 2;
+  return Pattern::from_intervals(length, length, [&](int i) -> std::vector<Interval> {
+    const int first = (i < half ? i : i - half) / 32 * 32;
+    if (i < half) return {{first, std::min(first + 32, half)}, {half, half + first}};
+    return {{half, std::min(half + first + 32, length)}};
+  });
+}
+
 }  // namespace
+
+const std::vector<std::string>& sample_pattern_names() {
+  static const std::vector<std::string> names{"prefix", "window",    "neighbourhood",
+                                              "blocks", "diffusion", "shared-prefix"};
+  return names;
+}
+
+Pattern sample_pattern(std::string_view name, int length) {
+  const auto cut = [&](const Pattern& x) {
+    return x.keys() == length ? x : x.slice({0, length}, {0, length});
+  };
+  const auto width = static_cast<int>(std::bit_ceil(static_cast<unsigned>(std::sqrt(length))));
+  if (name == "prefix") return Pattern::prefix(length, length / 8);
+  if (name == "window") return Pattern::window(length, {std::max(0, length / 16 - 1), 0}, 4);
+  if (name == "neighbourhood") return cut(Pattern::neighbourhood(detail::ceil_div(length, width), width, 6));
+  if (name == "blocks") return cut(chosen_blocks(length));
+  if (name == "diffusion") return block_diffusion(length);
+  require(name == "shared-prefix", "there is no sample pattern '", name, "'");
+  return Pattern::shared_prefix(length - length / 16 * 8, std::vector<int64_t>(8, length / 16));
+}
 
 double detail::median_ms(const Work& work, Device device, double warmup_seconds, int repeats, int burst) {
   for (const Stopwatch warmup; warmup.seconds() < warmup_seconds; synchronize(device)) work();
@@ -47,7 +88,8 @@ AttentionMeasurement measure_attention(const AttentionSetup& setup) {
     return given.defined() ? given.to(setup.dtype).to(setup.device) : draw(shape);
   };
   const Tensor q = given_or_drawn(setup.q, setup.shape), k = given_or_drawn(setup.k, kv),
-               v = given_or_drawn(setup.v, kv), d_o = draw(q.shape());
+               v = given_or_drawn(setup.v, setup.value_size > 0 ? kv.with(-1, setup.value_size) : kv),
+               d_o = draw(q.shape().with(-1, v.dim(-1)));
   const AttentionOptions& options = setup.options;
   const Backend backend = choose_backend(q, k, v, options);
   const double forward_ms = kernel_ms([&] { attention(q, k, v, options); }, setup.device, setup.calls);

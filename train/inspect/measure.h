@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <string>
 
 #include "flashtape/ops/kv_cache/kv_cache.h"
 
@@ -15,7 +16,18 @@ struct AttentionSetup {
   int calls = 10;        // on the GPU, the number of calls in the CUDA graph that is timed
   int kv_heads = 0;      // 0 means as many heads as q has
   Tensor q{}, k{}, v{};  // inputs to use instead of random values, if defined
+  int value_size = 0;    // v's head size; 0 means q's
 };
+
+// The patterns that the benchmarks use. Their sizes follow the length T:
+//   prefix          a prefix of T / 8, and then causal
+//   window          a causal window of T / 16, and the first 4 tokens
+//   neighbourhood   13 x 13 pixels of an image that is about square
+//   blocks          the diagonal and a seeded fifth of the blocks, of which a side has at most 64
+//   diffusion       block diffusion: a noisy and a clean half, in blocks of 32 tokens
+//   shared-prefix   a prompt of T / 2, and 8 replies
+const std::vector<std::string>& sample_pattern_names();
+Pattern sample_pattern(std::string_view name, int length);
 
 struct AttentionMeasurement {
   Backend backend;

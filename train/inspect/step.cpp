@@ -83,10 +83,17 @@ Trainer detail::make_trainer(const StepSetup& setup) {
   options.optimizer.group = Group::planned(setup.ranks, setup.ranks - 1);
   if (setup.ranks == 1) options.ring = 1;
   const Group tensor_ranks = tensor_ranks_of(options.optimizer.group, setup.tensor);
-  const Task task = setup.chosen_task();
+  Task task = setup.chosen_task();
   const std::shared_ptr<Model> model = setup.make_model();
   model->split_over(tensor_ranks);
   options.context = context_for(*model, setup.context());
+  if (!setup.pattern.empty()) {
+    task.objective.loss = [pattern = sample_pattern(setup.pattern, options.context),
+                           own = task.with_objective(model)](const Model&, const NamedTensors& batch,
+                                                             const Pass& pass) {
+      return own->loss(batch, pass.with_pattern(pattern));
+    };
+  }
   return {task.with_objective(model), task.training, task.held_out, options};
 }
 

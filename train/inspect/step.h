@@ -26,6 +26,7 @@ struct StepSetup {
   // `training.ring` and `training.optimizer.shard` count too. The figures are the last rank's, which has the
   // most rows.
   int ranks = 1, tensor = 1;
+  std::string pattern{};  // if given, the sample_pattern() that takes the place of the causal mask
 
   // Returns the setup for a task that has a model, data, and a recipe with a context, as resolve() returns
   // one.
