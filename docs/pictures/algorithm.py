@@ -1,4 +1,4 @@
-"""The pictures of lessons 1 to 5, which explain the algorithm."""
+"""The pictures of lessons 1 to 5 and 9, which explain the algorithm."""
 
 import math
 
@@ -189,4 +189,19 @@ def backward_sums() -> Picture:
         0, 350, "With keys outside, one sweep covers whole columns, and so completes their dk and dv.", PURPLE
     )
     picture.text(0, 370, "Δ needs no sweep, because equation (5) finds it from o.")
+    return picture
+
+
+def patterns() -> Picture:
+    names, rows = find(r"^query(.*)", lesson(9)).split(), table(lesson(9), "query")
+    picture = Picture("The tiles of four patterns, with queries down and keys across", 232)
+    styles = {"#": (BLUE, 0.75), "+": (ORANGE, 0.75), ".": (GREY, 0.08)}
+    for index, name in enumerate(names):
+        left = 1 + 162 * index
+        picture.text(left + 72, 46, name, anchor="middle", bold=True)
+        for y, row in enumerate(rows):
+            for x, symbol in enumerate(row[1 + index]):
+                picture.box(left + 18 * x, 54 + 18 * y, 16.5, 16.5, *styles[symbol], edge=0)
+    picture.legend(222, {"whole: computed with no mask": BLUE, "partial: computed and masked": ORANGE})
+    picture.text(440, 222, "The rest are skipped.", size=13)
     return picture

@@ -21,6 +21,7 @@ PICTURES = [
     gpu.producer_and_consumers,
     gpu.live_bytes,
     gpu.step_times,
+    algorithm.patterns,
 ]
 
 if __name__ == "__main__":

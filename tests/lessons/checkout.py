@@ -4,7 +4,7 @@ import subprocess
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-NUMBERS = range(1, 9)
+NUMBERS = range(1, 10)
 
 
 def run(*arguments):

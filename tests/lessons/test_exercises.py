@@ -65,6 +65,10 @@ MISTAKES = {
         (" + master_weight", "", "Four bytes are missing"),
         ("accumulate = 16", "accumulate = 1", "must stay 32"),
     ],
+    "9_patterns": [
+        ("{start, i + 1}", "{start, i}", "does not include its end"),
+        ("std::max(0, std::min(keys.end", "(std::min(keys.end", "adds 0 pairs"),
+    ],
 }
 
 

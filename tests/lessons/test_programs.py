@@ -34,7 +34,7 @@ def test_run_lists_the_lessons_and_refuses_any_other():
     listed = run("lesson")
     assert listed.returncode == 0
     assert re.findall(r"^(\d)\. .* docs/lessons/", listed.stdout, re.M) == [str(number) for number in NUMBERS]
-    for number in ["9", "0", "*", "three", "", "../1"]:
+    for number in ["10", "0", "*", "three", "", "../1"]:
         refused = run("exercise", number)
         assert (refused.returncode, refused.stdout) == (2, "")
         assert refused.stderr.startswith("There is no lesson") and listed.stdout in refused.stderr

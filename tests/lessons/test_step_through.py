@@ -14,20 +14,21 @@ T, D = 8, 2
 SIZES, ORDERS = [1, 2, 4, 8], ["queries", "keys"]
 
 
-def library(folder, inputs, *flags):
+def library(folder, inputs, intervals=None):
     """The fused op's results for the page's matrices, with a row for each token."""
     tensors = {name.lower(): np.array(rows, float).reshape(1, -1, 1, D) for name, rows in inputs.items()}
+    if intervals is not None:
+        tensors["intervals"] = intervals
     safetensors.save_file(tensors, folder / "in.safetensors")
-    result = run("attend", folder / "in.safetensors", folder / "out.safetensors", "--device", "cpu", *flags)
+    result = run("attend", folder / "in.safetensors", folder / "out.safetensors", "--device", "cpu")
     assert result.returncode == 0, result.stderr
     results = safetensors.load_file(folder / "out.safetensors")
     return {name: x.reshape(-1, 1 if name in "ml" else D) for name, x in results.items()}
 
 
-def choose(page, direction, size, outer, causal):
-    for control, value in [("#pass", direction), ("#size", size), ("#outer", outer)]:
+def choose(page, direction, size, outer, pattern):
+    for control, value in [("#pass", direction), ("#size", size), ("#outer", outer), ("#pattern", pattern)]:
         page.select_option(control, str(value))
-    page.set_checked("#causal", causal)
 
 
 def shown(page, memory, name):
@@ -38,12 +39,15 @@ def shown(page, memory, name):
     )
 
 
-@pytest.mark.parametrize("causal", [False, True])
-def test_every_setting_ends_with_the_librarys_results(visit, tmp_path, causal):
+@pytest.mark.parametrize("pattern", ["none", "causal", "prefix", "window", "documents"])
+def test_every_setting_ends_with_the_librarys_results(visit, tmp_path, pattern):
     page = visit(PAGE)
-    expected = library(tmp_path, page.evaluate("INPUTS"), *["--causal"] * causal)
+    sees = np.array(page.evaluate(f"matrix(T, T, PATTERNS.{pattern})"))
+    keys = np.arange(T) * np.ones((T, 1))
+    intervals = np.stack([keys, keys + sees], -1).astype(np.int32)  # one for each key, empty if it is hidden
+    expected = library(tmp_path, page.evaluate("INPUTS"), intervals)
     for direction, size, outer in itertools.product(["forward", "backward"], SIZES, ORDERS):
-        choose(page, direction, size, outer, causal)
+        choose(page, direction, size, outer, pattern)
         page.click("#last")
         hbm = page.evaluate("steps[at].hbm")
         for name in ["O"] if direction == "forward" else ["dQ", "dK", "dV"]:
@@ -52,8 +56,9 @@ def test_every_setting_ends_with_the_librarys_results(visit, tmp_path, causal):
         np.testing.assert_allclose(
             hbm["m"] + np.log(hbm["l"]), expected["m"] + np.log(expected["l"]), atol=1e-12
         )
-        tiles = T // size
-        assert page.locator("#grid .skipped").count() == causal * size**2 * tiles * (tiles - 1) // 2
+        visited = sees.reshape(T // size, size, -1, size).any((1, 3)).sum()
+        assert page.locator("#grid .skipped").count() == T * T - size**2 * visited
+        assert "NaN" not in page.evaluate("JSON.stringify(steps, (_, x) => (Number.isNaN(x) ? 'NaN' : x))")
         assert page.locator("#grid .skipped, #grid .done").count() == T * T
 
 
@@ -65,7 +70,7 @@ def test_after_each_tile_m_l_and_u_are_those_of_the_keys_so_far(visit, tmp_path)
         for keys in [2, 4, 6, 8]
     }
     for outer in ORDERS:
-        choose(page, "forward", 2, outer, False)
+        choose(page, "forward", 2, outer, "none")
         updates = [
             (at, step["sram"])
             for at, step in enumerate(page.evaluate("steps"))
@@ -93,7 +98,7 @@ def test_the_bytes_are_those_of_lesson_4s_formulas(visit):
             "unfused": (T * D + sweeps * 2 * T * D + 2 * T * T, T * D + 2 * T * T),
         }
         for outer in ORDERS:
-            choose(page, "forward", size, outer, False)
+            choose(page, "forward", size, outer, "none")
             page.click("#last")
             assert [int(page.inner_text(name)) for name in ["#loaded", "#stored"]] == [
                 4 * n for n in numbers[outer]
@@ -111,8 +116,13 @@ def test_the_keyboard_alone_can_do_everything(visit):
         return [int(number) for number in re.findall(r"\d+", page.inner_text("#position"))]
 
     assert press("ArrowLeft", "ArrowRight", "ArrowRight", "ArrowLeft")[0] == 1
-    press("Tab", "ArrowDown", "Tab", "ArrowDown", "Tab", "ArrowDown", "Tab", "Space")
-    assert page.evaluate("settings()") == {"pass": "backward", "size": 4, "outer": "keys", "causal": True}
+    press("Tab", "ArrowDown", "Tab", "ArrowDown", "Tab", "ArrowDown", "Tab", "ArrowDown")
+    assert page.evaluate("settings()") == {
+        "pass": "backward",
+        "size": 4,
+        "outer": "keys",
+        "pattern": "causal",
+    }
     at, last = press("Tab", "Tab", "Tab", "Enter", "Space")  # past First and Back, to Next
     assert at == 2
     assert press("Tab", "Enter", "ArrowRight")[0] == last
@@ -130,7 +140,7 @@ def test_it_fits_a_phone_and_follows_its_theme(visit):
     for theme in ["light", "dark"]:
         page = visit(PAGE, viewport={"width": 390, "height": 844}, has_touch=True, color_scheme=theme)
         for direction, size in itertools.product(["forward", "backward"], [2, 8]):
-            choose(page, direction, size, "queries", True)
+            choose(page, direction, size, "queries", "causal")
             for _ in range(5):
                 page.tap("#next")
             assert page.inner_text("#position").startswith("Step 5 ")
