@@ -21,8 +21,8 @@ constexpr std::array<std::string_view, 6> kBackendNames{"fused",  "unfused", "ti
 // What flash3 lacks of the rules for scores, or "".
 std::string_view beyond_flash3(const Problem& p) {
   const detail::Broadcast& bias = p.rules.bias;
-  if (p.dim > 128 && (!p.plain_scores() || p.dropout.threshold > 0 || p.rules.has_pattern))
-    return "head sizes over 128 together with dropout, a pattern, a mask, a bias, softcap, ALiBi or a scale "
+  if (p.dim > 128 && (!p.plain_scores() || p.dropout.threshold > 0))
+    return "head sizes over 128 together with dropout, a mask, a bias, softcap, ALiBi or a scale "
            "that is not "
            "positive";
   if (p.plain_scores()) return "";

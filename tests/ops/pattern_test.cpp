@@ -145,7 +145,7 @@ GPU_TEST("pattern: a CUDA graph follows one that is refilled, and is recorded ag
 GPU_TEST("pattern: the backends agree on long sequences, and repeat in deterministic mode") {
   random::seed(2);
   for (int turn = 0; const std::string& name : sample_pattern_names()) {
-    for (const int64_t dim : {64, 128}) {
+    for (const int64_t dim : {64, 128, 256}) {
       const auto in =
           AttentionInputs::draw({2, 2300, 12, dim}, 2300, dim == 64 ? 12 : 6, DType::f16, Device::cuda);
       const auto table = [](const Shape& shape) {
@@ -153,7 +153,7 @@ GPU_TEST("pattern: the backends agree on long sequences, and repeat in determini
       };
       AttentionOptions options{
           .pattern = sample_pattern(name, 2300), .sinks = table({12}), .backend = Backend::tiled};
-      if (++turn % 3 == 0) options.relative_bias = table({12, 2 * 2300 - 1});
+      if (++turn % 4 == 0) options.relative_bias = table({12, 2 * 2300 - 1});
       const std::vector<Tensor> expected = run_attention(in, options);
       for (const Backend backend : fused_backends(in, options)) {
         for (const bool in_order : {false, true}) {

@@ -198,7 +198,7 @@ __global__ void __launch_bounds__(S::kThreads, 256 / S::kThreads)
         if (warp_column == 0) rules.add_bias_gradient(ds_t), rules.add_relative_gradient(ds_t);
         if (call.rules.softcap != 0) ds_t.each([&](float& x, int r, int c) { x *= slopes.at(r, c); });
       } else {
-        if (!scores_t.keeps_all(key, kWarpKeys, query + i, kStep)) mask(p_t, scores_t, key, query + i);
+        mask(p_t, scores_t, key, query + i, !scores_t.keeps_all(key, kWarpKeys, query + i, kStep));
         exponentiate(scale);
         shared.terms.template score_gradients<false>(p_t, ds_t, i, 1);
       }

@@ -72,8 +72,8 @@ __global__ void __launch_bounds__(kThreads, 2)
       rules.add_biases();
       rules.finish(bits);
       tile_scale = rules.scale;
-    } else if (!scores.keeps_all(query, kWarpQueries, key, kKeys)) {
-      mask(s, scores, query, key);
+    } else {
+      mask(s, scores, query, key, !scores.keeps_all(query, kWarpQueries, key, kKeys));
     }
     if (softmax.follow_maximum(s, tile_scale, factors)) o.scale_rows(factors);
     softmax.add(softmax.exponentiate(s, tile_scale));

@@ -178,12 +178,10 @@ struct Consumer {
       rules.finish(step.bits);
       tile_scale = rules.scale;
     } else {
-      KeptBits<16> kept = kept_by_pattern<16>(step.bits, key, step.query);
+      const PatternBits<16> pattern(step.bits, key, step.query);
       await_products<1>(p_t);
-      if (const bool on_edge = !unmasked.covers(step.query, kQueries); on_edge || step.bits != nullptr) {
-        if (on_edge) kept = kept & kept_by_band<16>(sequence.scores.transposed(), key, step.query);
-        hide(p_t, kept);
-      }
+      mask(p_t, sequence.scores.transposed(), key, step.query, !unmasked.covers(step.query, kQueries),
+           pattern);
     }
     if (huge) terms.shift(p_t, 0, tile_scale);
     terms.exponentiate(p_t, 0, huge ? 1 : tile_scale);

@@ -17,7 +17,7 @@ using Sums = Accumulator<16, kHeadSize>;
 
 struct KeysShared {
   static constexpr int kKeys = kSide, kQueries = kSide;
-  static constexpr bool kRuns = false;
+  static constexpr bool kRuns = true;
 
   Tile<kKeys, 2 * kHeadSize> k[1], v;
   Tile<kQueries, 2 * kHeadSize> q[2], d_o[2];
@@ -47,19 +47,15 @@ struct KeysConsumer {
     Sums sums{};  // dV or dK
     if (auto tile = tiles_of<KeysShared>(call, work); !tile.done()) {
       own_pipeline().wait(works);
-      for (; !tile.done(); ++steps) {
-        const int query = tile.query();
-        tile.advance();
-        step(sums, work.sequence, key, query, /*last=*/tile.done());
-      }
+      for (; !tile.done(); ++steps) step(sums, work.sequence, key, tile);
       ++works;
     }
     sums.scale(owns_dv ? 1 : scale);
     write_keys<T>(sums, call, owns_dv ? call.dv : call.dk, work, key);
   }
 
-  __device__ void step(Sums& sums, const Sequence& sequence, int key, int query, bool last) const {
-    const int stage = shared.q_pipeline.stage(steps);
+  __device__ void step(Sums& sums, const Sequence& sequence, int key, QueryTiles<kSide, true>& tile) const {
+    const int stage = shared.q_pipeline.stage(steps), query = tile.query();
     const auto &q = shared.q[stage], &d_o = shared.d_o[stage];
     const auto& terms = shared.terms[stage];
     Scores x;
@@ -67,10 +63,14 @@ struct KeysConsumer {
     const uint32_t shifts = terms.lane_shifts();
     start_product<T, 2 * kHeadSize, false>(x, (owns_dv ? shared.k[0] : shared.v).rows(),
                                            (owns_dv ? q : d_o).rows());
+    const PatternBits<16> pattern(tile.bits(), key, query);
+    tile.advance();
     await_products<0>(x);
-    if (last) own_pipeline().release(works);
+    if (tile.done()) own_pipeline().release(works);
     if (owns_dv) {
-      make_probabilities(x, terms, sequence.scores.transposed(), key, query, __any_sync(~0U, shifts != 0));
+      const BandedMatrix scores_t = sequence.scores.transposed();
+      mask(x, scores_t, key, query, !scores_t.keeps_all(key, 16, query, kSide), pattern);
+      make_probabilities(x, terms, __any_sync(~0U, shifts != 0));
     } else {
       make_score_gradients(x, terms);
     }
@@ -83,9 +83,7 @@ struct KeysConsumer {
   }
 
   // Turns S^T into P^T, and hands that to the other consumer too.
-  __device__ void make_probabilities(Scores& s_t, const RowTerms<kSide>& terms, const BandedMatrix& scores_t,
-                                     int key, int query, bool huge) const {
-    if (!scores_t.keeps_all(key, 16, query, kSide)) mask(s_t, scores_t, key, query);
+  __device__ void make_probabilities(Scores& s_t, const RowTerms<kSide>& terms, bool huge) const {
     if (huge) terms.shift(s_t, 0, scale);
     terms.exponentiate(s_t, 0, huge ? 1 : scale);
     Barrier& stored = shared.p_pipelines[warp].acquire(steps);
@@ -132,11 +130,11 @@ __global__ void __launch_bounds__(384, 1)
       });
 }
 
-// A tile of queries, and the keys that it sees, from the start of a tile of them.
+// A tile of queries, and the keys that it sees.
 struct QueriesWork {
   Sequence sequence;
   int head, query;
-  Range keys;
+  TileWalk<kSide> keys;
 };
 
 struct QueriesShared {
@@ -157,18 +155,18 @@ __device__ void produce_keys(QueriesShared& shared, const FusedCall& call, const
     const Sequence s = call.sequence(tile.sequence);
     const int query = round_up(s.scores.rows, kQueries) - (tile.rank + 1) * kQueries;
     if (query < 0) return false;
-    const Range keys = s.scores.columns_of(query, kQueries);
-    work = {s, tile.head, query, keys.size() > 0 ? Range{keys.begin / kSide * kSide, keys.end} : Range{}};
+    const CellRun* line = call.rules.by_query.last_run(s.index, tile.head / call.group(), query);
+    work = {s, tile.head, query, {s.scores.columns_of(query, kQueries), line}};
     return true;
   };
   unsigned works = 0, steps = 0;
   shared.queue.produce(&next_tile, schedule.size(), describe, [&](const QueriesWork& work) {
     const int batch = call.packed() ? 0 : work.sequence.index;
-    for (int key = work.keys.begin; key < work.keys.end; key += kSide, ++steps) {
-      const Corner keys{batch, work.head / call.group(), work.sequence.first_key + key};
+    for (TileWalk<kSide> tile = work.keys; !tile.done(); tile.advance(), ++steps) {
+      const Corner keys{batch, work.head / call.group(), work.sequence.first_key + tile.position};
       shared.k[shared.k_pipeline.stage(steps)].load(
           maps.k, keys, shared.k_pipeline.acquire(steps).expecting(sizeof(shared.v)));
-      if (key == work.keys.begin) {
+      if (tile.position == work.keys.position) {
         const Corner queries{batch, work.head, work.sequence.first_query + work.query};
         shared.q.prefetch(maps.q, queries);
         shared.d_o.prefetch(maps.d_o, queries);
@@ -202,12 +200,11 @@ struct QueriesConsumer {
     const Sequence& sequence = work.sequence;
     const int query = work.query + kSide * consumer + 16 * warp;
     Sums dq{};
-    if (work.keys.size() > 0) {
+    if (TileWalk<kSide> keys = work.keys; !keys.done()) {
       const LaneTerms terms = terms_of(work);
       shared.q_pipeline.wait(works);
 #pragma unroll 1
-      for (int key = work.keys.begin; key < work.keys.end; key += kSide, ++steps)
-        step(dq, terms, sequence.scores, query, key, /*last=*/key + kSide >= work.keys.end);
+      for (; !keys.done(); ++steps) step(dq, terms, sequence.scores, query, keys);
       ++works;
     }
     dq.scale(scale);
@@ -226,8 +223,9 @@ struct QueriesConsumer {
     return terms;
   }
 
-  __device__ void step(Sums& dq, const LaneTerms& terms, const BandedMatrix& scores, int query, int key,
-                       bool last) const {
+  __device__ void step(Sums& dq, const LaneTerms& terms, const BandedMatrix& scores, int query,
+                       TileWalk<kSide>& keys) const {
+    const int key = keys.position;
     const auto& k = shared.k[shared.k_pipeline.stage(steps)];
     Scores p, ds;
     shared.k_pipeline.wait(steps);
@@ -235,15 +233,17 @@ struct QueriesConsumer {
     shared.v_pipeline.wait(steps);
     start_product<T, 2 * kHeadSize, false>(ds, shared.d_o.rows(kSide * consumer), shared.v.rows());
 
+    const PatternBits<16> pattern(keys.bits(), query, key);
+    keys.advance();
     await_products<1>(p);
-    if (!scores.keeps_all(query, 16, key, kSide)) mask(p, scores, query, key);
+    mask(p, scores, query, key, !scores.keeps_all(query, 16, key, kSide), pattern);
     p.each([&](float& x, int r, int) {
       x = fast_exp2(
           fmaf(__fmul_rn(x, scale) - terms.of[Terms::kShift][r], kLog2E, terms.of[Terms::kOffset][r]));
     });
     await_products<0>(ds);
     shared.v_pipeline.release(steps);
-    if (last) shared.q_pipeline.release(works);
+    if (keys.done()) shared.q_pipeline.release(works);
     ds.each([&](float& x, int r, int c) { x = p.at(r, c) * (x - terms.of[Terms::kDelta][r]); });
 
     auto rounded = ds.template rounded<T>();
@@ -280,8 +280,8 @@ __global__ void __launch_bounds__(384, 1)
 
 void launch_large_heads(const FusedCall& call, const BackwardMemory& memory) {
   const int64_t kv_bytes = int64_t{4} * call.keys * call.dim / call.group();
-  const Schedule of_queries(call.batch, call.heads, ceil_div(call.queries, QueriesShared::kQueries),
-                            kv_bytes);
+  const Schedule of_queries(call.batch, call.heads, ceil_div(call.queries, QueriesShared::kQueries), kv_bytes,
+                            call.rules.by_query);
   dispatch_kernel<kHeadSize>(call, [&]<class T, int>() {
     with_backward_workspace(call, memory, kSide, /*zero_dq=*/false, [&](const BackwardWorkspace& workspace) {
       launch_backward<KeysShared>(flash3_dk_dv_kernel<T>, call, workspace, schedule_of_keys(call, kSide));

@@ -203,7 +203,7 @@ struct Consumer {
     turns.pass();
 
     const CellBits* bits = keys.template bits<kRuns>();
-    KeptBits<16> kept = kept_by_pattern<16>(kRules ? nullptr : bits, query, key);
+    const PatternBits<16> pattern(kRules ? nullptr : bits, query, key);
     keys.template advance<kRuns>();
     float inverse_l[2] = {}, correction[2] = {};
     if constexpr (kFirst) {
@@ -219,14 +219,13 @@ struct Consumer {
     if constexpr (kRules) {
       tile_scale = apply_rules(s, work, key, keys, bits);
     } else if constexpr (kRuns) {
-      if (on_edge) kept = kept & kept_by_band<16>(work.scores, query, key);
-      if (on_edge || bits != nullptr) hide(s, kept);
+      mask(s, work.scores, query, key, on_edge, pattern);
     }
     const bool guess =
         !kFirst && !kDropout && !on_edge && guessing && softmax.may_guess() && (key > 0 || late_rises == 0);
     bool rose = false;
     if (!guess) {
-      if (on_edge && !kRuns) mask(s, work.scores, query, key);
+      if (!kRuns) mask(s, work.scores, query, key, on_edge);
       rose = softmax.follow_maximum(s, tile_scale, correction);
     }
 

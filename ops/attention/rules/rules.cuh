@@ -62,7 +62,7 @@ struct FragmentRules {
     const bool is_masked = rules.is_masked(bits);
     if (!is_masked && bits == nullptr && matrix.keeps_all(row, M, column, N)) return;
     KeptBits<M> kept = kept_by_band<M>(matrix, row, column) &
-                       kept_by_pattern<M>(rules.has_pattern ? bits : nullptr, row, column);
+                       PatternBits<M>(rules.has_pattern ? bits : nullptr, row, column).kept;
     if (is_masked) {
 #pragma unroll 8
       for (int i = 0; i < N / 4; ++i) {

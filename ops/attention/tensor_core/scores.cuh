@@ -40,17 +40,20 @@ __device__ KeptBits<M> kept_by_band(const BandedMatrix& matrix, int row, int col
   return kept;
 }
 
-// The same for a pattern, in a cell that is whole if `bits` is null.
+// The same for a pattern, in a cell that is whole if `bits` is null. Make it early, to hide the load.
 template <int M>
-__device__ KeptBits<M> kept_by_pattern(const CellBits* bits, unsigned row, unsigned column) {
+struct PatternBits {
+  __device__ PatternBits(const CellBits* bits, unsigned row, unsigned column) : is_partial(bits != nullptr) {
+    unrolled<M / 8>([&](int r) {
+      kept.of[r] = is_partial ? bits->word[row % kCell + 8 * r + lane_row()][lane() % 4] >>
+                                    CellBits::bit_of(column / 8 * 8)
+                              : ~0U;
+    });
+  }
+
+  bool is_partial;
   KeptBits<M> kept;
-  unrolled<M / 8>([&](int r) {
-    kept.of[r] = bits == nullptr ? ~0U
-                                 : bits->word[row % kCell + 8 * r + lane_row()][lane() % 4] >>
-                                       CellBits::bit_of(column / 8 * 8);
-  });
-  return kept;
-}
+};
 
 // Sets the rest to -infinity. Kernels call it only for fragments on an edge.
 template <int M, int N>
@@ -63,9 +66,12 @@ __device__ void hide(Accumulator<M, N>& s, const KeptBits<M>& kept) {
   });
 }
 
+// Hides what the band does if the fragment is `on_edge`, and what a pattern does.
 template <int M, int N>
-__device__ void mask(Accumulator<M, N>& s, const BandedMatrix& matrix, int row, int column) {
-  hide(s, kept_by_band<M>(matrix, row, column));
+__device__ void mask(Accumulator<M, N>& s, const BandedMatrix& matrix, int row, int column, bool on_edge,
+                     const PatternBits<M>& pattern = {nullptr, 0, 0}) {
+  if (!on_edge && !pattern.is_partial) return;
+  hide(s, on_edge ? kept_by_band<M>(matrix, row, column) & pattern.kept : pattern.kept);
 }
 
 // Calls f(value) on the elements that dropout removes, from a fragment of S, or of S^T if kTransposed.

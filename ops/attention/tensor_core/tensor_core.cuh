@@ -25,9 +25,9 @@ void dispatch_flash2(const Problem& p, F f) {
   dispatch_kernel<64, 128, 256>(p, [&]<class T, int D>() { f.template operator()<T, D, true>(); });
 }
 
-// flash3 has the registers for only one of these, and at a head size of 256 for none: f<T, D, kExtra>(). Each
-// but `none` takes a pattern. `relative` and `rules` also take a mask and ALiBi, and `rules` a bias and
-// softcap.
+// flash3 has the registers for only one of these, and at a head size of 256 only for a pattern: f<T, D,
+// kExtra>(). Each but `none` takes a pattern. `relative` and `rules` also take a mask and ALiBi, and `rules`
+// a bias and softcap.
 enum class Extra { none, pattern, dropout, relative, rules };
 
 template <class F>
@@ -37,8 +37,8 @@ void dispatch_flash3(const Problem& p, F f) {
       if (p.rules.has_relative) return f.template operator()<T, D, Extra::relative>();
       if (!p.plain_scores()) return f.template operator()<T, D, Extra::rules>();
       if (p.dropout.threshold > 0) return f.template operator()<T, D, Extra::dropout>();
-      if (p.rules.has_pattern) return f.template operator()<T, D, Extra::pattern>();
     }
+    if (p.rules.has_pattern) return f.template operator()<T, D, Extra::pattern>();
     f.template operator()<T, D, Extra::none>();
   });
 }
