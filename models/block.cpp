@@ -33,9 +33,22 @@ int64_t packed_size(const AttentionLayerOptions& options) {
   return std::max(options.head_size, options.value_size);
 }
 
-Var padded_to(int64_t size, const Var& x) {
-  if (x.dim(3) == size) return x;
-  return concat({x, Tensor::zeros(x.shape().with(3, size - x.dim(3)), x.dtype(), x.device())}, 3);
+// Attention::heads() if v has a size of its own.
+Var padded_heads(const Attention& layer, const Var& x, const Tensor& rotations) {
+  const AttentionLayerOptions& options = layer.options;
+  const auto heads_of = [&](const Var& part, int64_t count, const std::optional<Norm>& norm,
+                            const Tensor& turns) {
+    Var heads = reshape(part, {x.dim(0), x.dim(1), count, part.dim(2) / count});
+    if (norm) heads = (*norm)(heads);
+    if (turns.defined()) heads = rotate(heads, turns, count);
+    const Shape padding = heads.shape().with(3, packed_size(options) - heads.dim(3));
+    return padding[3] == 0 ? heads : concat({heads, Tensor::zeros(padding, heads.dtype(), x.device())}, 3);
+  };
+  const std::vector<Var> parts = split(layer.qkv(x), layer.qkv_sizes(), 2);
+  return concat({heads_of(parts[0], options.heads, layer.q_norm, rotations),
+                 heads_of(parts[1], options.kv_heads, layer.k_norm, rotations),
+                 heads_of(parts[2], options.kv_heads, {}, {})},
+                2);
 }
 
 AttentionOptions options_of_call(const Attention& layer, const Pass& pass) {
@@ -107,19 +120,8 @@ Var Attention::add_to(const Var& stream, const Var& x, const Pass& pass) const {
 }
 
 Var Attention::heads(const Var& x, const Tensor& rotations) const {
+  if (options.value_size != options.head_size) return padded_heads(*this, x, rotations);
   const bool has_norms = q_norm && k_norm;
-  if (options.value_size != options.head_size) {
-    const std::vector<Var> parts = split(qkv(x), qkv_sizes(), 2);
-    const auto part = [&](int i, int64_t count, const std::optional<Norm>& norm) {
-      Var heads = reshape(parts[i], {x.dim(0), x.dim(1), count, parts[i].dim(2) / count});
-      if (norm) heads = (*norm)(heads);
-      return padded_to(packed_size(options),
-                       i < 2 && rotations.defined() ? rotate(heads, rotations, count) : heads);
-    };
-    return concat(
-        {part(0, options.heads, q_norm), part(1, options.kv_heads, k_norm), part(2, options.kv_heads, {})},
-        2);
-  }
   const bool norms_can_join = has_norms && q_norm->options.rms && k_norm->options.rms &&
                               q_norm->options.epsilon == k_norm->options.epsilon;
   const bool in_one_pass =
