@@ -127,13 +127,15 @@ class OnlineSoftmax {
     unrolled<kRows>([&](int r) { m_[r] = -kInfinity<float>, l_[r] = 0, offset_[r] = FLT_MAX; });
   }
 
-  // Before the first tile. sink_of(r) is the sink of the lane's r-th row.
+  // Before the first tile. sink_of(r) is the sink of the lane's r-th row. Where P is rounded to 16 bits, m
+  // starts well below the sink, so that the keys still set it, and their probabilities keep all of their
+  // digits.
   template <class SinkOf>
   __device__ void start_from_sinks(SinkOf sink_of) {
-    float sinks[kRows], correction[kRows];
-    unrolled<kRows>([&](int r) { sinks[r] = sink_of(r); });
-    raise(sinks, correction);
-    unrolled<kRows>([&](int r) { l_[r] = lane_column() == 0 && sinks[r] != -kInfinity<float> ? kBoost : 0; });
+    float start[kRows], correction[kRows];
+    unrolled<kRows>([&](int r) { start[r] = sink_of(r) - (kExact ? 0 : 16); });
+    raise(start, correction);
+    unrolled<kRows>([&](int r) { l_[r] = lane_column() == 0 ? kBoost * __expf(sink_of(r) - base(r)) : 0; });
   }
   __device__ void start_from_sink(float sink) {
     if (sink != -kInfinity<float>) start_from_sinks([&](int) { return sink; });
