@@ -299,6 +299,7 @@ Problem detail::make_problem(const Tensor& q, const Tensor& k, const Tensor& v,
       static_cast<int>(static_cast<uint32_t>(random::state().first_sequence) << (p.packed() ? 16 : 0));
   p.dropout.head = random::state().head_share * p.heads;
   p.rules = checked_rules(options, p);
+  if (p.causal == Causal::none) p.rules.by_query.imbalance = p.rules.by_key.imbalance = 0;
   if (options.part) place(p, *options.part);
   if (options.pattern.defined()) check_pattern(options.pattern, p);
   check_tables(options, p);

@@ -398,7 +398,8 @@ GPU_TEST("attention: each fused kernel agrees with the CPU") {
 GPU_TEST("attention: the tensor-core backends agree with the tiled one on many long heads") {
   random::seed(11);
   for (const auto& [dim, kv_heads] : {std::pair(64, 16), {64, 4}, {128, 8}, {256, 8}}) {
-    const auto in = AttentionInputs::draw({2, 2100, 16, dim}, 1100, kv_heads, DType::f16, Device::cuda);
+    const auto in = AttentionInputs::draw({2, 2100, 16, dim}, dim == 128 ? 2100 : 1100, kv_heads, DType::f16,
+                                          Device::cuda);
     for (const Causal causal : kCausals) {
       const std::vector<Tensor> expected = run_attention(in, {.causal = causal, .backend = Backend::tiled});
       for (const Backend backend : fused_backends(in, {})) {

@@ -209,7 +209,8 @@ __global__ void __launch_bounds__(S::kThreads, 256 / S::kThreads)
     gradients.finish_tile();
     const int64_t first_row = workspace.layout.first_row(call, sequence, head) + query;
     if (workspace.in_order && threadIdx.x == 0) {
-      workspace.await_turn(first_row, turn_of<kQueries, kKeys>(call, sequence, work.head, query, block_key));
+      workspace.await_turn(first_row,
+                           turn_of<kQueries, kKeys, kGeneral>(call, sequence, work.head, query, block_key));
     }
     __syncthreads();
 

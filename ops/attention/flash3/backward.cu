@@ -37,28 +37,40 @@ struct Shared {
   WorkQueue<Work> queue;
 };
 
-// Follows a consumer through its steps. The first block to reach a tile stores, which spares a pass of zeros;
-// the others wait for that one, or in deterministic mode for all before them, and add.
+// Whether all blocks add their dQ to zeros. If not, the first block to reach a tile stores, which spares a
+// pass of zeros, and the others wait for it. That costs more than it saves under a pattern or a mask, where
+// the first may be far behind the others, and on long rows at a head size of 128, where ending its turns
+// slows the first block down.
+bool starts_from_zeros(const Problem& p) {
+  const int keys = p.packed() ? p.key_rows / p.batch : p.keys;
+  const int seen = BandedMatrix::make(keys, keys, p.band(keys, keys)).columns_of(keys / 2).size();
+  return !deterministic() && (p.rules.has_pattern || p.rules.mask || (p.dim > 64 && seen >= 2048));
+}
+
+// Follows a consumer through its steps. In deterministic mode, a block waits for all before it, and then
+// adds.
 template <class Shared>
 __device__ void carry_dq(Shared& shared, const FusedCall& call, const BackwardWorkspace& workspace,
                          int consumer) {
   unsigned steps = 0;
   int64_t row = 0;  // of the step before
   int turn = 0;
-  const auto carry = [&] {
+  // Other blocks wait for the end of a turn, so all else is done `meanwhile`, as the copy runs.
+  const auto carry = [&](auto meanwhile) {
     const bool real = steps > 0 && lane() == 0;
     const int64_t ticket = row + 32 * consumer;
-    if (real) workspace.await_turn(ticket, turn);
-    bool adds = real && (workspace.in_order ? turn > 0 : workspace.turns_ended(ticket) > 0);
+    float* to = workspace.dq_at<Shared::D>(row + Shared::dq_row(consumer), Shared::dq_column(consumer));
+    const bool adds = turn > 0 || workspace.zeroed;
+    if (real) workspace.await_turn(ticket, workspace.in_order ? turn : min(turn, 1));
     shared.dq_pipeline[consumer].wait(steps);
     if (real) {
-      if (!adds && !workspace.in_order) adds = !workspace.claims_first_turn(ticket);
       publish_shared_stores();
-      float* to = workspace.dq_at<Shared::D>(row + Shared::dq_row(consumer), Shared::dq_column(consumer));
       unrolled<4>(
           [&](int warp) { store_block(to + 16 * Shared::D * warp, shared.dq[consumer][warp], adds); });
-      await_blocks_read();
     }
+    __syncwarp();
+    meanwhile();
+    if (real) await_blocks_read();
     shared.dq_pipeline[consumer].release(steps++);
     if (real && (!adds || workspace.in_order)) {
       await_blocks_written();
@@ -66,16 +78,17 @@ __device__ void carry_dq(Shared& shared, const FusedCall& call, const BackwardWo
     }
   };
   shared.queue.consume([&](const Work& work) {
-    auto tile = tiles_of<Shared>(call, work);
-    for (; !tile.done(); tile.advance()) {
-      carry();
-      row = workspace.layout.first_row(call, work.sequence, tile.head) + tile.query();
-      if (workspace.in_order)
-        turn = turn_of<Shared::kQueries, Shared::kKeys>(call, work.sequence, work.kv_head, tile.query(),
-                                                        work.key);
+    for (auto tile = tiles_of<Shared>(call, work); !tile.done();) {
+      carry([&] {
+        row = workspace.layout.first_row(call, work.sequence, tile.head) + tile.query();
+        if (!workspace.zeroed)
+          turn = turn_of<Shared::kQueries, Shared::kKeys, Shared::kRuns>(call, work.sequence, work.kv_head,
+                                                                         tile.query(), work.key);
+        tile.advance();
+      });
     }
   });
-  carry();
+  carry([] {});
   await_blocks_written();
 }
 
@@ -302,7 +315,7 @@ void Flash3Backward::cuda() const {
       launch_large_heads(call, memory);
     } else {
       using S = Shared<D, kExtra>;
-      with_backward_workspace(call, memory, S::kQueries, /*zero_dq=*/false,
+      with_backward_workspace(call, memory, S::kQueries, starts_from_zeros(call),
                               [&](const BackwardWorkspace& workspace) {
                                 launch_backward<S>(flash3_backward_kernel<T, S>, call, workspace,
                                                    schedule_of_keys(call, S::kKeys));

@@ -77,7 +77,7 @@ class ListedCells {
     for (int side = 0; side < 2; ++side) {
       Lines& out = side == 0 ? placed.by_query : placed.by_key;
       out = {.batch = rows_.sequences == 1 ? 0 : counts_[side], .ranked = counts_[side]};
-      const std::vector<int> ranks = rank_by_work(side, out.imbalance);
+      const std::vector<int> ranks = rank_by_work(side, out);
       for (size_t i = 0; i < lines_[side].size(); ++i) {
         const CellRun* last = put(next_run, CellRun{});
         for (const ListedRun& run : lines_[side][i])
@@ -163,8 +163,8 @@ class ListedCells {
     return sides;
   }
 
-  // Returns each line's Line::rank, and finds Lines::imbalance.
-  std::vector<int> rank_by_work(int side, float& imbalance) const {
+  // Returns each line's Line::rank, and finds the lines' outliers and imbalance.
+  std::vector<int> rank_by_work(int side, Lines& lines) const {
     const int count = counts_[side];
     std::vector<int64_t> work(lines_[side].size(), kCell);
     for (size_t i = 0; i < work.size(); ++i) {
@@ -177,8 +177,10 @@ class ListedCells {
       const int64_t* of = &work[first - ranks.begin()];
       std::iota(first, first + count, 0);
       std::stable_sort(first, first + count, [of](int a, int b) { return of[a] > of[b]; });
-      imbalance = std::max(imbalance, static_cast<float>(of[*first] * count) /
-                                          static_cast<float>(std::reduce(of, of + count)));
+      const float mean = static_cast<float>(std::reduce(of, of + count)) / static_cast<float>(count);
+      const auto over_mean = [&](int rank) { return static_cast<float>(of[first[rank]]) / mean; };
+      while (over_mean(lines.outliers) > 4) ++lines.outliers;
+      lines.imbalance = std::max(lines.imbalance, over_mean(lines.outliers));
     }
     return ranks;
   }

@@ -40,13 +40,15 @@ struct alignas(16) Line {
   int rank;  // A Schedule starts this rank in place of the one that has this line's index.
 };
 
-// One side's lines. All is zero if the call has neither a pattern nor a mask.
+// One side's lines. There are none if the call has neither a pattern nor a mask.
 struct Lines {
   const Line* first = nullptr;
   int batch = 0, kv_head = 0;  // strides
   int shift = kCellShift;      // from a position to its line
-  int ranked = 0;              // how many lines a sequence has, if they have ranks
-  float imbalance = 0;         // the longest line's work, over the mean
+  // For a Schedule: how many lines a sequence has, if they have ranks; how many of those have over 4 times
+  // the mean work; and the next one's work over the mean, or 0 if all are alike.
+  int ranked = 0, outliers = 0;
+  float imbalance = 2;
 
   FT_HOST_DEVICE const CellRun* last_run(int b, int of_kv_head, int position) const {
     if (first == nullptr) return nullptr;
@@ -81,15 +83,6 @@ class TileWalk {
   template <bool kRuns = true>
   FT_HOST_DEVICE const CellBits* bits() const {
     return kRuns && run_ != nullptr ? run_->bits : nullptr;
-  }
-
-  // How many tiles are left, with this one.
-  FT_HOST_DEVICE int remaining() const {
-    if (done() || run_ == nullptr) return done() ? 0 : (position - lowest_) / kTile + 1;
-    int length = 0;
-    for (const CellRun* run = run_; run->end > lowest_; --run)
-      length += math::min(run->end, position + kTile) - math::max(run->begin, lowest_);
-    return length / kTile;
   }
 
   int position;  // where the tile starts

@@ -1,6 +1,7 @@
 #include "flashtape/ops/attention/rules/mask_cells.h"
 
 #include <bit>
+#include <utility>
 
 namespace ft::detail {
 namespace {

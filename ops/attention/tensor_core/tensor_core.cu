@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(kThreads)
   const QueryTile tile(call, workspace.layout, gridDim.x - 1 - blockIdx.x);
   const int row = threadIdx.x / 32 * 16;
   if (row >= tile.rows) return;
-  const bool is_written = workspace.zeroed || workspace.turns[tile.padded_row / 32] != 0;
+  const bool is_written = workspace.zeroed || workspace.turns[tile.padded_row / 32] > 0;
   Accumulator<16, D> dq;
   unrolled<D / 8>([&](int n) {
     const auto sums = load<4>(workspace.dq_at<D>(tile.padded_row + row, 8 * n) + 4 * lane());

@@ -73,12 +73,10 @@ class QueryTiles {
 // Backward's blocks each own some keys, so they all add to dQ. They do so in f32, here, and in the order of
 // an accumulator's registers, which makes every addition contiguous: [rows / 16][D / 8][lane][4].
 struct BackwardWorkspace {
-  static constexpr int kClaimed = 1 << 30;
-
   PaddedRows layout;
   float* terms;  // a RowTerms for each tile
   float* dq;
-  int* turns;  // for each 32 rows, a count of the blocks that have added, and kClaimed
+  int* turns;  // for each 32 rows, a count of the blocks that have added
   bool in_order;
   bool zeroed;  // dQ starts as zeros; if not, the first turn at a tile stores instead of adding
 
@@ -92,23 +90,12 @@ struct BackwardWorkspace {
     return dq + row * D + column * 16;
   }
 
-  __device__ int turns_ended(int64_t row) const {
-    int seen;
-    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(turns + row / 32) : "memory");
-    return seen & ~kClaimed;
-  }
   // A block may wait for those with earlier keys: they were started before it, so they are running or done.
   // Sums in floating point repeat only if their order does.
   __device__ void await_turn(int64_t row, int turn) const {
-    while (turn > 0 && turns_ended(row) < turn) {
+    for (int seen = 0; seen < turn;) {
+      asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(turns + row / 32) : "memory");
     }
-  }
-  // Where the order is free, the first block to ask has the first turn, and this waits until that has ended.
-  // A block asks only once it has its dQ, so the wait is short.
-  __device__ bool claims_first_turn(int64_t row) const {
-    if (atomicOr(turns + row / 32, kClaimed) == 0) return true;
-    await_turn(row, 1);
-    return false;
   }
   // The release is needed even after a wait for the copy engine: without it, the next block's additions can
   // overtake this one's.
@@ -126,10 +113,14 @@ inline Schedule schedule_of_keys(const Problem& p, int key_tile) {
 }
 
 // How many tiles of keys before this one add to the dQ of a tile of queries.
-template <int kQueries, int kKeys>
+template <int kQueries, int kKeys, bool kRuns>
 __device__ int turn_of(const Problem& p, const Sequence& sequence, int kv_head, int query, int key) {
-  const Range keys{sequence.scores.columns_of(query, kQueries).begin, key + kKeys};
-  return TileWalk<kKeys>(keys, p.rules.by_query.last_run(sequence.index, kv_head, query)).remaining() - 1;
+  const int first = sequence.scores.columns_of(query, kQueries).begin / kKeys * kKeys;
+  const CellRun* run = kRuns ? p.rules.by_query.last_run(sequence.index, kv_head, query) : nullptr;
+  if (run == nullptr) return (key - first) / kKeys;
+  int keys = 0;
+  for (; run->end > first; --run) keys += max(0, min(run->end, key) - max(run->begin, first));
+  return keys / kKeys;
 }
 
 // Fills a workspace for a kernel with this tile of queries, calls `kernel` with it, and then scales and
