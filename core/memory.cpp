@@ -218,6 +218,11 @@ bool detail::disturbed_since(Device device, uint64_t mark) {
          std::ranges::any_of(ledger->blocks, [mark](const Storage* block) { return block->serial > mark; });
 }
 
+void detail::disturb(Device device) {
+  const Locked ledger(device);
+  ledger->last_trim = ++ledger->events;
+}
+
 bool detail::isolates_blocks() { return debug.isolate; }
 
 namespace memory {

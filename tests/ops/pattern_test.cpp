@@ -139,6 +139,8 @@ GPU_TEST("pattern: a CUDA graph follows one that is refilled, and is recorded ag
   for (const Tensor& x : {in.k, in.v}) x.slice(1, 850, 900).fill(NAN);
   for (const int end : {850, 700})
     check(Pattern::from_predicate(900, 900, [end](int, int j) { return j < end; }), 4);
+  pattern = Pattern::causal(900);
+  CHECK_ERROR(replay.run(work), "change it with assign()");
 }
 
 // More tiles than blocks, so that each persistent block takes many, and lines with many runs.

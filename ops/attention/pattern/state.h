@@ -35,8 +35,12 @@ struct PlacedPattern {
 };
 
 struct PatternState {
+  PatternState() = default;
+  ~PatternState();
+
   std::shared_ptr<const PatternRows> rows;
   std::array<PlacedPattern, 2> placed{};  // by Device
+  bool is_in_a_graph = false;
   std::mutex mutex{};
 };
 

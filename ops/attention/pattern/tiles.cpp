@@ -3,7 +3,9 @@
 #include <cstring>
 #include <numeric>
 #include <unordered_map>
+#include <utility>
 
+#include "flashtape/core/gpu.h"
 #include "flashtape/core/storage.h"
 #include "flashtape/ops/attention/pattern/state.h"
 
@@ -220,11 +222,21 @@ void Pattern::assign(const Pattern& other) {
   state_->rows = other.state_->rows;
 }
 
+// A graph must not go on with a pattern that has been replaced.
+detail::PatternState::~PatternState() {
+  if (is_in_a_graph) disturb(Device::cuda);
+}
+
 PlacedPattern detail::place_on(Device device, const Pattern& pattern) {
   PatternState& state = pattern.state();
   const std::scoped_lock lock(state.mutex);
   PlacedPattern& placed = state.placed[static_cast<size_t>(device)];
+  const bool is_recorded = device == Device::cuda && !dry_run() && gpu::is_capturing();
+  state.is_in_a_graph = state.is_in_a_graph || is_recorded;
   if (placed.memory.defined()) return placed;
+  require(!is_recorded,
+          "attention: a step that is replayed as a CUDA graph cannot take a new Pattern. Build it once, "
+          "outside the step, and change it with assign(); or turn the graph off (--no-graph)");
   PlacedPattern made;
   ListedCells(*state.rows).place(made, device);
   keep_through_dry_run(pattern);
