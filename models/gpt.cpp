@@ -118,8 +118,15 @@ bool Gpt::is_as_configured() const {
     return b.attention.qkv.is_plain() && b.mlp.up.is_plain() &&
            (is_split || (b.attention.out.is_plain() && b.mlp.down.is_plain()));
   };
+  const auto has_configured_options = [&](const Block& b) {
+    const AttentionLayerOptions& a = b.attention.options;
+    return !a.pattern.defined() && a.causal == AttentionLayerOptions().causal &&
+           a.window == config_.window_of(static_cast<int>(&b - blocks.data())) &&
+           a.scale.value_or(0) == config_.attention_scale &&
+           b.mlp.options.activation == config_.activation_kind();
+  };
   return parameters().entries().size() == configured_parameters_ && std::ssize(blocks) == config_.layers &&
-         std::ranges::all_of(blocks, is_plain);
+         std::ranges::all_of(blocks, is_plain) && std::ranges::all_of(blocks, has_configured_options);
 }
 
 void Gpt::require_as_configured(const char* action, bool may_be_split) const {

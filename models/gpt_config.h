@@ -70,6 +70,7 @@ struct GptConfig {
   PositionKind position_kind() const;
   ActivationKind activation_kind() const;
   Window window_of(int layer) const;
+  int value_head_size() const { return value_size > 0 ? value_size : head_size; }
 
   bool operator==(const GptConfig&) const = default;
 };

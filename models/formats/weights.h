@@ -50,7 +50,7 @@ inline void require_enough_weights(const GptConfig& config, const std::vector<Sa
   }
   const GptConfig c = config.resolved();
   const int64_t rows = c.vocab + (c.position_kind() == PositionKind::learned ? c.context : 0) +
-                       int64_t{c.layers} * 2 * (c.hidden + c.heads * c.head_size);
+                       int64_t{c.layers} * (2 * c.hidden + c.heads * (c.head_size + c.value_head_size()));
   require(rows * c.width <= elements, "its config needs over ", rows * c.width, " weights, but it has ",
           elements);
 }

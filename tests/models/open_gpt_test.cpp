@@ -116,6 +116,37 @@ TEST_CASE("a replacement on any Linear counts, in the fused MLP too, and trains 
   }
 }
 
+TEST_CASE("a GPT whose layers have other options than its config is not cloned or saved without them") {
+  const std::vector<std::function<void(Block&)>> changes{
+      [](Block& b) {
+        b.attention.options.pattern = Pattern::window(64, {3, 0}, 1);
+      },
+      [](Block& b) { b.attention.options.causal = Causal::none; },
+      [](Block& b) { b.attention.options.window.left = 3; }, [](Block& b) { b.attention.options.scale = 1; },
+      [](Block& b) { b.mlp.options.activation = ActivationKind::relu_squared; }};
+  for (const auto& change : changes) {
+    Gpt model(plain_config());
+    change(model.blocks[1]);
+    CHECK_ERROR(model.clone(), "cannot clone a GPT whose layers were changed");
+    CHECK_ERROR(save_model(TempFolder() / "saved", {model}), "cannot save");
+  }
+}
+
+TEST_CASE("a GPT with sinks, a relative bias and a narrow v is saved and loaded") {
+  const Gpt model({.heads = 8,
+                   .context = 8,
+                   .vocab = 4,
+                   .kv_heads = 1,
+                   .value_size = 2,
+                   .sinks = true,
+                   .relative_reach = 3});
+  const TempFolder folder;
+  save_model(folder / "saved", {model});
+  const Tensor ids = Tensor::from<int32_t>({1, 2, 3, 0}, {1, 4});
+  CHECK(largest_difference(load_model(folder / "saved").model.logits(ids).value(),
+                           model.logits(ids).value()) == 0);
+}
+
 TEST_CASE("a pass can hide padding from a bidirectional block") {
   Parameters all;
   const Block block(all, 0,

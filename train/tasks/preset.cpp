@@ -85,7 +85,8 @@ void draw_modern_weights(const Gpt& model) {
 double detail::multiplied_weights(const GptConfig& config) {
   const GptConfig c = config.resolved();
   const int mlp_layers = is_gated(c.activation_kind()) ? 3 : 2;
-  const double of_a_block = 2.0 * (c.heads + c.kv_heads) * c.head_size + 1.0 * mlp_layers * c.hidden;
+  const double of_a_block =
+      1.0 * (c.heads + c.kv_heads) * (c.head_size + c.value_head_size()) + 1.0 * mlp_layers * c.hidden;
   return (c.layers * of_a_block + c.vocab) * c.width;
 }
 

@@ -28,6 +28,8 @@ struct Interval {
 struct Window {
   int64_t left = -1;
   int64_t right = -1;
+
+  bool operator==(const Window&) const = default;
 };
 
 // A pattern's tiles of Pattern::kTile queries and keys. Attention skips the hidden ones, computes the whole
