@@ -12,6 +12,27 @@ bool is_plain(const Pass::Attend& attend) {
   return function != nullptr && *function == Pass::attend_plainly;
 }
 
+// The `attend` of a pass with packed documents.
+struct WithinDocuments {
+  Pass::Attend inner;
+  Sequences sequences;
+
+  Var operator()(int layer, const Var& qkv, int64_t kv_heads, AttentionOptions options) const {
+    require(!options.mask.defined() && !options.bias.defined(),
+            "packed documents take no attention mask or bias that was made for whole rows");
+    options.query_sequences = options.key_sequences = sequences;
+    return inner(layer, reshape(qkv, {qkv.dim(0) * qkv.dim(1), qkv.dim(2), qkv.dim(3)}), kv_heads, options);
+  }
+};
+
+// Counts the calls of attention that cannot have done what `attend` does. A model's own mask can keep
+// documents apart, but nothing stands in for a pattern, a cache or a ring.
+int64_t calls_unlike(const Pass::Attend& attend) {
+  const auto* documents = attend.target<WithinDocuments>();
+  const detail::AttentionCalls calls = detail::attention_calls();
+  return documents != nullptr && is_plain(documents->inner) ? calls.on_whole_rows : calls.all;
+}
+
 void require_delegated(bool was_called) {
   require(was_called, "with ", kSpecialAttention,
           ", the function given to with_attention must call ft::attention with the options that it gets");
@@ -99,13 +120,7 @@ Pass Pass::with_cache(KvCache& cache, const Tensor& preceding) const {
 Pass Pass::with_sequences(const Sequences& sequences, const Tensor& within) const {
   Pass pass = *this;
   if (!positions.defined()) pass.positions = within;
-  pass.attend = [inner = attend, sequences](int layer, const Var& qkv, int64_t kv_heads,
-                                            AttentionOptions options) {
-    require(!options.mask.defined() && !options.bias.defined(),
-            "packed documents take no attention mask or bias that was made for whole rows");
-    options.query_sequences = options.key_sequences = sequences;
-    return inner(layer, reshape(qkv, {qkv.dim(0) * qkv.dim(1), qkv.dim(2), qkv.dim(3)}), kv_heads, options);
-  };
+  pass.attend = WithinDocuments{attend, sequences};
   return pass;
 }
 
@@ -117,9 +132,9 @@ Var detail::run_with(const Pass& pass, const std::function<Var(const Pass&)>& fo
     *was_used = true;
     return inner(arguments...);
   };
-  const int64_t calls_before = calls_on_whole_rows();
+  const int64_t calls_before = calls_unlike(pass.attend);
   Var result = forward(watched);
-  require(*was_used || calls_on_whole_rows() == calls_before, "this pass has ", kSpecialAttention,
+  require(*was_used || calls_unlike(pass.attend) == calls_before, "this pass has ", kSpecialAttention,
           ", but the model attends without it, which would give wrong results. Give the pass to the model's "
           "layers, or call pass.attend in place of ft::attention");
   return result;

@@ -79,7 +79,7 @@ struct Pass {
 
 namespace detail {
 // Returns forward(pass). Throws if the pass has a pattern, a cache, packed documents or a ring, and `forward`
-// attends to whole rows without ever using it.
+// attends without ever using it.
 Var run_with(const Pass& pass, const std::function<Var(const Pass&)>& forward);
 }  // namespace detail
 

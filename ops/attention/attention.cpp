@@ -234,14 +234,14 @@ AttentionGradients fused_backward(Problem p, const Qkv& in, AttentionState state
   return result;
 }
 
-thread_local int64_t whole_row_calls = 0;
+thread_local AttentionCalls calls;
 
 Problem start(const Qkv& in, const AttentionOptions& options, bool on_a_tape = true) {
-  if (!options.query_sequences && !options.pattern.defined() && !options.mask.defined() &&
-      !options.bias.defined())
-    ++whole_row_calls;
+  ++calls.all;
+  if (!options.query_sequences && !options.mask.defined() && !options.bias.defined()) ++calls.on_whole_rows;
   note_host_values(options.scale.value_or(0), options.window.left, options.window.right, options.softcap,
                    options.dropout, options.relative_centre.value_or(0));
+  if (options.pattern.defined()) note_host_values(reinterpret_cast<uintptr_t>(&options.pattern.state()));
   Problem p = make_problem(in.q, in.k, in.v, options, on_a_tape);
   if (p.dropout.threshold > 0) p.dropout.stream = random::next_stream(p.device);
   return p;
@@ -295,7 +295,7 @@ void require_fused(const char* op, const AttentionOptions& options) {
 
 }  // namespace
 
-int64_t detail::calls_on_whole_rows() { return whole_row_calls; }
+AttentionCalls detail::attention_calls() { return calls; }
 
 Var attention(const Var& q, const Var& k, const Var& v, const AttentionOptions& options) {
   if (options.delegate) {

@@ -159,9 +159,12 @@ AttentionGradients attention_backward(const Tensor& q, const Tensor& k, const Te
 AttentionState merge_attention(const std::vector<AttentionState>& parts);
 
 namespace detail {
-// How many calls on this thread had nothing that could keep a row's sequences apart: no pattern, mask, bias
-// or packed sequences.
-int64_t calls_on_whole_rows();
+// How many calls this thread has made. One on whole rows has nothing that would keep a row's documents apart:
+// no mask, bias or packed sequences.
+struct AttentionCalls {
+  int64_t all = 0, on_whole_rows = 0;
+};
+AttentionCalls attention_calls();
 }  // namespace detail
 
 }  // namespace ft

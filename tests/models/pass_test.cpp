@@ -46,6 +46,15 @@ class WithOwnAttention : public LanguageModel {
   AttentionFunction function_;
 };
 
+// A model that ignores its pass, and attends with options of its own.
+class WithoutThePass : public WithOwnAttention {
+ public:
+  using WithOwnAttention::WithOwnAttention;
+  Var hidden(const Tensor& ids, const Pass& /*pass*/) const override {
+    return WithOwnAttention::hidden(ids, {});
+  }
+};
+
 // A Model that is no LanguageModel.
 class WithOwnLoss : public Model {
  public:
@@ -157,6 +166,21 @@ TEST_CASE("pass: a function that would bypass the cache or the documents, or mas
   });
   CHECK_ERROR(generate(masking, {1, 2}), "takes no dropout, mask");
   CHECK_ERROR(loss_on_rows(masking, 1), "packed documents take no attention mask");
+}
+
+TEST_CASE("pass: a model's own pattern or mask is no excuse for ignoring the pass") {
+  const Gpt gpt = gpt_with_sharp_attention(Device::cpu);
+  const auto attending = [&](const AttentionOptions& own) {
+    return WithoutThePass(gpt, [own](const Var& q, const Var& k, const Var& v, const AttentionOptions&) {
+      return attention(q, k, v, own);
+    });
+  };
+  const WithoutThePass windowed = attending({.pattern = Pattern::window(24, {3, 0})});
+  const WithoutThePass masked = attending({.mask = Tensor::full({1}, 1, DType::boolean)});
+  CHECK_ERROR(generate(windowed, {1, 2}), "the model attends without it");
+  CHECK_ERROR(generate(masked, {1, 2}), "the model attends without it");
+  CHECK_ERROR(loss_on_rows(windowed, 1), "the model attends without it");
+  CHECK(loss_on_rows(masked, 1) > 0);  // A mask may have been made from the documents' positions.
 }
 
 DEVICE_TEST("pass: packed examples do not see each other, whichever model or loop reads them") {

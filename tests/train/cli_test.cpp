@@ -137,6 +137,24 @@ DEVICE_TEST("program: compare shows linear against quadratic growth, and running
   CHECK((rows[5]["attention"] == "unfused" && rows[5]["status"] == "out_of_memory"));
 }
 
+DEVICE_TEST(
+    "program: under each sample pattern, compare's backends agree and the fused one's memory is linear") {
+  const TempFolder folder;
+  std::set<double> losses;
+  for (const std::string& name : sample_pattern_names()) {
+    const auto rows =
+        run_in(folder,
+               detail::join("compare --context 256 512 --layers 1 --width 32 --dtype f32 --json --device ",
+                            device, " --pattern ", name))
+            .rows();
+    REQUIRE(rows.size() == 4);
+    CHECK(rows[2]["attention_saved_bytes"] == 2 * rows[0]["attention_saved_bytes"].get<int64_t>());
+    CHECK(rows[3]["gradient_difference"] < 1e-4 * rows[3]["largest_gradient"].get<double>());
+    losses.insert(rows[2]["loss"].get<double>());
+  }
+  CHECK(losses.size() == sample_pattern_names().size());
+}
+
 TEST_CASE("program: attend gives the library's result") {
   const TempFolder folder;
   const auto in = AttentionInputs::draw({1, 9, 2, 5}, 6, 1, DType::f32, Device::cpu);

@@ -266,6 +266,24 @@ TEST_CASE("a language model of one's own trains on text and generates, with no K
         std::vector<int32_t>(tokens.begin() + 4, tokens.begin() + 15));
 }
 
+TEST_CASE("a model that attends without its pass is not measured under a pattern that it would ignore") {
+  struct Attending : Bigram {
+    Var hidden(const Tensor& ids, const Pass& /*pass*/) const override {
+      const Var x = unsqueeze(table(ids), 2);
+      return squeeze(attention(x, x, x, {.causal = Causal::bottom_right}), 2);
+    }
+  };
+  const Dataset tokens(std::vector<int32_t>(100, 1));
+  StepSetup setup = StepSetup::of({"attending",
+                                   [](const ModelSetup&) { return std::make_shared<Attending>(); },
+                                   tokens,
+                                   tokens,
+                                   {.batch = 1, .context = 8}});
+  CHECK(measure_step(setup).saved_bytes > 0);
+  setup.pattern = "window";
+  CHECK_ERROR(measure_step(setup), "the model attends without it");
+}
+
 TEST_CASE("a task whose rows have one length is planned and compared at that length alone") {
   StepSetup setup = StepSetup::of(regression_task());
   CHECK_ERROR(plan_step(setup), "its recipe needs a context");

@@ -91,7 +91,8 @@ Trainer detail::make_trainer(const StepSetup& setup) {
     task.objective.loss = [pattern = sample_pattern(setup.pattern, options.context),
                            own = task.with_objective(model)](const Model&, const NamedTensors& batch,
                                                              const Pass& pass) {
-      return own->loss(batch, pass.with_pattern(pattern));
+      return detail::run_with(pass.with_pattern(pattern),
+                              [&](const Pass& watched) { return own->loss(batch, watched); });
     };
   }
   return {task.with_objective(model), task.training, task.held_out, options};
