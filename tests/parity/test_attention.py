@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 OPTIONS = "causal top-left window scale mask bias key-bias alibi softcap grouped cross packed".split()
-OPTIONS += ["intervals", "relative", "sinks", "value-size"]
-EXCLUSIVE = [{"causal", "top-left"}, {"bias", "key-bias"}]
+OPTIONS += ["intervals", "relative", "centred", "sinks", "value-size"]
+EXCLUSIVE = [{"causal", "top-left"}, {"bias", "key-bias"}, {"relative", "centred"}]
 CASES = [set(c) for n in (0, 1, 2) for c in itertools.combinations(OPTIONS, n) if set(c) not in EXCLUSIVE]
 HEADS, DIM, CAP, LONGEST_QUERIES = 4, 12, 1.5, 140
 
@@ -34,6 +34,8 @@ def pytorch(q, k, v, sequence, given, case):
     if "relative" in case:
         centre = given["relative_bias"].size(1) - LONGEST_QUERIES
         added = added + given["relative_bias"][:, distance + centre]
+    if "centred" in case:
+        added = added + given["relative_bias"][:, (distance + 6).clamp(0, 8)]
     if "intervals" in case:
         begin, end = given["intervals"][sequence, :queries, :, None].unbind(-1)
         kept = kept & ((begin <= j) & (j < end)).any(1)
@@ -75,6 +77,8 @@ def test_options_agree_with_pytorch(tmp_path, case):
         given["intervals"] = torch.randint(keys[0] + 1, (2, queries[0], 2, 2)).sort().values.int()
     if "relative" in case:
         given["relative_bias"] = draw(HEADS, queries[0] + keys[0] - 1)
+    if "centred" in case:
+        given["relative_bias"] = draw(HEADS, 9)
     if "sinks" in case:
         given["sinks"] = draw(HEADS)
     if "mask" in case:
@@ -102,6 +106,7 @@ def test_options_agree_with_pytorch(tmp_path, case):
         "top-left": "--causal top-left",
         "window": "--window 20 3",
         "scale": "--scale 0.7",
+        "centred": "--relative-centre 6",
         "softcap": f"--softcap {CAP}",
     }
     chosen = " ".join(flags.get(option, "") for option in case).split()

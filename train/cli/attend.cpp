@@ -30,6 +30,8 @@ struct AttendCommand : AttentionCommand {
                    "Apply a causal mask, aligned bottom-right unless you add top-left")
         ->expected(0, 1);
     app.add_option("--scale", scale, "Scale of the attention scores; default: 1 / sqrt(head size)");
+    app.add_option("--relative-centre", relative_centre,
+                   "The entry of relative_bias for distance 0, for a table of any length");
     set_help("--dtype", "Precision to compute in; default: that of the input file");
     add_overwrite();
     describe_use({"--causal", "--window", "--attention"},
@@ -39,6 +41,7 @@ struct AttendCommand : AttentionCommand {
 
   std::string out, causal;
   std::optional<double> scale;
+  std::optional<int> relative_centre;
 };
 
 using Tensors = std::map<std::string, Tensor>;
@@ -78,6 +81,7 @@ AttentionOptions options_of(const AttendCommand& command, const Tensors& given, 
                            .mask = given.contains("mask") ? given.at("mask").to(device) : Tensor(),
                            .bias = learned("bias"),
                            .relative_bias = learned("relative_bias"),
+                           .relative_centre = command.relative_centre,
                            .sinks = learned("sinks"),
                            .alibi_slopes = given.contains("alibi_slopes")
                                                ? given.at("alibi_slopes").to(real).to(device)
