@@ -17,7 +17,7 @@ const std::string*& current_scope();
 // lives.
 uint64_t ledger_mark(Device device);
 bool disturbed_since(Device device, uint64_t mark);
-// Makes that true of all earlier marks, for when memory that a CUDA graph reads is gone.
+// Makes disturbed_since() true for every earlier mark, so that each CUDA graph is recorded again.
 void disturb(Device device);
 
 // Whether DebugOptions::isolate is on, under which a freed block's addresses go back to the system.

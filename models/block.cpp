@@ -25,7 +25,10 @@ AttentionLayerOptions with_sizes(const std::string& name, AttentionLayerOptions 
   if (options.kv_heads == 0) options.kv_heads = options.heads;
   if (options.head_size == 0) options.head_size = options.width / options.heads;
   if (options.value_size == 0) options.value_size = options.head_size;
-  require(options.relative_reach >= 0, name, ": relative_reach cannot be negative");
+  require(options.value_size >= 1 && options.relative_reach >= 0, name,
+          ": head_size, value_size and relative_reach cannot be negative");
+  require(options.value_size == options.head_size || options.value_size <= 256, name,
+          ": value_size can be at most 256, got ", options.value_size);
   return options;
 }
 

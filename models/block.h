@@ -24,7 +24,7 @@ struct AttentionLayerOptions {
   int64_t value_size = 0;                 // v's head size; 0 means head_size
   bool sinks = false;                     // a learned sink for each head
   // If this is not 0, each head learns a bias for each distance up to this one, in each direction. Keys that
-  // are further away share the last.
+  // are further away use the bias for this distance.
   int64_t relative_reach = 0;
 };
 

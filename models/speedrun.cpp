@@ -111,9 +111,11 @@ GptConfig checked(const GptConfig& given) {
           "speedrun always has RMS norms, rotary positions, QK-norm and no biases; the modern "
           "preset lets you change those");
   require(!c.mlp_bias && c.rope_scaling == RopeScaling() && c.window_rope_theta == 0 && !c.out_norms &&
-              !c.scaled_embeddings && c.attention_scale == 0 && c.logit_softcap == 0 && c.value_size == 0,
+              !c.scaled_embeddings && c.attention_scale == 0 && c.logit_softcap == 0,
           "speedrun does not take mlp_bias, rope_scaling, window_rope_theta, out_norms, scaled_embeddings, "
-          "attention_scale, logit_softcap or value_size");
+          "attention_scale or logit_softcap");
+  require(c.value_size == 0,
+          "speedrun's v has the head size of q and k; the modern preset takes --value-size");
   return c;
 }
 

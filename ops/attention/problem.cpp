@@ -136,14 +136,16 @@ detail::ScoreRules checked_rules(const AttentionOptions& options, const Problem&
   return rules;
 }
 
-void check_pattern(const Pattern& pattern, const Problem& p) {
+void check_pattern(const Pattern& pattern, const Problem& p, bool is_part) {
   const bool is_longer =
-      pattern.queries() == pattern.keys() && p.queries == p.keys && p.keys < pattern.keys();
+      !is_part && pattern.queries() == pattern.keys() && p.queries == p.keys && p.keys < pattern.keys();
   require(is_longer || (pattern.queries() == p.queries && pattern.keys() == p.keys),
           "attention: the pattern is for ", pattern.queries(), " queries and ", pattern.keys(),
-          " keys, but the call has ", p.queries, " and ", p.keys);
+          " keys, but the call has ", p.queries, " and ", p.keys,
+          is_part ? "; slice() the part's out of it" : "");
   require(pattern.sequences() == 1 || pattern.sequences() == p.batch, "attention: the pattern is for ",
-          pattern.sequences(), " sequences, but the call has ", p.batch);
+          pattern.sequences(), " sequences, but the call has ", p.batch,
+          p.packed() ? ", since each packed document counts as one" : "");
 }
 
 // Checks the sinks and the relative bias, and sets the latter's centre.
@@ -162,8 +164,8 @@ void check_tables(const AttentionOptions& options, Problem& p) {
     p.relative_centre = p.keys - 1 + p.part_diagonal;
     return;
   }
-  const int64_t centre = *options.relative_centre,
-                entries = table.defined() && table.rank() == 2 ? table.dim(1) : 0;
+  require(table.defined(), "attention: there is a relative_centre, but no relative_bias");
+  const int64_t centre = *options.relative_centre, entries = table.rank() == 2 ? table.dim(1) : 0;
   require(0 <= centre && centre < entries && entries <= INT_MAX, "attention: relative_centre is ", centre,
           ", which is no entry of the relative bias [Hq, L], ", table.value());
   check("a relative bias", table, {p.heads, entries}, "[Hq, L]");
@@ -301,7 +303,7 @@ Problem detail::make_problem(const Tensor& q, const Tensor& k, const Tensor& v,
   p.rules = checked_rules(options, p);
   if (p.causal == Causal::none) p.rules.by_query.imbalance = p.rules.by_key.imbalance = 0;
   if (options.part) place(p, *options.part);
-  if (options.pattern.defined()) check_pattern(options.pattern, p);
+  if (options.pattern.defined()) check_pattern(options.pattern, p, options.part.has_value());
   check_tables(options, p);
   p.may_have_unseen_keys = p.rules.mask || leaves_keys_unseen(options, p);
   p.backend = resolve(options.backend, p);

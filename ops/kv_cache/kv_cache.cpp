@@ -29,7 +29,7 @@ void require_no_later_keys(const Pattern& pattern, int sequence, Interval querie
     const auto seen = pattern.intervals(i, sequence % pattern.sequences());
     require(seen.empty() || seen.back().end <= queries.end, "KvCache: the pattern lets token ", i,
             " see later tokens than the ", queries.end,
-            " that the sequence has; give it all of those in one step");
+            " that the sequence has. Only tokens of one step, such as a prompt, can see ahead");
   }
 }
 
@@ -161,8 +161,8 @@ Tensor KvCache::attend(int layer, const Tensor& q, const Tensor& k, const Tensor
                          options_.dim,
                          options_.value_dim};
   const bool has_past = std::ranges::max(lengths_) > shape[1];
-  const bool load_alike = pages.dim == pages.value_dim || (pages.dim | pages.value_dim) % 8 == 0;
-  if (has_past && shape[1] == 1 && load_alike && problem.backend != Backend::unfused) {
+  const bool decode_takes_dims = pages.dim == pages.value_dim || (pages.dim | pages.value_dim) % 8 == 0;
+  if (has_past && shape[1] == 1 && decode_takes_dims && problem.backend != Backend::unfused) {
     problem.keys = rounded_length();
     const PreparedRules prepared(problem, options);
     return decode(problem, q, k, v, pages, positions_.data<int32_t>(), lengths_);

@@ -38,10 +38,11 @@ class KvCache {
   void extend(const std::vector<int>& sequences, int tokens);
   // The positions of the new tokens in their sequences: i32 [B, T], on the cache's device.
   const Tensor& positions() const { return positions_; }
-  // Stores the new tokens' k [B, T, Hkv, D] and v [B, T, Hkv, Dv], and returns the attention of q [B, T, Hq,
-  // D] over each whole sequence. It uses the options' scale, window, softcap, ALiBi slopes, sinks and
-  // backend, and a relative bias that has a relative_centre. It is causal, unless there is a pattern. That is
-  // for whole sequences of at least the cache's capacity, and no token may see one of a later step.
+  // Stores the new tokens' k [B, T, Hkv, D] and v [B, T, Hkv, Dv], and returns the attention of their q over
+  // each whole sequence. It uses the options' scale, window, softcap, ALiBi slopes, sinks and backend, and a
+  // relative bias that has a relative_centre. It is causal, unless there is a pattern. The pattern must be
+  // square and cover the capacity, and no token may see a key that a later step adds. Stacked patterns and
+  // slopes [B, Hq] are in the order of the list that extend() was given.
   Tensor attend(int layer, const Tensor& q, const Tensor& k, const Tensor& v, AttentionOptions options = {});
 
   // Makes sequence `to` a copy of sequence `from`. They share their pages, and a shared page is copied when

@@ -131,8 +131,7 @@ DEVICE_TEST("a KV cache's keys that a pattern hides may be NaN") {
     const Tensor x = Tensor::zeros({1, 3, 1, 64}, dtype, device);
     CHECK_ERROR(cache.attend(0, x, x, x, {.pattern = Pattern::causal(24)}),
                 "at least the cache's capacity, 64");
-    CHECK_ERROR(cache.attend(0, x, x, x, {.pattern = Pattern::prefix(64, 30)}),
-                "give it all of those in one step");
+    CHECK_ERROR(cache.attend(0, x, x, x, {.pattern = Pattern::prefix(64, 30)}), "Only tokens of one step");
     CHECK_ERROR(cache.attend(0, x, x, x, {.relative_bias = Tensor::zeros({1, 5}, dtype, device)}),
                 "needs a relative_centre");
   }

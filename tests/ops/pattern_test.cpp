@@ -73,12 +73,14 @@ TEST_CASE("pattern: a malformed one is refused with the cause") {
   CHECK_ERROR(with(-1, 2), "not within the keys");
   CHECK_ERROR(Pattern::from_intervals(Tensor::zeros({2, 1, 2}), 4), "expected intervals of i32");
   CHECK_ERROR(Pattern::from_blocks(Tensor::zeros({2, 2}, DType::boolean), 0), "a block's size");
-  CHECK_ERROR(Pattern::prefix(-1, 0), "Pattern::prefix: sizes must be from 0 to 2^29, got -1");
+  CHECK_ERROR(Pattern::prefix(-1, 0), "Pattern: sizes must be from 0 to 2^29, got -1");
   CHECK_ERROR(Pattern::neighbourhood(1 << 20, 1 << 20, 1), "from 0 to 2^29");
   CHECK_ERROR(Pattern::causal(4) & Pattern::causal(5), "the sizes [1, 4, 4] and [1, 5, 5]");
   CHECK_ERROR(Pattern::causal(4) | Pattern(), "undefined");
   CHECK_ERROR(Pattern::stack({Pattern::causal(4), Pattern::causal(5)}), "got one of [1, 5, 5]");
-  CHECK_ERROR(Pattern::causal(4).slice({2, 5}, {0, 4}), "are no part of 4 and 4");
+  CHECK_ERROR(Pattern::causal(4).slice({2, 5}, {0, 4}),
+              "the queries {2, 5} must have 0 <= begin <= end <= 4");
+  CHECK_ERROR(Pattern::causal(4).slice({0, 4}, {0, 4}, 1), "no query 0 of sequence 1");
   CHECK_ERROR(Pattern::causal(4).assign(Pattern::causal(5)), "cannot take one of [1, 5, 5]");
 
   const Tensor q = Tensor::zeros({3, 2, 1, 8}), k = Tensor::zeros({3, 4, 1, 8});
@@ -87,6 +89,8 @@ TEST_CASE("pattern: a malformed one is refused with the cause") {
   CHECK_ERROR(attention(q, k, k, {.pattern = with(0, 4)}), "for 2 sequences, but the call has 3");
   CHECK_ERROR(attention(q, k, k, {.relative_bias = Tensor::zeros({1, 6})}), "[Hq, Tq + Tk - 1] = [1, 5]");
   CHECK_ERROR(attention(q, k, k, {.relative_bias = Tensor::zeros({1, 6}), .relative_centre = 6}), "no entry");
+  CHECK_ERROR(attention(q, k, k, {.relative_centre = 0}), "but no relative_bias");
+  CHECK_ERROR(attention(k, k, k, {.pattern = Pattern::causal(8), .part = Part{4, 0, 8, 8}}), "slice()");
   CHECK_ERROR(attention(q, k, k, {.sinks = Tensor::zeros({2})}), "expected sinks of f32 [Hq] = [1]");
 }
 
@@ -139,6 +143,11 @@ GPU_TEST("pattern: a CUDA graph follows one that is refilled, and is recorded ag
   for (const Tensor& x : {in.k, in.v}) x.slice(1, 850, 900).fill(NAN);
   for (const int end : {850, 700})
     check(Pattern::from_predicate(900, 900, [end](int, int j) { return j < end; }), 4);
+  Pattern other = Pattern::causal(900);
+  run_attention(in, {.pattern = other});
+  std::swap(pattern, other);
+  CHECK_ERROR(replay.run(work, /*checks=*/true), "have changed since they were recorded");
+  other = {};
   pattern = Pattern::causal(900);
   CHECK_ERROR(replay.run(work), "change it with assign()");
 }

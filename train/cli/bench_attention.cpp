@@ -28,7 +28,7 @@ struct AttentionBench : AttentionCommand {
         ->check(at_least(1));
     app.add_option("--in", input, "Time the q, k and v in this safetensors file, instead of the grid")
         ->excludes("--seq", "--dim", "--batch", "--heads", "--kv-heads", "--packed", "--value-size");
-    app.get_option("--packed")->excludes("--pattern");
+    app.get_option("--pattern")->excludes("--packed", "--window");
     add_backends("--backends,--attention", backends, "fused");
     describe_use({"--seq", "--dim", "--batch", "--heads", "--attention"},
                  {"bench attention --seq 1024 --dim 64 --attention fused unfused"});

@@ -121,7 +121,7 @@ Pattern Pattern::from_blocks(const Tensor& chosen, int64_t size) {
 }
 
 Pattern Pattern::prefix(int64_t length, int64_t prefix) {
-  require_sizes("::prefix", {length, prefix});
+  require_sizes("", {length, prefix});
   return from_intervals(
       length, length, [&](int i) { return Intervals{within(length, 0, std::max<int64_t>(prefix, i + 1))}; });
 }
@@ -195,10 +195,12 @@ Pattern operator&(const Pattern& a, const Pattern& b) { return Pattern::combine(
 Pattern operator|(const Pattern& a, const Pattern& b) { return Pattern::combine(a, b, /*both=*/false); }
 
 Pattern Pattern::slice(Interval of_queries, Interval of_keys, std::optional<int> sequence) const {
-  require(of_queries == within(queries(), of_queries.begin, of_queries.end) &&
-              of_keys == within(keys(), of_keys.begin, of_keys.end),
-          "Pattern::slice: the queries [", of_queries.begin, ", ", of_queries.end, ") and keys [",
-          of_keys.begin, ", ", of_keys.end, ") are no part of ", queries(), " and ", keys());
+  const auto check = [](const char* name, Interval x, int size) {
+    require(0 <= x.begin && x.begin <= x.end && x.end <= size, "Pattern::slice: the ", name, " {", x.begin,
+            ", ", x.end, "} must have 0 <= begin <= end <= ", size);
+  };
+  check("queries", of_queries, queries());
+  check("keys", of_keys, keys());
   const int count = of_keys.end - of_keys.begin;
   return build(sequence ? 1 : sequences(), of_queries.end - of_queries.begin, count, 1, [&](int s, int i) {
     Intervals row;
@@ -221,7 +223,8 @@ int64_t Pattern::pairs() const { return state().rows->pairs; }
 std::span<const Interval> Pattern::intervals(int query, int sequence) const {
   const PatternRows& all = *state().rows;
   require(0 <= query && query < all.queries && 0 <= sequence && sequence < all.sequences,
-          "Pattern: there is no query ", query, " in a sequence ", sequence);
+          "Pattern: its sequences, queries and keys number ", Shape{all.sequences, all.queries, all.keys},
+          ", so it has no query ", query, " of sequence ", sequence);
   return all.of(sequence, query);
 }
 

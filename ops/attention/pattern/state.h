@@ -31,7 +31,7 @@ struct PatternRows {
 struct PlacedPattern {
   Tensor memory;
   Lines by_query{}, by_key{};
-  bool keeps_diagonal = true;  // whether all that this memory has held did, which a CUDA graph relies on
+  bool keeps_diagonal = true;  // true of every pattern that this memory has held, as a CUDA graph needs
 };
 
 struct PatternState {

@@ -78,7 +78,7 @@ class ListedCells {
     }
     for (int side = 0; side < 2; ++side) {
       Lines& out = side == 0 ? placed.by_query : placed.by_key;
-      out = {.batch = rows_.sequences == 1 ? 0 : counts_[side], .ranked = counts_[side]};
+      out = {.batch = rows_.sequences == 1 ? 0 : counts_[side], .per_sequence = counts_[side]};
       const std::vector<int> ranks = rank_by_work(side, out);
       for (size_t i = 0; i < lines_[side].size(); ++i) {
         const CellRun* last = put(next_run, CellRun{});
@@ -108,7 +108,7 @@ class ListedCells {
 
   static Row first_bits(int count) { return ~Row() >> (kCell - std::clamp(count, 0, kCell)); }
 
-  // Cells differ from their neighbours only where an interval ends, so the time goes with the intervals.
+  // A cell differs from its neighbour only where an interval ends, so only those cells are classified.
   void list_line(int sequence, int query) {
     std::vector<Group> groups;
     std::vector<int> cuts;

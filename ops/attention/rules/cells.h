@@ -1,6 +1,7 @@
 // The one mechanism that decides which tiles of the scores a kernel visits, and which of those it must mask.
 //
 // A pattern or a mask divides the scores into cells of 128 x 128, each of which is hidden, whole or partial.
+// A cell is what Pattern calls a tile; a kernel's own tiles may be smaller.
 // A line is one row of cells, stored as runs of equal ones, so its size follows the pattern's edges and not
 // its area. There are lines for the queries, which forward walks, and lines for the keys, which backward
 // walks. A causal mask, a window and a sequence's end only narrow the range that is walked.
@@ -37,7 +38,7 @@ struct alignas(16) CellRun {
 
 struct alignas(16) Line {
   const CellRun* last;
-  int rank;  // A Schedule starts this rank in place of the one that has this line's index.
+  int rank;  // For a Schedule: a sequence's n-th line names the tile that has the n-th most work.
 };
 
 // One side's lines. There are none if the call has neither a pattern nor a mask.
@@ -45,10 +46,10 @@ struct Lines {
   const Line* first = nullptr;
   int batch = 0, kv_head = 0;  // strides
   int shift = kCellShift;      // from a position to its line
-  // For a Schedule: how many lines a sequence has, if they have ranks; how many of those have over 4 times
-  // the mean work; and the next one's work over the mean, or 0 if all are alike.
-  int ranked = 0, outliers = 0;
-  float imbalance = 2;
+  // The rest is for a Schedule.
+  int per_sequence = 0;  // 0 if the lines have no ranks
+  int outliers = 0;      // the lines of a sequence that have over 4 times the mean work
+  float imbalance = 2;   // the most work of any other line, divided by the mean; 0 if all are alike
 
   FT_HOST_DEVICE const CellRun* last_run(int b, int of_kv_head, int position) const {
     if (first == nullptr) return nullptr;

@@ -142,7 +142,7 @@ struct ScoreOffsets {
   }
 };
 
-// Its entries of a relative bias, [Tq, Tk], where query 0 and key 0 have the entry `first`.
+// The unfused op's indices into a relative bias, [Tq, Tk]. Query 0 and key 0 have the index `first`.
 struct RelativeEntries {
   int64_t keys, first, entries;
   int32_t* out;

@@ -19,7 +19,7 @@ class Schedule {
   Schedule(int batch, int heads, int tiles, int64_t bytes_a_head, const Lines& lines = {})
       : heads_(heads),
         tiles_(tiles),
-        lines_(lines.ranked == tiles ? lines : Lines{.imbalance = lines.imbalance}) {
+        lines_(lines.per_sequence == tiles ? lines : Lines{.imbalance = lines.imbalance}) {
     const int64_t all_heads = int64_t{batch} * heads;
     require(all_heads * tiles <= INT_MAX, "attention: the call has more than 2^31 tiles");
     const int64_t fitting = int64_t(properties().l2_bytes) / 4 / std::max<int64_t>(bytes_a_head, 1);
