@@ -128,23 +128,24 @@ AtomicFile::AtomicFile(Path path) : path_(std::move(path)) {
     hidden_name_ = folder / join(".flashtape-", std::hex, hash, '-', writer, ".partial");
     if (const File other(std::fopen(hidden_name_.c_str(), "re")); other) {
       if (flock(fileno(other.get()), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) continue;
-      std::remove(hidden_name_.c_str());
+      if (has_hidden_name(other)) std::remove(hidden_name_.c_str());
     }
     file_.reset(std::fopen(hidden_name_.c_str(), "wbxe"));
     check(file_ != nullptr || errno == EEXIST);
+    // Until the new file is locked, another writer may take it for such a one.
+    if (file_ && flock(fileno(file_.get()), LOCK_EX) == 0 && !has_hidden_name(file_)) file_.reset();
   }
-  flock(fileno(file_.get()), LOCK_EX | LOCK_NB);
 }
 
 AtomicFile::~AtomicFile() {
-  if (file_ && has_hidden_name()) std::remove(hidden_name_.c_str());
+  if (file_ && has_hidden_name(file_)) std::remove(hidden_name_.c_str());
 }
 
 // Where files cannot be locked, another process that writes the same path takes that name for its own file.
-bool AtomicFile::has_hidden_name() const {
+bool AtomicFile::has_hidden_name(const File& file) const {
   struct stat own {
   }, named{};
-  return fstat(fileno(file_.get()), &own) == 0 && stat(hidden_name_.c_str(), &named) == 0 &&
+  return fstat(fileno(file.get()), &own) == 0 && stat(hidden_name_.c_str(), &named) == 0 &&
          own.st_ino == named.st_ino;
 }
 
@@ -169,7 +170,7 @@ void AtomicFile::commit() {
 
 // Only a rename replaces another file in one step.
 void AtomicFile::give_name(const Path& name) {
-  require(has_hidden_name(), "cannot write ", path_.string(), ": another process is writing it too");
+  require(has_hidden_name(file_), "cannot write ", path_.string(), ": another process is writing it too");
   check(std::rename(hidden_name_.c_str(), name.c_str()) == 0);
 }
 

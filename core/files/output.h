@@ -30,7 +30,7 @@ class AtomicFile {
  private:
   friend class Transaction;
 
-  bool has_hidden_name() const;
+  bool has_hidden_name(const File& file) const;
   void give_name(const Path& name);
   void check(bool succeeded) const;
 
