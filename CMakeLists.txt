@@ -27,20 +27,23 @@ foreach(part flash2 rules tensor_core tiled unfused)
   flashtape_folder(ops/attention/${part})
 endforeach()
 flashtape_folder(ops/compare compare.h)
+flashtape_folder(ops/convolution convolution.h)
 flashtape_folder(ops/dropout dropout.h)
 flashtape_folder(ops/embedding embedding.h)
 flashtape_folder(ops/index index.h look_back.h)
 flashtape_folder(ops/kv_cache kv_cache.h)
 flashtape_folder(ops/loss loss.h sampled.h)
+flashtape_folder(ops/map map.h)
 flashtape_folder(ops/matmul fp8.h matmul.h)
 flashtape_folder(ops/norm norm.h)
 flashtape_folder(ops/parallel collectives.h ring.h)
 flashtape_folder(ops/reduce reduce.h)
 flashtape_folder(ops/rotary rotary.h)
 flashtape_folder(ops/softmax softmax.h)
+flashtape_folder(ops/sort sort.h)
 flashtape_folder(ops/view view.h)
-flashtape_folder(models block.h generate.h gpt.h gpt_config.h layers.h lora.h model.h pass.h speedrun.h
-  tensor_parallel.h)
+flashtape_folder(models block.h experts.h generate.h gpt.h gpt_config.h layers.h lora.h model.h pass.h
+  speedrun.h tensor_parallel.h)
 flashtape_folder(models/chat chat_format.h conversation.h example.h)
 flashtape_folder(models/chat/jinja)
 flashtape_folder(models/formats companion_files.h gguf.h hub.h saved_model.h)
@@ -56,6 +59,11 @@ flashtape_folder(train/tasks preset.h resolve.h settings.h task.h)
 install(FILES core/cuda_stream.h core/eigen_maps.h DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/flashtape/core)
 flashtape_forward_header(cuda.h core/cuda_stream.h)
 flashtape_forward_header(eigen.h core/eigen_maps.h)
+
+# ft::map compiles kernels in the user's file, from these.
+install(FILES core/formula.h core/formula.cuh core/intrinsics.cuh core/scalar.h core/walk.h
+  DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/flashtape/core)
+install(FILES ops/map/elementwise.h ops/map/functions.h ops/map/term.h DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/flashtape/ops/map)
 
 # These files are compiled together, which saves most of their time. The CPU's kernels and the JSON parser stay apart,
 # because what the compiler inlines depends on the size of the unit.

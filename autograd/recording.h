@@ -78,6 +78,7 @@ struct Recording {
   std::vector<Slot> slots;
   std::unordered_map<const Leaf*, int> uses;  // of each parameter, by nodes that have not run yet
   std::function<void(const Var&)> on_gradient;
+  Tensor loss_grad;
   // How nodes keep their tensors. If it is empty, they keep them as they are.
   std::function<std::unique_ptr<SavedValue>(const Saved&)> saver;
 };

@@ -114,6 +114,7 @@ void Tape::backward(const Var& output, const Tensor& output_grad) {
   Recording& tape = *recording_;
   const int slot = tape.slot_of("backward", output);
   tape.slots[slot].add("backward", output_grad);
+  if (output_grad.numel() == 1) tape.loss_grad = output_grad;
   frame_->recording = nullptr;
   tape.saver = nullptr;
   try {
@@ -126,6 +127,7 @@ void Tape::backward(const Var& output, const Tensor& output_grad) {
     throw;
   }
   tape.slots.clear();
+  tape.loss_grad = {};
 }
 
 // The backward pass. A node is destroyed as soon as it has run, which frees what it saved.
@@ -212,6 +214,8 @@ Tensor Backward::own_output_grad(int output) {
   output_grad(output);  // checks the index
   return dense(tape_.slots[node_.first_output + output].target().tensor);
 }
+
+const Tensor& Backward::loss_grad() const { return tape_.loss_grad; }
 
 const Shape& Backward::input_shape(int input) const {
   require(0 <= input && input < std::ssize(node_.inputs), node_.op, ": there is no input ", input);

@@ -93,6 +93,10 @@ class Backward {
   // shared.
   Tensor own_output_grad(int output = 0);
 
+  // The gradient that backward was started with if that has one element, as a micro-batch's share has; or
+  // else an undefined tensor.
+  const Tensor& loss_grad() const;
+
   const Shape& input_shape(int input) const;
   bool needs_grad(int input) const;
   // Adds a contribution, which must have the input's shape, to the input's gradient. It does nothing if the

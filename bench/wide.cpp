@@ -1,17 +1,11 @@
 // Times what a user's own program calls: single ops, attention patterns and whole models, forward and
 // backward. wide.py times the same cases in PyTorch. Usage: wide ops | models | masks MASKS.safetensors |
 // generate FOLDER
-#include <flashtape/flashtape.h>
-
-#include <algorithm>
-#include <chrono>
 #include <cstdio>
 
-namespace {
+#include "timing.h"
 
-using ft::Tensor;
-using ft::Var;
-using Vars = std::vector<Var>;
+namespace {
 
 const ft::Device device = ft::best_device();
 const bool gpu = device == ft::Device::cuda;
@@ -19,57 +13,36 @@ const ft::DType dtype = gpu ? ft::DType::bf16 : ft::DType::f32;
 const int64_t kTokens = gpu ? 16384 : 512;
 
 void report(const std::string& name, const std::function<void()>& work, int burst = 5) try {
-  std::vector<double> times;
-  work();
-  for (int round = 0; round < 5 && (times.empty() || times[0] < 300); ++round) {
-    ft::synchronize(device);
-    const auto start = std::chrono::steady_clock::now();
-    for (int i = 0; i < burst; ++i) work();
-    ft::synchronize(device);
-    times.push_back(
-        std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count() / burst);
-  }
-  std::ranges::sort(times);
-  std::printf("{\"case\": \"%s\", \"ms\": %.4f}\n", name.c_str(), times[times.size() / 2]);
+  std::printf("{\"case\": \"%s\", \"ms\": %.4f}\n", name.c_str(), median_ms(device, work, burst));
   std::fflush(stdout);
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s: %s\n", name.c_str(), error.what());
-}
-
-// The inputs are intermediate results, as in a model, so that no gradient is added to a parameter's buffer.
-Var source(const Tensor& value) {
-  static const Var anchor = Var::parameter(Tensor::zeros({1}, dtype, device));
-  return ft::record("source", {anchor}, value, {},
-                    [](ft::Backward& pass) { pass.output_grad().contiguous(); });
 }
 
 void both_ways(const std::string& name, const std::vector<ft::Shape>& shapes,
                const std::function<Var(const Vars&)>& op) {
   std::vector<Tensor> values;
   for (const ft::Shape& shape : shapes) values.push_back(ft::random::normal(shape, 1, dtype, device));
-  Tensor gradient;
-  report(name, [&] {
-    ft::Tape tape;
-    Vars inputs;
-    for (const Tensor& value : values) inputs.push_back(source(value));
-    const Var result = op(inputs);
-    if (!gradient.defined()) gradient = ft::random::normal(result.shape(), 1, result.dtype(), device);
-    tape.backward(result, gradient);
-  });
+  report(name, forward_and_backward(values, op, /*contiguous_gradients=*/true));
 }
+
+constexpr auto kModulate = [](auto x, auto scale, auto shift) { return x * (1 + scale) + shift; };
+constexpr auto kAddGated = [](auto x, auto gate, auto y) { return x + gate * y; };
 
 void ops() {
   const Tensor rows = ft::random::integers({kTokens}, kTokens, device),
                few = ft::random::integers({kTokens}, 16, device);
   const Tensor targets = ft::random::integers({kTokens / 4}, 50304, device);
-  both_ways("x*sigmoid(1.7x)", {{kTokens, 4096}}, [](auto& x) { return x[0] * ft::sigmoid(1.702 * x[0]); });
+  both_ways("x*sigmoid(1.7x)", {{kTokens, 4096}},
+            [](auto& in) { return ft::map([](auto x) { return x * sigmoid(1.702 * x); }, in[0]); });
   both_ways("x*(1+scale)+shift",
             {{kTokens / 256, 256, 1024}, {kTokens / 256, 1, 1024}, {kTokens / 256, 1, 1024}},
-            [](auto& x) { return x[0] * (1 + x[1]) + x[2]; });
+            [](auto& x) { return ft::map(kModulate, x[0], x[1], x[2]); });
   both_ways("rms norm from ops", {{kTokens, 1024}, {1024}}, [](auto& x) {
     return x[0] / ft::sqrt(ft::unsqueeze(ft::mean(x[0] * x[0], -1), -1) + 1e-5) * x[1];
   });
-  both_ways("where", {{kTokens, 4096}}, [](auto& x) { return ft::where(x[0] > 0, x[0], 0.1 * x[0]); });
+  both_ways("where", {{kTokens, 4096}},
+            [](auto& in) { return ft::map([](auto x) { return where(x > 0, x, 0.1 * x); }, in[0]); });
   both_ways("layer_norm 4096", {{kTokens, 4096}, {4096}, {4096}},
             [](auto& x) { return ft::layer_norm(x[0], x[1], x[2]); });
   both_ways("softmax rows of 64", {{kTokens * 16, 64}}, [](auto& x) { return ft::softmax(x[0], -1); });
@@ -117,37 +90,13 @@ void masks(const char* file) {
             [&](auto& x) { return ft::attention(x[0], x[1], x[2], {.relative_bias = x[3]}); });
 }
 
-struct Experts {
-  Experts(ft::Parameters& all, const std::string& name, int64_t width)
-      : router(all, name + ".router", width, 8, false) {
-    for (int e = 0; e < 8; ++e)
-      experts.emplace_back(all, name + ".expert" + std::to_string(e), ft::MlpOptions{width, 2 * width});
-  }
-  // As in the project's example: two of eight experts, each with room for 1.5 times its share.
-  Var add_to(const Var& stream, const Var& x, const ft::Pass& pass) const {
-    const Var tokens = ft::reshape(x, {-1, x.dim(2)}), scores = router(tokens);
-    const Tensor best = ft::topk(scores, 2, -1).indices;
-    const Var weights = ft::softmax(ft::gather(scores, -1, best), -1);
-    Var y = ft::reshape(stream, tokens.shape());
-    for (int e = 0; e < 8; ++e) {
-      const Var gate = ft::sum(ft::where(ft::equal(best, e), weights, 0), -1);
-      const Tensor rows = ft::topk(ft::where(gate > 0, 1, 0), 3 * tokens.dim(0) / 8, 0).indices;
-      const Var result = experts[e](ft::index_select(tokens, 0, rows), pass);
-      y = ft::index_add(y, 0, rows, result * ft::unsqueeze(ft::index_select(gate, 0, rows), 1));
-    }
-    return ft::reshape(y, x.shape());
-  }
-  ft::Linear router;
-  std::vector<ft::Mlp> experts;
-};
-
 // Steps of stacks of blocks on random vectors: a ViT's, a diffusion transformer's with adaLN, and a mixture
 // of experts.
 void model(const std::string& kind, int64_t batch, int64_t length, int64_t width, int64_t heads, int layers) {
   ft::Parameters all(device, dtype);
   std::vector<ft::Block> blocks;
   std::vector<ft::Linear> modulations;
-  std::vector<Experts> experts;
+  std::vector<ft::Experts> experts;
   for (int layer = 0; layer < layers; ++layer) {
     const std::string name = "extra" + std::to_string(layer);
     blocks.emplace_back(all, layer,
@@ -161,7 +110,8 @@ void model(const std::string& kind, int64_t batch, int64_t length, int64_t width
                                                  .activation = ft::ActivationKind::gelu_erf,
                                                  .bias = true}});
     if (kind == "diffusion") modulations.emplace_back(all, name, width, 6 * width);
-    if (kind == "experts") experts.emplace_back(all, name, width);
+    if (kind == "experts")
+      experts.emplace_back(all, name, ft::ExpertsOptions{.width = width, .hidden = 2 * width});
   }
   ft::AdamW optimizer(all, {.learning_rate = 1e-4});
   const Tensor input = ft::random::normal({batch, length, width}, 1, dtype, device);
@@ -175,8 +125,9 @@ void model(const std::string& kind, int64_t batch, int64_t length, int64_t width
         for (int layer = 0; const ft::Block& b : blocks) {
           if (kind == "diffusion") {
             const Vars m = ft::split(modulations[layer](condition), width, 2);
-            x = x + m[2] * b.attention(b.attention_norm(x) * (1 + m[0]) + m[1], pass);
-            x = x + m[5] * b.mlp(b.mlp_norm(x) * (1 + m[3]) + m[4], pass);
+            x = ft::map(kAddGated, x, m[2],
+                        b.attention(ft::map(kModulate, b.attention_norm(x), m[0], m[1]), pass));
+            x = ft::map(kAddGated, x, m[5], b.mlp(ft::map(kModulate, b.mlp_norm(x), m[3], m[4]), pass));
           } else if (kind == "experts") {
             x = b.attention.add_to(x, b.attention_norm(x), pass);
             x = experts[layer].add_to(x, b.mlp_norm(x), pass);

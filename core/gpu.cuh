@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "flashtape/core/gpu.h"
+#include "flashtape/core/intrinsics.cuh"
 #include "flashtape/core/kernel.h"
 
 namespace ft::detail::gpu {
@@ -44,13 +45,6 @@ void launch_early(void (*kernel)(Params...), const Grid& grid, const std::type_i
   launch_with_arguments(reinterpret_cast<const void*>(kernel), grid, arguments, /*early=*/true);
 }
 
-// Lets the next kernel start early too, and waits until the earlier ones have ended.
-__device__ inline void await_earlier_kernels() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;\ngriddepcontrol.wait;" ::: "memory");
-#endif
-}
-
 // The threads along x start to bring these elements into L2. That is safe before await_earlier_kernels().
 template <class T>
 __device__ void prefetch(const T* first, int count) {
@@ -62,18 +56,6 @@ __device__ void prefetch(const T* first, int count) {
 
 // Blocks of 256 threads, one thread an item.
 inline Grid threads_for(int64_t items) { return {ceil_div(items, 256), 256}; }
-__device__ inline int64_t global_thread() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
-
-// A matrix product writes its last rows last, and reads its first rows first. A kernel between two of them
-// that goes the other way finds part of its input in cache, and leaves part of its output there.
-__device__ inline unsigned block_from_last() { return gridDim.x - 1 - blockIdx.x; }
-
-// Calls f(i) for i in [0, N), unrolled: arrays stay in registers only under constant indices.
-template <int N, class F>
-__device__ __forceinline__ void unrolled(F f) {
-#pragma unroll
-  for (int i = 0; i < N; ++i) f(i);
-}
 
 // The block's dynamic shared memory, as one struct.
 template <class Layout>

@@ -11,10 +11,11 @@ namespace ft::detail {
 struct IndexFault {
   const char* what = nullptr;  // a host string, as "embedding: id"; kernels only copy the pointer
   int64_t index = 0;
-  int64_t size = 0;
+  int64_t size = 0;  // If this is negative, `what` is the whole message.
 
   void throw_if_raised() {
     if (what == nullptr) return;
+    if (size < 0) fail(std::exchange(what, nullptr));
     fail(std::exchange(what, nullptr), " ", index, " is outside [0, ", size, ")");
   }
 };
@@ -37,6 +38,9 @@ class IndexCheck {
     *fault_ = {what_, index, size_};
     return false;
   }
+
+  // For any other fault in a kernel's data. `message` is a host string.
+  FT_HOST_DEVICE void raise(const char* message) const { *fault_ = {message, 0, -1}; }
 
   // Call after the kernel: the CPU's fault is thrown at once.
   static void finish() { on_cpu().throw_if_raised(); }

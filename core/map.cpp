@@ -1,109 +1,191 @@
-#include "flashtape/core/map.h"
+// Plans an elementwise kernel or a reduction. Nothing here depends on the number of threads or on the GPU's
+// model, so the order of a sum does not either.
+#include <bit>
+
+#include "flashtape/core/map_devices.h"
 
 namespace ft::detail {
 namespace {
 
-// Converts `length` elements. A stride of 1 has a loop of its own, which vectorises.
-template <class To, class From>
-[[gnu::noinline]] void convert(To* to, int64_t to_stride, const From* from, int64_t from_stride,
-                               int64_t length) {
-  if (to_stride == 1 && from_stride == 1) {
-#pragma omp simd
-    for (int64_t j = 0; j < length; ++j) to[j] = narrow<To>(widen(from[j]));
-  } else {
-    for (int64_t j = 0; j < length; ++j) to[j * to_stride] = narrow<To>(widen(from[j * from_stride]));
-  }
+bool is_broadcast(const Walk& walk, int operand, int d) {
+  return walk.has(operand) && walk.sizes[d] > 1 && walk.strides[d][operand] == 0;
 }
 
-// One run of tensors with elements of type T.
-template <class T>
-void map_run(const Walk& walk, const int64_t* offsets, int64_t length, ArrayLoop<Real<T>> loop,
-             const void* formula) {
-  using R = Real<T>;
-  constexpr int64_t kBufferLength = 512;
-  alignas(64) R buffers[Walk::kMaxOperands][kBufferLength];
-  const int64_t most = std::is_same_v<T, R> && walk.unit_stride ? length : kBufferLength;
-  for (int64_t first = 0; first < length; first += most) {
-    const int64_t count = std::min(most, length - first);
-    T* stored[Walk::kMaxOperands]{};
-    R* arrays[Walk::kMaxOperands]{};
-    for (int k = 0; k < walk.operands; ++k) {
-      const int64_t stride = walk.strides[k][0];
-      stored[k] = static_cast<T*>(walk.data[k]) + offsets[k] + first * stride;
-      const bool in_place = std::is_same_v<T, R> && stride == 1;
-      arrays[k] = in_place ? reinterpret_cast<R*>(stored[k]) : buffers[k];
-      if (k > 0 && !in_place) convert(buffers[k], 1, stored[k], stride, count);
-    }
-    loop(formula, arrays[0], arrays + 1, count);
-    if (arrays[0] == buffers[0]) convert(stored[0], walk.strides[0][0], buffers[0], 1, count);
+DType real_of(const Loops& loops, const Walk& walk) {
+  bool reads_floats = false;
+  for (int k = 0; k < walk.operands; ++k) {
+    if (!walk.has(k)) continue;
+    if (walk.dtypes[k] == DType::f64) return DType::f64;
+    reads_floats |= (k >= loops.outputs || loops.inputs == 0) && is_floating(walk.dtypes[k]);
   }
+  return reads_floats || loops.integers.run == nullptr ? DType::f32 : DType::i32;
+}
+
+// The longest dimension among those along which the most outputs are broadcast. If there is none, it is the
+// first that the walk does not use.
+int dimension_to_reduce(const Walk& walk, int outputs) {
+  std::pair<int, int64_t> most{0, INT64_MAX};
+  int best = walk.rank;
+  for (int d = 0; d < walk.rank; ++d) {
+    std::pair<int, int64_t> gain{0, walk.sizes[d]};
+    for (int k = 0; k < outputs; ++k) gain.first += is_broadcast(walk, k, d) ? 1 : 0;
+    if (gain > most) most = gain, best = d;
+  }
+  return best;
+}
+
+// Gives each thread 4 to 32 steps: enough to spread the cost of combining, and few enough to fill the GPU.
+void arrange_for_gpu(Plan& p, unsigned streamed) {
+  constexpr int64_t kFullGpu = 1 << 17;  // threads
+  const auto bits_for = [](int64_t count) { return static_cast<int>(std::bit_width<uint64_t>(count - 1)); };
+  form_teams(p, streamed);
+  if (p.along < 0) return;
+  const int64_t items = p.teams.items, steps = p.along == 0 ? items : p.walk.sizes[1];
+  p.slots = p.along == 0 ? p.walk.count(1) : items * p.walk.count(2);
+  const int64_t each = std::clamp<int64_t>(p.slots * steps / kFullGpu, 4, 32);
+  // Neighbouring threads should read neighbouring memory, which limits a group from below and from above.
+  const int least = p.along == 0 ? std::max(p.teams.bits, 3) : std::max(0, 3 - bits_for(items));
+  const int side_by_side = p.slots * steps < kFullGpu ? 1 : std::min(4, bits_for(items));
+  const int most = p.along == 0 ? 8 : 8 - std::max(p.teams.bits, side_by_side);
+  p.group_bits = std::min({std::max(bits_for(ceil_div(steps, each)), least), most, bits_for(steps)});
+  const int64_t alone = steps >> p.group_bits;  // a thread's steps if there is one part
+  const bool fills_gpu = p.slots << p.group_bits >= 2 * kFullGpu;
+  p.run = alone <= std::max<int64_t>(16, each) || (fills_gpu && alone <= 256) ? steps : each << p.group_bits;
+  p.parts = ceil_div(steps, p.run);
+}
+
+// Makes `count` outputs from `first` on go to new tensors, which `partials` keeps. Returns the walk that
+// reduces those to the real outputs.
+Walk redirect(Plan& p, int first, int count, DType real, Device device, std::vector<Tensor>& partials) {
+  const bool totalled = (p.totalled >> first & 1) != 0;
+  Walk next;
+  next.rank = p.walk.rank, next.operands = 2 * count;
+  std::copy_n(p.walk.sizes, Walk::kMaxRank, next.sizes);
+  if (totalled) next.sizes[p.along] = p.parts;
+  for (int to = 0, from = count, k = first; to < count; ++to, ++from, ++k) {
+    next.defined |= 1U << to | 1U << from;
+    next.data[to] = p.walk.data[k], next.dtypes[to] = p.walk.dtypes[k];
+    p.walk.data[k] = next.data[from] =
+        partials.emplace_back(Tensor::empty({next.count()}, real, device)).mutable_raw();
+    p.walk.dtypes[k] = next.dtypes[from] = real;
+    int64_t stride = 1;
+    for (int d = 0; d < next.rank; ++d) {
+      next.strides[d][to] = p.walk.strides[d][k];
+      if (totalled && d == p.along) continue;
+      p.walk.strides[d][k] = next.strides[d][from] = std::exchange(stride, stride * next.sizes[d]);
+    }
+    if (totalled) p.part_strides[k] = next.strides[p.along][from] = stride;
+  }
+  next.simplify(count);
+  return next;
+}
+
+// A kernel reduces along one dimension. What it leaves, as parts or along other dimensions, goes to the next.
+void run_walk(const Loops& loops, const Walk& walk, Device device, double scale) {
+  Plan p{walk};
+  unsigned streamed = walk.defined;  // the operands that are read or written once for each element
+  if (loops.of_partials != nullptr) {
+    const int along = dimension_to_reduce(walk, loops.outputs);
+    p.along = std::min(along, 1);
+    p.walk.swap_dimensions(along, p.along);
+    p.walk.rank = std::max(p.walk.rank, 2);
+    for (int k = 0; k < loops.outputs; ++k) {
+      if (walk.has(k) && p.walk.strides[p.along][k] == 0) p.totalled |= 1U << k;
+      for (int d = 0; d < walk.rank; ++d) streamed &= is_broadcast(walk, k, d) ? ~(1U << k) : ~0U;
+    }
+  }
+  device == Device::cpu ? arrange_for_cpu(p) : arrange_for_gpu(p, streamed);
+
+  const DType real = real_of(loops, walk);
+  std::vector<Tensor> partials;
+  std::vector<Walk> unfinished;
+  const int together = p.along >= 0 ? loops.of_partials().outputs : 0;
+  for (int k = 0; p.along >= 0 && k < loops.outputs; k += together) {
+    bool is_partial = (p.totalled >> k & 1) != 0 && p.parts > 1;
+    for (int d = 0; d < p.walk.rank; ++d) is_partial |= d != p.along && is_broadcast(p.walk, k, d);
+    if (is_partial) unfinished.push_back(redirect(p, k, together, real, device, partials));
+  }
+  for (int k = 0; p.teams.wide && k < loops.outputs; ++k) {
+    const bool packs = can_be_packed(p.walk, k) && p.part_strides[k] % 4 == 0;
+    p.teams.packed = packs ? p.teams.packed | 1U << k : p.teams.packed & ~(1U << k);
+  }
+  p.scale = unfinished.empty() ? scale : 1;
+  run(device, PlannedLoops{loops, p, real});
+  for (const Walk& next : unfinished) run_walk(loops.of_partials(), next, device, scale);
+}
+
+// On the GPU, reading across an operand's rows costs more than transposing it first.
+bool is_worth_transposing(const Walk& walk, int operand) {
+  const int crossing = walk.crossing_dimension(operand);
+  return crossing != 0 && std::min(walk.sizes[0], walk.sizes[crossing]) >= 16 && walk.count() >= 1 << 16;
 }
 
 }  // namespace
 
-Walk::Walk(const Tensor& out, std::span<const Tensor> inputs)
-    : count(out.numel()), operands(static_cast<int>(inputs.size()) + 1) {
-  std::array<Shape, kMaxOperands> given{out.strides()};
-  data[0] = out.mutable_raw();
-  for (int k = 1; k < operands; ++k) {
-    given.at(k) = inputs[k - 1].broadcast_to(out.shape()).strides();
-    data[k] = const_cast<void*>(inputs[k - 1].raw());
-  }
-  for (int d = out.rank() - 1; d >= 0; --d) {
-    if (out.dim(d) == 1) continue;
-    bool continues = rank > 0;
-    for (int k = 0; continues && k < operands; ++k) {
-      continues = given[k][d] == strides[k][rank - 1] * sizes[rank - 1];
-    }
-    if (continues) {
-      sizes[rank - 1] *= out.dim(d);
-    } else {
-      for (int k = 0; k < operands; ++k) strides[k][rank] = given[k][d];
-      sizes[rank++] = out.dim(d);
-    }
-  }
-  if (rank == 0) sizes[rank++] = 1;
-
-  for (int k = 0; k < operands; ++k) {
-    unit_stride = unit_stride && strides[k][0] == 1;
-    aligned = aligned && unit_stride && sizes[0] % 8 == 0 && reinterpret_cast<uintptr_t>(data[k]) % 16 == 0;
-    for (int d = 1; d < rank; ++d) aligned = aligned && strides[k][d] % 8 == 0;
-  }
+bool can_be_packed(const Walk& walk, int operand) {
+  const auto size = static_cast<int64_t>(size_of(walk.dtypes[operand]));
+  auto bits = reinterpret_cast<uintptr_t>(walk.data[operand]);
+  for (int d = 1; d < walk.rank; ++d) bits |= walk.strides[d][operand] * size;
+  return walk.strides[0][operand] == 1 && bits % std::min<int64_t>(16, 8 * size) == 0;
 }
 
-void for_each_run(const Walk& walk, const RunBody& body) {
-  parallel_for(walk.count, 1, [&](int64_t begin, int64_t end) {
-    for (int64_t length = 0; begin < end; begin += length) {
-      length = std::min(end - begin, walk.sizes[0] - begin % walk.sizes[0]);
-      int64_t offsets[Walk::kMaxOperands];
-      walk.locate(begin, offsets);
-      body(offsets, length);
-    }
-  });
+void form_teams(Plan& plan, unsigned wanted) {
+  const Walk& walk = plan.walk;
+  Teams teams{.wide = walk.sizes[0] >= 8 && wanted != 0};
+  bool has_words = false;
+  for (int k = 0; k < walk.operands; ++k) {
+    if (can_be_packed(walk, k)) teams.packed |= 1U << k;
+    if ((wanted >> k & 1) == 0 || walk.strides[0][k] == 0) continue;
+    teams.wide &= can_be_packed(walk, k);
+    has_words |= size_of(walk.dtypes[k]) == 4;
+  }
+  if (teams.wide) {
+    teams.bits = has_words ? 1 : 0;  // Runs of four 32-bit elements fill a sector only in pairs.
+  } else {
+    teams.packed = 0;
+    teams.bits = std::min(5, static_cast<int>(std::bit_width<uint64_t>((walk.sizes[0] - 1) / 8)));
+  }
+  teams.items = ceil_div(walk.sizes[0], 8 << teams.bits) << teams.bits;
+  plan.teams = teams;
+  plan.slots = teams.items * walk.count(1);
 }
 
-template <class R>
-void map_on_cpu(const Walk& walk, DType dtype, ArrayLoop<R> loop, const void* formula) {
-  dispatch_floating(dtype, [&]<class T>() {
-    if constexpr (std::is_same_v<Real<T>, R>) {
-      for_each_run(walk, [&](const int64_t* offsets, int64_t length) {
-        map_run<T>(walk, offsets, length, loop, formula);
-      });
-    }
-  });
-}
-template void map_on_cpu(const Walk&, DType, ArrayLoop<float>, const void*);
-template void map_on_cpu(const Walk&, DType, ArrayLoop<double>, const void*);
+Loops Add::of_partials() { return compile<1, Add>(kIdentity); }
 
-void convert_on_cpu(const Walk& walk, DType to, DType from) {
-  dispatch(to, [&]<class To>() {
-    dispatch(from, [&]<class From>() {
-      for_each_run(walk, [&](const int64_t* offsets, int64_t length) {
-        convert(static_cast<To*>(walk.data[0]) + offsets[0], walk.strides[0][0],
-                static_cast<const From*>(walk.data[1]) + offsets[1], walk.strides[1][0], length);
-      });
-    });
-  });
+void run_loops(const Loops& loops, const Shape& shape, std::span<const Tensor> operands, double scale) {
+  const Tensor& leader = largest_of(operands);
+  if (shape.numel() == 0) {
+    for (int k = 0; k < loops.outputs; ++k) {
+      if (operands[k].defined() && operands[k].numel() > 0)
+        operands[k].fill(loops.doubles.none.at[k] * scale);
+    }
+    return;
+  }
+  const Walk walk(shape, operands, loops.outputs);
+  for (int k = loops.outputs; leader.device() == Device::cuda && k < walk.operands; ++k) {
+    if (operands[k].shape() != shape || leader.shape() != shape || !is_worth_transposing(walk, k)) continue;
+    std::vector<Tensor> agreeing(operands.begin(), operands.end());
+    convert(agreeing[k] = empty_in_order_of(leader, shape, operands[k].dtype()), operands[k]);
+    if (Walk(shape, agreeing, 0).strides[0][k] == 1) return run_loops(loops, shape, agreeing, scale);
+  }
+  run_walk(loops, walk, leader.device(), scale);
+}
+
+void convert(const Tensor& to, const Tensor& from) {
+  if (to.numel() == 0) return void(from.broadcast_to(to.shape()));
+  Plan p{Walk(to.shape(), std::array{to, from})};
+  if (to.device() == Device::cpu) {
+    arrange_for_cpu(p);
+  } else if (p.walk.strides[0][0] != 1 || !is_worth_transposing(p.walk, 1)) {
+    return run_walk(compile<1>(kIdentity), p.walk, to.device(), 1);
+  } else if (to.dtype() != from.dtype()) {
+    const Tensor transposed = empty_in_order_of(to, to.shape(), from.dtype());
+    convert(transposed, from);
+    return convert(to, transposed);
+  } else {
+    p.walk.swap_dimensions(1, p.walk.crossing_dimension(1));
+  }
+  run(to.device(), BlockedCopy{p});
 }
 
 }  // namespace ft::detail

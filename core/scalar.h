@@ -93,6 +93,12 @@ FT_HOST_DEVICE T narrow(R x) {
   }
 }
 
+// A number as a type whose sums and products cannot overflow: integers wrap around.
+template <class R>
+FT_HOST_DEVICE auto wrapping(R x) {
+  return static_cast<std::conditional_t<std::is_integral_v<R>, uint32_t, R>>(x);
+}
+
 // V neighbouring elements, which the GPU moves in one access.
 template <class T, int V>
 struct alignas(sizeof(T) * V < 16 ? sizeof(T) * V : 16) Pack {
@@ -124,6 +130,45 @@ FT_HOST_DEVICE R min(R a, R b) {
   return a < b ? a : b;
 }
 
+template <class R>
+FT_HOST_DEVICE bool is_nan(R x) {
+  return x != x;  // NOLINT(misc-redundant-expression): std::isnan takes no integers on the GPU
+}
+
+// glibc has vector versions of these functions, which GCC uses in a loop if a declaration says so.
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && !defined(__CUDACC__) && \
+    (__GLIBC__ > 2 || __GLIBC_MINOR__ >= 35)
+#define FT_FROM_LIBM(name, parameters) \
+  [[gnu::simd("notinbranch"), gnu::const]] float name parameters noexcept asm(#name "f");
+#else
+#define FT_FROM_LIBM(name, parameters)
+#endif
+#define FT_MATH(name)          \
+  FT_FROM_LIBM(name, (float))  \
+  template <class R>           \
+  FT_HOST_DEVICE R name(R x) { \
+    return std::name(x);       \
+  }
+FT_MATH(log)
+FT_MATH(log1p)
+FT_MATH(sin)
+FT_MATH(cos)
+FT_MATH(erf)
+FT_FROM_LIBM(pow, (float, float))
+#undef FT_MATH
+#undef FT_FROM_LIBM
+
+template <class R>
+FT_HOST_DEVICE R pow(R x, R exponent) {
+  return std::pow(x, exponent);
+}
+
+// Unlike std::sqrt and std::abs, these are inlined into a function that has other compiler options.
+FT_HOST_DEVICE float sqrt(float x) { return ::sqrtf(x); }
+FT_HOST_DEVICE double sqrt(double x) { return ::sqrt(x); }
+FT_HOST_DEVICE float abs(float x) { return ::fabsf(x); }
+FT_HOST_DEVICE double abs(double x) { return ::fabs(x); }
+
 FT_HOST_DEVICE double exp(double x) { return std::exp(x); }
 
 // Within a few units in the last place. Results under 2e-38 are flushed to zero.
@@ -150,13 +195,14 @@ FT_HOST_DEVICE float exp(float x) {
 template <bool kExact = true, class R>
 FT_HOST_DEVICE R tanh(R x) {
 #ifdef __CUDA_ARCH__
-  if constexpr (kExact) return tanhf(x);
-  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
-  return x;
+  auto y = static_cast<float>(x);  // The GPU runs no f64 code, though nvcc compiles some.
+  if constexpr (kExact) return tanhf(y);
+  asm("tanh.approx.f32 %0, %0;" : "+f"(y));
+  return y;
 #else
   if constexpr (std::is_same_v<R, double>) return std::tanh(x);
   // Near 0, where the exponential form cancels, Lambert's continued fraction.
-  const R y = x * x, far = 1 - 2 / (exp(2 * std::abs(x)) + 1);
+  const R y = x * x, far = 1 - 2 / (exp(2 * abs(x)) + 1);
   return y < 1   ? x - x * y * (3465 + y * (189 + y)) / (10395 + y * (4725 + y * (210 + y)))
          : x < 0 ? -far
                  : far;
@@ -166,8 +212,9 @@ FT_HOST_DEVICE R tanh(R x) {
 template <class R>
 FT_HOST_DEVICE R sigmoid(R x) {
 #ifdef __CUDA_ARCH__
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(1 + exp(-x)));
-  return x;
+  float y = 1 + exp(-static_cast<float>(x));
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(y));
+  return y;
 #else
   return 1 / (1 + exp(-x));
 #endif

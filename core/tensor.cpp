@@ -161,6 +161,15 @@ Tensor Tensor::broadcast_to(const Shape& shape) const {
   return view;
 }
 
+Tensor Tensor::windows(int dim, int64_t size) const {
+  require(1 <= size && size <= shape_[dim] + 1, "windows: ", size, " elements do not fit dimension ", dim,
+          " of ", shape_);
+  Tensor view = slice(dim, 0, shape_[dim] - size + 1);
+  view.shape_.push_back(size);
+  view.strides_.push_back(strides_[dim]);
+  return view;
+}
+
 Tensor Tensor::reshape(Shape shape) const {
   const Shape asked = shape;
   if (const int64_t* unknown = std::find(asked.begin(), asked.end(), -1); unknown != asked.end()) {

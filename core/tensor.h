@@ -82,6 +82,9 @@ class Tensor {
   Tensor slice(int dim, int64_t begin, int64_t end) const;
   Tensor select(int dim, int64_t index) const;  // drops the dimension
   Tensor broadcast_to(const Shape& shape) const;
+  // Each run of `size` neighbours along `dim`, as a new last dimension. The runs overlap, so do not write to
+  // it.
+  Tensor windows(int dim, int64_t size) const;
   // Returns a view if the strides allow one, and otherwise a copy. One size may be -1, and is then inferred.
   Tensor reshape(Shape shape) const;
 

@@ -36,22 +36,9 @@ Tensor readable_beside(const Tensor& target, const Tensor& source) {
 
 }  // namespace
 
-void detail::Fill::cpu() const {
-  dispatch(dtype, [&]<class T>() {
-    for_each_run(walk, [&](const int64_t* offsets, int64_t length) {
-      T* const out = static_cast<T*>(walk.data[0]) + offsets[0];
-      const T element = narrow<T>(value);
-      if (walk.unit_stride) return void(std::fill_n(out, length, element));
-      for (int64_t j = 0; j < length; ++j) out[j * walk.strides[0][0]] = element;
-    });
-  });
-}
-
-void detail::Convert::cpu() const { convert_on_cpu(walk, to, from); }
-
 void Tensor::fill(double value) const {
   if (value != 0) detail::note_host_values(value);  // Zeros also prepare buffers, on their first use alone.
-  detail::run(device(), detail::Fill{detail::Walk(*this, {}), dtype_, value});
+  detail::map_into(*this, detail::Fill{dtype_ == DType::boolean && value != 0 ? 1 : value});
 }
 
 void Tensor::copy_from(const Tensor& source) const {
@@ -69,14 +56,14 @@ void Tensor::copy_from(const Tensor& source) const {
     storage()->holds_real_ids = true;
   }
   const bool has_gpu_form = source.dtype() != DType::f64 || device() == Device::cpu;
-  const Tensor from = readable_beside(*this, has_gpu_form ? source : source.to(dtype_));
-  detail::run(device(), detail::Convert{detail::Walk(*this, {&from, 1}), dtype_, from.dtype()});
+  detail::convert(*this, readable_beside(*this, has_gpu_form ? source : source.to(dtype_)));
 }
 
 void Tensor::add_from(const Tensor& source) const {
   require_floating("add_from", *this);
   require_writable("add_from", *this);
-  detail::map_into(*this, detail::Sum(), *this, readable_beside(*this, source.to(dtype_)));
+  const bool widens = dtype_ == accumulator_of(source.dtype());
+  detail::map_into(*this, detail::Sum(), *this, readable_beside(*this, widens ? source : source.to(dtype_)));
 }
 
 Tensor Tensor::full(const Shape& shape, double value, DType dtype, Device device) {

@@ -3,46 +3,14 @@
 #include <flashtape/flashtape.h>
 #include <flashtape/program.h>
 
-constexpr int kWidth = 64, kHeads = 4, kLayers = 2, kExperts = 4, kChosen = 2;
-
-struct Experts {
-  Experts(ft::Parameters& all, const std::string& name)
-      : router(all, name + ".router", kWidth, kExperts, false) {
-    for (int e = 0; e < kExperts; ++e)
-      experts.emplace_back(all, name + ".expert" + std::to_string(e), ft::MlpOptions{kWidth, 2 * kWidth});
-  }
-
-  // Each token's result is the weighted sum of its two best experts'. An expert takes a fixed number of
-  // tokens, half as many again as its fair share, so the shapes are the same in every step, as a CUDA graph
-  // and a plan need.
-  ft::Var add_to(const ft::Var& stream, const ft::Var& x, const ft::Pass& pass) const {
-    const ft::Var tokens = ft::reshape(x, {-1, kWidth}), scores = router(tokens);
-    const ft::Tensor best = ft::topk(scores, kChosen, -1).indices;  // [N, 2]
-    const ft::Var weights = ft::softmax(ft::gather(scores, -1, best), -1);
-    const int64_t capacity = std::min(tokens.dim(0), 16 + 3 * kChosen * tokens.dim(0) / (2 * kExperts));
-    ft::Var y = ft::reshape(stream, tokens.shape());
-    for (int e = 0; e < kExperts; ++e) {
-      const ft::Var gate =
-          ft::sum(ft::where(ft::equal(best, e), weights, 0), -1);  // 0 if the token chose others
-      // Ties go to the lowest index, so these are the first tokens that chose it, and then some whose gate is
-      // 0.
-      const ft::Tensor rows = ft::topk(ft::where(gate > 0, 1, 0), capacity, 0).indices;
-      const ft::Var result = experts[e](ft::index_select(tokens, 0, rows), pass);
-      y = ft::index_add(y, 0, rows, result * ft::unsqueeze(ft::index_select(gate, 0, rows), 1));
-    }
-    return ft::reshape(y, x.shape());
-  }
-
-  ft::Linear router;
-  std::vector<ft::Mlp> experts;
-};
+constexpr int kWidth = 64, kHeads = 4, kLayers = 2;
 
 struct ExpertBlock {
   ExpertBlock(ft::Parameters& all, const std::string& name, int layer)
       : attention_norm(all, name + ".attention_norm", kWidth),
         attention(all, name, layer, {.width = kWidth, .heads = kHeads}),
         experts_norm(all, name + ".experts_norm", kWidth),
-        experts(all, name) {}
+        experts(all, name, {.width = kWidth, .experts = 4, .chosen = 2}) {}
 
   ft::Var operator()(ft::Var x, const ft::Pass& pass) const {
     x = attention.add_to(x, pass.toward_qkv(attention_norm, x), pass);
@@ -52,7 +20,7 @@ struct ExpertBlock {
   ft::Norm attention_norm;
   ft::Attention attention;
   ft::Norm experts_norm;
-  Experts experts;
+  ft::Experts experts;
 };
 
 struct ExpertGpt : ft::LanguageModel {

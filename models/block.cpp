@@ -44,8 +44,8 @@ Var padded_heads(const Attention& layer, const Var& x, const Tensor& rotations) 
     Var heads = reshape(part, {x.dim(0), x.dim(1), count, part.dim(2) / count});
     if (norm) heads = (*norm)(heads);
     if (turns.defined()) heads = rotate(heads, turns, count);
-    const Shape padding = heads.shape().with(3, packed_size(options) - heads.dim(3));
-    return padding[3] == 0 ? heads : concat({heads, Tensor::zeros(padding, heads.dtype(), x.device())}, 3);
+    return heads.dim(3) == packed_size(options) ? heads
+                                                : pad(heads, 3, 0, packed_size(options) - heads.dim(3));
   };
   const std::vector<Var> parts = split(layer.qkv(x), layer.qkv_sizes(), 2);
   return concat({heads_of(parts[0], options.heads, layer.q_norm, rotations),
@@ -82,7 +82,20 @@ MlpOptions with_sizes(const std::string& name, MlpOptions options) {
   return options;
 }
 
-Var apply_activation(ActivationKind kind, const Var& x) {
+// The op that does a whole MLP with this activation.
+auto fused_mlp_for(ActivationKind kind) -> decltype(&gelu_mlp) {
+  switch (kind) {
+    case ActivationKind::gelu: return gelu_mlp;
+    case ActivationKind::relu_squared: return relu_squared_mlp;
+    case ActivationKind::gelu_erf: return gelu_erf_mlp;
+    case ActivationKind::geglu: return geglu_mlp;
+    default: return swiglu_mlp;
+  }
+}
+
+}  // namespace
+
+Var activate(ActivationKind kind, const Var& x) {
   switch (kind) {
     case ActivationKind::gelu: return gelu(x);
     case ActivationKind::gelu_erf: return gelu_erf(x);
@@ -91,19 +104,6 @@ Var apply_activation(ActivationKind kind, const Var& x) {
     default: return swiglu(x);
   }
 }
-
-// The op that does a whole MLP with this activation, or null.
-auto fused_mlp_for(ActivationKind kind) -> decltype(&gelu_mlp) {
-  switch (kind) {
-    case ActivationKind::gelu: return gelu_mlp;
-    case ActivationKind::relu_squared: return relu_squared_mlp;
-    case ActivationKind::swiglu: return swiglu_mlp;
-    case ActivationKind::geglu: return geglu_mlp;
-    default: return nullptr;
-  }
-}
-
-}  // namespace
 
 Var Block::operator()(Var x, const Pass& pass) const {
   x = attention.add_to(x, pass.toward_qkv(attention_norm, x), pass);
@@ -147,10 +147,9 @@ Var Attention::heads(const Var& x, const Tensor& rotations) const {
 Var Mlp::add_to(const Var& stream, const Var& x, const Pass& pass) const {
   const Scope scope("mlp");
   return add_branch(stream, out_norm, pass.dropout(options.dropout), [&](const Var& residual) {
-    const auto fused = fused_mlp_for(options.activation);
-    if (fused != nullptr && up.is_plain() && down.is_plain())
-      return fused(x, up.weight, up.bias, down.weight, down.bias, residual);
-    const auto activation = [kind = options.activation](const Var& z) { return apply_activation(kind, z); };
+    if (up.is_plain() && down.is_plain())
+      return fused_mlp_for(options.activation)(x, up.weight, up.bias, down.weight, down.bias, residual);
+    const auto activation = [kind = options.activation](const Var& z) { return activate(kind, z); };
     // A frozen weight needs no input for its gradient, and an adapter on it too little to be worth keeping.
     const bool is_adapted = !down.is_plain() && !down.weight.requires_grad();
     return down(is_adapted ? rebuildable(activation, up(x)) : activation(up(x)), residual);

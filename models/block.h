@@ -57,6 +57,9 @@ inline bool is_gated(ActivationKind kind) {
   return kind == ActivationKind::swiglu || kind == ActivationKind::geglu;
 }
 
+// Applies the op of that name. A gated one halves the last dimension.
+Var activate(ActivationKind kind, const Var& x);
+
 struct MlpOptions {
   int64_t width = 0;
   int64_t hidden = 0;  // the hidden size; 0 means 4 x width

@@ -13,15 +13,17 @@
 namespace ft {
 namespace {
 
+int64_t padded_rows(int64_t count) { return detail::round_up(count, count > 1024 ? 128 : 8); }
+
+}  // namespace
+
 // With no deviation, one zero stands for all, so that a model which is about to be loaded needs no f32 copy.
-Tensor initial_weights(const Parameters& parameters, const Shape& shape, double deviation) {
+Tensor detail::initial_weights(const Parameters& parameters, const Shape& shape, double deviation) {
   return random::normal(deviation == 0 ? Shape{} : shape, deviation, DType::f32, parameters.device())
       .broadcast_to(shape);
 }
 
-int64_t padded_rows(int64_t count) { return detail::round_up(count, count > 1024 ? 128 : 8); }
-
-}  // namespace
+using detail::initial_weights;
 
 Linear::Linear(Parameters& parameters, const std::string& name, int64_t in, int64_t out, bool with_bias,
                double deviation)

@@ -91,6 +91,7 @@ struct Positions {
 };
 
 namespace detail {
+Tensor initial_weights(const Parameters& parameters, const Shape& shape, double deviation);
 // The name that a layer was given, from its weight's: "block0.qkv" for "block0.qkv.weight".
 std::string layer_name_of(const Var& weight);
 }  // namespace detail

@@ -2,11 +2,11 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS *_test.cpp)
 add_executable(flashtape_tests main.cpp fuzz/readers.cpp ops/attention_check.cpp ${sources})
 flashtape_compile_options(flashtape_tests)
 file(GLOB of_the_program CONFIGURE_DEPENDS release/*_test.cpp train/*_test.cpp)
-list(REMOVE_ITEM sources ${of_the_program})
+list(REMOVE_ITEM sources ${of_the_program} ${CMAKE_CURRENT_SOURCE_DIR}/ops/map_test.cpp)
 flashtape_compile_together(flashtape_tests rest.cxx ${sources})
 flashtape_compile_together(flashtape_tests program.cxx ${of_the_program})
 flashtape_use_libraries(flashtape_tests doctest eigen json)
-target_compile_options(flashtape_tests PRIVATE -O0)  # the work is in the library and the reference below
+target_compile_options(flashtape_tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)  # the work is in the library and the reference below
 set_source_files_properties(ops/attention_check.cpp PROPERTIES COMPILE_OPTIONS -O3)
 target_compile_definitions(flashtape_tests PRIVATE DOCTEST_CONFIG_SUPER_FAST_ASSERTS FLASHTAPE_WITH_MPI=${FLASHTAPE_WITH_MPI}
   FLASHTAPE_WITH_LIBARCHIVE=${FLASHTAPE_WITH_LIBARCHIVE} FLASHTAPE_WITH_LIBCSV=${FLASHTAPE_WITH_LIBCSV}
@@ -23,7 +23,7 @@ set_target_properties(flashtape_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJ
 function(add_parity_driver name source)
   add_executable(${name} ${source})
   flashtape_compile_options(${name})
-  target_compile_options(${name} PRIVATE -O0)
+  target_compile_options(${name} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)
   target_link_libraries(${name} PRIVATE flashtape)
   add_dependencies(flashtape_tests ${name})
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
@@ -32,6 +32,9 @@ add_parity_driver(flashtape_parity parity/driver.cpp)
 add_parity_driver(flashtape_parity_chat parity/chat_driver.cpp)
 flashtape_use_libraries(flashtape_parity_chat json)
 add_parity_driver(flashtape_parity_ops parity/ops_driver.cpp)
+if(FLASHTAPE_WITH_CUDA)  # for ft::map
+  set_source_files_properties(ops/map_test.cpp parity/ops_driver.cpp PROPERTIES LANGUAGE CUDA)
+endif()
 
 add_test(NAME unit COMMAND flashtape_tests)
 add_test(NAME layers COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -P ${CMAKE_CURRENT_SOURCE_DIR}/layers.cmake)

@@ -7,13 +7,10 @@
 namespace ft {
 namespace {
 
-// Mapped over x, the formula is the forward pass, and over x and dy, the backward pass.
-template <class Formula>
-Var elementwise(const char* op, const Var& x, Formula formula) {
+template <class Function>
+Var elementwise(const char* op, const Var& x, const Function& function) {
   require_floating(op, x.value());
-  return record(op, {x}, detail::map(formula, x.value()), {{"x", x.value()}}, [formula](Backward& pass) {
-    pass.add_grad(0, detail::map(formula, pass.saved("x"), pass.output_grad()));
-  });
+  return detail::record_elementwise<detail::LibraryCompiler>(op, function, x.dtype(), ~0U, x);
 }
 
 template <template <class> class Function>
@@ -41,7 +38,7 @@ Var sin(const Var& x) { return activate<detail::Sin>("sin", x); }
 Var cos(const Var& x) { return activate<detail::Cos>("cos", x); }
 Var pow(const Var& x, double exponent) {
   detail::note_host_values(exponent);
-  return elementwise("pow", x, detail::Power{exponent});
+  return elementwise("pow", x, detail::Power(exponent));
 }
 Var tanh(const Var& x) { return activate<detail::Tanh>("tanh", x); }
 Var sigmoid(const Var& x) { return activate<detail::Sigmoid>("sigmoid", x); }
@@ -54,8 +51,7 @@ Var gelu_erf(const Var& x) { return activate<detail::GeluErf>("gelu_erf", x); }
 
 Var clamp(const Var& x, double low, double high) {
   detail::note_host_values(low, high);
-  require(low <= high, "clamp: expected low <= high, got ", low, " and ", high);
-  return elementwise("clamp", x, detail::Clamp{low, high});
+  return elementwise("clamp", x, detail::Clamp(low, high));
 }
 
 Var swiglu(const Var& x) { return gate<detail::Silu>("swiglu", x); }

@@ -10,21 +10,55 @@ using namespace detail;
 
 namespace {
 
-template <class Formula>
-Tensor combine(const char* op, Formula formula, const Var& a, const Var& b) {
-  require_alike(op, a.value(), b.value());
-  const Tensor y = Tensor::empty(broadcast_shapes(op, a.shape(), b.shape()), a.dtype(), a.device());
-  return map_into(y, formula, a.value(), b.value());
+bool is_integer(const Var& x) { return x.defined() && x.dtype() == DType::i32; }
+
+// Both operands as Vars of one device, and of one floating dtype or i32.
+std::array<Var, 2> numeric(const char* op, const Operand& a, const Operand& b) {
+  std::array<Var, 2> vars = as_vars(op, a, b);
+  require(vars[0].dtype() != DType::boolean, op, ": expected floating or i32 tensors, got ", vars[0].value(),
+          "; convert it first");
+  return vars;
 }
 
-Tensor negated(const Tensor& x) { return map(Affine{-1, 0}, x); }
+template <class Formula>
+Tensor combine(const char* op, const Formula& formula, const Operand& a, const Operand& b) {
+  const std::array<Var, 2> vars = numeric(op, a, b);
+  return broadcast_map(op, formula, vars[0].dtype(), vars[0], vars[1]);
+}
+
+// `saved` has a bit for each operand that backward needs.
+template <class Function>
+Var record_pair(const char* op, const Operand& a, const Operand& b, unsigned saved = ~0U) {
+  const std::array<Var, 2> vars = numeric(op, a, b);
+  return record_elementwise<LibraryCompiler>(op, Function(), vars[0].dtype(), saved, vars[0], vars[1]);
+}
+
+Tensor scaled(const Tensor& x, double scale, double shift = 0) {
+  return mapped(Affine{Number(scale), Number(shift)}, x);
+}
 
 Var affine(const char* op, const Var& x, double scale, double shift) {
+  if (is_integer(x)) {
+    const Var product = scale == 1 ? x : record_pair<Product>(op, x, scale);
+    return shift == 0 ? product : product + as_vars(op, x, shift)[1];
+  }
   note_host_values(scale, shift);
   require_floating(op, x.value());
-  return record(op, {x}, map(Affine{scale, shift}, x.value()), {}, [scale](Backward& pass) {
-    pass.add_grad(0, scale == 1 ? pass.output_grad() : map(Affine{scale, 0}, pass.output_grad()));
+  return record(op, {x}, scaled(x.value(), scale, shift), {}, [scale](Backward& pass) {
+    pass.add_grad(0, scale == 1 ? pass.output_grad() : scaled(pass.output_grad(), scale));
   });
+}
+
+Var divide_integers(const char* op, const Operand& a, const Operand& b, bool gives_remainder) {
+  const std::array<Var, 2> vars = as_vars(op, a, b);
+  require(is_integer(vars[0]), op, ": expected i32 tensors, got ", vars[0].value());
+  const Tensor divisors = vars[1].value().contiguous();
+  const CheckDivisors check{IndexCheck(op, 0, divisors.device()), "an i32 tensor was divided by 0",
+                            divisors.data<int32_t>()};
+  run(divisors.device(), Each<CheckDivisors>{divisors.numel(), check});
+  IndexCheck::finish();
+  return record(op, {vars[0], vars[1]}, combine(op, IntegerDivision{gives_remainder}, vars[0], vars[1]), {},
+                [](Backward&) {});
 }
 
 template <class T>
@@ -79,35 +113,28 @@ Var operator+(const Var& a, const Var& b) {
 Var operator-(const Var& a, const Var& b) {
   return record("subtract", {a, b}, combine("subtract", Difference(), a, b), {}, [](Backward& pass) {
     add_broadcast_grad(pass, 0, pass.output_grad());
-    if (pass.needs_grad(1)) add_broadcast_grad(pass, 1, negated(pass.output_grad()));
+    if (pass.needs_grad(1)) pass.add_grad(1, scaled(sum_to(pass.output_grad(), pass.input_shape(1)), -1));
   });
 }
 
+// Each factor is needed only for the other's gradient.
 Var operator*(const Var& a, const Var& b) {
-  const Tensor y = combine("multiply", Product(), a, b);
-  return record("multiply", {a, b}, y,
-                {{"a", for_gradient_of(b, a.value())}, {"b", for_gradient_of(a, b.value())}},
-                [](Backward& pass) {
-                  if (pass.needs_grad(0))
-                    add_broadcast_grad(pass, 0, map(Product(), pass.output_grad(), pass.saved("b")));
-                  if (pass.needs_grad(1))
-                    add_broadcast_grad(pass, 1, map(Product(), pass.output_grad(), pass.saved("a")));
-                });
+  return record_pair<Product>("multiply", a, b, (b.requires_grad() ? 1 : 0) | (a.requires_grad() ? 2 : 0));
 }
 
-// da = dy / b, and db = -da * y.
 Var operator/(const Var& a, const Var& b) {
-  const Tensor y = combine("divide", Quotient(), a, b);
-  return record("divide", {a, b}, y, {{"b", b.value()}, {"y", for_gradient_of(b, y)}}, [](Backward& pass) {
-    const Tensor da = map(Quotient(), pass.output_grad(), pass.saved("b"));
-    add_broadcast_grad(pass, 0, da);
-    if (pass.needs_grad(1)) add_broadcast_grad(pass, 1, negated(map(Product(), da, pass.saved("y"))));
-  });
+  if (is_integer(a)) return divide_integers("divide", a, b, false);
+  return record_pair<Quotient>("divide", a, b, b.requires_grad() ? 3 : 2);
 }
+
+Var operator%(const Operand& a, const Operand& b) { return divide_integers("remainder", a, b, true); }
+Var maximum(const Operand& a, const Operand& b) { return record_pair<Extremum<true>>("maximum", a, b); }
+Var minimum(const Operand& a, const Operand& b) { return record_pair<Extremum<false>>("minimum", a, b); }
 
 Var operator+(const Var& a, double b) { return affine("add", a, 1, b); }
 Var operator*(const Var& a, double b) { return affine("multiply", a, b, 0); }
 Var operator-(double a, const Var& b) { return affine("subtract", b, -1, a); }
-Var operator/(double a, const Var& b) { return Tensor::full({}, a, b.dtype(), b.device()) / b; }
+Var operator/(double a, const Var& b) { return as_vars("divide", a, b)[0] / b; }
+Var operator/(const Var& a, double b) { return is_integer(a) ? a / as_vars("divide", a, b)[1] : a * (1 / b); }
 
 }  // namespace ft

@@ -1,24 +1,33 @@
 // Elementwise arithmetic. Operands share a dtype and a device, and their shapes broadcast as in NumPy.
+// On i32, results are i32 too: they wrap around on overflow, and numbers must be whole.
 #pragma once
 
-#include "flashtape/autograd/var.h"
+#include "flashtape/ops/compare/compare.h"
 
 namespace ft {
 
 Var operator+(const Var& a, const Var& b);
 Var operator-(const Var& a, const Var& b);
 Var operator*(const Var& a, const Var& b);
+// On i32 the quotient is rounded down, as by Python's //. Division by 0 throws as an index out of range does.
 Var operator/(const Var& a, const Var& b);
+// For i32 only. The remainder has the sign of b, as in Python, so (i - 1) % n is a valid index.
+Var operator%(const Operand& a, const Operand& b);
 
 Var operator+(const Var& a, double b);
 Var operator*(const Var& a, double b);
 Var operator-(double a, const Var& b);
 Var operator/(double a, const Var& b);
+Var operator/(const Var& a, double b);
 inline Var operator+(double a, const Var& b) { return b + a; }
 inline Var operator*(double a, const Var& b) { return b * a; }
 inline Var operator-(const Var& a, double b) { return a + -b; }
-inline Var operator/(const Var& a, double b) { return a * (1 / b); }
 inline Var operator-(const Var& a) { return a * -1.0; }
+
+// The larger or the smaller of each pair, where one side may be a number. NaN wins, and in a tie each side
+// gets half of the gradient. Saves both.
+Var maximum(const Operand& a, const Operand& b);
+Var minimum(const Operand& a, const Operand& b);
 
 // Computes x + gates * y in one pass, for x [..., N], y [..., M] and gates [..., G]. Each gate scales M / G
 // adjacent columns of y, and M / G must divide N too. If M < N, y is added to the last M columns of x, such

@@ -1,37 +1,40 @@
 #pragma once
 
+#include "flashtape/core/index_fault.h"
 #include "flashtape/core/rows.h"
-#include "flashtape/core/tensor_fill.h"  // Sum
+#include "flashtape/ops/map/builtin.h"
 
 namespace ft::detail {
 
-struct Difference {
-  template <class R>
-  FT_HOST_DEVICE R operator()(R a, R b) const {
-    return a - b;
-  }
-};
-
-struct Product {
-  template <class R>
-  FT_HOST_DEVICE R operator()(R a, R b) const {
-    return a * b;
-  }
-};
-
-struct Quotient {
-  template <class R>
-  FT_HOST_DEVICE R operator()(R a, R b) const {
-    return a / b;
-  }
-};
-
 struct Affine {
-  double scale, shift;
+  Number scale, shift;
 
   template <class R>
   FT_HOST_DEVICE R operator()(R x) const {
-    return x * static_cast<R>(scale) + static_cast<R>(shift);
+    return x * scale.as<R>() + shift.as<R>();
+  }
+};
+
+// The quotient of integers, rounded down, or the remainder that this leaves.
+struct IntegerDivision {
+  static constexpr bool kTakesIntegers = true;
+  bool gives_remainder;
+
+  // A double holds the quotient closely enough, and unlike an integer's, its division vectorises.
+  template <class R>
+  FT_HOST_DEVICE R operator()(R a, R b) const {
+    const double quotient = b == 0 ? 0 : ::floor(static_cast<double>(a) / b);
+    return static_cast<R>(gives_remainder ? a - quotient * b : quotient > INT32_MAX ? INT32_MIN : quotient);
+  }
+};
+
+struct CheckDivisors {
+  IndexCheck check;
+  const char* message;
+  const int32_t* divisors;
+
+  FT_HOST_DEVICE void operator()(int64_t i) const {
+    if (divisors[i] == 0) check.raise(message);
   }
 };
 

@@ -1,13 +1,12 @@
-#include "flashtape/core/each.cuh"
-#include "flashtape/ops/compare/formulas.h"
+#include "flashtape/core/formula.cuh"
+#include "flashtape/ops/map/builtin.h"
 
 namespace ft::detail {
 
-FT_INSTANTIATE_FOR_GPU(Each, Compare);
-template void Each<Compare<int32_t>>::cuda() const;
-template void Each<Compare<bool>>::cuda() const;
-FT_INSTANTIATE_FOR_GPU(Each, Choose);
-template void Each<Choose<int32_t>>::cuda() const;
-template void Each<Choose<bool>>::cuda() const;
+template GpuKernels Map<Comparison<Relation::less>, 2>::cuda();
+template GpuKernels Map<Comparison<Relation::less_or_equal>, 2>::cuda();
+template GpuKernels Map<Comparison<Relation::equal>, 2>::cuda();
+template GpuKernels Map<Comparison<Relation::not_equal>, 2>::cuda();
+FT_KERNELS_OF(3, Choice);
 
 }  // namespace ft::detail

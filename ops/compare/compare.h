@@ -18,6 +18,11 @@ struct Operand {
   bool is_number = true;
 };
 
+namespace detail {
+// Both operands as Vars of one dtype and device. If both are numbers, that is f32 on `device`.
+std::array<Var, 2> as_vars(const char* op, const Operand& a, const Operand& b, Device device = Device::cpu);
+}  // namespace detail
+
 Tensor operator<(const Operand& a, const Operand& b);
 Tensor operator<=(const Operand& a, const Operand& b);
 inline Tensor operator>(const Operand& a, const Operand& b) { return b < a; }

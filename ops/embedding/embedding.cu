@@ -106,7 +106,6 @@ void ScatterRows::cuda() const {
   });
 }
 
-FT_INSTANTIATE_FOR_GPU(Rows, GatherRows);
 template void Rows<ClearRows<float>>::cuda() const;
 template void Each<MarkRows>::cuda() const;
 

@@ -1,37 +1,8 @@
 #pragma once
 
-#include "flashtape/autograd/var.h"
-#include "flashtape/core/index_fault.h"
 #include "flashtape/core/rows.h"
 
 namespace ft::detail {
-
-// In these three, a table is [V, C], and `what` names an id that is not under `count` in the error. The first
-// two take contiguous ids on the table's device.
-Tensor gather_rows(const char* what, const Tensor& table, const Tensor& ids, int64_t count);
-// Puts each of `rows` [..., C] into the row of the target that its id names. The ids must have been checked.
-// It keeps the target's Leaf::used_rows up to date, if it is given them.
-void scatter_rows(const Tensor& rows, const Tensor& ids, const GradTarget& target,
-                  const Tensor& used_rows = {});
-// gather_rows as an op on the tape.
-Var take_rows(const char* op, const char* what, const Var& table, const Tensor& ids, int64_t count);
-
-template <class T>
-struct GatherRows {
-  using Element = T;
-  IndexCheck is_row;
-  const T* table;
-  const int32_t* ids;
-  T* out;
-
-  template <class Row>
-  FT_HOST_DEVICE void operator()(const Row& row) const {
-    const int64_t id = ids[row.index];
-    if (!is_row(id)) return;
-    row.map(
-        out + row.index * row.width, [](int, Real<T> x) { return x; }, table + id * row.width);
-  }
-};
 
 template <class R>
 struct ClearRows {
@@ -55,14 +26,13 @@ struct MarkRows {
   }
 };
 
-// dtable[ids[i]] += dy[i], in an order that repeats on the CPU, and in deterministic mode.
+// dtable[ids[i]] += dy[i], on the GPU. Unlike add_along, it stays fast where a few ids are most of the batch.
 struct ScatterRows {
   Tensor ids;     // [N]
   Tensor dy;      // [N, C], dense
   Tensor dtable;  // [V, C], in dy's accumulator type
   Tensor spans;   // the GPU's workspace in deterministic mode: i32 [V, 2]
 
-  void cpu() const;
   void cuda() const;
 };
 

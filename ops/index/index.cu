@@ -1,12 +1,100 @@
-#include "flashtape/core/each.cuh"
-#include "flashtape/core/rows.cuh"
-#include "flashtape/ops/index/formulas.h"
+#include <bit>
+
+#include "flashtape/core/formula.cuh"
+#include "flashtape/core/gpu.cuh"
+#include "flashtape/ops/index/along.h"
 
 namespace ft::detail {
+namespace {
 
-FT_INSTANTIATE_FOR_GPU(Each, GatherElements);
-FT_INSTANTIATE_FOR_GPU(Each, ScatterElements);
-template void Each<CheckIndices>::cuda() const;
-FT_INSTANTIATE_FOR_GPU(Rows, LargestOfRow);
+template <Indexing::Action kAction, class R>
+__global__ void __launch_bounds__(256) indexing_kernel(const __grid_constant__ Indexing k) {
+  using namespace gpu;
+  constexpr int kPicked = Indexing::kPicked, kIndexed = Indexing::kIndexed;
+  const Plan& p = k.plan;
+  await_earlier_kernels();
+  if (global_thread() >= p.slots) return;
+  int64_t rows[3];
+  const Share share(p, locate_item(p, global_thread(), rows));
+  if (!share.has(0)) return;
+  const Fetched index(p, Indexing::kIndex, rows[Indexing::kIndex], share);
+  Fetched elements;
+  if (kAction != Indexing::Action::read) elements = Fetched(p, kPicked, rows[kPicked], share);
+  const Values<int32_t, kShare> n = index.values<int32_t>(DType::i32);
+  bool valid = true;
+  unrolled<kShare>([&](int e) { valid = valid && k.is_index(n.at[e]); });
+  if (!valid) return;
+  const int64_t step = p.walk.strides[0][kIndexed], row = rows[kIndexed] + n.at[0] * k.stride;
+  const auto offset = [&](int e) {
+    return rows[kIndexed] + (share.first + share.position(e)) * step + n.at[e] * k.stride;
+  };
+  if (kAction == Indexing::Action::read)
+    elements = k.moves_rows() ? Fetched(p, kIndexed, row, share) : Fetched(p, kIndexed, share, offset);
+  const Values<R, kShare> values = elements.values<R>(p.walk.dtypes[kPicked]);
+  const auto value_of = [&](int e) { return values.at[e]; };
+
+  if constexpr (kAction == Indexing::Action::read) {
+    put(p, kPicked, rows[kPicked], share, value_of);
+  } else if constexpr (kAction == Indexing::Action::add) {
+    unrolled<kShare>([&](int e) {
+      if (share.has(e)) atomicAdd(static_cast<float*>(p.walk.data[kIndexed]) + offset(e), value_of(e));
+    });
+  } else if (k.moves_rows()) {
+    put(p, kIndexed, row, share, value_of);
+  } else {
+    dispatch_type(p.walk.dtypes[kIndexed], [&]<class T>(T) {
+      unrolled<kShare>([&](int e) {
+        if (share.has(e)) static_cast<T*>(p.walk.data[kIndexed])[offset(e)] = narrow<T>(value_of(e));
+      });
+    });
+  }
+}
+
+// Adds in the order of the index. `owners` threads go along each line, and each takes the indices that leave
+// its own remainder. In `lines`, the indexed dimension has size 1.
+template <class T>
+__global__ void __launch_bounds__(256) add_in_order_kernel(const __grid_constant__ Indexing lines,
+                                                           int64_t line_count, int64_t length, int owners) {
+  const Walk& walk = lines.plan.walk;
+  const int64_t owner = gpu::global_thread() / line_count;
+  if (owner >= owners) return;
+  int64_t at[3];
+  walk.locate(gpu::global_thread() % line_count, at);
+  const T* picked = static_cast<const T*>(walk.data[0]) + at[0];
+  const int32_t* index = static_cast<const int32_t*>(walk.data[1]) + at[1];
+  float* sums = static_cast<float*>(walk.data[2]) + at[2];
+  for (int64_t first = 0; first < length; first += 8) {
+    int32_t n[8];
+    gpu::unrolled<8>(
+        [&](int i) { n[i] = first + i < length ? index[(first + i) * walk.strides[lines.along][1]] : 0; });
+    gpu::unrolled<8>([&](int i) {
+      if ((n[i] & (owners - 1)) == owner && first + i < length && lines.is_index(n[i]))
+        sums[n[i] * lines.stride] += widen(picked[(first + i) * walk.strides[lines.along][0]]);
+    });
+  }
+}
+
+}  // namespace
+
+void Indexing::cuda() const {
+  const DType dtype = plan.walk.dtypes[kPicked];
+  if (action == Action::add && deterministic()) {
+    Indexing lines = *this;
+    const int64_t count = std::exchange(lines.plan.walk.sizes[along], 1),
+                  line_count = lines.plan.walk.count();
+    const int owners = int(std::bit_floor<uint64_t>(std::clamp<int64_t>((1 << 17) / line_count, 1, length)));
+    return gpu::dispatch_packed(dtype, false, [&]<class T, int V>() {
+      gpu::launch(add_in_order_kernel<T>, gpu::threads_for(line_count * owners), lines, line_count, count,
+                  owners);
+    });
+  }
+  const bool exact = dtype == DType::i32;
+  const auto kernel =
+      action == Action::add ? indexing_kernel<Action::add, float>
+      : action == Action::read
+          ? (exact ? indexing_kernel<Action::read, int32_t> : indexing_kernel<Action::read, float>)
+          : (exact ? indexing_kernel<Action::write, int32_t> : indexing_kernel<Action::write, float>);
+  gpu::launch_early(kernel, gpu::threads_for(plan.slots), *this);
+}
 
 }  // namespace ft::detail

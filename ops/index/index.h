@@ -1,9 +1,7 @@
-// Ops that pick elements by i32 indices, and ops that find such indices. Indices may be on either device. An
-// index out of range throws: at once on the CPU, and on the GPU when a value is next read on the host. Sums
-// are taken in a fixed order, so results are deterministic.
+// Ops that pick elements by i32 indices, which may be on either device. An index out of range throws: at once
+// on the CPU, and on the GPU when a value is next read on the host. Where an index repeats, the order of its
+// sum varies on the GPU, except in deterministic mode. gather and index_select take any dtype.
 #pragma once
-
-#include <concepts>
 
 #include "flashtape/autograd/var.h"
 
@@ -16,21 +14,5 @@ Var gather(const Var& x, int dim, const Tensor& index);
 Var index_select(const Var& x, int dim, const Tensor& index);
 // Returns a copy of x in which slice n of `source` along `dim` is added to slice index[n], for `index` [N].
 Var index_add(const Var& x, int dim, const Tensor& index, const Var& source);
-
-// In topk, max and argmax, NaN counts as the largest value. Among equal values, the one with the lowest index
-// comes first and gets the gradient. The dimension can have at most 2^24 elements.
-struct TopK {
-  Var values;
-  Tensor indices;
-};
-
-// Returns the k largest values along `dim`, largest first. It makes two passes over x for each of the k.
-TopK topk(const Var& x, int64_t k, int dim);
-// The dimension is dropped unless `keep_dim`.
-Var max(const Var& x, int dim, bool keep_dim = false);
-// There is no elementwise max. Use clamp against a number, and where(a > b, a, b) for two tensors.
-template <std::floating_point Number>
-Var max(const Var& x, Number number) = delete;
-Tensor argmax(const Var& x, int dim, bool keep_dim = false);
 
 }  // namespace ft

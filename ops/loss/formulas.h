@@ -1,6 +1,7 @@
 #pragma once
 
 #include "flashtape/core/index_fault.h"
+#include "flashtape/ops/map/builtin.h"
 #include "flashtape/ops/softmax/formulas.h"
 
 namespace ft::detail {
@@ -107,6 +108,19 @@ struct RenumberTargets {
 
   FT_HOST_DEVICE void operator()(int64_t i) const {
     out[i] = targets[i] >= 0 && is_class(targets[i]) ? table[targets[i]] : -1;
+  }
+};
+
+struct SquaredError {
+  Number weight;
+
+  template <class R>
+  FT_HOST_DEVICE R operator()(R a, R b) const {
+    return weight.as<R>() * (a - b) * (a - b);
+  }
+  template <size_t K, class R>
+  FT_HOST_DEVICE R gradient(R d, R a, R b) const {
+    return 2 * weight.as<R>() * d * (K == 0 ? a - b : b - a);
   }
 };
 

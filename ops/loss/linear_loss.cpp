@@ -123,7 +123,7 @@ class ChunkedHead {
 
 // The saved gradients are this op's own, so they can be scaled in place.
 void scale_saved_gradients(Backward& pass) {
-  const Tensor factor = map(Quotient(), pass.output_grad(), pass.saved("count"));
+  const Tensor factor = mapped(Quotient(), pass.output_grad(), pass.saved("count"));
   if (pass.needs_grad(0)) {
     const Tensor& dx = pass.saved("dx");
     scale_rows(dx, {dx}, factor, pass.saved("dx factors"));

@@ -1,9 +1,6 @@
 #include "flashtape/ops/loss/loss.h"
 
-#include "flashtape/ops/arithmetic/arithmetic.h"
 #include "flashtape/ops/loss/row_losses.h"
-#include "flashtape/ops/reduce/reduce.h"
-#include "flashtape/ops/view/view.h"
 
 namespace ft {
 
@@ -33,7 +30,7 @@ Var cross_entropy(const Var& logits, const Tensor& targets, std::optional<int64_
   losses.add(x, 0, false);
   const auto [loss, count] = losses.mean();
   const auto derivative = [scored = losses.classes](Backward& pass) {
-    add_logit_gradients(pass, scored, map(Quotient(), pass.output_grad(), pass.saved("count")));
+    add_logit_gradients(pass, scored, mapped(Quotient(), pass.output_grad(), pass.saved("count")));
   };
   return record("cross_entropy", {logits}, loss,
                 {{"logits", x}, {"targets", losses.ids}, {"log_sums", losses.log_sums}, {"count", count}},
@@ -53,13 +50,31 @@ Var cross_entropy_per_token(const Var& logits, const Tensor& targets, std::optio
                 });
 }
 
+Var with_penalty(const Var& x, const Var& penalty) {
+  require_floating("with_penalty", x.value());
+  require_floating("with_penalty", penalty.value());
+  require(penalty.rank() == 0 && penalty.device() == x.device(), "with_penalty: expected a scalar on ",
+          x.device(), ", got ", penalty.value(), "; take its mean");
+  return record("with_penalty", {x, penalty}, x.value(), {}, [](Backward& pass) {
+    const Tensor &dy = pass.output_grad(), &weight = pass.loss_grad();
+    pass.add_grad(0, dy);
+    pass.add_grad(1, weight.defined() ? weight.reshape({}) : Tensor::full({}, 1, dy.dtype(), dy.device()));
+  });
+}
+
 Var mean_squared_error(const Var& prediction, const Var& target) {
   require_alike("mean_squared_error", prediction.value(), target.value());
   require(prediction.shape() == target.shape(), "mean_squared_error: the prediction is ", prediction.shape(),
           " but the target is ", target.shape());
-  const DType real = accumulator_of(prediction.dtype());
-  const Var error = cast(prediction, real) - cast(target, real);
-  return mean(error * error);
+  const Tensor &a = prediction.value(), &b = target.value();
+  const SquaredError share{Number(1 / static_cast<double>(a.numel()))};
+  return record("mean_squared_error", {prediction, target}, sum_of(share, {}, a, b), {{"a", a}, {"b", b}},
+                [share](Backward& pass) {
+                  const Gradients<SquaredError> formula{share};
+                  const Loops loops = compile<3>(formula);
+                  add_elementwise_grads(pass, pass.output_grad().broadcast_to(pass.input_shape(0)), loops,
+                                        loops);
+                });
 }
 
 }  // namespace ft

@@ -1,5 +1,5 @@
 #include "flashtape/core/each.cuh"
-#include "flashtape/core/map.cuh"
+#include "flashtape/core/formula.cuh"
 #include "flashtape/core/rows.cuh"
 #include "flashtape/ops/loss/formulas.h"
 
@@ -10,6 +10,8 @@ FT_INSTANTIATE_FOR_GPU(Rows, CappedCrossEntropyForward);
 FT_INSTANTIATE_FOR_GPU(Rows, CrossEntropyBackward);
 FT_INSTANTIATE_FOR_GPU(Rows, ScaleRows);
 template void Each<RenumberTargets>::cuda() const;
-template void Map<AtLeastOne, 1>::cuda() const;
+template GpuKernels Map<SquaredError, 2, Add>::cuda();
+template GpuKernels Map<Gradients<SquaredError>, 3>::cuda();
+template GpuKernels Map<AtLeastOne, 1>::cuda();
 
 }  // namespace ft::detail

@@ -21,7 +21,13 @@ Var cross_entropy_per_token(const Var& logits, const Tensor& targets, std::optio
 Var linear_cross_entropy(const Var& x, const Var& weight, const Tensor& targets,
                          std::optional<int64_t> classes = {}, double softcap = 0);
 
-// The mean of (prediction - target)^2.
+// The mean of (prediction - target)^2. Saves both.
 Var mean_squared_error(const Var& prediction, const Var& target);
+
+// Returns x, and makes backward treat `penalty`, a scalar, as a term of the loss whenever it passes through
+// the result. So a layer can have a loss of its own, also within a checkpoint, and no model has to collect
+// it. The loss's value does not include it. To weight both alike, as for a micro-batch, give the weight to
+// backward as the loss's gradient, as the trainer does.
+Var with_penalty(const Var& x, const Var& penalty);
 
 }  // namespace ft

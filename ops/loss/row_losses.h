@@ -46,8 +46,8 @@ struct RowLosses {
   // The mean, and what it was divided by, which is at least 1.
   std::pair<Tensor, Tensor> mean() const {
     const Tensor totals = sum_to(terms, {2});
-    const Tensor count = map(AtLeastOne(), totals.select(0, 1));
-    return {map(Quotient(), totals.select(0, 0), count), count};
+    const Tensor count = mapped(AtLeastOne(), totals.select(0, 1));
+    return {mapped(Quotient(), totals.select(0, 0), count), count};
   }
 
   int classes;

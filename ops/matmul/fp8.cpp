@@ -54,8 +54,8 @@ void multiply_on_gpu(const Factor& a, const Factor& b, const GradTarget& c, cons
   const Tensor bias = made_dense(extras.bias), residual = made_dense(extras.residual);
   const int64_t depth = a.by_rows.dim(1);
   count_flops(2 * static_cast<double>(c.tensor.numel()) * static_cast<double>(depth));
-  const std::array operands{corner(a.by_rows), corner(b.by_columns)};
-  run(Device::cuda, Gemm{.batch = Walk(corner(c.tensor), operands),
+  const std::array operands{corner(c.tensor), corner(a.by_rows), corner(b.by_columns)};
+  run(Device::cuda, Gemm{.batch = Walk({}, operands),
                          .m = c.tensor.dim(0),
                          .n = c.tensor.dim(1),
                          .k = depth,

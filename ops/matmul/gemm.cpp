@@ -70,10 +70,10 @@ void gemm(const Tensor& a, const Tensor& b, const GradTarget& c, const GemmExtra
   std::array operands{a, b};
   const Gemm::Layout a_layout = readable_layout(operands[0]);
   const Gemm::Layout b_layout = readable_layout(operands[1]);
-  const std::array firsts{corners(operands[0]), corners(operands[1])};
+  const std::array firsts{corners(c.tensor), corners(operands[0]), corners(operands[1])};
   count_flops(2 * static_cast<double>(c.tensor.numel()) * static_cast<double>(a.dim(-1)));
   const auto address = [](const Tensor& x) { return x.defined() ? x.raw() : nullptr; };
-  Gemm kernel{Walk(corners(c.tensor), firsts),
+  Gemm kernel{Walk(firsts[0].shape(), firsts),
               a.dim(-2),
               b.dim(-1),
               a.dim(-1),

@@ -255,14 +255,14 @@ void Gemm::cuda() const {
   const int64_t leading[3] = {n, a.leading, b.leading};
   Walk others = batch;
   others.sizes[longest] = 1;
-  for (int64_t index = 0; index < batch.count / length; ++index) {
+  for (int64_t index = 0; index < batch.count() / length; ++index) {
     int64_t at[3];
     others.locate(index, at);
     for (int64_t first = 0; first < length; first += kMostInACall) {
       Call call{int32_t(std::min(kMostInACall, length - first)), {}, {}, {}};
       for (int i = 0; i < 3; ++i) {
         const int64_t size = int64_t(size_of(i == 0 ? out : in));
-        call.strides[i] = batch.strides[i][longest];
+        call.strides[i] = batch.strides[longest][i];
         call.data[i] = static_cast<std::byte*>(batch.data[i]) + (at[i] + first * call.strides[i]) * size;
         const uint64_t bits = reinterpret_cast<uintptr_t>(call.data[i]) |
                               (call.strides[i] | leading[i]) * size |

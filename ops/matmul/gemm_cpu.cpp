@@ -13,7 +13,7 @@ struct Cuts {
   explicit Cuts(const Gemm& g) {
     const auto element_bytes = static_cast<int64_t>(size_of(g.in));
     const int64_t panel = kPanel<std::byte> / element_bytes;
-    const int64_t parts = ceil_div<int64_t>(thread_count(), g.batch.count);
+    const int64_t parts = ceil_div<int64_t>(thread_count(), g.batch.count());
     int64_t across = 1;
     for (int64_t more = 2; more <= std::min(parts, g.n / panel) && g.m * across < 192 * parts; ++more)
       across = parts % more == 0 ? more : across;
@@ -21,7 +21,7 @@ struct Cuts {
     width = round_up(ceil_div(g.n, across), panel);
     depth = even_piece(g.k, kMostDepth, kLine);
     block_width = even_piece(width, cache_bytes() * 3 / 8 / element_bytes / depth, panel);
-    tiles = g.batch.count * ceil_div(g.m, height) * ceil_div(g.n, width);
+    tiles = g.batch.count() * ceil_div(g.m, height) * ceil_div(g.n, width);
     threads = std::min<int64_t>(thread_count(), tiles);
     workspace = depth * block_width + (g.a.transposed ? kPackedRows * (depth + kLine) : 0);
   }

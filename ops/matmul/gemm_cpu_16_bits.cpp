@@ -77,7 +77,7 @@ struct Cuts {
     width = even_piece(share_width, std::min<int64_t>(kMostColumns, columns_in_cache), kUnit);
     down = ceil_div(g.m, height);
     across = ceil_div(g.n, width);
-    blocks = g.batch.count * down * across;
+    blocks = g.batch.count() * down * across;
     threads = std::min<int64_t>(thread_count(), blocks);
     a_size = std::min(height, Multiplier::kBandRows) * length;
     b_size = width * length;
@@ -88,7 +88,7 @@ struct Cuts {
   // The rows and columns for each thread that take least time, counting both products and packing.
   static std::pair<int64_t, int64_t> share_of_a_thread(const Gemm& g) {
     constexpr int64_t kPackingCost = 64;  // of an element, in multiply-adds
-    const int64_t parts = ceil_div<int64_t>(thread_count(), g.batch.count);
+    const int64_t parts = ceil_div<int64_t>(thread_count(), g.batch.count());
     std::pair<int64_t, int64_t> best;
     int64_t least = INT64_MAX;
     for (int64_t across = 1; across <= parts; ++across) {

@@ -49,9 +49,9 @@ void multiply_row_range(const Gemm& g, int64_t product, int64_t first, int64_t c
 
 template <class R>
 void multiply_in_parts(const Gemm& g) {
-  const int64_t height = ceil_div(g.m, ceil_div<int64_t>(thread_count(), g.batch.count)),
+  const int64_t height = ceil_div(g.m, ceil_div<int64_t>(thread_count(), g.batch.count())),
                 parts = ceil_div(g.m, height);
-  parallel_for(g.batch.count * parts, height * g.n * g.k / 16 + 1, [&](int64_t begin, int64_t end) {
+  parallel_for(g.batch.count() * parts, height * g.n * g.k / 16 + 1, [&](int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {
       const int64_t first = task % parts * height;
       multiply_row_range<R>(g, task / parts, first, std::min(height, g.m - first));

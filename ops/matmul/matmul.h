@@ -14,6 +14,12 @@ Var matmul(const Var& a, const Var& b, double scale = 1);
 // [..., out] are optional, and are added as the product is written.
 Var linear(const Var& x, const Var& weight, const Var& bias = {}, const Var& residual = {});
 
+// A linear layer for each group of rows: y[r] = x[r] weight[groups[r]]^T, for x [R, in], weight [G, out, in]
+// and i32 `groups` [R] in ascending order. A group may have any number of rows, or none. The GPU finds the
+// groups' sizes itself, so a CUDA graph can replay this with other groups. Wrong groups throw as an index out
+// of range does.
+Var grouped_linear(const Var& x, const Var& weight, const Tensor& groups);
+
 // LoRA's layer: linear(x, weight + scale * b a, bias, residual), for a [rank, in] and b [out, rank]. If x has
 // enough rows for it to be faster, the update is first added to the weight, and that sum is rounded to the
 // dtype, as trained weights are.
@@ -24,6 +30,9 @@ Var low_rank_linear(const Var& x, const Var& weight, const Var& a, const Var& b,
 // into the first product, and its derivative into the second product's backward pass.
 Var gelu_mlp(const Var& x, const Var& up, const Var& up_bias, const Var& down, const Var& down_bias,
              const Var& residual = {});
+// Like gelu_mlp, with gelu_erf as the activation.
+Var gelu_erf_mlp(const Var& x, const Var& up, const Var& up_bias, const Var& down, const Var& down_bias,
+                 const Var& residual = {});
 // Like gelu_mlp, with relu_squared as the activation.
 Var relu_squared_mlp(const Var& x, const Var& up, const Var& up_bias, const Var& down, const Var& down_bias,
                      const Var& residual = {});

@@ -38,7 +38,8 @@ Hidden hidden_in_product(MlpKind kind, const LinearInputs& up, bool needs_dz, bo
 Hidden hidden_in_passes(MlpKind kind, const LinearInputs& up) {
   Hidden hidden;
   hidden.kept = up.result(kind == MlpKind::gelu ? &hidden.h : nullptr);
-  if (kind == MlpKind::relu_squared) hidden.h = map(Activation<ReluSquared>(), hidden.kept);
+  if (kind == MlpKind::gelu_erf) hidden.h = mapped(Activation<GeluErf>(), hidden.kept);
+  if (kind == MlpKind::relu_squared) hidden.h = mapped(Activation<ReluSquared>(), hidden.kept);
   if (kind == MlpKind::swiglu) hidden.h = apply_gates<Silu>(hidden.kept);
   if (kind == MlpKind::geglu) hidden.h = apply_gates<Gelu>(hidden.kept);
   return hidden;
@@ -64,16 +65,14 @@ HiddenGradient gradient_in_passes(MlpKind kind, const Factor& dy, const Factor& 
   const Tensor dh = Tensor::empty({z.dim(0), down.by_columns.dim(1)}, z.dtype(), z.device());
   multiply(dy, down, {dh});
   if (kind == MlpKind::gelu) {
-    Tensor sums;
-    dispatch_floating(z.dtype(), [&]<class T>() {
-      const GeluGradient<T> term{{z.data<T>(), dh.data<T>()}, dh.mutable_data<T>()};
-      sums = sum_terms(z.device(), 1, z.dim(0), z.dim(1), term);
-    });
+    const Tensor sums = Tensor::empty({1, z.dim(1)}, accumulator_of(z.dtype()), z.device());
+    reduce_into({dh, sums}, z.shape(), GeluGradient(), dh, z);
     return {dh, sums};
   }
-  const Tensor dz = kind == MlpKind::swiglu  ? gates_backward<Silu>(z, dh)
-                    : kind == MlpKind::geglu ? gates_backward<Gelu>(z, dh)
-                                             : map_into(dh, Activation<ReluSquared>(), z, dh);
+  const Tensor dz = kind == MlpKind::swiglu     ? gates_backward<Silu>(z, dh)
+                    : kind == MlpKind::geglu    ? gates_backward<Gelu>(z, dh)
+                    : kind == MlpKind::gelu_erf ? map_into(dh, Gradients<Activation<GeluErf>>(), dh, z)
+                                                : map_into(dh, Gradients<Activation<ReluSquared>>(), dh, z);
   return {dz, dz};
 }
 
@@ -132,6 +131,11 @@ Var mlp(const char* op, MlpKind kind, const Var& x, const Var& up, const Var& up
 Var gelu_mlp(const Var& x, const Var& up, const Var& up_bias, const Var& down, const Var& down_bias,
              const Var& residual) {
   return mlp("gelu_mlp", MlpKind::gelu, x, up, up_bias, down, down_bias, residual);
+}
+
+Var gelu_erf_mlp(const Var& x, const Var& up, const Var& up_bias, const Var& down, const Var& down_bias,
+                 const Var& residual) {
+  return mlp("gelu_erf_mlp", MlpKind::gelu_erf, x, up, up_bias, down, down_bias, residual);
 }
 
 Var relu_squared_mlp(const Var& x, const Var& up, const Var& up_bias, const Var& down, const Var& down_bias,

@@ -1,8 +1,8 @@
+#include "flashtape/core/formula.cuh"
 #include "flashtape/ops/matmul/mlp_kernels.h"
-#include "flashtape/ops/reduce/sum.cuh"
 
 namespace ft::detail {
 
-FT_INSTANTIATE_FOR_GPU(PartialSums, GeluGradient);
+template GpuKernels Map<GeluGradient, 2, Add>::cuda();
 
 }  // namespace ft::detail

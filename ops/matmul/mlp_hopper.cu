@@ -23,6 +23,13 @@ __device__ Point point_of(Silu<float>, float x) { return times_sigmoid(x, x / 2,
 __device__ Point point_of(Gelu<float> f, float x) {
   return times_sigmoid(x, x * (f.kLinear / 2 + f.kCubic / 2 * (x * x)), f.kLinear + 3 * f.kCubic * (x * x));
 }
+// The normal CDF is sigmoid(u) for an odd u, which three terms fit. That is within 3e-5 of the value and 2e-4
+// of the slope, so also more precise than bf16. Past |x| = 7, u only has to stay large.
+__device__ Point point_of(GeluErf<float>, float x) {
+  constexpr float kA = 1.5949715F, kB = 0.073975563F, kC = -0.00069452939F;
+  const float y = fminf(x * x, 49);
+  return times_sigmoid(x, x * (kA / 2 + y * (kB / 2 + y * (kC / 2))), kA + y * (3 * kB + y * (5 * kC)));
+}
 __device__ Point point_of(ReluSquared<float> f, float x) { return {f.value(x), f.slope(x)}; }
 
 template <class Function>
@@ -169,6 +176,7 @@ void HiddenProduct::cuda() const {
   };
   switch (kind) {
     case MlpKind::gelu: return plain(Gelu<float>());
+    case MlpKind::gelu_erf: return plain(GeluErf<float>());
     case MlpKind::relu_squared: return plain(ReluSquared<float>());
     case MlpKind::swiglu: return gated(Silu<float>());
     case MlpKind::geglu: return gated(Gelu<float>());

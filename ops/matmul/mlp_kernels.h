@@ -7,20 +7,16 @@
 
 namespace ft::detail {
 
-enum class MlpKind : uint8_t { gelu, relu_squared, swiglu, geglu };
+enum class MlpKind : uint8_t { gelu, gelu_erf, relu_squared, swiglu, geglu };
 
 inline bool has_gates(MlpKind kind) { return kind == MlpKind::swiglu || kind == MlpKind::geglu; }
 
-// A term for sum_terms: dz, from z and dh. Its sums down the columns are the bias's gradient.
-template <class T>
+// dz, from dh and z, twice: to be stored, and to be summed into the bias's gradient.
 struct GeluGradient {
-  using Element = T;
-  static constexpr int kInputs = 2;
-  const T* in[kInputs];
-  T* stored;
-
-  FT_HOST_DEVICE Real<T> operator()(int64_t /*row*/, Real<T> z, Real<T> dh) const {
-    return Activation<Gelu>()(z, dh);
+  template <class R>
+  FT_HOST_DEVICE Values<R, 2> operator()(R dh, R z) const {
+    const R dz = dh * Gelu<R>::slope(z);
+    return {{dz, dz}};
   }
 };
 

@@ -2,6 +2,7 @@
 // and `moments` holds each row's mean and rstd.
 #pragma once
 
+#include "flashtape/core/map.h"
 #include "flashtape/core/rows.h"
 
 namespace ft::detail {
@@ -103,17 +104,11 @@ struct ShortRowsBackward {
   }
 };
 
-// dweight is the sum of dy * z over the rows.
-template <class T>
-struct NormWeightTerm {
-  using Element = T;
-  using R = Real<T>;
-  static constexpr int kInputs = 2;
-  const T* in[kInputs];  // x and dy
-  const R* moments;
-
-  FT_HOST_DEVICE R operator()(int64_t row, R x, R dy) const {
-    return dy * (x - moments[2 * row]) * moments[2 * row + 1];
+// Summed over the rows, these are dweight and dbias.
+struct NormTerms {
+  template <class R>
+  FT_HOST_DEVICE Values<R, 2> operator()(R x, R dy, R mean, R rstd) const {
+    return {{dy * (x - mean) * rstd, dy}};
   }
 };
 

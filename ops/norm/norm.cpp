@@ -31,10 +31,11 @@ void norm_backward(Backward& pass, bool centred) {
     add_broadcast_grad(pass, 2, sums.select(0, 1));
   } else {
     for_each_row(x, formula);
-    add_broadcast_grad(
-        pass, 1,
-        sum_terms(x.device(), 1, rows, width, NormWeightTerm<T>{{x.data<T>(), dy.data<T>()}, moments}));
-    add_broadcast_grad(pass, 2, dy);
+    const Tensor sums = Tensor::empty({2, width}, dtype_of<Real<T>>(), x.device()),
+                 &both = pass.saved("moments");
+    reduce_into({sums.select(0, 0), sums.select(0, 1)}, x.shape(), NormTerms(), x, dy, both.slice(-1, 0, 1),
+                both.slice(-1, 1, 2));
+    for (const int which : {0, 1}) pass.add_grad(1 + which, sums.select(0, which));
   }
   if (!direct) target.put(dx);
 }

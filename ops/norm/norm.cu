@@ -1,6 +1,6 @@
+#include "flashtape/core/formula.cuh"
 #include "flashtape/core/rows.cuh"
 #include "flashtape/ops/norm/formulas.h"
-#include "flashtape/ops/reduce/sum.cuh"
 
 namespace ft::detail {
 namespace {
@@ -101,6 +101,6 @@ template void ShortRowsBackward<BFloat16>::cuda() const;
 template void ShortRowsBackward<Float16>::cuda() const;
 FT_INSTANTIATE_FOR_GPU(Rows, NormForward);
 FT_INSTANTIATE_FOR_GPU(Rows, NormBackward);
-FT_INSTANTIATE_FOR_GPU(PartialSums, NormWeightTerm);
+template GpuKernels Map<NormTerms, 4, Add>::cuda();
 
 }  // namespace ft::detail

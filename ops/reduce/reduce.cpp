@@ -1,66 +1,94 @@
 #include "flashtape/ops/reduce/reduce.h"
 
 #include "flashtape/ops/arithmetic/arithmetic.h"
+#include "flashtape/ops/index/along.h"
+#include "flashtape/ops/reduce/formulas.h"
 #include "flashtape/ops/reduce/sum.h"
 #include "flashtape/ops/view/view.h"
 
 namespace ft {
 
-Tensor detail::sum_to(const Tensor& x, const Shape& shape, const Tensor& into) {
-  const int extra = x.rank() - shape.rank();
-  const auto wanted = [&](int d) { return d < extra ? 1 : shape[d - extra]; };
-  Tensor result = x;
-  for (int first = 0; first < x.rank(); ++first) {
-    if (result.dim(first) == wanted(first)) continue;
-    Shape next = result.shape();  // neighbouring dimensions are summed in one pass
-    int last = first;
-    for (; last < x.rank() && wanted(last) == 1; ++last) next[last] = 1;
-    const Tensor in = dense(result);
-    dispatch_floating(in.dtype(), [&]<class T>() {
-      const Shape& from = in.shape();
-      result = sum_terms(in.device(), from.numel(0, first), from.numel(first, last), from.numel(last),
-                         PlainTerm<T>{{in.data<T>()}}, next.numel() == shape.numel() ? into : Tensor());
-    });
-    result = result.reshape(next);
-  }
-  if (into.defined() && result.storage() != into.storage()) into.copy_from(result.reshape(into.shape()));
-  return into.defined() ? into.reshape(shape) : result.reshape(shape);
+using namespace detail;
+
+Tensor detail::sum_to(const Tensor& x, const Shape& shape) {
+  return shape.numel() == x.numel() ? x.reshape(shape) : sum_of(kIdentity, shape, x);
 }
 
-// A parameter's first sum goes straight to its place.
+// A first sum goes straight to its place.
 void detail::add_broadcast_grad(Backward& pass, int input, const Tensor& grad) {
   if (!pass.needs_grad(input)) return;
   const Shape& shape = pass.input_shape(input);
   if (shape.numel() == grad.numel()) return pass.add_grad(input, grad.reshape(shape));
   const GradTarget target = pass.input_grad(input);
-  const bool direct = !target.accumulate && target.tensor.dtype() == accumulator_of(grad.dtype());
-  direct ? void(sum_to(grad, shape, target.tensor)) : target.put(sum_to(grad, shape));
+  target.accumulate ? target.put(sum_to(grad, shape))
+                    : reduce_into({target.tensor}, grad.shape(), kIdentity, grad);
 }
 
 namespace {
 
 // y = scale * the sum of x down to `shape`. Saves nothing.
 Var scaled_sum(const char* op, const Var& x, const Shape& shape, double scale) {
-  require_floating(op, x.value());
-  const Tensor y = (Var(detail::sum_to(x.value(), shape)) * scale).value().to(x.dtype());
+  const Tensor y = empty_in_order_of(x.value(), shape, is_floating(x.dtype()) ? x.dtype() : DType::i32);
+  run_loops(Add::of_partials(), x.shape(), std::array{y, x.value()}, scale);
   return record(op, {x}, y, {}, [scale](Backward& pass) {
-    pass.add_grad(0, (Var(pass.output_grad()) * scale).value().broadcast_to(pass.input_shape(0)));
+    const Tensor& dy = pass.output_grad();
+    pass.add_grad(0, (scale == 1 ? dy : (dy * scale).value()).broadcast_to(pass.input_shape(0)));
   });
 }
 
-Var scaled_sum(const char* op, const Var& x, int dim, bool keep_dim, double scale) {
-  const Var y = scaled_sum(op, x, x.shape().with(dim, 1), scale);
-  return keep_dim ? y : reshape(y, x.shape().without(dim));
+Var kept_or_dropped(const Var& y, int dim, bool keep_dim) { return keep_dim ? y : squeeze(y, dim); }
+
+// The values and their indices, with the dimension kept.
+template <bool kLarger>
+std::pair<Tensor, Tensor> find_best(const char* op, const Tensor& x, int dim) {
+  require(x.dim(dim) >= 1, op, ": cannot take 1 from dimension ", dim, " of ", x.shape());
+  require(x.dim(dim) <= Best<kLarger>::kMostPositions, op,
+          ": the dimension can have at most 2^24 elements, got ", x.shape());
+  const Shape shape = x.shape().with(dim, 1);
+  const Tensor values = empty_in_order_of(x, shape, x.dtype()),
+               indices = empty_in_order_of(x, shape, DType::i32);
+  reduce_into<Best<kLarger>>({values, indices}, x.shape(), kIdentity, x, Tensor());
+  return {values, indices};
+}
+
+template <bool kLarger>
+Var best(const char* op, const Var& x, int dim, bool keep_dim) {
+  const std::pair<Tensor, Tensor> found = find_best<kLarger>(op, x.value(), dim);
+  return kept_or_dropped(record_picked(op, x, dim, found.second, found.first), dim, keep_dim);
+}
+
+template <bool kLarger>
+Tensor index_of_best(const char* op, const Var& x, int dim, bool keep_dim) {
+  const Tensor indices = find_best<kLarger>(op, x.value(), dim).second.contiguous();
+  return keep_dim ? indices : indices.select(dim, 0);
 }
 
 }  // namespace
 
 Var sum(const Var& x) { return scaled_sum("sum", x, {}, 1); }
-Var mean(const Var& x) { return scaled_sum("mean", x, {}, 1 / static_cast<double>(x.value().numel())); }
-Var sum(const Var& x, int dim, bool keep_dim) { return scaled_sum("sum", x, dim, keep_dim, 1); }
+
+Var mean(const Var& x) {
+  require_floating("mean", x.value());
+  return scaled_sum("mean", x, {}, 1 / static_cast<double>(x.value().numel()));
+}
+
+Var sum(const Var& x, int dim, bool keep_dim) {
+  return kept_or_dropped(scaled_sum("sum", x, x.shape().with(dim, 1), 1), dim, keep_dim);
+}
 
 Var mean(const Var& x, int dim, bool keep_dim) {
-  return scaled_sum("mean", x, dim, keep_dim, 1 / static_cast<double>(x.dim(dim)));
+  require_floating("mean", x.value());
+  return kept_or_dropped(scaled_sum("mean", x, x.shape().with(dim, 1), 1 / static_cast<double>(x.dim(dim))),
+                         dim, keep_dim);
+}
+
+Var max(const Var& x, int dim, bool keep_dim) { return best<true>("max", x, dim, keep_dim); }
+Var min(const Var& x, int dim, bool keep_dim) { return best<false>("min", x, dim, keep_dim); }
+Tensor argmax(const Var& x, int dim, bool keep_dim) {
+  return index_of_best<true>("argmax", x, dim, keep_dim);
+}
+Tensor argmin(const Var& x, int dim, bool keep_dim) {
+  return index_of_best<false>("argmin", x, dim, keep_dim);
 }
 
 }  // namespace ft

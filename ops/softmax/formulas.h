@@ -1,5 +1,6 @@
 #pragma once
 
+#include "flashtape/core/map.h"
 #include "flashtape/core/rows.h"
 #include "flashtape/ops/softmax/band.h"
 
@@ -91,18 +92,53 @@ struct LogSoftmaxBackward {
   }
 };
 
-template <class T>
-struct LogSumExp {
-  using Element = T;
-  using R = Real<T>;
-  const T* x;
-  T* y;  // one for each row
+// The rest is for any dimension and any strides, as a reduction and then an elementwise formula.
 
-  template <class Row>
-  FT_HOST_DEVICE void operator()(const Row& row) const {
-    const RowStatistics<R> stats = row_statistics(row, x + row.index * row.width, {0, row.width});
-    if (row.leader())
-      y[row.index] = narrow<T>(stats.m == kInfinity<R> ? stats.m : stats.m + std::log(stats.l));
+// Combines pairs of m and l, as the online softmax does.
+struct MergeStatistics {
+  template <class R, size_t M>
+  FT_HOST_DEVICE static Values<R, 2> none() {
+    return {{-kInfinity<R>, 0}};
+  }
+
+  template <class R>
+  FT_HOST_DEVICE static Values<R, 2> combine(Values<R, 2> a, Values<R, 2> b) {
+    const R factor = math::exp(a.at[0] == b.at[0] ? 0 : -math::abs(a.at[0] - b.at[0]));
+    const bool keeps_a = a.at[0] > b.at[0];
+    return {{keeps_a ? a.at[0] : b.at[0], keeps_a ? a.at[1] + b.at[1] * factor : b.at[1] + a.at[1] * factor}};
+  }
+
+  static Loops of_partials();
+};
+
+// The m and l of a single element, or else those of a partial result.
+struct AsStatistics {
+  template <class R>
+  FT_HOST_DEVICE Values<R, 2> operator()(R m, R l = 1) const {
+    return {{m, l}};
+  }
+};
+
+struct ScaledExponential {
+  template <class R>
+  FT_HOST_DEVICE R operator()(R x, R m, R factor) const {
+    return math::exp(m == -kInfinity<R> ? m : x - m) * factor;
+  }
+};
+
+struct LogProbability {
+  template <class R>
+  FT_HOST_DEVICE R operator()(R x, R m, R log_l) const {
+    return x - m - log_l;
+  }
+};
+
+// `total` is the sum of dy y, or for the logarithm, that of dy.
+template <bool kLog>
+struct SoftmaxGradient {
+  template <class R>
+  FT_HOST_DEVICE R operator()(R y, R dy, R total) const {
+    return kLog ? dy - math::exp(y) * total : y * (dy - total);
   }
 };
 

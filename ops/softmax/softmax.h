@@ -33,7 +33,8 @@ Var softmax(const Var& x, Int dim) {
 
 // log(softmax(x, dim)), which stays finite where that probability underflows. Saves its output.
 Var log_softmax(const Var& x, int dim);
-// log(sum(exp(x), dim)), without overflow. The dimension is dropped unless `keep_dim`. Saves x.
+// log(sum(exp(x), dim)), without overflow. The dimension is dropped unless `keep_dim`. Saves x, and two
+// statistics for each result.
 Var logsumexp(const Var& x, int dim, bool keep_dim = false);
 
 }  // namespace ft

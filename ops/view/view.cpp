@@ -4,6 +4,7 @@
 
 #include "flashtape/autograd/tape.h"
 #include "flashtape/core/host_values.h"
+#include "flashtape/ops/compare/compare.h"
 #include "flashtape/ops/reduce/sum.h"
 
 namespace ft {
@@ -36,8 +37,8 @@ Var slice(const Var& x, int dim, int64_t begin, int64_t end) {
   if (begin == 0 && end == x.dim(dim)) return x;
   return record("slice", {x}, x.value().slice(dim, begin, end), {}, [dim, begin, end](Backward& pass) {
     const auto [dx, accumulate] = pass.input_grad(0);
-    if (!accumulate) dx.fill(0);
-    dx.slice(dim, begin, end).add_from(pass.output_grad());
+    if (!accumulate) dx.slice(dim, 0, begin).fill(0), dx.slice(dim, end, dx.dim(dim)).fill(0);
+    GradTarget{dx.slice(dim, begin, end), accumulate}.put(pass.output_grad());
   });
 }
 
@@ -64,12 +65,21 @@ std::vector<Var> split(const Var& x, const std::vector<int64_t>& sizes, int dim)
   const int64_t total = std::accumulate(sizes.begin(), sizes.end(), int64_t{0});
   require(total == x.dim(dim), "split: the sizes add up to ", total, ", but dimension ", dim, " of ",
           x.shape(), " has ", x.dim(dim));
-  std::vector<Var> parts;
+  std::vector<Tensor> parts;
   for (int64_t begin = 0; const int64_t size : sizes) {
-    parts.push_back(slice(x, dim, begin, begin + size));
+    detail::note_host_values(size);
+    parts.push_back(x.value().slice(dim, begin, begin + size));
     begin += size;
   }
-  return parts;
+  return record_many("split", {x}, parts, {}, [dim, count = static_cast<int>(parts.size())](Backward& pass) {
+    const GradTarget dx = pass.input_grad(0);
+    int64_t begin = 0;
+    for (int i = 0; i < count; ++i) {
+      const int64_t end = begin + pass.output_grad(i).dim(dim);
+      GradTarget{dx.tensor.slice(dim, std::exchange(begin, end), end), dx.accumulate}.put(
+          pass.output_grad(i));
+    }
+  });
 }
 
 // Without this, a list of one size would be taken for a number.
@@ -103,7 +113,9 @@ Var concat(const std::vector<Var>& parts, int dim) {
             "concat: shapes ", parts[0].shape(), " and ", part.shape(), " differ outside dimension ", dim);
     total += part.dim(dim);
   }
-  const Tensor y = Tensor::empty(parts[0].shape().with(dim, total), parts[0].dtype(), parts[0].device());
+  const Var& longest = *std::ranges::max_element(parts, {}, [dim](const Var& part) { return part.dim(dim); });
+  const Tensor y =
+      detail::empty_in_order_of(longest.value(), longest.shape().with(dim, total), longest.dtype());
   for (int64_t begin = 0; const Var& part : parts) {
     y.slice(dim, begin, begin + part.dim(dim)).copy_from(part.value());
     begin += part.dim(dim);
@@ -115,6 +127,16 @@ Var concat(const std::vector<Var>& parts, int dim) {
       pass.add_grad(i, pass.output_grad().slice(dim, std::exchange(begin, end), end));
     }
   });
+}
+
+Var pad(const Var& x, int dim, int64_t before, int64_t after, double value) {
+  require(before >= 0 && after >= 0, "pad: the amounts cannot be negative, got ", before, " and ", after,
+          "; use slice");
+  detail::note_host_values(before);
+  const Tensor filler = detail::as_vars("pad", x, value)[1].value();
+  return concat(
+      {filler.broadcast_to(x.shape().with(dim, before)), x, filler.broadcast_to(x.shape().with(dim, after))},
+      dim);
 }
 
 Var stack(const std::vector<Var>& parts, int dim) {

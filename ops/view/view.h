@@ -27,6 +27,9 @@ std::vector<Var> split(const Var& x, const std::vector<int64_t>& sizes, int dim)
 Var contiguous(const Var& x);
 Var cast(const Var& x, DType dtype);
 Var concat(const std::vector<Var>& parts, int dim);
+// Lengthens one dimension by `before` elements at its start and `after` at its end, which all have this
+// value.
+Var pad(const Var& x, int dim, int64_t before, int64_t after, double value = 0);
 // Joins parts of one shape along a new dimension.
 Var stack(const std::vector<Var>& parts, int dim);
 

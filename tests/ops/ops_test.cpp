@@ -78,6 +78,31 @@ DEVICE_TEST("ops give values worked by hand") {
   check_values(cross_entropy(x, Tensor::from<int32_t>({-1, -1}, {2})), {0});
 }
 
+DEVICE_TEST("arithmetic on i32 is exact, rounds quotients down and wraps around") {
+  const Tensor a = Tensor::from<int>({7, -7, 16777217, INT32_MAX}, {4}, device),
+               b = Tensor::from<int>({2, 2, -1, 1}, {4}, device);
+  const auto values = [](const Var& x) {
+    return x.dtype() == DType::i32 ? x.value().to_vector<int>() : std::vector<int>();
+  };
+  CHECK(values(a + b) == std::vector{9, -5, 16777216, INT32_MIN});
+  CHECK(values(a * b - 1) == std::vector{13, -15, -16777218, INT32_MAX - 1});
+  CHECK(values(1 - a) == std::vector{-6, 8, -16777216, 1 - INT32_MAX});
+  CHECK(values(a / b) == std::vector{3, -4, -16777217, INT32_MAX});
+  CHECK(values(a % 4) == std::vector{3, 1, 1, 3});
+  CHECK(values(maximum(a, 0)) == std::vector{7, 0, 16777217, INT32_MAX});
+  CHECK(values(sum(a > 0)) == std::vector{3});
+  CHECK_ERROR(values(a / (b - 1)), "an i32 tensor was divided by 0");
+  CHECK_ERROR(a * 0.5, "multiply: 0.5 is no value of dtype i32");
+  CHECK_ERROR(a + a.to(DType::f32), "expected one dtype and device");
+  CHECK_ERROR(a.to(DType::f32) % 2, "remainder: expected i32 tensors");
+}
+
+// nvcc does not compile this file.
+GPU_TEST("map says when a formula was not compiled for the GPU") {
+  CHECK_ERROR(ft::map([](auto x) { return x * x; }, Tensor::zeros({2}, DType::f32, Device::cuda)),
+              "nvcc did not compile this formula");
+}
+
 DEVICE_TEST("dropout drops its share, keeps the mean, and differs from call to call") {
   random::seed(4);
   const Var ones = Tensor::full({100'000}, 1, DType::f32, device);
@@ -124,6 +149,9 @@ TEST_CASE("ops name what they expected and what they got") {
   CHECK_ERROR(squeeze(x, 0), "does not have size 1");
   CHECK_ERROR(split(x, {1, 1}, 1), "the sizes add up to 2");
   CHECK_ERROR(stack({x, Tensor::zeros({3, 2})}, 0), "stack: shapes");
+  CHECK_ERROR(pad(x, 0, -1, 0), "pad: the amounts cannot be negative");
+  CHECK_ERROR(sort(x > 0, 0), "sort: expected a floating or i32 tensor");
+  CHECK_ERROR(causal_conv(x, x), "expected x [B, T, C] and a weight [C, K], got [2, 3] and [2, 3]");
   CHECK_ERROR(clamp(x, 1, 0), "low <= high");
 }
 

@@ -9,6 +9,19 @@ namespace {
 
 using namespace ft;
 
+// Each expert's weights [E, 1 + 3 H, C] are its row of the router, then its up projection, and then the
+// transpose of its down projection. The result is the layer's, and then the balancing loss.
+Var experts(const Var& x, const Var& weights, int chosen, double balance) {
+  const int64_t hidden = weights.dim(1) / 3;
+  Parameters unused(x.device());
+  Experts layer(unused, "experts",
+                {x.dim(-1), hidden, weights.dim(0), chosen, ActivationKind::swiglu, balance});
+  const std::vector<Var> parts = split(weights, {1, 2 * hidden, hidden}, 1);
+  layer.router.weight = squeeze(parts[0], 1), layer.up = parts[1], layer.down = transpose(parts[2], 1, 2);
+  return concat(
+      {reshape(layer(x, {.training = true}), {-1}), layer.route(x).balancing_loss().value().reshape({1})}, 0);
+}
+
 Var apply(const std::string& op, const Var& x, const Var& y, const Tensor& index, double a, double b) {
   const int dim = static_cast<int>(std::clamp(a, -9.0, 9.0)),
             count = static_cast<int>(std::clamp(b, -1e6, 1e6));
@@ -29,6 +42,23 @@ Var apply(const std::string& op, const Var& x, const Var& y, const Tensor& index
       {"index_add", [&] { return index_add(x, dim, index, y); }},
       {"max", [&] { return max(x, dim, b != 0); }},
       {"argmax", [&] { return argmax(x, dim, b != 0); }},
+      {"min", [&] { return min(x, dim, b != 0); }},
+      {"argmin", [&] { return argmin(x, dim, b != 0); }},
+      {"sum", [&] { return sum(x, dim, b != 0); }},
+      {"cumsum", [&] { return cumsum(x, dim); }},
+      {"sort", [&] { return sort(x, dim, b != 0).values; }},
+      {"argsort", [&] { return argsort(x, dim, b != 0); }},
+      {"maximum", [&] { return y.defined() ? maximum(x, y) : maximum(x, a); }},
+      {"minimum", [&] { return y.defined() ? minimum(x, y) : minimum(x, a); }},
+      {"pad", [&] { return pad(x, dim, count, 1, 2); }},
+      {"arithmetic", [&] { return (x * y - 3) / y + x % y - x; }},
+      {"causal_conv", [&] { return causal_conv(x, y); }},
+      {"grouped_linear", [&] { return grouped_linear(x, y, index); }},
+      {"map",
+       [&] {
+         return ft::map([](auto p, auto q) { return where(p > 0, p * tanh(q), q) + maximum(p, q); }, x, y);
+       }},
+      {"experts", [&] { return experts(x, y, static_cast<int>(a), b); }},
       {"topk", [&] { return topk(x, count, dim).values; }},
       {"topk_indices", [&] { return topk(x, count, dim).indices; }},
       {"lt", [&] { return y.defined() ? x < y : x < a; }},

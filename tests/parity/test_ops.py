@@ -38,6 +38,27 @@ def per_token(x, index):
     )
 
 
+def convolved(x, weight):
+    padded = F.pad(x.mT, (weight.shape[1], 0))  # One more than is needed, since conv1d takes no empty result.
+    return F.conv1d(padded, weight[:, None], groups=len(weight))[..., 1:].mT
+
+
+def experts(x, weights, chosen, balance):
+    """Every expert sees every token. The balancing loss is the last result, and joins the loss by a hook."""
+    hidden = weights.shape[1] // 3
+    router, gate, up, down = weights.split([1, hidden, hidden, hidden], 1)
+    scores = x @ router[:, 0].T
+    best, which = first_largest(scores, 1, chosen)
+    probabilities = scores.softmax(1)
+    gates = best.softmax(1) if chosen > 1 else probabilities.gather(1, which)
+    each = (F.silu(x @ gate.mT) * (x @ up.mT)) @ down
+    y = torch.einsum("ne,enc->nc", torch.zeros_like(scores).scatter(1, which, gates), each)
+    shares = which.flatten().bincount(minlength=len(weights)).double() / max(which.numel(), 1)
+    loss = (len(weights) * shares @ probabilities.sum(0) / max(len(x), 1)).reshape(1)
+    loss.register_hook(lambda given: torch.full_like(given, balance))
+    return torch.cat([y.flatten(), loss])
+
+
 # Each takes x, y, the index and the op's two numbers.
 REFERENCE = {
     "abs": lambda x, y, i, a, b: x.abs(),
@@ -56,6 +77,20 @@ REFERENCE = {
     "index_add": lambda x, y, i, a, b: x.index_add(a, i, y),
     "max": lambda x, y, i, a, b: x.max(a, bool(b)).values,
     "argmax": lambda x, y, i, a, b: x.argmax(a, bool(b)),
+    "min": lambda x, y, i, a, b: x.min(a, bool(b)).values,
+    "argmin": lambda x, y, i, a, b: x.argmin(a, bool(b)),
+    "sum": lambda x, y, i, a, b: x.sum(a, bool(b)),
+    "cumsum": lambda x, y, i, a, b: x.cumsum(a),
+    "sort": lambda x, y, i, a, b: x.sort(dim=a, descending=bool(b), stable=True).values,
+    "argsort": lambda x, y, i, a, b: x.argsort(dim=a, descending=bool(b), stable=True),
+    "maximum": lambda x, y, i, a, b: x.maximum(torch.tensor(a) if y is None else y),
+    "minimum": lambda x, y, i, a, b: x.minimum(torch.tensor(a) if y is None else y),
+    "pad": lambda x, y, i, a, b: F.pad(x, (0, 0) * (x.dim() - 1 - a % x.dim()) + (b, 1), value=2),
+    "arithmetic": lambda x, y, i, a, b: (x * y - 3) // y + x % y - x,
+    "causal_conv": lambda x, y, i, a, b: convolved(x, y),
+    "grouped_linear": lambda x, y, i, a, b: torch.einsum("ri,roi->ro", x, y[i]),
+    "map": lambda x, y, i, a, b: torch.where(x > 0, x * y.tanh(), y) + x.maximum(y),
+    "experts": lambda x, y, i, a, b: experts(x, y, a, b),
     "topk": lambda x, y, i, a, b: first_largest(x, a, b)[0],
     "topk_indices": lambda x, y, i, a, b: first_largest(x, a, b)[1],
     **{op: lambda x, y, i, a, b, op=op: getattr(torch, op)(x, a if y is None else y) for op in COMPARISONS},
@@ -79,7 +114,10 @@ def resized(shape, dim, size):
 def cases_along(x, dim, draw):
     size = x.shape[dim]
     yield from (case(op, x, dim) for op in ("softmax", "log_softmax", "unsqueeze"))
-    yield from (case("logsumexp", x, dim, keep) for keep in (0, 1))
+    yield from (
+        case(op, x, dim, flag) for op in ("logsumexp", "sum", "sort", "argsort", "pad") for flag in (0, 1)
+    )
+    yield from (case(op, values, dim) for op in ("cumsum", "sort") for values in (x, (9 * x).int()))
     yield from (case(op, x, dim, 2) for op in ("split_first", "split_last"))
     yield from (
         case(op, x, dim, k) for op in ("topk", "topk_indices") for k in {0, min(size, 2), min(size, 9)}
@@ -87,7 +125,7 @@ def cases_along(x, dim, draw):
     yield case("stack", x, dim, y=draw(x.shape))
     yield case("squeeze", x.unsqueeze(dim), dim)
     if size > 0:
-        yield from (case(op, x, dim, keep) for op in ("max", "argmax") for keep in (0, 1))
+        yield from (case(op, x, dim, keep) for op in ("max", "argmax", "min", "argmin") for keep in (0, 1))
     for count in (0, 6) if size > 0 else (0,):  # Six indices repeat some.
         index = torch.randint(max(size, 1), (count,))
         yield case("index_select", x, dim, index=index)
@@ -104,6 +142,15 @@ def cases_on(shape, draw):
     yield from (case("clamp", x, low, high) for low, high in ((-1, 1), (-INF, 0), (0.5, INF)))
     for op in COMPARISONS:
         yield from (case(op, x, y=row), case(op, x, 1), case(op, x.int(), y=row.int()), case(op, x.int(), -1))
+    yield from (case(op, x, y=row) for op in ("maximum", "minimum", "map"))
+    yield from (case(op, x, 1) for op in ("maximum", "minimum"))
+    yield case("arithmetic", (99 * x).int(), y=(9 * row).int() | 1)
+    if len(shape) == 3:
+        yield from (case("causal_conv", x, y=draw((shape[2], taps))) for taps in (1, 3, 6))
+    if len(shape) == 2:
+        yield case(
+            "grouped_linear", x, y=draw((4, 2, shape[1])), index=torch.randint(4, shape[:1]).sort().values
+        )
     yield case("where", x, y=row, index=draw(shape) > 0)
     yield case("where", x, -INF, index=row > 0)
     if len(shape) > 1 and shape[-1] > 0:
@@ -114,9 +161,10 @@ def cases_on(shape, draw):
 
 def extreme_cases():
     x = torch.tensor([[1, math.nan, INF, math.nan], [-INF] * 4, [INF, 0, INF, -INF], [-0.0, 0, -1, 0]])
-    yield from (case(op, x, dim) for op in ("max", "argmax") for dim in (0, 1))
+    yield from (case(op, x, dim) for op in ("max", "argmax", "min", "argmin") for dim in (0, 1))
     yield from (case(op, x, dim, 4) for op in ("topk", "topk_indices") for dim in (0, 1))
-    yield from (case(op, x, y=x.T) for op in COMPARISONS)
+    yield from (case(op, x, 1, down) for op in ("sort", "argsort") for down in (0, 1))
+    yield from (case(op, x, y=x.T) for op in [*COMPARISONS, "maximum", "minimum"])
     yield from (case(op, x, -1, 1, gradient=False) for op in ("abs", "clamp", "relu_squared", "log_sigmoid"))
     yield case("logsumexp", x[1:], 1, gradient=False)
     far = torch.tensor([[-1e4, 0, 1e4], [-200, -INF, -201]])
@@ -181,6 +229,20 @@ def test_ties_and_boundaries(shape, device, tmp_path):
 
 def test_infinities_nan_and_large_values(device, tmp_path):
     check(extreme_cases(), device, tmp_path)
+
+
+@pytest.mark.parametrize("chosen", [1, 2, 5])
+def test_experts(chosen, device, tmp_path):
+    x, weights = torch.randn(300, 24), torch.randn(5, 49, 24) / 4
+    x[:, 0] = 1
+    uneven, tied = weights.clone(), weights.clone()
+    uneven[:, 0] /= 8
+    uneven[1, 0, 0], uneven[3, 0, 0] = 2, -2
+    best = (x @ uneven[:, 0].T).argsort(descending=True)
+    assert (best[:, 0] == 1).all() and (best[:, -1] == 3).all()  # One expert gets every token, and one none.
+    tied[:, 0] = 0
+    cases = [case("experts", x, chosen, 0.5, y=w) for w in (weights, uneven, tied)]
+    check([*cases, case("experts", x[:0], chosen, 0.5, y=weights)], device, tmp_path)
 
 
 def test_uniform_has_the_distribution_of_torch(device, tmp_path):

@@ -7,13 +7,11 @@
 
 namespace ft::detail {
 
-template <class T>
-struct SquareTerm {
-  using Element = T;
-  static constexpr int kInputs = 1;
-  const T* in[kInputs];
-
-  FT_HOST_DEVICE Real<T> operator()(int64_t /*row*/, Real<T> x, Real<T> /*same*/) const { return x * x; }
+struct Square {
+  template <class R>
+  FT_HOST_DEVICE R operator()(R x) const {
+    return x * x;
+  }
 };
 
 template <class R>

@@ -29,9 +29,7 @@ std::vector<Quintic> quintics_for(int iterations) {
 template <class T>
 void scale_to_norm(const Tensor& matrices, double norm) {
   const int64_t count = matrices.dim(0), elements = matrices.shape().numel(1);
-  const Tensor of_columns = sum_terms(matrices.device(), count, matrices.dim(1), matrices.dim(2),
-                                      SquareTerm<T>{{matrices.data<T>()}});
-  const Tensor squares = sum_to(of_columns, {count, 1, 1});
+  const Tensor squares = sum_of(Square(), {count, 1, 1}, matrices);
   const auto launch = [&]<int V>() {
     const ScaleToNorm<T, V> formula{elements / V, Real<T>(norm), squares.data<Real<T>>(),
                                     matrices.mutable_data<T>()};

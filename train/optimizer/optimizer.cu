@@ -1,17 +1,16 @@
 #include "flashtape/core/each.cuh"
-#include "flashtape/core/map.cuh"
+#include "flashtape/core/formula.cuh"
 #include "flashtape/core/rows.cuh"
-#include "flashtape/ops/reduce/sum.cuh"
 #include "flashtape/train/optimizer/formulas.h"
 
 namespace ft::detail {
 
-FT_INSTANTIATE_FOR_GPU(PartialSums, SquareTerm);
+template GpuKernels Map<Square, 1, Add>::cuda();
 FT_INSTANTIATE_FOR_GPU(Each, ScaleOneToNorm);
 FT_INSTANTIATE_FOR_GPU(Each, ScaleEightToNorm);
 FT_INSTANTIATE_FOR_GPU(Rows, SparseRmsUpdate);
 template void Rows<SquaresOfRows<float>>::cuda() const;
-template void Map<Interpolate, 2>::cuda() const;
+template GpuKernels Map<Interpolate, 2>::cuda();
 template void Each<StartStep<float>>::cuda() const;
 template void Each<StartSpan<float>>::cuda() const;
 

@@ -51,19 +51,13 @@ Tensor SplitGradients::sum_of_squares() const {
   return squares;
 }
 
-// Summed as rows, which the flat buffers are whole multiples of, so that the GPU reads them wide.
 Tensor squared_norm(const Tensor& flat, const Tensor& used_rows) {
-  Tensor squares;
+  if (!used_rows.defined()) return sum_of(Square(), {}, flat).reshape({1, 1, 1});
+  const Tensor squares = Tensor::zeros({1, used_rows.numel(), 1}, flat.dtype(), flat.device());
   dispatch_floating(flat.dtype(), [&]<class T>() {
     using R = Real<T>;
-    if (used_rows.defined()) {
-      squares = Tensor::zeros({1, used_rows.numel(), 1}, flat.dtype(), flat.device());
-      for_used_rows(flat.reshape({used_rows.numel(), -1}), used_rows,
-                    SquaresOfRows<R>{flat.data<R>(), squares.mutable_data<R>()});
-    } else {
-      squares = sum_terms(flat.device(), 1, flat.numel() / Parameters::kAlignment, Parameters::kAlignment,
-                          SquareTerm<R>{{flat.data<R>()}});
-    }
+    for_used_rows(flat.reshape({used_rows.numel(), -1}), used_rows,
+                  SquaresOfRows<R>{flat.data<R>(), squares.mutable_data<R>()});
   });
   return sum_to(squares, {1, 1, 1});
 }

@@ -1,0 +1,278 @@
+// The GPU's kernels for a formula. The dtypes and layouts are the same for all threads, so the branches on
+// them cost little.
+#pragma once
+
+#include "flashtape/core/formula.h"
+#include "flashtape/core/intrinsics.cuh"
+
+namespace ft::detail::gpu {
+
+constexpr int kMapThreads = 256, kShare = 8;
+
+// A thread's elements of a row.
+struct Share {
+  __device__ Share(const Plan& p, int64_t item) {
+    const int team = 1 << p.teams.bits, member = int(item) & (team - 1);
+    step = p.teams.wide ? 1 : team;
+    jump = 4 * team;
+    first = (item - member) * kShare + (p.teams.wide ? 4 * member : member);
+    limit = int(math::min<int64_t>(p.walk.sizes[0] - first, kShare * team));
+    packed = has(kShare - 1) ? p.teams.packed : 0;
+  }
+
+  __device__ int position(int e) const { return e % 4 * step + e / 4 * jump; }  // from `first`
+  __device__ bool has(int e) const { return position(e) < limit; }
+  __device__ bool is_packed(int operand) const { return (packed >> operand & 1) != 0; }
+
+  int64_t first;
+  int step, jump, limit;
+  unsigned packed;
+};
+
+// Calls f(Word()) with an unsigned type of the dtype's size.
+template <class F>
+__device__ __forceinline__ void dispatch_size(DType dtype, F f) {
+  dtype == DType::bf16 || dtype == DType::f16 ? f(uint16_t())
+  : dtype == DType::boolean                   ? f(uint8_t())
+                                              : f(uint32_t());
+}
+
+// A thread's elements of an operand, on their way from memory. Nothing waits for them before values(), so
+// the loads of all operands are in flight together.
+class Fetched {
+ public:
+  Fetched() = default;
+
+  // `row` is the offset of the operand's row.
+  __device__ __forceinline__ Fetched(const Plan& p, int operand, int64_t row, const Share& share) {
+    const int64_t stride = p.walk.strides[0][operand];
+    layout_ = share.is_packed(operand) ? kPacked : stride == 0 ? kRepeated : kSingle;
+    dispatch_size(p.walk.dtypes[operand], [&]<class Word>(Word) {
+      const Word* from = static_cast<const Word*>(p.walk.data[operand]) + row + share.first * stride;
+      if (layout_ == kRepeated) {
+        words_[0] = *from;
+      } else if (layout_ == kSingle) {
+        unrolled<kShare>([&](int e) { words_[e] = share.has(e) ? from[share.position(e) * stride] : 0; });
+      } else if (sizeof(Word) == 2 && share.jump == 4) {
+        read<4>(0, from);
+      } else {
+        read<sizeof(Word)>(0, from), read<sizeof(Word)>(sizeof(Word), from + share.jump);
+      }
+    });
+  }
+
+  // Element e comes from the offset offset_of(e).
+  template <class Offset>
+  __device__ __forceinline__ Fetched(const Plan& p, int operand, const Share& share, Offset offset_of) {
+    dispatch_size(p.walk.dtypes[operand], [&]<class Word>(Word) {
+      const auto* from = static_cast<const Word*>(p.walk.data[operand]);
+      unrolled<kShare>([&](int e) { words_[e] = share.has(e) ? from[offset_of(e)] : 0; });
+    });
+  }
+
+  template <class R>
+  __device__ __forceinline__ Values<R, kShare> values(DType dtype) const {
+    if (dtype == DType::bf16) return values_of<R, BFloat16, uint16_t>();
+    if (dtype == DType::f32) return values_of<R, float, uint32_t>();
+    if (dtype == DType::f16) return values_of<R, Float16, uint16_t>();
+    return dtype == DType::i32 ? values_of<R, int32_t, uint32_t>() : values_of<R, uint8_t, uint8_t>();
+  }
+
+ private:
+  template <int kWords>
+  __device__ __forceinline__ void read(int first, const void* from) {
+    const auto pack = load<kWords>(static_cast<const uint32_t*>(from));
+    unrolled<kWords>([&](int i) { words_[first + i] = pack.at[i]; });
+  }
+
+  template <class R, class T, class Word>
+  __device__ __forceinline__ Values<R, kShare> values_of() const {
+    constexpr int kInAWord = 4 / sizeof(Word);
+    const auto value = [](uint32_t bits) { return R(widen(bit_cast<T>(Word(bits)))); };
+    Values<R, kShare> result;
+    if (layout_ == kRepeated) {
+      unrolled<kShare>([&](int e) { result.at[e] = value(words_[0]); });
+    } else if (kInAWord > 1 && layout_ == kPacked) {
+      unrolled<kShare>(
+          [&](int e) { result.at[e] = value(words_[e / kInAWord] >> e % kInAWord * 8 * sizeof(Word)); });
+    } else {
+      unrolled<kShare>([&](int e) { result.at[e] = value(words_[e]); });
+    }
+    return result;
+  }
+
+  enum { kSingle, kRepeated, kPacked } layout_ = kSingle;
+  uint32_t words_[kShare];
+};
+
+// Calls f(T()) with the dtype's element type.
+template <class F>
+__device__ __forceinline__ void dispatch_type(DType dtype, F f) {
+  dtype == DType::bf16  ? f(BFloat16())
+  : dtype == DType::f32 ? f(float())
+  : dtype == DType::f16 ? f(Float16())
+  : dtype == DType::i32 ? f(int32_t())
+                        : f(bool());
+}
+
+// Stores value_of(e) as each of a thread's elements of an operand.
+template <class Value>
+__device__ __forceinline__ void put(const Plan& p, int operand, int64_t row, const Share& share,
+                                    Value value_of) {
+  const int64_t stride = p.walk.strides[0][operand];
+  dispatch_type(p.walk.dtypes[operand], [&]<class T>(T) {
+    T* to = static_cast<T*>(p.walk.data[operand]) + row + share.first * stride;
+    Pack<T, 4> runs[2];
+    unrolled<kShare>([&](int e) { runs[e / 4].at[e % 4] = narrow<T>(value_of(e)); });
+    if (!share.is_packed(operand)) {
+      unrolled<kShare>([&](int e) {
+        if (share.has(e)) to[share.position(e) * stride] = runs[e / 4].at[e % 4];
+      });
+    } else if (sizeof(T) == 2 && share.jump == 4) {
+      store(to, bit_cast<Pack<T, kShare>>(Pack<Pack<T, 4>, 2>{runs[0], runs[1]}));
+    } else {
+      store(to, runs[0]), store(to + share.jump, runs[1]);
+    }
+  });
+}
+
+// Finds the row of an item that is counted through the dimensions from `first` on, and its item in that row.
+template <int N>
+__device__ __forceinline__ int64_t locate_item(const Plan& p, int64_t item, int64_t (&rows)[N],
+                                               int first = 1) {
+  const int64_t row = p.walk.rank <= first ? 0 : item / p.teams.items;
+  p.walk.locate(row, rows, first);
+  return item - row * p.teams.items;
+}
+
+template <class R, class Formula, int M, size_t... I>
+__global__ void __launch_bounds__(kMapThreads) map_kernel(const __grid_constant__ Plan p, Formula formula) {
+  await_earlier_kernels();
+  if (global_thread() >= p.slots) return;
+  int64_t rows[M + sizeof...(I)];
+  const Share share(p, locate_item(p, global_thread(), rows));
+  if (!share.has(0)) return;
+  [[maybe_unused]] const Fetched fetched[]{Fetched(p, M + I, rows[M + I], share)..., {}};
+  [[maybe_unused]] const Values<R, kShare> in[]{fetched[I].template values<R>(p.walk.dtypes[M + I])..., {}};
+  Values<R, M> results[kShare];
+  unrolled<kShare>([&](int e) { results[e] = evaluate_formula<R>(formula, in[I].at[e]...); });
+  unrolled<M>([&](int k) {
+    if (M == 1 || p.walk.has(k)) put(p, k, rows[k], share, [&](int e) { return results[e].at[k]; });
+  });
+}
+
+// Combines the first kCount totals of a group's threads, which lie `spacing` apart, into its first member's.
+template <class Combine, int kCount, class Total>
+__device__ __forceinline__ void combine_group(Total (&totals)[kShare],
+                                              Total (&handed)[kShare][kMapThreads / 2], int group, int member,
+                                              int spacing) {
+  // A receiver and its sender agree on a place among the half of the threads that can receive.
+  const int others = spacing == 1 ? threadIdx.x / group : threadIdx.x % spacing;
+#pragma unroll 1
+  for (int half = group / 2; half > 0; half /= 2) {
+    const int place = spacing == 1 ? others * (group / 2) + member % half : member % half * spacing + others;
+    if (half <= member && member < 2 * half) unrolled<kCount>([&](int e) { handed[e][place] = totals[e]; });
+    __syncthreads();
+    if (member < half)
+      unrolled<kCount>([&](int e) { totals[e] = Combine::combine(totals[e], handed[e][place]); });
+    __syncthreads();
+  }
+}
+
+// A group of threads shares a slot, and its members take turns at the steps of one part: along dimension 0
+// the items of a row, and along dimension 1 the rows.
+template <class R, class Formula, class Combine, int M, size_t... I>
+__global__ void __launch_bounds__(kMapThreads, 2)
+    reduce_kernel(const __grid_constant__ Plan p, Formula formula) {
+  constexpr int N = sizeof...(I), kInFlight = N == 1 ? 4 : N <= 3 ? 2 : 1;
+  constexpr bool kAdds = std::is_same_v<Combine, Add>;
+  await_earlier_kernels();
+  const bool along_row = p.along == 0;
+  const int group = 1 << p.group_bits, slot_bits = 8 - p.group_bits;
+  const int member = along_row ? threadIdx.x & (group - 1) : threadIdx.x >> slot_bits;
+  const unsigned blocks_of_part = gridDim.x / unsigned(p.parts), part = block_from_last() / blocks_of_part;
+  const int64_t slot = (int64_t{block_from_last() - part * blocks_of_part} << slot_bits) +
+                       (along_row ? threadIdx.x >> p.group_bits : threadIdx.x & ((1 << slot_bits) - 1));
+  int64_t rows[M + N], item = 0;
+  along_row ? p.walk.locate(slot, rows, 1) : void(item = locate_item(p, slot, rows, 2));
+  const bool works = slot < p.slots && Share(p, item).has(0);
+  const int64_t end = works ? math::min((part + 1) * p.run, along_row ? p.teams.items : p.walk.sizes[1]) : 0;
+  const auto share_at = [&](int64_t step) { return Share(p, along_row ? step : item); };
+  const auto row_at = [&](int k, int64_t step) {
+    return rows[k] + (along_row ? 0 : step * p.walk.strides[1][k]);
+  };
+
+  Values<R, M> totals[kShare];
+  unrolled<kShare>([&](int e) { totals[e] = Combine::template none<R, M>(); });
+#pragma unroll 1
+  for (int64_t first = part * p.run + member; first < end; first += kInFlight * group) {
+    Fetched fetched[kInFlight][N];
+    const auto each_step = [&](auto body) {
+      unrolled<kInFlight>([&](int i) {
+        const int64_t step = first + i * group;
+        if (const Share share = share_at(step); step < end && share.has(0)) body(fetched[i], step, share);
+      });
+    };
+    each_step([&](Fetched(&operands)[N], int64_t step, const Share& share) {
+      unrolled<N>([&](int k) {
+        if (kAdds || p.walk.has(M + k)) operands[k] = Fetched(p, M + k, row_at(M + k, step), share);
+      });
+    });
+    each_step([&](Fetched(&operands)[N], int64_t step, const Share& share) {
+      Values<R, kShare> in[N];
+      unrolled<N>([&](int k) {
+        if (kAdds || p.walk.has(M + k))
+          return void(in[k] = operands[k].template values<R>(p.walk.dtypes[M + k]));
+        unrolled<kShare>(
+            [&](int e) { in[k].at[e] = R(int(along_row ? share.first + share.position(e) : step)); });
+      });
+      Values<R, M> results[kShare];
+      unrolled<kShare>([&](int e) {
+        results[e] = evaluate_formula<R>(formula, in[I].at[e]...);
+        if (share.has(e)) totals[e] = Combine::combine(totals[e], results[e]);
+      });
+      unrolled<(M > 1 && kAdds ? M : 0)>([&](int k) {
+        if (((p.walk.defined & ~p.totalled) >> k & 1) != 0)
+          put(p, k, row_at(k, step), share, [&](int e) { return results[e].at[k]; });
+      });
+    });
+  }
+
+  __shared__ Values<R, M> handed[kShare][kMapThreads / 2];
+  Share share(p, item);
+  if (along_row) {
+    unrolled<kShare - 1>([&](int e) { totals[0] = Combine::combine(totals[0], totals[e + 1]); });
+    combine_group<Combine, 1>(totals, handed, group, member, 1);
+    share.limit = 1, share.packed = 0;
+  } else {
+    combine_group<Combine, kShare>(totals, handed, group, member, 1 << slot_bits);
+  }
+  unrolled<M>([&](int k) {
+    if (works && member == 0 && (p.totalled >> k & 1) != 0)
+      put(p, k, rows[k] + part * p.part_strides[k], share,
+          [&](int e) { return totals[e].at[k] * R(p.scale); });
+  });
+}
+
+template <class R, class Formula, class Combine, int M, size_t... I>
+const void* kernel_for(std::index_sequence<I...> /*inputs*/) {
+  if constexpr (std::is_void_v<Combine>) {
+    return reinterpret_cast<const void*>(map_kernel<R, Formula, M, I...>);
+  } else {
+    return reinterpret_cast<const void*>(reduce_kernel<R, Formula, Combine, M, I...>);
+  }
+}
+
+}  // namespace ft::detail::gpu
+
+namespace ft::detail {
+
+template <class Formula, size_t N, class Combine>
+GpuKernels Map<Formula, N, Combine>::cuda() {
+  GpuKernels kernels{gpu::kernel_for<float, Formula, Combine, kOutputs>(Inputs())};
+  if constexpr (kHasIntegerLoop<Formula>)
+    kernels.integers = gpu::kernel_for<int32_t, Formula, Combine, kOutputs>(Inputs());
+  return kernels;
+}
+
+}  // namespace ft::detail

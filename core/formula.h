@@ -1,0 +1,205 @@
+// Compiles an elementwise formula into the loops that map.h runs. A formula is a struct whose operator()
+// takes N numbers of a type R, on either device, and returns one or several. R is float or double, and also
+// int32_t if the formula says that it `kTakesIntegers`. The loops convert to R and back, so a formula is not
+// compiled again for each dtype or layout. formula.cuh has the GPU's half.
+#pragma once
+
+#include <utility>
+
+#include "flashtape/core/walk.h"
+
+namespace ft::detail {
+
+constexpr int kMaxOutputs = 6;
+
+template <class R, size_t M>
+struct Values {
+  R at[M];
+};
+
+// Calls the formula, and returns Values even if it has one result.
+template <class R, class Formula, class... In>
+FT_HOST_DEVICE auto evaluate_formula(const Formula& formula, In... in) {
+  if constexpr (std::is_arithmetic_v<decltype(formula(in...))>) {
+    return Values<R, 1>{{static_cast<R>(formula(in...))}};
+  } else {
+    return formula(in...);
+  }
+}
+
+template <class Formula, size_t... I>
+constexpr size_t outputs_of(std::index_sequence<I...> /*inputs*/) {
+  return sizeof(evaluate_formula<float>(std::declval<Formula>(), static_cast<float>(I)...)) / sizeof(float);
+}
+
+template <class Formula>
+constexpr bool kHasIntegerLoop = requires {
+  requires Formula::kTakesIntegers;
+};
+
+struct Sum {
+  static constexpr bool kTakesIntegers = true;
+
+  template <class R>
+  FT_HOST_DEVICE R operator()(R a, R b) const {
+    return static_cast<R>(wrapping(a) + wrapping(b));
+  }
+};
+
+struct Loops;
+
+// How a reduction combines results. This one adds each output on its own. Another may combine all of its
+// formula's outputs together, as the largest value does with its position.
+struct Add {
+  template <class R, size_t M>
+  FT_HOST_DEVICE static Values<R, M> none() {
+    return {};
+  }
+  template <class R, size_t M>
+  FT_HOST_DEVICE static Values<R, M> combine(Values<R, M> a, Values<R, M> b) {
+    return sum(a, b, std::make_index_sequence<M>());
+  }
+  // The loops that combine partial results in the same way.
+  static Loops of_partials();
+
+ private:
+  template <class R, size_t... O>
+  FT_HOST_DEVICE static auto sum(Values<R, sizeof...(O)> a, Values<R, sizeof...(O)> b,
+                                 std::index_sequence<O...> /*outputs*/) {
+    return Values<R, sizeof...(O)>{{Sum()(a.at[O], b.at[O])...}};
+  }
+};
+
+// What one call of a loop works on: contiguous rows of each operand, with the outputs first.
+template <class R>
+struct Patch {
+  int rows, columns;
+  R* data[Walk::kMaxOperands];
+  int64_t strides[Walk::kMaxOperands];
+  // A reduction combines element (i, j) of output k into totals[k][i * totals_stride + j % lanes].
+  R* totals[kMaxOutputs];
+  int lanes, totals_stride;
+};
+
+#if defined(__clang__)
+#define FT_INDEPENDENT_ITERATIONS _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define FT_INDEPENDENT_ITERATIONS _Pragma("GCC ivdep")
+#endif
+
+// `Combine` is void if nothing is reduced.
+template <class Formula, class Combine, class R, size_t... I, size_t... O>
+[[gnu::always_inline]] inline void run_patch(const void* shared, const Patch<R>& p,
+                                             std::index_sequence<I...> /*inputs*/,
+                                             std::index_sequence<O...> /*outputs*/) {
+  constexpr size_t kOutputs = sizeof...(O);
+  constexpr bool kReduces = !std::is_void_v<Combine>;
+  constexpr bool kStores = !kReduces || (kOutputs > 1 && std::is_same_v<Combine, Add>);
+  const Formula formula = *static_cast<const Formula*>(shared);  // a copy that no store can alias
+  const int lanes = kReduces ? p.lanes : p.columns;
+  for (int64_t i = 0; i < p.rows; ++i) {
+    for (int first = 0; first < p.columns; first += lanes) {
+      const int count = math::min(lanes, p.columns - first);
+      [[maybe_unused]] const R* const in[]{p.data[kOutputs + I] + i * p.strides[kOutputs + I] + first..., {}};
+      [[maybe_unused]] R* const out[]{kStores ? p.data[O] + i * p.strides[O] + first : nullptr...};
+      [[maybe_unused]] R* const totals[]{kReduces ? p.totals[O] + i * p.totals_stride : nullptr...};
+      FT_INDEPENDENT_ITERATIONS
+      for (int j = 0; j < count; ++j) {
+        const auto results = evaluate_formula<R>(formula, in[I][j]...);
+        if constexpr (kStores) ((out[O][j] = results.at[O]), ...);
+        if constexpr (kReduces) {
+          const auto combined = Combine::combine(Values<R, kOutputs>{{totals[O][j]...}}, results);
+          ((totals[O][j] = combined.at[O]), ...);
+        }
+      }
+    }
+  }
+}
+
+template <class R>
+struct CpuLoop {
+  void (*run)(const void* formula, const Patch<R>& patch) = nullptr;
+  Values<R, kMaxOutputs> none{};  // what a reduction's totals start as
+};
+
+struct GpuKernels {
+  const void *floats = nullptr, *integers = nullptr;
+};
+
+// A compiled formula, with its types erased.
+struct Loops {
+  const void* formula;
+  int inputs, outputs;
+  CpuLoop<float> floats;
+  CpuLoop<double> doubles;
+  CpuLoop<int32_t> integers;
+  Loops (*of_partials)() = nullptr;  // only a reduction has this
+  GpuKernels gpu{};
+  // Whether the kernels were compiled with the library's, and so may start early as those do.
+  bool starts_early = false;
+};
+
+template <class Formula, size_t N, class Combine = void>
+struct Map {
+  using Inputs = std::make_index_sequence<N>;
+  static constexpr size_t kOutputs = outputs_of<Formula>(Inputs());
+  using Outputs = std::make_index_sequence<kOutputs>;
+
+  template <class R>
+  static void run(const void* formula, const Patch<R>& patch) {
+    run_patch<Formula, Combine>(formula, patch, Inputs(), Outputs());
+  }
+
+  // `Runner` has a function like run().
+  template <class Runner = Map>
+  static Loops cpu(const Formula& formula) {
+    Loops loops{&formula, N, kOutputs, loop<Runner, float>(), loop<Runner, double>(), {}};
+    if constexpr (kHasIntegerLoop<Formula>) loops.integers = loop<Runner, int32_t>();
+    if constexpr (!std::is_void_v<Combine>) loops.of_partials = Combine::of_partials;
+    return loops;
+  }
+  static GpuKernels cuda();
+
+ private:
+  template <class Runner, class R>
+  static CpuLoop<R> loop() {
+    CpuLoop<R> result{&Runner::template run<R>};
+    if constexpr (!std::is_void_v<Combine>)
+      std::copy_n(Combine::template none<R, kOutputs>().at, kOutputs, result.none.at);
+    return result;
+  }
+};
+
+// How the GPU's threads divide a row, which is dimension 0 of a walk. A thread takes 8 elements, in a team of
+// neighbours that covers 8 for each member. An item is one thread's share of one row.
+struct Teams {
+  int64_t items = 0;    // in a row
+  int bits = 0;         // a team has 2^bits members
+  bool wide = false;    // whether the 8 are two runs of 4 neighbours, and not single elements
+  unsigned packed = 0;  // a bit for each operand whose runs can be moved whole
+};
+
+// A walk, arranged for one device.
+struct Plan {
+  Walk walk;
+  Teams teams{};
+
+  // The rest is for a reduction, which goes along dimension 0 or 1. It cuts that into parts of `run` elements
+  // (on the GPU, of items), each of which leaves its own totals.
+  int along = -1;
+  int64_t run = 1, parts = 1;
+  int64_t part_strides[kMaxOutputs]{};
+  unsigned totalled = 0;  // a bit for each output that gets totals, and not each element's result
+  double scale = 1;       // of the totals
+  int64_t slots = 0;      // on the GPU, the totals of a part: rows if `along` is 0, and otherwise items
+  int group_bits = 0;     // and 2^group_bits threads share a slot
+};
+
+// Computes the outputs, which come first among the operands, from the inputs. All are on one device and are
+// broadcast to `shape`, and each may have its own dtype. An output may be an input too, or be undefined if it
+// is not needed.
+// In a reduction, an output gets `scale` times the combined results along the dimensions in which it is
+// broadcast, in a fixed order. An undefined input stands for each element's position along such a dimension.
+void run_loops(const Loops& loops, const Shape& shape, std::span<const Tensor> operands, double scale = 1);
+
+}  // namespace ft::detail

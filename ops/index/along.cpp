@@ -1,0 +1,124 @@
+#include "flashtape/ops/index/along.h"
+
+namespace ft::detail {
+namespace {
+
+using Action = Indexing::Action;
+
+void run_indexing(Action action, const char* what, const Tensor& x, int dim, const Tensor& index,
+                  const Tensor& picked) {
+  if (picked.numel() == 0) return;
+  require(x.dim(dim) > 0, what, " is outside [0, 0)");
+  (action == Action::read ? picked : x).mutable_raw();
+  Indexing kernel{action,     {Walk(picked.shape(), std::array{picked, index, x.slice(dim, 0, 1)}, 0)},
+                  0,          x.strides()[dim],
+                  x.dim(dim), IndexCheck(what, x.dim(dim), x.device())};
+  const Walk& walk = kernel.plan.walk;
+  while (kernel.along < walk.rank && walk.strides[kernel.along][Indexing::kIndexed] != 0) ++kernel.along;
+  // Atomic additions are fastest where neighbouring threads have neighbouring elements.
+  const bool is_narrow = action == Action::add || (kernel.moves_rows() && kernel.stride % 8 != 0);
+  form_teams(kernel.plan, is_narrow ? 0 : kernel.moves_rows() ? 7 : 3);
+  run(x.device(), kernel);
+  IndexCheck::finish();
+}
+
+template <Action kAction, class Picked, class Indexed>
+void index_rows(const Indexing& k, const Walk& walk) {
+  const auto move = [](Picked& picked, Indexed& indexed) {
+    if constexpr (kAction == Action::read) picked = indexed;
+    if constexpr (kAction == Action::write) indexed = picked;
+    if constexpr (kAction == Action::add) indexed += widen(picked);
+  };
+  const int64_t width = walk.sizes[0], stride = k.stride;
+  const int64_t picked_step = walk.strides[0][0], index_step = walk.strides[0][1],
+                indexed_step = walk.strides[0][2];
+  const IndexCheck is_index = k.is_index;
+  for (int64_t outer = 0, count = walk.count(2); outer < count; ++outer) {
+    int64_t at[3];
+    walk.locate(outer, at, 2);
+    for (int64_t row = 0; row < walk.sizes[1]; ++row) {
+      Picked* picked = static_cast<Picked*>(walk.data[0]) + at[0] + row * walk.strides[1][0];
+      const int32_t* index = static_cast<int32_t*>(walk.data[1]) + at[1] + row * walk.strides[1][1];
+      Indexed* indexed = static_cast<Indexed*>(walk.data[2]) + at[2] + row * walk.strides[1][2];
+      if (index_step != 0 || picked_step != 1 || indexed_step != 1) {
+        for (int64_t j = 0; j < width; ++j) {
+          const int64_t n = index[j * index_step];
+          if (is_index(n)) move(picked[j * picked_step], indexed[j * indexed_step + n * stride]);
+        }
+      } else if (is_index(*index)) {
+        indexed += *index * stride;
+#pragma omp simd
+        for (int64_t j = 0; j < width; ++j) move(picked[j], indexed[j]);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+// The threads divide a dimension in which no two of them can write to one element.
+void Indexing::cpu() const {
+  const Walk& whole = plan.walk;
+  const auto pieces = [&](int d) {
+    return d == along && action != Action::read ? 1 : ceil_div(whole.sizes[d], d == 0 ? 16 : 1);
+  };
+  int cut = Walk::kMaxRank - 1;
+  for (int d = cut - 1; d >= 0 && pieces(cut) < 4 * thread_count(); --d)
+    cut = pieces(d) > pieces(cut) ? d : cut;
+  const int64_t unit = cut == 0 ? 16 : 1;
+  parallel_for(pieces(cut), whole.count() / pieces(cut), [&](int64_t begin, int64_t end) {
+    Walk walk = whole;
+    walk.sizes[cut] = std::min(end * unit, whole.sizes[cut]) - begin * unit;
+    for (int k = 0; k < 3; ++k)
+      walk.data[k] = static_cast<std::byte*>(walk.data[k]) +
+                     begin * unit * walk.strides[cut][k] * size_of(walk.dtypes[k]);
+    dispatch(walk.dtypes[kPicked], [&]<class T>() {
+      if (action == Action::read) index_rows<Action::read, T, T>(*this, walk);
+      if (action == Action::write) index_rows<Action::write, T, T>(*this, walk);
+      if constexpr (!std::is_integral_v<T>) {
+        if (action == Action::add) index_rows<Action::add, T, Real<T>>(*this, walk);
+      }
+    });
+  });
+}
+
+Tensor read_along(const char* what, const Tensor& picked, const Tensor& x, int dim, const Tensor& index) {
+  run_indexing(Action::read, what, x, dim, index, picked);
+  return picked;
+}
+
+void write_along(const char* what, const Tensor& x, int dim, const Tensor& index, const Tensor& picked) {
+  run_indexing(Action::write, what, x, dim, index, picked);
+}
+
+// For a 16-bit result, the sums have a tensor of their own. If few elements are picked, only those are used.
+void add_along(const char* what, const Tensor& out, const Tensor& base, int dim, const Tensor& index,
+               const Tensor& picked) {
+  const DType real = accumulator_of(picked.dtype());
+  const Tensor sums = out.dtype() == real ? out : empty_in_order_of(out, out.shape(), real);
+  const bool is_sparse = out.dtype() != real && 8 * picked.dim(dim) < out.dim(dim);
+  const auto copy_picked = [&](const Tensor& to, const Tensor& from) {
+    const Tensor few = empty_in_order_of(out, picked.shape(), from.dtype());
+    write_along(what, to, dim, index, read_along(what, few, from, dim, index).to(to.dtype()));
+  };
+  if (const Tensor& start = is_sparse ? out : sums; !base.defined()) {
+    start.fill(0);
+  } else if (start.storage() != base.storage()) {
+    start.copy_from(base);
+  }
+  if (is_sparse) copy_picked(sums, out);
+  run_indexing(Action::add, what, sums, dim, index, picked);
+  if (out.dtype() != real) is_sparse ? copy_picked(out, sums) : out.copy_from(sums);
+}
+
+Var record_picked(const char* op, const Var& x, int dim, const Tensor& index, const Tensor& picked) {
+  return record(op, {x}, picked, {{"index", index}}, [op, dim](Backward& pass) {
+    const Tensor &dy = pass.output_grad(), &places = pass.saved("index");
+    const Tensor dx = empty_in_order_of(places, pass.input_shape(0), dy.dtype());
+    if (dy.dim(dim) < dx.dim(dim)) dx.fill(0);
+    write_along(op, dx, dim, places, dy);
+    pass.add_grad(0, dx);
+  });
+}
+
+}  // namespace ft::detail
