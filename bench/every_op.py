@@ -43,7 +43,7 @@ class Input:
 
     def tensor(self) -> Tensor:
         sizes, kept, order = self.stored()
-        x = torch.randint(self.bound, sizes) if self.bound else torch.randn(sizes)
+        x = torch.randint(self.bound, sizes, device=DEVICE) if self.bound else torch.randn(sizes, device=DEVICE)
         x = x.abs() + 1 if self.kind == "positive" else x.sort().values if self.kind == "sorted" else x
         x = x.to(torch.int64 if self.is_index else DTYPES[self.dtype])[..., :kept].permute(order)
         return x.requires_grad_(x.is_floating_point())
@@ -208,7 +208,7 @@ def along_a_dimension(d: Dice) -> dict[str, Case]:
 
 
 def grouped(x: Tensor, weight: Tensor, groups: Tensor) -> Tensor:
-    ends = torch.searchsorted(groups, torch.arange(len(weight)), right=True)
+    ends = torch.searchsorted(groups, torch.arange(len(weight), device=DEVICE), right=True)
     if x.dtype == torch.bfloat16 and x.is_contiguous() and (weight.shape[1] | weight.shape[2]) % 8 == 0:
         return torch._grouped_mm(x, weight.mT, ends.int())
     return torch.cat([F.linear(rows, w) for rows, w in zip(x.tensor_split(ends[:-1].tolist()), weight)])
@@ -246,6 +246,8 @@ def layers(d: Dice) -> dict[str, Case]:
         return F.conv1d(x.mT, w[:, None], b, padding=taps - 1, groups=width)[..., : x.shape[1]].mT
 
     def attended(*parts: Tensor) -> Tensor:
+        if any(stride % 8 for stride in parts[0].stride()[:-1]):  # PyTorch has no kernel for these.
+            parts = tuple(x.contiguous() for x in parts)
         return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in parts), is_causal=True).transpose(
             1, 2
         )
@@ -288,7 +290,7 @@ def time_peer(case: Case, burst: int) -> tuple[float, float]:
     """PyTorch's milliseconds, and the bytes that the op must move."""
     inputs = [x.tensor() for x in case.inputs]
     result = case.peer(*inputs)
-    gradient, trained = torch.randn(result.shape).to(result.dtype), [x for x in inputs if x.requires_grad]
+    gradient, trained = torch.randn(result.shape, device=DEVICE).to(result.dtype), [x for x in inputs if x.requires_grad]
 
     def both_ways() -> None:
         if (y := case.peer(*inputs)).requires_grad:
@@ -302,7 +304,7 @@ def time_peer(case: Case, burst: int) -> tuple[float, float]:
 
 def product_rate(dtype: str) -> float:
     """Operations in a millisecond."""
-    x = torch.randn((4096 if GPU else 1024,) * 2, dtype=DTYPES[dtype])
+    x = torch.randn((4096 if GPU else 1024,) * 2, dtype=DTYPES[dtype], device=DEVICE)
     return 2 * len(x) ** 3 / median_ms(lambda: x @ x)
 
 
@@ -314,6 +316,7 @@ def main() -> None:
     parser.add_argument("--ops", nargs="*", help="only these")
     parser.add_argument("--show", type=int, default=10, help="how many of the worst")
     options = parser.parse_args()
+    torch.set_default_device(None)  # which would slow each of PyTorch's calls
 
     families = {
         name: family for family in (elementwise, along_a_dimension, layers) for name in family(Dice(""))
@@ -333,7 +336,7 @@ def main() -> None:
             ms = float(ours.stdout.readline())
             time.sleep(0 if GPU else 0.02)  # until the other program's threads have stopped spinning
             theirs, moved = time_peer(case, burst)
-            source, copy = torch.ones(2, int(moved) // 8)
+            source, copy = torch.ones(2, int(moved) // 8, device=DEVICE)
             floor = max(median_ms(lambda: copy.copy_(source), burst), 3 * case.flops / rates[dice.dtype])
             time.sleep(0 if GPU else 0.02)
             numbers = f" ({case.a:g}, {case.b:g})" if case.a or case.b else ""

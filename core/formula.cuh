@@ -16,25 +16,32 @@ struct Share {
     step = p.teams.wide ? 1 : team;
     jump = 4 * team;
     first = (item - member) * kShare + (p.teams.wide ? 4 * member : member);
-    limit = int(math::min<int64_t>(p.walk.sizes[0] - first, kShare * team));
-    packed = has(kShare - 1) ? p.teams.packed : 0;
+    left = int(math::min<int64_t>(p.walk.sizes[0] - first, 1 << 30));
   }
 
   __device__ int position(int e) const { return e % 4 * step + e / 4 * jump; }  // from `first`
-  __device__ bool has(int e) const { return position(e) < limit; }
-  __device__ bool is_packed(int operand) const { return (packed >> operand & 1) != 0; }
+  __device__ bool has(int e) const { return position(e) < left; }
+  __device__ bool is_packed(const Plan& p, int operand) const {
+    return has(kShare - 1) && (p.teams.packed >> operand & 1) != 0;
+  }
+  // From the offsets of the operands' rows to those of their first elements.
+  template <int N>
+  __device__ void move_to_first(const Plan& p, int64_t (&offsets)[N]) const {
+    unrolled<N>([&](int k) { offsets[k] += first * p.walk.strides[0][k]; });
+  }
 
   int64_t first;
-  int step, jump, limit;
-  unsigned packed;
+  int step, jump, left;
 };
+
+__device__ inline int size_bits(DType dtype) {
+  return dtype == DType::bf16 || dtype == DType::f16 ? 1 : dtype == DType::boolean ? 0 : 2;
+}
 
 // Calls f(Word()) with an unsigned type of the dtype's size.
 template <class F>
 __device__ __forceinline__ void dispatch_size(DType dtype, F f) {
-  dtype == DType::bf16 || dtype == DType::f16 ? f(uint16_t())
-  : dtype == DType::boolean                   ? f(uint8_t())
-                                              : f(uint32_t());
+  size_bits(dtype) == 1 ? f(uint16_t()) : size_bits(dtype) == 2 ? f(uint32_t()) : f(uint8_t());
 }
 
 // A thread's elements of an operand, on their way from memory. Nothing waits for them before values(), so
@@ -43,20 +50,23 @@ class Fetched {
  public:
   Fetched() = default;
 
-  // `row` is the offset of the operand's row.
-  __device__ __forceinline__ Fetched(const Plan& p, int operand, int64_t row, const Share& share) {
+  // `at` is the offset of the first. In place of an element past the row's end, the first is read again.
+  __device__ __forceinline__ Fetched(const Plan& p, int operand, int64_t at, const Share& share) {
     const int64_t stride = p.walk.strides[0][operand];
-    layout_ = share.is_packed(operand) ? kPacked : stride == 0 ? kRepeated : kSingle;
+    layout_ = share.is_packed(p, operand) ? kPacked : stride == 0 ? kRepeated : kSingle;
     dispatch_size(p.walk.dtypes[operand], [&]<class Word>(Word) {
-      const Word* from = static_cast<const Word*>(p.walk.data[operand]) + row + share.first * stride;
-      if (layout_ == kRepeated) {
-        words_[0] = *from;
-      } else if (layout_ == kSingle) {
-        unrolled<kShare>([&](int e) { words_[e] = share.has(e) ? from[share.position(e) * stride] : 0; });
-      } else if (sizeof(Word) == 2 && share.jump == 4) {
+      const Word* from = static_cast<const Word*>(p.walk.data[operand]) + at;
+      if (layout_ == kPacked && sizeof(Word) == 2 && share.jump == 4) {
         read<4>(0, from);
-      } else {
+      } else if (layout_ == kPacked) {
         read<sizeof(Word)>(0, from), read<sizeof(Word)>(sizeof(Word), from + share.jump);
+      } else if (layout_ == kRepeated) {
+        words_[0] = *from;
+      } else {
+        const int64_t step = share.step * stride;
+        unrolled<kShare>([&](int e) {
+          words_[e] = *(share.has(e) ? from + e % 4 * step + e / 4 * share.jump * stride : from);
+        });
       }
     });
   }
@@ -66,7 +76,7 @@ class Fetched {
   __device__ __forceinline__ Fetched(const Plan& p, int operand, const Share& share, Offset offset_of) {
     dispatch_size(p.walk.dtypes[operand], [&]<class Word>(Word) {
       const auto* from = static_cast<const Word*>(p.walk.data[operand]);
-      unrolled<kShare>([&](int e) { words_[e] = share.has(e) ? from[offset_of(e)] : 0; });
+      unrolled<kShare>([&](int e) { words_[e] = from[share.has(e) ? offset_of(e) : offset_of(0)]; });
     });
   }
 
@@ -117,14 +127,14 @@ __device__ __forceinline__ void dispatch_type(DType dtype, F f) {
 
 // Stores value_of(e) as each of a thread's elements of an operand.
 template <class Value>
-__device__ __forceinline__ void put(const Plan& p, int operand, int64_t row, const Share& share,
+__device__ __forceinline__ void put(const Plan& p, int operand, int64_t at, const Share& share,
                                     Value value_of) {
   const int64_t stride = p.walk.strides[0][operand];
   dispatch_type(p.walk.dtypes[operand], [&]<class T>(T) {
-    T* to = static_cast<T*>(p.walk.data[operand]) + row + share.first * stride;
+    T* to = static_cast<T*>(p.walk.data[operand]) + at;
     Pack<T, 4> runs[2];
     unrolled<kShare>([&](int e) { runs[e / 4].at[e % 4] = narrow<T>(value_of(e)); });
-    if (!share.is_packed(operand)) {
+    if (!share.is_packed(p, operand)) {
       unrolled<kShare>([&](int e) {
         if (share.has(e)) to[share.position(e) * stride] = runs[e / 4].at[e % 4];
       });
@@ -136,28 +146,46 @@ __device__ __forceinline__ void put(const Plan& p, int operand, int64_t row, con
   });
 }
 
+// Walk::locate, for the dimensions in [first, last).
+template <int N, class Offset>
+__device__ __forceinline__ void locate(const Plan& p, uint32_t index, Offset (&at)[N], int first, int last) {
+  unrolled<N>([&](int k) { at[k] = 0; });
+#pragma unroll 1
+  for (int d = first; d < last; ++d) {
+    const uint32_t outer = p.divisors[d].divide(index);
+    unrolled<N>([&](int k) { at[k] += Offset(index) * Offset(p.walk.strides[d][k]); });
+    index = outer;
+  }
+}
+
 // Finds the row of an item that is counted through the dimensions from `first` on, and its item in that row.
 template <int N>
 __device__ __forceinline__ int64_t locate_item(const Plan& p, int64_t item, int64_t (&rows)[N],
                                                int first = 1) {
-  const int64_t row = p.walk.rank <= first ? 0 : item / p.teams.items;
-  p.walk.locate(row, rows, first);
-  return item - row * p.teams.items;
+  if (p.walk.rank <= first || p.slots > INT32_MAX) {
+    const int64_t row = p.walk.rank <= first ? 0 : item / p.teams.items;
+    p.walk.locate(row, rows, first);
+    return item - row * p.teams.items;
+  }
+  auto within = uint32_t(item);
+  locate(p, p.divisors[0].divide(within), rows, first, p.walk.rank);
+  return within;
 }
 
 template <class R, class Formula, int M, size_t... I>
 __global__ void __launch_bounds__(kMapThreads) map_kernel(const __grid_constant__ Plan p, Formula formula) {
   await_earlier_kernels();
   if (global_thread() >= p.slots) return;
-  int64_t rows[M + sizeof...(I)];
-  const Share share(p, locate_item(p, global_thread(), rows));
+  int64_t at[M + sizeof...(I)];
+  const Share share(p, locate_item(p, global_thread(), at));
   if (!share.has(0)) return;
-  [[maybe_unused]] const Fetched fetched[]{Fetched(p, M + I, rows[M + I], share)..., {}};
+  share.move_to_first(p, at);
+  [[maybe_unused]] const Fetched fetched[]{Fetched(p, M + I, at[M + I], share)..., {}};
   [[maybe_unused]] const Values<R, kShare> in[]{fetched[I].template values<R>(p.walk.dtypes[M + I])..., {}};
   Values<R, M> results[kShare];
   unrolled<kShare>([&](int e) { results[e] = evaluate_formula<R>(formula, in[I].at[e]...); });
   unrolled<M>([&](int k) {
-    if (M == 1 || p.walk.has(k)) put(p, k, rows[k], share, [&](int e) { return results[e].at[k]; });
+    if (M == 1 || p.walk.has(k)) put(p, k, at[k], share, [&](int e) { return results[e].at[k]; });
   });
 }
 
@@ -170,6 +198,13 @@ __device__ __forceinline__ void combine_group(Total (&totals)[kShare],
   const int others = spacing == 1 ? threadIdx.x / group : threadIdx.x % spacing;
 #pragma unroll 1
   for (int half = group / 2; half > 0; half /= 2) {
+    if (kCount == 1 && group <= 32) {  // within one warp
+      Total other;
+      for (size_t k = 0; k < sizeof(other) / sizeof(*other.at); ++k)
+        other.at[k] = __shfl_down_sync(~0U, totals[0].at[k], half);
+      totals[0] = Combine::combine(totals[0], other);
+      continue;
+    }
     const int place = spacing == 1 ? others * (group / 2) + member % half : member % half * spacing + others;
     if (half <= member && member < 2 * half) unrolled<kCount>([&](int e) { handed[e][place] = totals[e]; });
     __syncthreads();
@@ -182,9 +217,12 @@ __device__ __forceinline__ void combine_group(Total (&totals)[kShare],
 // A group of threads shares a slot, and its members take turns at the steps of one part: along dimension 0
 // the items of a row, and along dimension 1 the rows.
 template <class R, class Formula, class Combine, int M, size_t... I>
-__global__ void __launch_bounds__(kMapThreads, 2)
+__global__ void __launch_bounds__(kMapThreads, M + sizeof...(I) <= 2   ? 5
+                                               : M + sizeof...(I) <= 3 ? 4
+                                               : M + sizeof...(I) <= 5 ? 3
+                                                                       : 2)
     reduce_kernel(const __grid_constant__ Plan p, Formula formula) {
-  constexpr int N = sizeof...(I), kInFlight = N == 1 ? 4 : N <= 3 ? 2 : 1;
+  constexpr int N = sizeof...(I), kAhead = 2;  // steps, whose inputs are on their way to L2
   constexpr bool kAdds = std::is_same_v<Combine, Add>;
   await_earlier_kernels();
   const bool along_row = p.along == 0;
@@ -193,64 +231,66 @@ __global__ void __launch_bounds__(kMapThreads, 2)
   const unsigned blocks_of_part = gridDim.x / unsigned(p.parts), part = block_from_last() / blocks_of_part;
   const int64_t slot = (int64_t{block_from_last() - part * blocks_of_part} << slot_bits) +
                        (along_row ? threadIdx.x >> p.group_bits : threadIdx.x & ((1 << slot_bits) - 1));
-  int64_t rows[M + N], item = 0;
-  along_row ? p.walk.locate(slot, rows, 1) : void(item = locate_item(p, slot, rows, 2));
-  const bool works = slot < p.slots && Share(p, item).has(0);
-  const int64_t end = works ? math::min((part + 1) * p.run, along_row ? p.teams.items : p.walk.sizes[1]) : 0;
-  const auto share_at = [&](int64_t step) { return Share(p, along_row ? step : item); };
-  const auto row_at = [&](int k, int64_t step) {
-    return rows[k] + (along_row ? 0 : step * p.walk.strides[1][k]);
-  };
+  const int64_t first = part * p.run + member;
+  int64_t at[M + N], item = first;
+  along_row ? p.walk.locate(slot, at, 1) : void(item = locate_item(p, slot, at, 2));
+  Share share(p, item);
+  share.move_to_first(p, at);
+  unrolled<M + N>([&](int k) { at[k] += along_row ? 0 : first * p.walk.strides[1][k]; });
+  const bool works = slot < p.slots && share.has(0);
+  const int64_t end = math::min((part + 1) * p.run, along_row ? p.teams.items : p.walk.sizes[1]);
+  int position = int(along_row ? share.first : first);
 
   Values<R, M> totals[kShare];
   unrolled<kShare>([&](int e) { totals[e] = Combine::template none<R, M>(); });
 #pragma unroll 1
-  for (int64_t first = part * p.run + member; first < end; first += kInFlight * group) {
-    Fetched fetched[kInFlight][N];
-    const auto each_step = [&](auto body) {
-      unrolled<kInFlight>([&](int i) {
-        const int64_t step = first + i * group;
-        if (const Share share = share_at(step); step < end && share.has(0)) body(fetched[i], step, share);
-      });
-    };
-    each_step([&](Fetched(&operands)[N], int64_t step, const Share& share) {
+  for (int steps = works ? int(end - first + group - 1) >> p.group_bits : 0; steps > 0 && share.has(0);
+       --steps) {
+    const auto is_read = [&](int k) { return kAdds || p.walk.has(M + k); };
+    const Fetched fetched[]{is_read(I) ? Fetched(p, M + I, at[M + I], share) : Fetched()...};
+    if (steps > kAhead) {
       unrolled<N>([&](int k) {
-        if (kAdds || p.walk.has(M + k)) operands[k] = Fetched(p, M + k, row_at(M + k, step), share);
+        const int64_t later = (at[M + k] + kAhead * p.advance[M + k]) << size_bits(p.walk.dtypes[M + k]);
+        if (share.is_packed(p, M + k)) prefetch_to_l2(static_cast<const char*>(p.walk.data[M + k]) + later);
       });
+    }
+    Values<R, kShare> in[N];
+    unrolled<N>([&](int k) {
+      if (is_read(k)) return void(in[k] = fetched[k].template values<R>(p.walk.dtypes[M + k]));
+      unrolled<kShare>([&](int e) { in[k].at[e] = R(position) + R(along_row ? share.position(e) : 0); });
     });
-    each_step([&](Fetched(&operands)[N], int64_t step, const Share& share) {
-      Values<R, kShare> in[N];
-      unrolled<N>([&](int k) {
-        if (kAdds || p.walk.has(M + k))
-          return void(in[k] = operands[k].template values<R>(p.walk.dtypes[M + k]));
-        unrolled<kShare>(
-            [&](int e) { in[k].at[e] = R(int(along_row ? share.first + share.position(e) : step)); });
-      });
-      Values<R, M> results[kShare];
-      unrolled<kShare>([&](int e) {
-        results[e] = evaluate_formula<R>(formula, in[I].at[e]...);
-        if (share.has(e)) totals[e] = Combine::combine(totals[e], results[e]);
-      });
-      unrolled<(M > 1 && kAdds ? M : 0)>([&](int k) {
+    Values<R, M> results[kShare];
+    unrolled<kShare>([&](int e) {
+      results[e] = evaluate_formula<R>(formula, in[I].at[e]...);
+      if (!share.has(e)) return;
+      if constexpr (requires { Combine::append(totals[e], results[e]); }) {
+        totals[e] = Combine::append(totals[e], results[e]);
+      } else {
+        totals[e] = Combine::combine(totals[e], results[e]);
+      }
+    });
+    if constexpr (M > 1 && kAdds) {
+      unrolled<M>([&](int k) {
         if (((p.walk.defined & ~p.totalled) >> k & 1) != 0)
-          put(p, k, row_at(k, step), share, [&](int e) { return results[e].at[k]; });
+          put(p, k, at[k], share, [&](int e) { return results[e].at[k]; });
       });
-    });
+    }
+    unrolled<M + N>([&](int k) { at[k] += p.advance[k]; });
+    position += along_row ? kShare * group : group;
+    share.left -= along_row ? kShare * group : 0;
   }
 
   __shared__ Values<R, M> handed[kShare][kMapThreads / 2];
-  Share share(p, item);
   if (along_row) {
     unrolled<kShare - 1>([&](int e) { totals[0] = Combine::combine(totals[0], totals[e + 1]); });
     combine_group<Combine, 1>(totals, handed, group, member, 1);
-    share.limit = 1, share.packed = 0;
+    share.left = 1;
   } else {
     combine_group<Combine, kShare>(totals, handed, group, member, 1 << slot_bits);
   }
   unrolled<M>([&](int k) {
     if (works && member == 0 && (p.totalled >> k & 1) != 0)
-      put(p, k, rows[k] + part * p.part_strides[k], share,
-          [&](int e) { return totals[e].at[k] * R(p.scale); });
+      put(p, k, at[k] + part * p.part_strides[k], share, [&](int e) { return totals[e].at[k] * R(p.scale); });
   });
 }
 

@@ -49,7 +49,8 @@ struct Sum {
 struct Loops;
 
 // How a reduction combines results. This one adds each output on its own. Another may combine all of its
-// formula's outputs together, as the largest value does with its position.
+// formula's outputs together, as the largest value does with its position. It may also have append(),
+// a faster combine() for a second argument that lies after the first.
 struct Add {
   template <class R, size_t M>
   FT_HOST_DEVICE static Values<R, M> none() {
@@ -179,10 +180,29 @@ struct Teams {
   unsigned packed = 0;  // a bit for each operand whose runs can be moved whole
 };
 
+// Divides numbers under 2^31 by multiplying, which takes the GPU a tenth of the instructions.
+struct Divisor {
+  Divisor() = default;
+  explicit Divisor(int64_t number) : value(static_cast<uint32_t>(std::min<int64_t>(number, 1U << 31))) {
+    while (uint64_t{1} << shift < value) ++shift;
+    multiplier = static_cast<uint32_t>((((uint64_t{1} << shift) - value) << 32) / value + 1);
+  }
+
+  // Returns the quotient, and leaves the remainder in n.
+  FT_HOST_DEVICE uint32_t divide(uint32_t& n) const {
+    const uint32_t quotient = (static_cast<uint32_t>(uint64_t{n} * multiplier >> 32) + n) >> shift;
+    n -= quotient * value;
+    return quotient;
+  }
+
+  uint32_t value = 1, multiplier = 1, shift = 0;
+};
+
 // A walk, arranged for one device.
 struct Plan {
   Walk walk;
   Teams teams{};
+  Divisor divisors[Walk::kMaxRank]{};  // by the items in a row, and then by the other sizes
 
   // The rest is for a reduction, which goes along dimension 0 or 1. It cuts that into parts of `run` elements
   // (on the GPU, of items), each of which leaves its own totals.
@@ -193,6 +213,7 @@ struct Plan {
   double scale = 1;       // of the totals
   int64_t slots = 0;      // on the GPU, the totals of a part: rows if `along` is 0, and otherwise items
   int group_bits = 0;     // and 2^group_bits threads share a slot
+  int64_t advance[Walk::kMaxOperands]{};  // of each operand, from one of a thread's steps to the next
 };
 
 // Computes the outputs, which come first among the operands, from the inputs. All are on one device and are

@@ -50,8 +50,7 @@ template <class T>
 __device__ void prefetch(const T* first, int count) {
   constexpr int kLine = 128 / sizeof(T);
 #pragma unroll 1
-  for (int at = threadIdx.x * kLine; at < count; at += blockDim.x * kLine)
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(first + at));
+  for (int at = threadIdx.x * kLine; at < count; at += blockDim.x * kLine) prefetch_to_l2(first + at);
 }
 
 // Blocks of 256 threads, one thread an item.

@@ -12,6 +12,10 @@ __device__ inline void await_earlier_kernels() {
 #endif
 }
 
+__device__ inline void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 __device__ inline int64_t global_thread() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
 
 // A matrix product writes its last rows last, and reads its first rows first. A kernel between two of them

@@ -36,7 +36,7 @@ int dimension_to_reduce(const Walk& walk, int outputs) {
 
 // Gives each thread 4 to 32 steps: enough to spread the cost of combining, and few enough to fill the GPU.
 void arrange_for_gpu(Plan& p, unsigned streamed) {
-  constexpr int64_t kFullGpu = 1 << 17;  // threads
+  constexpr int64_t kFullGpu = 1 << 18;  // threads
   const auto bits_for = [](int64_t count) { return static_cast<int>(std::bit_width<uint64_t>(count - 1)); };
   form_teams(p, streamed);
   if (p.along < 0) return;
@@ -45,11 +45,11 @@ void arrange_for_gpu(Plan& p, unsigned streamed) {
   const int64_t each = std::clamp<int64_t>(p.slots * steps / kFullGpu, 4, 32);
   // Neighbouring threads should read neighbouring memory, which limits a group from below and from above.
   const int least = p.along == 0 ? std::max(p.teams.bits, 3) : std::max(0, 3 - bits_for(items));
-  const int side_by_side = p.slots * steps < kFullGpu ? 1 : std::min(4, bits_for(items));
+  const int side_by_side = p.slots * steps < kFullGpu / 2 ? 1 : std::min(4, bits_for(items));
   const int most = p.along == 0 ? 8 : 8 - std::max(p.teams.bits, side_by_side);
   p.group_bits = std::min({std::max(bits_for(ceil_div(steps, each)), least), most, bits_for(steps)});
   const int64_t alone = steps >> p.group_bits;  // a thread's steps if there is one part
-  const bool fills_gpu = p.slots << p.group_bits >= 2 * kFullGpu;
+  const bool fills_gpu = p.slots << p.group_bits >= kFullGpu;
   p.run = alone <= std::max<int64_t>(16, each) || (fills_gpu && alone <= 256) ? steps : each << p.group_bits;
   p.parts = ceil_div(steps, p.run);
 }
@@ -76,7 +76,8 @@ Walk redirect(Plan& p, int first, int count, DType real, Device device, std::vec
     }
     if (totalled) p.part_strides[k] = next.strides[p.along][from] = stride;
   }
-  next.simplify(count);
+  next.leader = count;
+  next.simplify();
   return next;
 }
 
@@ -109,15 +110,21 @@ void run_walk(const Loops& loops, const Walk& walk, Device device, double scale)
     const bool packs = can_be_packed(p.walk, k) && p.part_strides[k] % 4 == 0;
     p.teams.packed = packs ? p.teams.packed | 1U << k : p.teams.packed & ~(1U << k);
   }
+  for (int k = 0; p.along >= 0 && k < walk.operands; ++k)
+    p.advance[k] = p.walk.strides[p.along][k] * (p.along == 0 ? 8 : 1) << p.group_bits;
   p.scale = unfinished.empty() ? scale : 1;
   run(device, PlannedLoops{loops, p, real});
   for (const Walk& next : unfinished) run_walk(loops.of_partials(), next, device, scale);
 }
 
-// On the GPU, reading across an operand's rows costs more than transposing it first.
+// On the GPU, reading across an operand's rows costs more than transposing it first. That kernel's offsets
+// have 32 bits.
 bool is_worth_transposing(const Walk& walk, int operand) {
-  const int crossing = walk.crossing_dimension(operand);
-  return crossing != 0 && std::min(walk.sizes[0], walk.sizes[crossing]) >= 16 && walk.count() >= 1 << 16;
+  int64_t extent = 0;
+  for (int d = 0; d < walk.rank; ++d)
+    extent += (walk.sizes[d] - 1) * std::max(walk.strides[d][operand], walk.strides[d][walk.leader]);
+  return walk.crossing_dimension(operand) != 0 && walk.count() >= 1 << 16 &&
+         std::max(extent, walk.count()) <= INT32_MAX;
 }
 
 }  // namespace
@@ -148,6 +155,7 @@ void form_teams(Plan& plan, unsigned wanted) {
   teams.items = ceil_div(walk.sizes[0], 8 << teams.bits) << teams.bits;
   plan.teams = teams;
   plan.slots = teams.items * walk.count(1);
+  for (int d = 0; d < walk.rank; ++d) plan.divisors[d] = Divisor(d == 0 ? teams.items : walk.sizes[d]);
 }
 
 Loops Add::of_partials() { return compile<1, Add>(kIdentity); }
@@ -174,18 +182,19 @@ void run_loops(const Loops& loops, const Shape& shape, std::span<const Tensor> o
 void convert(const Tensor& to, const Tensor& from) {
   if (to.numel() == 0) return void(from.broadcast_to(to.shape()));
   Plan p{Walk(to.shape(), std::array{to, from})};
-  if (to.device() == Device::cpu) {
+  const bool on_cpu = to.device() == Device::cpu;
+  if (on_cpu && p.walk.crossing_dimension(1) == 0) {
     arrange_for_cpu(p);
-  } else if (p.walk.strides[0][0] != 1 || !is_worth_transposing(p.walk, 1)) {
-    return run_walk(compile<1>(kIdentity), p.walk, to.device(), 1);
-  } else if (to.dtype() != from.dtype()) {
-    const Tensor transposed = empty_in_order_of(to, to.shape(), from.dtype());
-    convert(transposed, from);
-    return convert(to, transposed);
+    if (!dry_run()) copy_on_cpu(p.walk);
+  } else if (on_cpu || p.walk.strides[0][0] != 1 || !is_worth_transposing(p.walk, 1)) {
+    run_walk(compile<1>(kIdentity), p.walk, to.device(), 1);
+  } else if (to.dtype() == from.dtype()) {
+    run(Device::cuda, Transposition{p.walk});
   } else {
-    p.walk.swap_dimensions(1, p.walk.crossing_dimension(1));
+    const Tensor converted = empty_in_order_of(from, from.shape(), to.dtype());
+    run_loops(compile<1>(kIdentity), from.shape(), std::array{converted, from});
+    convert(to, converted);
   }
-  run(to.device(), BlockedCopy{p});
 }
 
 }  // namespace ft::detail

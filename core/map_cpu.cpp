@@ -1,16 +1,15 @@
 // Runs a formula on the CPU, one patch of dimensions 0 and 1 at a time. An operand that has another dtype
 // than the arithmetic, or strided rows, passes through a buffer in the first-level cache.
-#include <numeric>
-
 #include "flashtape/core/cpu_vectors.h"
 #include "flashtape/core/map_devices.h"
 
 namespace ft::detail {
 namespace {
 
-constexpr int kPatchElements = 4096, kShortRow = 16;
-// A reduction along rows keeps up to this many totals for each of that many rows.
-constexpr int kMostLanes = 64, kRowsAtOnce = kPatchElements / kMostLanes;
+constexpr int kPatchElements = 4096;
+constexpr int kSquareSide = 128;             // of a patch in which an operand is transposed
+constexpr int kVector = 16, kShortRow = 32;  // Shorter rows are joined, so that they fill vectors.
+constexpr int kMostLanes = 256;              // totals for each row, in a reduction along rows
 
 // A matrix of any dtype.
 struct Elements {
@@ -36,20 +35,28 @@ void copy_as(const Elements to, const Elements from, int rows, int columns) {
     else
       return narrow<To>(widen(x));
   };
-  for (int i = 0; i < rows; ++i, out += to.row, in += from.row) {
+  // Repeats of one row are made by doubling what is there.
+  const int distinct = from.row == 0 && to.step == 1 && to.row == columns ? 1 : rows;
+  for (int i = 0; i < distinct; ++i) {
+    To* __restrict row = out + i * to.row;
+    const From* source = in + i * from.row;
     if (to.step == 1 && from.step == 0) {
-      std::fill_n(out, columns, converted(*in));
+      std::fill_n(row, columns, converted(*source));
+    } else if (std::is_same_v<To, From> && to.step == 1 && from.step == 1 && columns >= 8) {
+      std::memcpy(row, source, columns * sizeof(To));
     } else if (to.step == 1 && from.step == 1) {
 #pragma omp simd
-      for (int j = 0; j < columns; ++j) out[j] = converted(in[j]);
+      for (int j = 0; j < columns; ++j) row[j] = converted(source[j]);
     } else {
-      for (int j = 0; j < columns; ++j) out[j * to.step] = converted(in[j * from.step]);
+      for (int j = 0; j < columns; ++j) row[j * to.step] = converted(source[j * from.step]);
     }
   }
+  for (int done = distinct; done < rows; done *= 2)
+    std::copy_n(out, std::min(done, rows - done) * columns, out + done * columns);
 }
 
 void copy_elements(const Elements& to, const Elements& from, int rows, int columns) {
-  if (to.step != 1 && to.row == 1 && rows >= kShortRow)
+  if (to.step != 1 && to.row == 1 && rows >= kVector)
     return copy_elements(to.transposed(), from.transposed(), columns, rows);
   dispatch(to.dtype, [&]<class To>() {
     dispatch(from.dtype, [&]<class From>() { copy_as<To, From>(to, from, rows, columns); });
@@ -58,8 +65,8 @@ void copy_elements(const Elements& to, const Elements& from, int rows, int colum
 
 // A rectangle of dimensions 0 and 1, at one place in the others.
 struct Region {
-  int64_t offsets[Walk::kMaxOperands];
-  int64_t first[2], size[2];
+  int64_t offsets[Walk::kMaxOperands];  // of that place
+  int64_t first[Walk::kMaxRank], size[2];
 
   Elements of(const Walk& walk, int k, int64_t further = 0) const {
     const int64_t offset =
@@ -73,28 +80,50 @@ struct Region {
 std::array<int64_t, 2> patch_size(const Walk& walk, bool has_buffers) {
   bool crosses = false;
   for (int k = 0; k < walk.operands; ++k) crosses |= walk.crossing_dimension(k) == 1;
-  const int64_t elements = has_buffers && !crosses ? kPatchElements / 4 : kPatchElements;
-  const int64_t most = crosses ? elements / std::min<int64_t>(64, walk.sizes[1]) / 64 * 64 : elements;
+  const int64_t elements =
+      crosses       ? kSquareSide * (std::min(walk.sizes[0], walk.sizes[1]) < kShortRow ? 64 : kSquareSide)
+      : has_buffers ? kPatchElements / 4
+                    : kPatchElements;
+  const int64_t most =
+      crosses ? elements / std::min<int64_t>(kSquareSide, walk.sizes[1]) / 64 * 64 : elements;
   const int64_t columns =
-      std::min(walk.sizes[0], round_up(ceil_div(walk.sizes[0], ceil_div(walk.sizes[0], most)), kMostLanes));
+      std::min(walk.sizes[0], round_up(ceil_div(walk.sizes[0], ceil_div(walk.sizes[0], most)), 64));
   return {columns, crosses && elements / columns > 16 ? elements / columns / 16 * 16 : elements / columns};
 }
 
-// Cuts the walk into regions of at most this size, and calls body(region) for each, on several threads.
+// Cuts the walk into regions of at most this size, and calls body(region) for each, on several threads. They
+// come in the order of the leader's memory.
 template <class Body>
 void for_each_region(const Walk& walk, std::array<int64_t, 2> size, const Body& body) {
-  const int64_t across = ceil_div(walk.sizes[0], size[0]), down = ceil_div(walk.sizes[1], size[1]);
-  const int64_t count = across * down * walk.count(2);
+  const int rank = std::max(walk.rank, 2);
+  const auto step = [&](int d) { return d < 2 ? size[d] : 1; };
+  const auto steps = [&](int d) { return ceil_div(walk.sizes[d], step(d)); };
+  const auto spacing = [&](int d) {
+    return static_cast<uint64_t>(step(d) * walk.strides[d][walk.leader] - 1);
+  };
+  int order[Walk::kMaxRank]{};
+  for (int d = 0; d < rank; ++d) {
+    int place = d;
+    for (; place > 0 && spacing(order[place - 1]) > spacing(d); --place) order[place] = order[place - 1];
+    order[place] = d;
+  }
+  const int64_t count = steps(0) * steps(1) * walk.count(2);
   parallel_for(count, ceil_div(walk.count(), count), [&](int64_t begin, int64_t end) {
-    Region r{{}, {begin % across * size[0], begin / across % down * size[1]}, {}};
-    int64_t outer = begin / across / down;
-    walk.locate(outer, r.offsets, 2);
+    Region r{};
+    const auto move = [&](int d, int64_t to) {
+      for (int k = 0; d >= 2 && k < walk.operands; ++k)
+        r.offsets[k] += (to - r.first[d]) * walk.strides[d][k];
+      r.first[d] = to;
+    };
+    for (int64_t i = 0, rest = begin; i < rank; rest /= steps(order[i++]))
+      move(order[i], rest % steps(order[i]) * step(order[i]));
     for (; begin < end; ++begin) {
       for (int d = 0; d < 2; ++d) r.size[d] = std::min(size[d], walk.sizes[d] - r.first[d]);
       body(r);
-      for (int d = 0; d < 2 && (r.first[d] += size[d]) >= walk.sizes[d]; ++d) {
-        r.first[d] = 0;
-        if (d == 1) walk.locate(++outer, r.offsets, 2);
+      for (int i = 0; i < rank; ++i) {
+        const int d = order[i];
+        move(d, r.first[d] + step(d) < walk.sizes[d] ? r.first[d] + step(d) : 0);
+        if (r.first[d] != 0) break;
       }
     }
   });
@@ -108,7 +137,11 @@ const CpuLoop<R>& loop_of(const Loops& loops) {
 template <class R>
 class Runner {
  public:
-  Runner(const Loops& loops, const Plan& plan) : loops_(loops), p_(plan), walk_(plan.walk) {
+  Runner(const Loops& loops, const Plan& plan)
+      : loops_(loops),
+        p_(plan),
+        walk_(plan.walk),
+        joins_rows_(p_.along != 0 && walk_.sizes[0] < kShortRow && walk_.sizes[1] > 1) {
     bool has_buffers = false;
     for (int k = 0; k < walk_.operands; ++k) has_buffers |= is_streamed(k) && !is_in_place(k);
     size_ = patch_size(walk_, has_buffers);
@@ -122,9 +155,15 @@ class Runner {
       });
     }
     const Loops finish = loops_.of_partials();
-    for_each_region(
-        walk_, p_.along == 0 ? std::array<int64_t, 2>{p_.run, kRowsAtOnce} : std::array{size_[0], p_.run},
-        [&](const Region& region) { reduce(region, finish); });
+    const int64_t length = walk_.sizes[0];
+    const int lanes = static_cast<int>(p_.along == 1    ? size_[0]
+                                       : length >= 2048 ? kMostLanes
+                                       : length >= 256  ? 64
+                                                        : std::min<int64_t>(length, kVector));
+    for_each_region(walk_,
+                    p_.along == 0 ? std::array<int64_t, 2>{p_.run, kPatchElements / std::max(lanes, 64)}
+                                  : std::array{size_[0], p_.run},
+                    [&](const Region& region) { reduce(region, lanes, finish); });
   }
 
  private:
@@ -134,9 +173,10 @@ class Runner {
     kBuffers = kLanes + kMaxOutputs
   };
 
-  // The buffers are a cache line more than 4 KiB apart, so that they fall into different sets of the cache.
+  // The buffers are a cache line more than a power of two apart, so that they fall into different sets of the
+  // cache.
   static R* buffer(int index) {
-    constexpr int kStride = kPatchElements + 64 / sizeof(R);
+    constexpr int kStride = kSquareSide * kSquareSide + 64 / sizeof(R);
     struct alignas(64) Memory {
       R at[kBuffers][kStride];
     };
@@ -147,11 +187,14 @@ class Runner {
   bool is_streamed(int k) const {
     return walk_.has(k) && (k >= loops_.outputs || (p_.totalled >> k & 1) == 0);
   }
-  bool is_in_place(int k) const { return walk_.dtypes[k] == dtype_of<R>() && walk_.strides[0][k] == 1; }
+  bool is_in_place(int k) const {
+    return walk_.dtypes[k] == dtype_of<R>() && walk_.strides[0][k] == 1 &&
+           (!joins_rows_ || walk_.strides[1][k] == walk_.sizes[0]);
+  }
 
   void run_patch(const Region& r, Patch<R>& patch) const {
-    const int columns = patch.columns = static_cast<int>(r.size[0]),
-              rows = patch.rows = static_cast<int>(r.size[1]);
+    const int columns = static_cast<int>(r.size[0]), rows = static_cast<int>(r.size[1]);
+    patch.columns = joins_rows_ ? rows * columns : columns, patch.rows = joins_rows_ ? 1 : rows;
     const auto buffered = [&](int k) { return Elements{patch.data[k], dtype_of<R>(), patch.strides[k], 1}; };
     for (int k = 0; k < walk_.operands; ++k) {
       if (is_streamed(k) && is_in_place(k)) {
@@ -159,7 +202,8 @@ class Runner {
         continue;
       }
       const bool is_position = !walk_.has(k) && k >= loops_.outputs;
-      const bool has_rows = is_position ? p_.along == 1 : is_streamed(k) && walk_.strides[1][k] != 0;
+      const bool has_rows =
+          joins_rows_ || (is_position ? p_.along == 1 : is_streamed(k) && walk_.strides[1][k] != 0);
       patch.data[k] = buffer(k), patch.strides[k] = has_rows ? columns : 0;
       if (is_position) {
         number(patch.data[k], r, has_rows ? rows : 1, columns);
@@ -182,15 +226,14 @@ class Runner {
   }
 
   // The region is one part of several rows, or of several columns.
-  void reduce(const Region& whole, const Loops& finish) const {
+  void reduce(const Region& whole, int lanes, const Loops& finish) const {
     const bool along_row = p_.along == 0;
     const auto count = static_cast<int>(whole.size[1 - p_.along]);
-    const int lanes = static_cast<int>(
-        !along_row ? count : std::min<int64_t>(whole.size[0], whole.size[0] < 512 ? 16 : kMostLanes));
+    const int copies = joins_rows_ ? kVector : 1;  // of each column's total
     Patch<R> patch;
-    patch.lanes = lanes, patch.totals_stride = along_row ? lanes : 0;
+    patch.lanes = along_row ? lanes : copies * count, patch.totals_stride = along_row ? lanes : 0;
     for (int k = 0; k < loops_.outputs; ++k)
-      std::fill_n(buffer(kTotals + k), along_row ? count * lanes : count, loop_of<R>(loops_).none.at[k]);
+      std::fill_n(buffer(kTotals + k), count * (along_row ? lanes : copies), loop_of<R>(loops_).none.at[k]);
     Region r = whole;
     for (int64_t i = 0; i < whole.size[1]; i += size_[1]) {
       r.first[1] = whole.first[1] + i, r.size[1] = std::min(size_[1], whole.size[1] - i);
@@ -203,7 +246,12 @@ class Runner {
     }
     for (int k = 0; k < loops_.outputs; ++k) {
       if ((p_.totalled >> k & 1) == 0) continue;
-      if (along_row && k % finish.outputs == 0) combine_lanes(k, count, lanes, finish);
+      if (k % finish.outputs == 0) {
+        const int left = std::min(lanes, kVector);
+        if (along_row && lanes > left) fold(k, finish, {count, lanes, lanes, 1}, left, left);
+        if (along_row) fold(k, finish, {left, count, 1, left}, count, 0);
+        if (copies > 1) fold(k, finish, {copies, count, count, 1}, count, 0);
+      }
       R* totals = buffer(kTotals + k);
       for (int j = 0; p_.scale != 1 && j < count; ++j) totals[j] *= static_cast<R>(p_.scale);
       const Elements out = whole.of(walk_, k, whole.first[p_.along] / p_.run * p_.part_strides[k]);
@@ -211,16 +259,21 @@ class Runner {
     }
   }
 
-  // Turns the totals [rows, lanes] into [rows], for the outputs from `first` on that are combined together.
-  static void combine_lanes(int first, int rows, int lanes, const Loops& finish) {
+  struct Layout {
+    int rows, columns, row, step;
+  };
+
+  // Combines totals into fewer, as Patch says, for the outputs from `first` on that are combined together.
+  static void fold(int first, const Loops& finish, const Layout& from, int lanes, int totals_stride) {
     Patch<R> patch;
-    patch.rows = lanes, patch.columns = patch.lanes = rows, patch.totals_stride = 0;
+    patch.rows = from.rows, patch.columns = from.columns, patch.lanes = lanes,
+    patch.totals_stride = totals_stride;
     for (int k = 0, in = finish.outputs; k < finish.outputs; ++k, ++in) {
-      patch.totals[k] = buffer(kTotals + first + k), patch.data[in] = buffer(kLanes + k),
-      patch.strides[in] = rows;
-      copy_elements({patch.data[in], dtype_of<R>(), rows, 1}, {patch.totals[k], dtype_of<R>(), 1, lanes},
-                    lanes, rows);
-      std::fill_n(patch.totals[k], rows, loop_of<R>(finish).none.at[k]);
+      patch.totals[k] = buffer(kTotals + first + k);
+      patch.data[in] = buffer(kLanes + k), patch.strides[in] = from.columns;
+      copy_as<R, R>({patch.data[in], {}, from.columns, 1}, {patch.totals[k], {}, from.row, from.step},
+                    from.rows, from.columns);
+      std::fill_n(patch.totals[k], (from.rows - 1) * totals_stride + lanes, loop_of<R>(finish).none.at[k]);
     }
     loop_of<R>(finish).run(finish.formula, patch);
   }
@@ -228,6 +281,7 @@ class Runner {
   const Loops& loops_;
   const Plan& p_;
   const Walk& walk_;
+  bool joins_rows_;
   std::array<int64_t, 2> size_{};
 };
 
@@ -238,14 +292,19 @@ void arrange_for_cpu(Plan& p) {
   for (int k = 0; p.along != 1 && k < walk.operands; ++k) {
     if (const int d = walk.crossing_dimension(k); d > 1) walk.swap_dimensions(1, d);
   }
-  if (walk.sizes[0] < kShortRow && walk.sizes[1] > walk.sizes[0]) {  // Vectors need the longer of the two.
-    walk.swap_dimensions(0, 1);
-    if (p.along >= 0) p.along = 1 - p.along;
-  }
+  // A patch should be large enough to be worth its calls, and a reduced row should fill a vector.
+  const auto longest =
+      static_cast<int>(std::max_element(walk.sizes + 2, walk.sizes + Walk::kMaxRank) - walk.sizes);
+  const int spare = p.along == 1 ? 0 : 1;
+  if (walk.sizes[0] * walk.sizes[1] < (p.along < 0 ? 128 : 512) &&
+      walk.sizes[longest] > 4 * walk.sizes[spare])
+    walk.swap_dimensions(spare, longest);
+  if (p.along == 0 && walk.sizes[0] < kVector && walk.sizes[1] > walk.sizes[0])
+    walk.swap_dimensions(0, p.along = 1);
   if (p.along < 0) return;
   // Parts spread a long reduction over the threads, and limit its rounding error.
   const int64_t length = walk.sizes[p.along];
-  const int64_t usual = p.along == 0 ? 256 * kMostLanes : std::max<int64_t>(128, 4096 / walk.sizes[0]);
+  const int64_t usual = p.along == 0 ? 128 * kMostLanes : walk.sizes[0] < kShortRow ? 128 * kVector : 128;
   p.run = length <= 2 * usual ? length : usual;
   p.parts = ceil_div(length, p.run);
 }
@@ -256,8 +315,7 @@ void PlannedLoops::cpu() const {
                        : Runner<int32_t>(loops, plan).run();
 }
 
-void BlockedCopy::cpu() const {
-  const Walk& walk = plan.walk;
+void copy_on_cpu(const Walk& walk) {
   for_each_region(walk, patch_size(walk, false), [&](const Region& r) {
     copy_elements(r.of(walk, 0), r.of(walk, 1), static_cast<int>(r.size[1]), static_cast<int>(r.size[0]));
   });

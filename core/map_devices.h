@@ -18,12 +18,14 @@ struct PlannedLoops {
   void cuda() const;
 };
 
-// Copies operand 1 to operand 0. The GPU's kernel is for a transposition: operand 0 is contiguous along
-// dimension 0 and operand 1 along dimension 1, and they share a dtype.
-struct BlockedCopy {
-  const Plan& plan;
+// Copies operand 1 to operand 0, with no buffer between them.
+void copy_on_cpu(const Walk& walk);
 
-  void cpu() const;
+// Copies operand 1 to operand 0 on the GPU. They share a dtype; operand 0 is contiguous along dimension 0,
+// and operand 1 along another.
+struct Transposition {
+  const Walk& walk;
+
   void cuda() const;
 };
 

@@ -11,6 +11,7 @@ namespace ft::detail {
 // at a time. Passes after the first find the row in cache.
 template <class T, int V>
 struct GpuRow {
+  static constexpr bool kStoresBetweenPasses = false;
   int64_t index;
   int width;
 
@@ -67,7 +68,7 @@ struct GpuRow {
 constexpr int kFewRows = 32;  // as in generation
 
 template <int V, class Formula>
-__global__ void __launch_bounds__(512, 2) rows_kernel(int64_t count, int width, Formula formula) {
+__global__ void __launch_bounds__(1024) rows_kernel(int64_t count, int width, Formula formula) {
   // A norm's weights come from memory, unless the block of an earlier row has brought them into the cache.
   if constexpr (requires { formula.weight; }) {
     if (count <= kFewRows) gpu::prefetch(formula.weight, width);
@@ -103,7 +104,11 @@ void Rows<Formula>::cuda() const {
     // A short row gets so few lanes that each has about three accesses in flight.
     const unsigned accesses = width % kWide == 0 ? width / kWide : width;
     const unsigned lanes = std::clamp(std::bit_ceil(ceil_div(accesses, 3)), 4U, 32U);
-    dim3 threads = width <= 2048 ? dim3(lanes, 128 / lanes) : dim3(width <= 16384 ? 256 : 512);
+    // The longest rows get a multiprocessor each, so that the caches can hold them between passes.
+    dim3 threads = width <= 2048 ? dim3(lanes, 128 / lanes)
+                                 : dim3(width <= 2048 * kWide   ? 256
+                                        : width <= 4096 * kWide ? 512
+                                                                : 1024);
     // A few rows take as long as their threads' chains of loads, so each thread gets one.
     if (count <= kFewRows) threads = std::clamp(round_up(ceil_div(width, kWide), 32), 32, 512);
     gpu::launch_early(width % kWide == 0 ? rows_kernel<kWide, Formula> : rows_kernel<1, Formula>,

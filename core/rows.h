@@ -10,44 +10,14 @@
 
 #include "flashtape/core/kernel.h"
 
+#ifndef __CUDACC__
+#include "flashtape/core/cpu_row.h"
+#endif
+
 namespace ft::detail {
 
 template <class T>
-struct CpuRow {
-  int64_t index;
-  int width;
-
-  bool leader() const { return true; }
-
-  // Adding in blocks keeps the rounding error of a long row small, even if the loop is not vectorised.
-  template <class F, class... In>
-  Real<T> sum(F f, const In*... in) const {
-    constexpr int kBlock = 512;
-    Real<T> total = 0;
-    for (int begin = 0, end = 0; begin < width; begin = end) {
-      end = begin + std::min(kBlock, width - begin);
-      Real<T> block = 0;
-#pragma omp simd reduction(+ : block)
-      for (int j = begin; j < end; ++j) block += f(j, widen(in[j])...);
-      total += block;
-    }
-    return total;
-  }
-
-  template <class F, class... In>
-  Real<T> max(F f, const In*... in) const {
-    Real<T> most = -kInfinity<Real<T>>;
-#pragma omp simd reduction(max : most)
-    for (int j = 0; j < width; ++j) most = math::max(f(j, widen(in[j])...), most);
-    return most;
-  }
-
-  template <class Out, class F, class... In>
-  void map(Out* out, F f, const In*... in) const {
-#pragma omp simd
-    for (int j = 0; j < width; ++j) out[j] = narrow<Out>(f(j, widen(in[j])...));
-  }
-};
+struct CpuRow;
 
 template <class Formula>
 struct Rows {

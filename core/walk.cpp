@@ -41,10 +41,11 @@ Walk::Walk(const Shape& shape, std::span<const Tensor> tensors, int outputs)
     const Shape given = x.shape() == shape ? x.strides() : x.broadcast_to(shape).strides();
     for (int d = 0; d < rank; ++d) strides[d][k] = given[-1 - d];
   }
-  simplify(static_cast<int>(&largest_of(tensors) - tensors.data()));
+  leader = static_cast<int>(&largest_of(tensors) - tensors.data());
+  simplify();
 }
 
-void Walk::simplify(int leader) {
+void Walk::simplify() {
   // A stride of 0 becomes the largest, so what the leader repeats goes outermost.
   const auto spacing = [&](int d) { return static_cast<uint64_t>(strides[d][leader] - 1); };
   for (int next = 1; next < rank; ++next) {

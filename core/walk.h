@@ -17,8 +17,8 @@ struct Walk {
   // The kernel writes to the first `outputs` operands. Any operand may be undefined.
   Walk(const Shape& shape, std::span<const Tensor> tensors, int outputs = 1);
 
-  // Orders the dimensions by the strides of this operand, and merges them.
-  void simplify(int leader);
+  // Orders the dimensions by the leader's strides, and merges them.
+  void simplify();
   void swap_dimensions(int a, int b);
   // The elements of the dimensions from `first` on.
   int64_t count(int first = 0) const;
@@ -39,6 +39,7 @@ struct Walk {
   }
 
   int operands = 0, rank = 0;
+  int leader = 0;        // the largest operand
   unsigned defined = 0;  // a bit for each operand
   DType dtypes[kMaxOperands]{};
   void* data[kMaxOperands]{};

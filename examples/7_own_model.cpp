@@ -16,6 +16,11 @@ ft::Var squared_relu(const ft::Var& x) {
   });
 }
 
+// The same op as a formula, whose derivative is found for us.
+ft::Var mapped_squared_relu(const ft::Var& x) {
+  return ft::map([](auto a) { return where(a > 0, a * a, 0); }, x);
+}
+
 constexpr int kDigits = 10, kStart = kDigits, kLength = 8, kWidth = 32, kHeads = 4;
 
 struct Attention {
@@ -102,6 +107,15 @@ void lesson() {
   ft::check_gradients([](const std::vector<ft::Var>& in) { return squared_relu(in[0]); },
                       {ft::random::normal({4, 5})});
   std::puts("ok: squared_relu passes the gradient checker");  // or it would have thrown
+
+  const ft::Var sample = ft::Var::parameter(ft::random::normal({4, 5}));
+  const auto gradient_of = [&](const auto& op) {
+    sample.zero_grad();
+    ft::Tape tape;
+    tape.backward(ft::sum(op(sample)));
+    return sample.grad().to_vector();
+  };
+  check(gradient_of(mapped_squared_relu) == gradient_of(squared_relu), "ft::map finds the same gradient");
 
   const Reverser model;
   ft::AdamW optimizer(model.all, {.learning_rate = 3e-3});

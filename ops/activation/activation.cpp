@@ -23,8 +23,7 @@ Var gate(const char* op, const Var& x) {
   require_floating(op, x.value());
   require(x.rank() >= 1 && x.dim(-1) % 2 == 0, op, ": expected x [..., 2 N], got ", x.shape());
   return record(op, {x}, detail::apply_gates<Function>(x.value()), {{"x", x.value()}}, [](Backward& pass) {
-    pass.add_grad(0, detail::gates_backward<Function>(detail::dense(pass.saved("x")),
-                                                      detail::dense(pass.output_grad())));
+    pass.add_grad(0, detail::gates_backward<Function>(pass.saved("x"), pass.output_grad()));
   });
 }
 

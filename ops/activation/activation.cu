@@ -1,5 +1,4 @@
 #include "flashtape/core/formula.cuh"
-#include "flashtape/core/rows.cuh"
 #include "flashtape/ops/activation/formulas.h"
 
 namespace ft::detail {
@@ -21,13 +20,9 @@ FT_KERNELS_OF_ONE(Activation<GeluErf>);
 FT_KERNELS_OF_ONE(Power);
 FT_KERNELS_OF_ONE(Clamp);
 
-template <class T>
-using SwigluBackward = GatedBackward<Silu, T>;
-template <class T>
-using GegluBackward = GatedBackward<Gelu, T>;
 template GpuKernels Map<Gated<Silu>, 2>::cuda();
 template GpuKernels Map<Gated<Gelu>, 2>::cuda();
-FT_INSTANTIATE_FOR_GPU(Rows, SwigluBackward);
-FT_INSTANTIATE_FOR_GPU(Rows, GegluBackward);
+template GpuKernels Map<Gradients<Gated<Silu>>, 3>::cuda();
+template GpuKernels Map<Gradients<Gated<Gelu>>, 3>::cuda();
 
 }  // namespace ft::detail

@@ -1,7 +1,6 @@
 // Gated activations, for both devices.
 #pragma once
 
-#include "flashtape/core/rows.h"
 #include "flashtape/ops/map/builtin.h"
 
 namespace ft::detail {
@@ -12,24 +11,9 @@ struct Gated {
   FT_HOST_DEVICE R operator()(R gate, R up) const {
     return Function<R>::value(gate) * up;
   }
-};
-
-// A row of dy gives both halves of a row of dx. The second finds its inputs in cache.
-template <template <class> class Function, class T>
-struct GatedBackward {
-  using Element = T;
-  using R = Real<T>;
-  const T *x, *dy;
-  T* dx;
-
-  template <class Row>
-  FT_HOST_DEVICE void operator()(const Row& row) const {
-    const int64_t at = row.index * row.width, gates = 2 * at, ups = gates + row.width;
-    row.map(
-        dx + gates, [](int, R gate, R up, R d) { return d * up * Function<R>::slope(gate); }, x + gates,
-        x + ups, dy + at);
-    row.map(
-        dx + ups, [](int, R gate, R d) { return d * Function<R>::value(gate); }, x + gates, dy + at);
+  template <size_t K, class R>
+  FT_HOST_DEVICE R gradient(R d, R gate, R up) const {
+    return K == 0 ? d * up * Function<R>::slope(gate) : d * Function<R>::value(gate);
   }
 };
 
@@ -42,13 +26,11 @@ Tensor apply_gates(const Tensor& x) {
   return mapped(Gated<Function>(), gates_of(x), values_of(x));
 }
 
-// Gives dx, from dense x and dy.
 template <template <class> class Function>
 Tensor gates_backward(const Tensor& x, const Tensor& dy) {
-  Tensor dx = Tensor::like(x);
-  dispatch_floating(dx.dtype(), [&]<class T>() {
-    for_each_row(dy, GatedBackward<Function, T>{x.data<T>(), dy.data<T>(), dx.mutable_data<T>()});
-  });
+  Tensor dx = empty_in_order_of(x, x.shape(), x.dtype());
+  run_loops(compile<3>(Gradients<Gated<Function>>()), dy.shape(),
+            std::array{gates_of(dx), values_of(dx), dy, gates_of(x), values_of(x)});
   return dx;
 }
 

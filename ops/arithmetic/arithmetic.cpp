@@ -52,13 +52,10 @@ Var affine(const char* op, const Var& x, double scale, double shift) {
 Var divide_integers(const char* op, const Operand& a, const Operand& b, bool gives_remainder) {
   const std::array<Var, 2> vars = as_vars(op, a, b);
   require(is_integer(vars[0]), op, ": expected i32 tensors, got ", vars[0].value());
-  const Tensor divisors = vars[1].value().contiguous();
-  const CheckDivisors check{IndexCheck(op, 0, divisors.device()), "an i32 tensor was divided by 0",
-                            divisors.data<int32_t>()};
-  run(divisors.device(), Each<CheckDivisors>{divisors.numel(), check});
+  const IntegerDivision formula{gives_remainder, IndexCheck(op, 0, vars[0].device())};
+  const Tensor y = combine(op, formula, vars[0], vars[1]);
   IndexCheck::finish();
-  return record(op, {vars[0], vars[1]}, combine(op, IntegerDivision{gives_remainder}, vars[0], vars[1]), {},
-                [](Backward&) {});
+  return record(op, {vars[0], vars[1]}, y, {}, [](Backward&) {});
 }
 
 template <class T>

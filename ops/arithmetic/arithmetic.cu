@@ -1,4 +1,3 @@
-#include "flashtape/core/each.cuh"
 #include "flashtape/core/formula.cuh"
 #include "flashtape/core/rows.cuh"
 #include "flashtape/ops/arithmetic/formulas.h"
@@ -8,7 +7,6 @@ namespace ft::detail {
 template GpuKernels Map<Difference, 2>::cuda();
 template GpuKernels Map<Affine, 1>::cuda();
 template GpuKernels Map<IntegerDivision, 2>::cuda();
-template void Each<CheckDivisors>::cuda() const;
 FT_KERNELS_OF(2, Product);
 FT_KERNELS_OF(2, Quotient);
 FT_KERNELS_OF(2, Extremum<true>);

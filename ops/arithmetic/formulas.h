@@ -19,22 +19,14 @@ struct Affine {
 struct IntegerDivision {
   static constexpr bool kTakesIntegers = true;
   bool gives_remainder;
-
-  // A double holds the quotient closely enough, and unlike an integer's, its division vectorises.
-  template <class R>
-  FT_HOST_DEVICE R operator()(R a, R b) const {
-    const double quotient = b == 0 ? 0 : ::floor(static_cast<double>(a) / b);
-    return static_cast<R>(gives_remainder ? a - quotient * b : quotient > INT32_MAX ? INT32_MIN : quotient);
-  }
-};
-
-struct CheckDivisors {
   IndexCheck check;
-  const char* message;
-  const int32_t* divisors;
+  const char* by_zero = "an i32 tensor was divided by 0";
 
-  FT_HOST_DEVICE void operator()(int64_t i) const {
-    if (divisors[i] == 0) check.raise(message);
+  FT_HOST_DEVICE int32_t operator()(int32_t a, int32_t b) const {
+    if (b == 0) return check.raise(by_zero), 0;
+    if (b == -1) return gives_remainder ? 0 : Difference()(0, a);  // which may wrap around
+    const bool rounded_up = (a % b != 0) & ((a ^ b) < 0);
+    return gives_remainder ? a % b + (rounded_up ? b : 0) : a / b - (rounded_up ? 1 : 0);
   }
 };
 

@@ -94,9 +94,11 @@ void write_along(const char* what, const Tensor& x, int dim, const Tensor& index
 // For a 16-bit result, the sums have a tensor of their own. If few elements are picked, only those are used.
 void add_along(const char* what, const Tensor& out, const Tensor& base, int dim, const Tensor& index,
                const Tensor& picked) {
-  const DType real = accumulator_of(picked.dtype());
+  const bool is_few =
+      out.device() == Device::cuda && picked.dim(dim) <= Indexing::kFew && out.dtype() == picked.dtype();
+  const DType real = is_few ? out.dtype() : accumulator_of(picked.dtype());
   const Tensor sums = out.dtype() == real ? out : empty_in_order_of(out, out.shape(), real);
-  const bool is_sparse = out.dtype() != real && 8 * picked.dim(dim) < out.dim(dim);
+  const bool is_sparse = out.dtype() != real && 12 * picked.dim(dim) < out.dim(dim);
   const auto copy_picked = [&](const Tensor& to, const Tensor& from) {
     const Tensor few = empty_in_order_of(out, picked.shape(), from.dtype());
     write_along(what, to, dim, index, read_along(what, few, from, dim, index).to(to.dtype()));

@@ -26,6 +26,7 @@ Var record_picked(const char* op, const Var& x, int dim, const Tensor& index, co
 struct Indexing {
   enum class Action : uint8_t { read, write, add };
   enum Operands { kPicked, kIndex, kIndexed };
+  static constexpr int kFew = 8;  // With no more indices than this in a line, the GPU can add in any dtype.
 
   Action action;
   Plan plan;       // In its walk, the indexed tensor stays at index 0.

@@ -59,7 +59,7 @@ Var index_add(const Var& x, int dim, const Tensor& index, const Var& source) {
   require_alike("index_add", x.value(), source.value());
   require(source.shape() == x.shape().with(dim, index.numel()), "index_add: the source is ", source.shape(),
           ", but must be ", x.shape().with(dim, index.numel()));
-  const Tensor y = empty_in_order_of(source.value(), x.shape(), x.dtype());
+  const Tensor y = empty_in_order_of(largest_of(std::array{x.value(), source.value()}), x.shape(), x.dtype());
   add_along(kWhat, y, x.value(), dim, indices, source.value());
   return record("index_add", {x, source}, y, {{"index", indices}}, [dim](Backward& pass) {
     const Tensor& dy = pass.output_grad();

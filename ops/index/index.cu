@@ -14,27 +14,26 @@ __global__ void __launch_bounds__(256) indexing_kernel(const __grid_constant__ I
   const Plan& p = k.plan;
   await_earlier_kernels();
   if (global_thread() >= p.slots) return;
-  int64_t rows[3];
-  const Share share(p, locate_item(p, global_thread(), rows));
+  int64_t at[3];
+  const Share share(p, locate_item(p, global_thread(), at));
   if (!share.has(0)) return;
-  const Fetched index(p, Indexing::kIndex, rows[Indexing::kIndex], share);
+  share.move_to_first(p, at);
+  const Fetched index(p, Indexing::kIndex, at[Indexing::kIndex], share);
   Fetched elements;
-  if (kAction != Indexing::Action::read) elements = Fetched(p, kPicked, rows[kPicked], share);
+  if (kAction != Indexing::Action::read) elements = Fetched(p, kPicked, at[kPicked], share);
   const Values<int32_t, kShare> n = index.values<int32_t>(DType::i32);
   bool valid = true;
   unrolled<kShare>([&](int e) { valid = valid && k.is_index(n.at[e]); });
   if (!valid) return;
-  const int64_t step = p.walk.strides[0][kIndexed], row = rows[kIndexed] + n.at[0] * k.stride;
-  const auto offset = [&](int e) {
-    return rows[kIndexed] + (share.first + share.position(e)) * step + n.at[e] * k.stride;
-  };
+  const int64_t step = p.walk.strides[0][kIndexed], row = at[kIndexed] + n.at[0] * k.stride;
+  const auto offset = [&](int e) { return at[kIndexed] + share.position(e) * step + n.at[e] * k.stride; };
   if (kAction == Indexing::Action::read)
     elements = k.moves_rows() ? Fetched(p, kIndexed, row, share) : Fetched(p, kIndexed, share, offset);
   const Values<R, kShare> values = elements.values<R>(p.walk.dtypes[kPicked]);
   const auto value_of = [&](int e) { return values.at[e]; };
 
   if constexpr (kAction == Indexing::Action::read) {
-    put(p, kPicked, rows[kPicked], share, value_of);
+    put(p, kPicked, at[kPicked], share, value_of);
   } else if constexpr (kAction == Indexing::Action::add) {
     unrolled<kShare>([&](int e) {
       if (share.has(e)) atomicAdd(static_cast<float*>(p.walk.data[kIndexed]) + offset(e), value_of(e));
@@ -74,16 +73,46 @@ __global__ void __launch_bounds__(256) add_in_order_kernel(const __grid_constant
   }
 }
 
+// A thread takes a whole line, and sums the elements of each index before it adds them.
+template <class T>
+__global__ void __launch_bounds__(256)
+    add_few_kernel(const __grid_constant__ Indexing lines, int64_t line_count, int length) {
+  const Walk& walk = lines.plan.walk;
+  if (gpu::global_thread() >= line_count) return;
+  int64_t at[3];
+  walk.locate(gpu::global_thread(), at);
+  int32_t n[Indexing::kFew];
+  float totals[Indexing::kFew];
+  gpu::unrolled<Indexing::kFew>([&](int i) {
+    const int place = min(i, length - 1);
+    n[i] = static_cast<const int32_t*>(walk.data[1])[at[1] + place * walk.strides[lines.along][1]];
+    totals[i] = widen(static_cast<const T*>(walk.data[0])[at[0] + place * walk.strides[lines.along][0]]);
+  });
+  gpu::unrolled<Indexing::kFew>([&](int i) {
+    bool is_first = i < length && lines.is_index(n[i]);
+    gpu::unrolled<Indexing::kFew>([&](int j) {
+      if (j < i) is_first &= n[j] != n[i];
+      if (j > i && j < length && n[j] == n[i]) totals[i] += totals[j];
+    });
+    if (!is_first) return;
+    T& sum = static_cast<T*>(walk.data[2])[at[2] + n[i] * lines.stride];
+    sum = narrow<T>(widen(sum) + totals[i]);
+  });
+}
+
 }  // namespace
 
 void Indexing::cuda() const {
   const DType dtype = plan.walk.dtypes[kPicked];
-  if (action == Action::add && deterministic()) {
+  const bool is_few = plan.walk.sizes[along] <= kFew && plan.walk.dtypes[kIndexed] == dtype;
+  if (action == Action::add && (is_few || deterministic())) {
     Indexing lines = *this;
     const int64_t count = std::exchange(lines.plan.walk.sizes[along], 1),
                   line_count = lines.plan.walk.count();
     const int owners = int(std::bit_floor<uint64_t>(std::clamp<int64_t>((1 << 17) / line_count, 1, length)));
     return gpu::dispatch_packed(dtype, false, [&]<class T, int V>() {
+      if (is_few)
+        return gpu::launch(add_few_kernel<T>, gpu::threads_for(line_count), lines, line_count, int(count));
       gpu::launch(add_in_order_kernel<T>, gpu::threads_for(line_count * owners), lines, line_count, count,
                   owners);
     });

@@ -30,6 +30,44 @@ bool product_takes_gelu(const Tensor& a, const Tensor& b) {
   return size_of(a.dtype()) == 2 && is_dense(a) && is_dense(transposed(b)) && (b.dim(0) | b.dim(1)) % 8 == 0;
 }
 
+bool has_aligned_lines(const Tensor& x) {
+  uint64_t bits = reinterpret_cast<uintptr_t>(x.raw()) / 2;
+  for (int d = 0; d < x.rank(); ++d) bits |= x.dim(d) > 1 && x.strides()[d] != 1 ? x.strides()[d] : 0;
+  return bits % 8 == 0;
+}
+
+// 16-bit matrices with room for this many columns, in lines that start on 16 bytes. New columns are not set.
+Tensor with_aligned_lines(const Tensor& x, int64_t columns) {
+  if (columns == x.dim(-1) && has_aligned_lines(x)) return x;
+  const Shape shape = x.shape().with(-1, columns);
+  const int along = x.strides()[-2] == 1 ? -2 : -1;
+  const Shape stored = shape.with(-2, shape[-3 - along]).with(-1, round_up(shape[along], 8));
+  Tensor copy =
+      Tensor::empty(stored, x.dtype(), x.device()).transpose(along, -1).slice(along, 0, shape[along]);
+  copy.slice(-1, 0, x.dim(-1)).copy_from(x);
+  return copy;
+}
+
+// The tensor cores' fast kernels need such lines, and are several times as fast, which pays for the copies.
+bool is_worth_aligning(const Tensor& a, const Tensor& b, const Tensor& c) {
+  return a.device() == Device::cuda && size_of(a.dtype()) == 2 &&
+         std::min({a.dim(-2), a.dim(-1), b.dim(-1)}) >= 32 && c.numel() * a.dim(-1) >= 1 << 28 &&
+         !(has_aligned_lines(a) && has_aligned_lines(b) && c.dim(-1) % 8 == 0);
+}
+
+void multiply_aligned(const Tensor& a, const Tensor& b, const GradTarget& c, const GemmExtras& extras) {
+  const int64_t n = b.dim(-1), padded = round_up(n, 8);
+  const Tensor left = with_aligned_lines(a, a.dim(-1)), right = with_aligned_lines(b, padded);
+  if (padded == n) return gemm(left, right, c, extras);
+  const Tensor product = Tensor::empty(c.tensor.shape().with(-1, padded), c.tensor.dtype(), a.device());
+  const Tensor bias =
+      extras.bias.defined() ? Tensor::empty({padded}, extras.bias.dtype(), a.device()) : Tensor();
+  if (bias.defined()) bias.slice(0, 0, n).copy_from(extras.bias);
+  gemm(left, right, {product}, {extras.scale, bias});
+  if (!extras.residual.defined()) return c.put(product.slice(-1, 0, n));
+  map_into(c.tensor, Sum(), product.slice(-1, 0, n), extras.residual);
+}
+
 }  // namespace
 
 bool FewRowsProduct::takes(const Tensor& a, const Tensor& b, const GradTarget& c) {
@@ -56,6 +94,7 @@ void gemm(const Tensor& a, const Tensor& b, const GradTarget& c, const GemmExtra
     gemm(a, b, c, {extras.scale, extras.bias, extras.residual});
     return gelu_pass();
   }
+  if (is_worth_aligning(a, b, c.tensor)) return multiply_aligned(a, b, c, extras);
   if (a.dim(-1) == 0) {
     c.put(extras.bias.defined() ? extras.bias : Tensor::zeros({}, a.dtype(), device));
     return extras.residual.defined() ? c.tensor.add_from(extras.residual) : void();

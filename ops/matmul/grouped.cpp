@@ -2,6 +2,7 @@
 
 #include "flashtape/autograd/observer.h"
 #include "flashtape/ops/matmul/matmul.h"
+#include "flashtape/ops/view/view.h"
 
 namespace ft {
 
@@ -75,6 +76,13 @@ Var grouped_linear(const Var& x, const Var& weight, const Tensor& groups) {
           x.dim(0) < 1 << 30,
       "grouped_linear: expected x [R, in], a weight [G, out, in] and i32 groups [R], with R under 2^30, got ",
       x.shape(), ", ", weight.shape(), " and ", groups);
+  // The tensor cores need rows that start on 16 bytes.
+  if (x.device() == Device::cuda && size_of(x.dtype()) == 2 && (weight.dim(1) | weight.dim(2)) % 8 != 0) {
+    const auto padded = [](const Var& t, int dim) {
+      return t.dim(dim) % 8 == 0 ? t : pad(t, dim, 0, 8 - t.dim(dim) % 8);
+    };
+    return slice(grouped_linear(padded(x, 1), padded(padded(weight, 1), 2), groups), 1, 0, weight.dim(1));
+  }
   const Tensor starts = find_starts(groups.to(x.device()).contiguous(), weight.dim(0));
   const Tensor y = Tensor::empty({x.dim(0), weight.dim(1)}, x.dtype(), x.device());
   multiply_groups(Grouped::forward, x.value(), weight.value(), starts, {y});

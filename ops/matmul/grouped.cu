@@ -1,5 +1,4 @@
-// The grouped product for any GPU: on the tensor cores for 16-bit rows that start on 16 bytes, and otherwise
-// in plain f32.
+// The grouped product for any GPU: on the tensor cores in 16 bits, and without them in f32.
 #include "flashtape/core/each.cuh"
 #include "flashtape/ops/matmul/grouped.cuh"
 #include "flashtape/ops/tensor_cores/ampere.cuh"
@@ -83,40 +82,51 @@ __global__ void __launch_bounds__(128) tensor_core_kernel(const Problem<kKind> p
 constexpr int kPlainStep = 16;
 using PlainStage = float[kPlainStep][kSide + 4];
 
-template <class T, bool kAcross>
-__device__ void stage(PlainStage& to, const Lines<T, kAcross>& lines, int first, int depth) {
+// Starts the copies of one step. What lies outside becomes zeros.
+template <bool kAcross>
+__device__ void stage(PlainStage& to, const Lines<float, kAcross>& lines, int first, int depth) {
+  constexpr int kLinesApart = kAcross ? 0 : 256 / kPlainStep, kDepthApart = kAcross ? 256 / kSide : 0;
+  const int line = kAcross ? threadIdx.x % kSide : threadIdx.x / kPlainStep,
+            k = kAcross ? threadIdx.x / kSide : threadIdx.x % kPlainStep;
+  const float* from = lines.from(line, first + k);
   unrolled<kPlainStep * kSide / 256>([&](int turn) {
-    const int at = turn * 256 + threadIdx.x;
-    const int line = kAcross ? at % kSide : at / kPlainStep, k = kAcross ? at / kSide : at % kPlainStep;
-    to[k][line] = widen(line < lines.count && first + k < depth ? *lines.from(line, first + k) : T{});
+    const bool is_inside = line + turn * kLinesApart < lines.count && first + k + turn * kDepthApart < depth;
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(
+                     shared_address(&to[k + turn * kDepthApart][line + turn * kLinesApart])),
+                 "l"(from), "r"(is_inside ? 4 : 0));
+    from += (kLinesApart + kDepthApart) * lines.stride;
   });
 }
 
 // A thread has 8 x 8 results: two runs of 4 each way, half of the square apart.
-template <class T, Grouped kKind>
+template <Grouped kKind>
 __global__ void __launch_bounds__(256, 2) plain_kernel(const Problem<kKind> p) {
-  __shared__ __align__(16) PlainStage a, b;
+  __shared__ __align__(16) PlainStage as[2], bs[2];
   const Square s = p.find_square();
   if (s.rows == 0) return;
   const auto row = [](int e) { return int(threadIdx.x) / 16 * 4 + e / 4 * 64 + e % 4; };
   const auto column = [](int e) { return int(threadIdx.x) % 16 * 4 + e / 4 * 64 + e % 4; };
   float sums[8][8] = {};
+  const auto fetch = [&, a = lines_of_a<float>(p, s), b = lines_of_b<float>(p, s)](int first) {
+    const int turn = first / kPlainStep % 2;
+    if (first < s.depth) stage(as[turn], a, first, s.depth), stage(bs[turn], b, first, s.depth);
+  };
+  fetch(0);
   for (int first = 0; first < s.depth; first += kPlainStep) {
-    stage(a, lines_of_a<T>(p, s), first, s.depth), stage(b, lines_of_b<T>(p, s), first, s.depth);
-    __syncthreads();
-#pragma unroll 4
+    ampere::await_copies();
+    fetch(first + kPlainStep);
+    const PlainStage &a = as[first / kPlainStep % 2], &b = bs[first / kPlainStep % 2];
+#pragma unroll
     for (int k = 0; k < kPlainStep; ++k) {
       const Pack<float, 4> x[2]{load<4>(&a[k][row(0)]), load<4>(&a[k][row(4)])};
       const Pack<float, 4> y[2]{load<4>(&b[k][column(0)]), load<4>(&b[k][column(4)])};
       unrolled<64>([&](int e) { sums[e / 8][e % 8] += x[e / 32].at[e / 8 % 4] * y[e / 4 % 2].at[e % 4]; });
     }
-    __syncthreads();
   }
-  using Out = std::conditional_t<Problem<kKind>::kOfWeight, float, T>;
   unrolled<64>([&](int e) {
     if (row(e / 8) >= s.rows || column(e % 8) >= s.columns) return;
-    Out& out = static_cast<Out*>(p.c)[p.offset(s, row(e / 8), column(e % 8))];
-    out = narrow<Out>(sums[e / 8][e % 8] + (p.kOfWeight && p.accumulate ? widen(out) : 0));
+    float& out = static_cast<float*>(p.c)[p.offset(s, row(e / 8), column(e % 8))];
+    out = sums[e / 8][e % 8] + (p.kOfWeight && p.accumulate ? out : 0);
   });
 }
 
@@ -125,15 +135,14 @@ __global__ void __launch_bounds__(256, 2) plain_kernel(const Problem<kKind> p) {
 
 void GroupedProduct::cuda() const {
   using namespace gpu::grouped;
-  const bool fits_tensor_cores =
-      size_of(a.dtype()) == 2 && (a.dim(1) | c.tensor.dim(-1)) % 8 == 0 && a.numel() > 0;
-  if (fits_tensor_cores && gpu::target().capability == 90) return hopper();
+  if (size_of(a.dtype()) == 2 && a.numel() > 0 && b.numel() > 0 && gpu::target().capability == 90)
+    return hopper();
   dispatch_problem(*this, [&]<class T, Grouped kKind>(const Problem<kKind>& p) {
     if constexpr (sizeof(T) == 2) {
-      if (fits_tensor_cores)
-        return gpu::launch(tensor_core_kernel<T, kKind>, {p.blocks(), 128, sizeof(Stages<T, kKind>)}, p);
+      gpu::launch(tensor_core_kernel<T, kKind>, {p.blocks(), 128, sizeof(Stages<T, kKind>)}, p);
+    } else {
+      gpu::launch(plain_kernel<kKind>, {p.blocks(), 256}, p);
     }
-    gpu::launch(plain_kernel<T, kKind>, {p.blocks(), 256}, p);
   });
 }
 

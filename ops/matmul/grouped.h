@@ -34,14 +34,14 @@ enum class Grouped : uint8_t {
   weight_gradient,  // its rows of b, so c [G, m, n] = a [R, m]^T b [R, n], in f32
 };
 
-// On the GPU. All tensors are dense.
+// On the GPU. All tensors are dense, and 16-bit rows have a multiple of 8 elements.
 struct GroupedProduct {
   Grouped kind;
   Tensor a, b, starts;
   GradTarget c;
 
   void cuda() const;
-  void hopper() const;  // for 16-bit rows that start on 16 bytes
+  void hopper() const;  // for 16 bits
 };
 
 }  // namespace ft::detail

@@ -11,12 +11,13 @@ template <bool kLarger>
 struct Best {
   static constexpr int64_t kMostPositions = 1 << 24;  // so that a float holds each
 
+  // If nothing beats this, all values equal it, and the first of them is at 0.
   template <class R, size_t M>
   FT_HOST_DEVICE static Values<R, 2> none() {
     if constexpr (std::is_integral_v<R>) {
-      return {{kLarger ? INT32_MIN : INT32_MAX, kMostPositions}};
+      return {{kLarger ? INT32_MIN : INT32_MAX, 0}};
     } else {
-      return {{kLarger ? -kInfinity<R> : kInfinity<R>, kMostPositions}};
+      return {{kLarger ? -kInfinity<R> : kInfinity<R>, 0}};
     }
   }
 
@@ -27,6 +28,12 @@ struct Best {
     };
     const bool takes_b = beats(b.at[0], a.at[0]) | (!beats(a.at[0], b.at[0]) & (b.at[1] < a.at[1]));
     return {{takes_b ? b.at[0] : a.at[0], takes_b ? b.at[1] : a.at[1]}};
+  }
+
+  template <class R>
+  FT_HOST_DEVICE static Values<R, 2> append(Values<R, 2> a, Values<R, 2> b) {
+    const bool keeps_a = (kLarger ? b.at[0] <= a.at[0] : b.at[0] >= a.at[0]) | math::is_nan(a.at[0]);
+    return {{keeps_a ? a.at[0] : b.at[0], keeps_a ? a.at[1] : b.at[1]}};
   }
 
   static Loops of_partials() { return compile<2, Best>(kIdentity); }

@@ -13,9 +13,14 @@ struct RowStatistics {
 };
 
 template <class Row, class T, class R = Real<T>>
-FT_HOST_DEVICE RowStatistics<R> row_statistics(const Row& row, const T* x, Range kept) {
+FT_HOST_DEVICE R row_maximum(const Row& row, const T* x, Range kept) {
   const R most = row.max([=](int j, R value) { return kept.contains(j) ? value : -kInfinity<R>; }, x);
-  const R m = most == -kInfinity<R> ? 0 : most;
+  return most == -kInfinity<R> ? 0 : most;
+}
+
+template <class Row, class T, class R = Real<T>>
+FT_HOST_DEVICE RowStatistics<R> row_statistics(const Row& row, const T* x, Range kept) {
+  const R m = row_maximum(row, x, kept);
   return {
       m, row.sum([=](int j, R value) { return math::exp(kept.contains(j) ? value - m : -kInfinity<R>); }, x)};
 }
@@ -32,12 +37,21 @@ struct SoftmaxForward {
   FT_HOST_DEVICE void operator()(const Row& row) const {
     const int64_t at = row.index * row.width;
     const Range kept = matrix.columns_of(static_cast<int>(row.index % matrix.rows));
-    const RowStatistics<R> stats = row_statistics(row, x + at, kept);
-    const R scale = stats.l == 0 ? 0 : 1 / stats.l;
-    const auto p = [=](int j, R value) {
-      return math::exp(kept.contains(j) ? value - stats.m : -kInfinity<R>) * scale;
+    const R m = row_maximum(row, x + at, kept);
+    const auto weight = [=](int j, R value) {
+      return math::exp(kept.contains(j) ? value - m : -kInfinity<R>);
     };
-    row.map(y + at, p, x + at);
+    const auto scale_of = [](R l) { return l == 0 ? 0 : 1 / l; };
+    if constexpr (Row::kStoresBetweenPasses) {
+      row.map(y + at, weight, x + at);
+      const R scale = scale_of(row.sum([](int, R value) { return value; }, y + at));
+      row.map(
+          y + at, [=](int, R value) { return value * scale; }, y + at);
+    } else {
+      const R scale = scale_of(row.sum(weight, x + at));
+      row.map(
+          y + at, [=](int j, R value) { return weight(j, value) * scale; }, x + at);
+    }
   }
 };
 

@@ -10,7 +10,7 @@ using namespace detail;
 
 namespace {
 
-constexpr int kFewKeys = 128;
+constexpr int kFewKeys = 128, kVeryFewKeys = 8;
 
 // Keeps at least the k smallest keys of a row, by dropping those that k others have been seen to beat.
 template <class Key, class T>
@@ -34,6 +34,18 @@ int64_t gather_keys(const T* row, int64_t length, int64_t k, bool descending, Ke
     }
   }
   return count;
+}
+
+// The same for a very small k, whose keys are kept in order.
+template <class Key, class T>
+int64_t insert_keys(const T* row, int64_t length, int64_t k, bool descending, Key* keys) {
+  std::fill_n(keys, k, ~Key{0});
+  for (int64_t j = 0; j < length; ++j) {
+    Key key = Key{rank_of(row[j], descending)} << 32 | j;
+    if (key >= keys[k - 1]) continue;
+    for (int64_t i = 0; i < k; ++i) key = std::max(key, std::exchange(keys[i], std::min(key, keys[i])));
+  }
+  return k;
 }
 
 // Few keys are placed by counting the smaller ones, which vectorises and mispredicts no branch.
@@ -102,10 +114,13 @@ void SortRows::cpu() const {
       const T* x = rows.elements.data<T>();
       parallel_for(rows.count(), 4 * length, [&](int64_t begin, int64_t end) {
         std::vector<Key> keys(room);
-        for (int64_t i = begin; i < end; ++i)
-          put_in_order(keys.data(),
-                       gather_keys(x + i * length, length, k, rows.descending, keys.data(), room), k,
-                       out + i * k);
+        for (int64_t i = begin; i < end; ++i) {
+          const int64_t count =
+              k <= kVeryFewKeys && length <= 1024
+                  ? insert_keys(x + i * length, length, k, rows.descending, keys.data())
+                  : gather_keys(x + i * length, length, k, rows.descending, keys.data(), room);
+          put_in_order(keys.data(), count, k, out + i * k);
+        }
       });
     }
   });

@@ -99,29 +99,33 @@ constexpr int kKeysOfThread = 8, kMostSortingThreads = SortRows::kShort / kKeysO
 template <class T>
 __global__ void __launch_bounds__(kMostSortingThreads)
     bitonic_kernel(Keys<T> keys, int threads, int k, int32_t* indices) {
-  extern __shared__ uint64_t offered[];
+  // The rank of a 16-bit value and a short row's index fit 32 bits, which halves the work.
+  using Key = std::conditional_t<sizeof(T) == 2, uint32_t, uint64_t>;
+  constexpr Key kIndexBits = sizeof(T) == 2 ? SortRows::kShort - 1 : ~0U;
+  Key* offered = &gpu::shared_memory<Key>();
   gpu::await_earlier_kernels();
   const int64_t row = gpu::global_thread() / threads;
   const int member = threadIdx.x & (threads - 1), length = row < keys.count ? keys.length : 0;
   T loaded[kKeysOfThread]{};
-  uint64_t own[kKeysOfThread];
+  Key own[kKeysOfThread];
   unrolled<kKeysOfThread>([&](int e) {
     if (const int j = e * threads + member; j < length) loaded[e] = keys.read(row, j);
   });
   unrolled<kKeysOfThread>([&](int e) {
     const int j = e * threads + member;
-    own[e] = j < length ? keys.key_of(loaded[e], j) : ~0ULL;
+    const uint64_t key = j < length ? keys.key_of(loaded[e], j) : ~0ULL;
+    own[e] = sizeof(T) == 2 ? (key >> 32 & ~kIndexBits) | (key & kIndexBits) : key;
   });
 
   // In these two, a key meets the one whose number differs from its own in the bits of the mask.
   const auto within_thread = [&](int mask) {
     unrolled<kKeysOfThread>([&](int e) {
-      const uint64_t a = own[e], b = own[e ^ mask];
-      if (e < (e ^ mask) && b < a) own[e] = b, own[e ^ mask] = a;
+      const Key a = own[e], b = own[e ^ mask];
+      if (e < (e ^ mask)) own[e] = math::min(a, b), own[e ^ mask] = math::max(b, a);
     });
   };
   const auto between_threads = [&](int mask, int mask_within) {
-    uint64_t other[kKeysOfThread];
+    Key other[kKeysOfThread];
     if (mask < 32) {
       unrolled<kKeysOfThread>([&](int e) { other[e] = __shfl_xor_sync(~0U, own[e ^ mask_within], mask); });
     } else {
@@ -142,7 +146,7 @@ __global__ void __launch_bounds__(kMostSortingThreads)
   }
   unrolled<kKeysOfThread>([&](int e) {
     if (const int place = member * kKeysOfThread + e; place < k && length > 0)
-      indices[row * k + place] = int32_t(own[e]);
+      indices[row * k + place] = int32_t(own[e] & kIndexBits);
   });
 }
 

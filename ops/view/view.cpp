@@ -100,7 +100,10 @@ Var contiguous(const Var& x) {
 
 Var cast(const Var& x, DType dtype) {
   if (!is_floating(dtype)) return x.value().to(dtype);  // a constant
-  return x.dtype() == dtype ? x : record("cast", {x}, x.value().to(dtype), {}, pass_through);
+  if (x.dtype() == dtype) return x;
+  const Tensor y = detail::empty_in_order_of(x.value(), x.shape(), dtype);
+  y.copy_from(x.value());
+  return record("cast", {x}, y, {}, pass_through);
 }
 
 Var concat(const std::vector<Var>& parts, int dim) {

@@ -42,7 +42,7 @@ class Trial : public Dice {
   Trial(unsigned seed, Device on)
       : Dice(seed), device(on), dtype(pick({DType::f32, DType::bf16, DType::f16})) {
     const int rank = between(1, 4);
-    int64_t room = one_in(4) ? 150'000 : 4'000;
+    int64_t room = one_in(4) ? 200'000 : 4'000;
     for (int d = 0; d < rank; ++d) {
       const auto most = static_cast<int64_t>(d + 1 == rank ? room : std::pow(room, between(0, 10) / 10.0));
       const int64_t size = between((most + 1) / 2, most);
