@@ -220,7 +220,8 @@ def rotated(x: Tensor, table: Tensor) -> Tensor:
 
 
 def layers(d: Dice) -> dict[str, Case]:
-    width, out = (d.size(64, 4096 if GPU else 1024) for _ in range(2))
+    width = d.size(64, 4096 if GPU else 1024)
+    out = d.size(64, min(16 * width, 4096 if GPU else 1024))
     classes, taps, groups = d.size(10, 65536), d.randint(2, 7), d.spread(2, 32)
     rows, batch, length, head = (
         d.fill(width),

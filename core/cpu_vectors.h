@@ -111,48 +111,41 @@ template <class R, int kSize, size_t... J>
   if constexpr (kSize > 1) swap_blocks<R, kSize / 2>(rows, lanes);
 }
 
-// The part of copy() that is whole vectors, or whole squares of them. Returns its rows and columns. The rows
-// that it reads are short and far apart, so it asks for them ahead of time itself.
-template <class To, class From, class R>
-std::pair<int, int> copy_vectors(Tile<To> to, Scalars<From> from, int rows, int columns, R scale) {
+// to[i][j] = scale * from(i, j). It moves whole vectors, or squares of them, of which the last may overlap the
+// one before. The rows that it reads are short and far apart, so it asks for them ahead of time itself.
+template <class To, class From>
+[[gnu::noinline]] void copy(Tile<To> to, Scalars<From> from, int rows, int columns, Real<To> scale = 1) {
+  using R = Real<To>;
   constexpr int kSide = kWidth<R>, kAhead = 16;
-  columns -= columns % kSide;
-  if (from.step == 1) {
+  if (columns >= kSide && from.step == 1) {
     for (int i = 0; i < rows; ++i) {
-      for (int j = 0; j < columns; j += kSide) {
+      for (int next = 0; next < columns; next += kSide) {
+        const int j = std::min(next, columns - kSide);
         if (i + kAhead < rows) __builtin_prefetch(from.from(i + kAhead, j).data);
         store_vector(to[i] + j, load_vector(from.from(i, j).data) * scale);
       }
     }
-    return {rows, columns};
-  }
-  rows = from.row == 1 ? rows - rows % kSide : 0;
-  for (int j = 0; j < columns; j += kSide) {
-    const int64_t ahead = j + kSide < columns ? kSide * from.step : 0;
-    for (int i = 0; i < rows; i += kSide) {
-      Vector<R> square[kSide];
+  } else if (columns >= kSide && rows >= kSide && from.row == 1) {
+    for (int next = 0; next < columns; next += kSide) {
+      const int j = std::min(next, columns - kSide);
+      const int64_t ahead = next + kSide < columns ? kSide * from.step : 0;
+      for (int below = 0; below < rows; below += kSide) {
+        const int i = std::min(below, rows - kSide);
+        Vector<R> square[kSide];
 #pragma GCC unroll 16
-      for (int r = 0; r < kSide; ++r) {
-        __builtin_prefetch(from.from(i, j + r).data + ahead, 0, 2);
-        square[r] = load_vector(from.from(i, j + r).data);
+        for (int r = 0; r < kSide; ++r) {
+          __builtin_prefetch(from.from(i, j + r).data + ahead, 0, 2);
+          square[r] = load_vector(from.from(i, j + r).data);
+        }
+        swap_blocks<R, kSide / 2>(square, std::make_index_sequence<kSide>());
+#pragma GCC unroll 16
+        for (int r = 0; r < kSide; ++r) store_vector(to[i + r] + j, square[r] * scale);
       }
-      swap_blocks<R, kSide / 2>(square, std::make_index_sequence<kSide>());
-#pragma GCC unroll 16
-      for (int r = 0; r < kSide; ++r) store_vector(to[i + r] + j, square[r] * scale);
     }
-  }
-  return {rows, columns};
-}
-
-// to[i][j] = scale * from(i, j).
-template <class To, class From>
-[[gnu::noinline]] void copy(Tile<To> to, Scalars<From> from, int rows, int columns, Real<To> scale = 1) {
-  const std::pair<int, int> done = copy_vectors(to, from, rows, columns, scale);
-  for (int i = done.second == columns ? done.first : 0; i < rows; ++i) {
-    To* __restrict out = to[i];
-    const From* in = from.from(i).data;
-    for (int j = i < done.first ? done.second : 0; j < columns; ++j)
-      out[j] = narrow<To>(widen(in[j * from.step]) * scale);
+  } else {
+    for (int i = 0; i < rows; ++i) {
+      for (int j = 0; j < columns; ++j) to[i][j] = narrow<To>(widen(from(i, j)) * scale);
+    }
   }
 }
 

@@ -62,6 +62,8 @@ class Fetched {
         read<sizeof(Word)>(0, from), read<sizeof(Word)>(sizeof(Word), from + share.jump);
       } else if (layout_ == kRepeated) {
         words_[0] = *from;
+      } else if (share.step == 32 && stride == 1 && share.has(kShare - 1)) {
+        unrolled<kShare>([&](int e) { words_[e] = from[32 * e]; });
       } else {
         const int64_t step = share.step * stride;
         unrolled<kShare>([&](int e) {
@@ -167,19 +169,19 @@ __device__ __forceinline__ int64_t locate_item(const Plan& p, int64_t item, int6
     p.walk.locate(row, rows, first);
     return item - row * p.teams.items;
   }
-  auto within = uint32_t(item);
-  locate(p, p.divisors[0].divide(within), rows, first, p.walk.rank);
+  auto row = uint32_t(item), within = p.abreast.divide(row);
+  locate(p, row + p.divisors[0].divide(within) * p.abreast.value, rows, first, p.walk.rank);
   return within;
 }
 
 template <class R, class Formula, int M, size_t... I>
 __global__ void __launch_bounds__(kMapThreads) map_kernel(const __grid_constant__ Plan p, Formula formula) {
-  await_earlier_kernels();
   if (global_thread() >= p.slots) return;
   int64_t at[M + sizeof...(I)];
   const Share share(p, locate_item(p, global_thread(), at));
   if (!share.has(0)) return;
   share.move_to_first(p, at);
+  await_earlier_kernels();
   [[maybe_unused]] const Fetched fetched[]{Fetched(p, M + I, at[M + I], share)..., {}};
   [[maybe_unused]] const Values<R, kShare> in[]{fetched[I].template values<R>(p.walk.dtypes[M + I])..., {}};
   Values<R, M> results[kShare];
@@ -189,23 +191,22 @@ __global__ void __launch_bounds__(kMapThreads) map_kernel(const __grid_constant_
   });
 }
 
-// Combines the first kCount totals of a group's threads, which lie `spacing` apart, into its first member's.
+// Combines the first kCount totals of the threads that share a slot, into those of the first.
 template <class Combine, int kCount, class Total>
-__device__ __forceinline__ void combine_group(Total (&totals)[kShare],
-                                              Total (&handed)[kShare][kMapThreads / 2], int group, int member,
-                                              int spacing) {
-  // A receiver and its sender agree on a place among the half of the threads that can receive.
-  const int others = spacing == 1 ? threadIdx.x / group : threadIdx.x % spacing;
+__device__ __forceinline__ void combine_group(const Plan& p, Total (&totals)[kShare],
+                                              Total (&handed)[kShare][kMapThreads / 2], int member, int slot) {
 #pragma unroll 1
-  for (int half = group / 2; half > 0; half /= 2) {
-    if (kCount == 1 && group <= 32) {  // within one warp
+  for (int half = 1 << p.group_bits >> 1; half > 0; half /= 2) {
+    if (kCount == 1 && !p.across_slots && half < 32) {  // within one warp
       Total other;
       for (size_t k = 0; k < sizeof(other) / sizeof(*other.at); ++k)
         other.at[k] = __shfl_down_sync(~0U, totals[0].at[k], half);
       totals[0] = Combine::combine(totals[0], other);
       continue;
     }
-    const int place = spacing == 1 ? others * (group / 2) + member % half : member % half * spacing + others;
+    // A receiver and its sender agree on a place among the half of the threads that can receive.
+    const int receiver = member & (half - 1);
+    const int place = p.across_slots ? (receiver << (8 - p.group_bits)) + slot : slot * half + receiver;
     if (half <= member && member < 2 * half) unrolled<kCount>([&](int e) { handed[e][place] = totals[e]; });
     __syncthreads();
     if (member < half)
@@ -224,13 +225,12 @@ __global__ void __launch_bounds__(kMapThreads, M + sizeof...(I) <= 2   ? 5
     reduce_kernel(const __grid_constant__ Plan p, Formula formula) {
   constexpr int N = sizeof...(I), kAhead = 2;  // steps, whose inputs are on their way to L2
   constexpr bool kAdds = std::is_same_v<Combine, Add>;
-  await_earlier_kernels();
   const bool along_row = p.along == 0;
   const int group = 1 << p.group_bits, slot_bits = 8 - p.group_bits;
-  const int member = along_row ? threadIdx.x & (group - 1) : threadIdx.x >> slot_bits;
+  const int member = p.across_slots ? threadIdx.x >> slot_bits : threadIdx.x & (group - 1);
   const unsigned blocks_of_part = gridDim.x / unsigned(p.parts), part = block_from_last() / blocks_of_part;
-  const int64_t slot = (int64_t{block_from_last() - part * blocks_of_part} << slot_bits) +
-                       (along_row ? threadIdx.x >> p.group_bits : threadIdx.x & ((1 << slot_bits) - 1));
+  const int own_slot = p.across_slots ? threadIdx.x & ((1 << slot_bits) - 1) : threadIdx.x >> p.group_bits;
+  const int64_t slot = (int64_t{block_from_last() - part * blocks_of_part} << slot_bits) + own_slot;
   const int64_t first = part * p.run + member;
   int64_t at[M + N], item = first;
   along_row ? p.walk.locate(slot, at, 1) : void(item = locate_item(p, slot, at, 2));
@@ -240,9 +240,11 @@ __global__ void __launch_bounds__(kMapThreads, M + sizeof...(I) <= 2   ? 5
   const bool works = slot < p.slots && share.has(0);
   const int64_t end = math::min((part + 1) * p.run, along_row ? p.teams.items : p.walk.sizes[1]);
   int position = int(along_row ? share.first : first);
+  const int prefetched = share.position(threadIdx.x % kShare);  // so that a warp covers all of its elements
 
   Values<R, M> totals[kShare];
   unrolled<kShare>([&](int e) { totals[e] = Combine::template none<R, M>(); });
+  await_earlier_kernels();
 #pragma unroll 1
   for (int steps = works ? int(end - first + group - 1) >> p.group_bits : 0; steps > 0 && share.has(0);
        --steps) {
@@ -250,8 +252,9 @@ __global__ void __launch_bounds__(kMapThreads, M + sizeof...(I) <= 2   ? 5
     const Fetched fetched[]{is_read(I) ? Fetched(p, M + I, at[M + I], share) : Fetched()...};
     if (steps > kAhead) {
       unrolled<N>([&](int k) {
-        const int64_t later = (at[M + k] + kAhead * p.advance[M + k]) << size_bits(p.walk.dtypes[M + k]);
-        if (share.is_packed(p, M + k)) prefetch_to_l2(static_cast<const char*>(p.walk.data[M + k]) + later);
+        const int64_t later = at[M + k] + kAhead * p.advance[M + k] + prefetched * p.walk.strides[0][M + k];
+        if (is_read(k))
+          prefetch_to_l2(static_cast<const char*>(p.walk.data[M + k]) + (later << size_bits(p.walk.dtypes[M + k])));
       });
     }
     Values<R, kShare> in[N];
@@ -283,10 +286,10 @@ __global__ void __launch_bounds__(kMapThreads, M + sizeof...(I) <= 2   ? 5
   __shared__ Values<R, M> handed[kShare][kMapThreads / 2];
   if (along_row) {
     unrolled<kShare - 1>([&](int e) { totals[0] = Combine::combine(totals[0], totals[e + 1]); });
-    combine_group<Combine, 1>(totals, handed, group, member, 1);
+    combine_group<Combine, 1>(p, totals, handed, member, own_slot);
     share.left = 1;
   } else {
-    combine_group<Combine, kShare>(totals, handed, group, member, 1 << slot_bits);
+    combine_group<Combine, kShare>(p, totals, handed, member, own_slot);
   }
   unrolled<M>([&](int k) {
     if (works && member == 0 && (p.totalled >> k & 1) != 0)

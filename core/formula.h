@@ -171,8 +171,8 @@ struct Map {
   }
 };
 
-// How the GPU's threads divide a row, which is dimension 0 of a walk. A thread takes 8 elements, in a team of
-// neighbours that covers 8 for each member. An item is one thread's share of one row.
+// How the GPU's threads divide a row, which is dimension 0 of a walk. A thread takes 8 elements, in a team
+// that covers 8 for each member. An item is one thread's share of one row.
 struct Teams {
   int64_t items = 0;    // in a row
   int bits = 0;         // a team has 2^bits members
@@ -203,8 +203,9 @@ struct Plan {
   Walk walk;
   Teams teams{};
   Divisor divisors[Walk::kMaxRank]{};  // by the items in a row, and then by the other sizes
+  Divisor abreast{};                   // so many neighbouring threads take the same item, of as many rows
 
-  // The rest is for a reduction, which goes along dimension 0 or 1. It cuts that into parts of `run` elements
+  // The rest is for a reduction, which goes along dimension 0 or 1, or on the CPU also 2. It cuts that into parts of `run` elements
   // (on the GPU, of items), each of which leaves its own totals.
   int along = -1;
   int64_t run = 1, parts = 1;
@@ -213,6 +214,7 @@ struct Plan {
   double scale = 1;       // of the totals
   int64_t slots = 0;      // on the GPU, the totals of a part: rows if `along` is 0, and otherwise items
   int group_bits = 0;     // and 2^group_bits threads share a slot
+  bool across_slots = false;  // whether neighbouring threads take neighbouring slots, and not the same one
   int64_t advance[Walk::kMaxOperands]{};  // of each operand, from one of a thread's steps to the next
 };
 

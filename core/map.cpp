@@ -1,14 +1,25 @@
 // Plans an elementwise kernel or a reduction. Nothing here depends on the number of threads or on the GPU's
 // model, so the order of a sum does not either.
 #include <bit>
+#include <ranges>
 
 #include "flashtape/core/map_devices.h"
 
 namespace ft::detail {
 namespace {
 
+int bits_for(int64_t count) { return static_cast<int>(std::bit_width<uint64_t>(count - 1)); }
+
 bool is_broadcast(const Walk& walk, int operand, int d) {
   return walk.has(operand) && walk.sizes[d] > 1 && walk.strides[d][operand] == 0;
+}
+
+// Whether an operand's rows are contiguous, and start on 16 bytes (bool on 8).
+bool can_be_packed(const Walk& walk, int operand) {
+  const auto size = static_cast<int64_t>(size_of(walk.dtypes[operand]));
+  auto bits = reinterpret_cast<uintptr_t>(walk.data[operand]);
+  for (int d = 1; d < walk.rank; ++d) bits |= walk.strides[d][operand] * size;
+  return walk.strides[0][operand] == 1 && bits % std::min<int64_t>(16, 8 * size) == 0;
 }
 
 DType real_of(const Loops& loops, const Walk& walk) {
@@ -34,19 +45,22 @@ int dimension_to_reduce(const Walk& walk, int outputs) {
   return best;
 }
 
-// Gives each thread 4 to 32 steps: enough to spread the cost of combining, and few enough to fill the GPU.
+// Gives each thread up to 32 steps: enough to spread the cost of combining, and few enough to fill the GPU.
 void arrange_for_gpu(Plan& p, unsigned streamed) {
   constexpr int64_t kFullGpu = 1 << 18;  // threads
-  const auto bits_for = [](int64_t count) { return static_cast<int>(std::bit_width<uint64_t>(count - 1)); };
   form_teams(p, streamed);
   if (p.along < 0) return;
   const int64_t items = p.teams.items, steps = p.along == 0 ? items : p.walk.sizes[1];
   p.slots = p.along == 0 ? p.walk.count(1) : items * p.walk.count(2);
-  const int64_t each = std::clamp<int64_t>(p.slots * steps / kFullGpu, 4, 32);
-  // Neighbouring threads should read neighbouring memory, which limits a group from below and from above.
-  const int least = p.along == 0 ? std::max(p.teams.bits, 3) : std::max(0, 3 - bits_for(items));
-  const int side_by_side = p.slots * steps < kFullGpu / 2 ? 1 : std::min(4, bits_for(items));
-  const int most = p.along == 0 ? 8 : 8 - std::max(p.teams.bits, side_by_side);
+  const int64_t work = p.slots * steps, each = work < kFullGpu / 8 ? 1 : std::clamp<int64_t>(work / kFullGpu, 4, 32);
+  // Neighbouring threads should read neighbouring memory, which limits a group from below and from above. A
+  // group that one warp holds is the quickest to combine.
+  int least = std::max(p.teams.bits, 3), most = p.slots * 32 >= kFullGpu / 2 && steps <= 512 ? 5 : 8;
+  if (p.across_slots) {
+    const int side_by_side = bits_for(p.along == 0 ? p.walk.sizes[1] : items);
+    least = std::max(0, 3 - side_by_side);
+    most = 8 - std::max(p.teams.bits, std::min(side_by_side, p.along == 0 ? 4 : work < kFullGpu / 2 ? 1 : 4));
+  }
   p.group_bits = std::min({std::max(bits_for(ceil_div(steps, each)), least), most, bits_for(steps)});
   const int64_t alone = steps >> p.group_bits;  // a thread's steps if there is one part
   const bool fills_gpu = p.slots << p.group_bits >= kFullGpu;
@@ -88,7 +102,7 @@ void run_walk(const Loops& loops, const Walk& walk, Device device, double scale)
   if (loops.of_partials != nullptr) {
     const int along = dimension_to_reduce(walk, loops.outputs);
     p.along = std::min(along, 1);
-    p.walk.swap_dimensions(along, p.along);
+    for (int d = along; d > 1; --d) p.walk.swap_dimensions(d, d - 1);
     p.walk.rank = std::max(p.walk.rank, 2);
     for (int k = 0; k < loops.outputs; ++k) {
       if (walk.has(k) && p.walk.strides[p.along][k] == 0) p.totalled |= 1U << k;
@@ -106,8 +120,8 @@ void run_walk(const Loops& loops, const Walk& walk, Device device, double scale)
     for (int d = 0; d < p.walk.rank; ++d) is_partial |= d != p.along && is_broadcast(p.walk, k, d);
     if (is_partial) unfinished.push_back(redirect(p, k, together, real, device, partials));
   }
-  for (int k = 0; p.teams.wide && k < loops.outputs; ++k) {
-    const bool packs = can_be_packed(p.walk, k) && p.part_strides[k] % 4 == 0;
+  for (int k = 0; !unfinished.empty() && k < loops.outputs; ++k) {
+    const bool packs = p.teams.wide && can_be_packed(p.walk, k) && p.part_strides[k] % 4 == 0;
     p.teams.packed = packs ? p.teams.packed | 1U << k : p.teams.packed & ~(1U << k);
   }
   for (int k = 0; p.along >= 0 && k < walk.operands; ++k)
@@ -117,7 +131,9 @@ void run_walk(const Loops& loops, const Walk& walk, Device device, double scale)
   for (const Walk& next : unfinished) run_walk(loops.of_partials(), next, device, scale);
 }
 
-// On the GPU, reading across an operand's rows costs more than transposing it first. That kernel's offsets
+int experiment() { static const int x = getenv("FT_X") ? atoi(getenv("FT_X")) : 0; return x; }
+
+// On the GPU, reading across an operand's rows can cost more than transposing it first. That kernel's offsets
 // have 32 bits.
 bool is_worth_transposing(const Walk& walk, int operand) {
   int64_t extent = 0;
@@ -127,35 +143,56 @@ bool is_worth_transposing(const Walk& walk, int operand) {
          std::max(extent, walk.count()) <= INT32_MAX;
 }
 
-}  // namespace
+// The bits of a team that gives a warp neighbouring elements, if threads go along dimension d.
+int bits_to_fill_warp(const Walk& walk, int d) { return bits_for(ceil_div(32, walk.count() / walk.count(d))); }
 
-bool can_be_packed(const Walk& walk, int operand) {
-  const auto size = static_cast<int64_t>(size_of(walk.dtypes[operand]));
-  auto bits = reinterpret_cast<uintptr_t>(walk.data[operand]);
-  for (int d = 1; d < walk.rank; ++d) bits |= walk.strides[d][operand] * size;
-  return walk.strides[0][operand] == 1 && bits % std::min<int64_t>(16, 8 * size) == 0;
+// The dimension along which a thread's single elements lie. It is the one in which an operand is contiguous,
+// if the first is not, and otherwise the first that leaves few threads idle.
+int dimension_to_share(const Walk& walk) {
+  for (int k = 0; k < walk.operands; ++k) {
+    if (const int d = walk.crossing_dimension(k); d != 0 && walk.sizes[d] >= 4) return d;
+  }
+  const auto use = [&](int d) {
+    return std::min(7., 8. * walk.sizes[d] / round_up(walk.sizes[d], 8 << bits_to_fill_warp(walk, d)));
+  };
+  return std::ranges::max(std::views::iota(0, walk.rank), {}, use);
 }
 
+}  // namespace
+
 void form_teams(Plan& plan, unsigned wanted) {
-  const Walk& walk = plan.walk;
+  Walk& walk = plan.walk;
   Teams teams{.wide = walk.sizes[0] >= 8 && wanted != 0};
-  bool has_words = false;
   for (int k = 0; k < walk.operands; ++k) {
-    if (can_be_packed(walk, k)) teams.packed |= 1U << k;
     if ((wanted >> k & 1) == 0 || walk.strides[0][k] == 0) continue;
     teams.wide &= can_be_packed(walk, k);
-    has_words |= size_of(walk.dtypes[k]) == 4;
+    teams.bits |= size_of(walk.dtypes[k]) == 4 ? 1 : 0;  // Such runs fill a sector only in pairs.
   }
-  if (teams.wide) {
-    teams.bits = has_words ? 1 : 0;  // Runs of four 32-bit elements fill a sector only in pairs.
-  } else {
-    teams.packed = 0;
-    teams.bits = std::min(5, static_cast<int>(std::bit_width<uint64_t>((walk.sizes[0] - 1) / 8)));
+  if (walk.sizes[0] < 48 && walk.sizes[0] % (8 << teams.bits) != 0) teams.wide = false;
+  plan.across_slots = plan.along == 1;
+  if (!teams.wide && plan.along == 1 && (experiment() & 4) == 0) {  // A thread's elements then share one total.
+    walk.swap_dimensions(plan.along = teams.bits = 0, 1);
+  } else if (!teams.wide) {
+    const int shared = plan.along < 0 && walk.count() <= INT32_MAX ? dimension_to_share(walk) : 0;
+    teams.bits = std::min(bits_to_fill_warp(walk, shared), bits_for(ceil_div(walk.sizes[shared], 8)));
+    plan.abreast = Divisor(walk.count() / walk.count(shared));
+    for (int d = shared; d > 0; --d) walk.swap_dimensions(d, d - 1);
   }
+  for (int k = 0; (teams.wide || teams.bits == 0) && k < walk.operands; ++k)
+    teams.packed |= can_be_packed(walk, k) ? 1U << k : 0;
   teams.items = ceil_div(walk.sizes[0], 8 << teams.bits) << teams.bits;
   plan.teams = teams;
   plan.slots = teams.items * walk.count(1);
   for (int d = 0; d < walk.rank; ++d) plan.divisors[d] = Divisor(d == 0 ? teams.items : walk.sizes[d]);
+}
+
+Tensor in_order_of(const Tensor& model, const Tensor& x) {
+  if (x.device() != Device::cuda || x.shape() != model.shape() || x.strides() == model.strides())
+    return x;
+  if (!is_worth_transposing(Walk(x.shape(), std::array{model, x}, 0), 1)) return x;
+  const Tensor copy = empty_in_order_of(model, x.shape(), x.dtype());
+  convert(copy, x);
+  return copy;
 }
 
 Loops Add::of_partials() { return compile<1, Add>(kIdentity); }
@@ -170,13 +207,14 @@ void run_loops(const Loops& loops, const Shape& shape, std::span<const Tensor> o
     return;
   }
   const Walk walk(shape, operands, loops.outputs);
+  std::vector<Tensor> agreeing;
   for (int k = loops.outputs; leader.device() == Device::cuda && k < walk.operands; ++k) {
-    if (operands[k].shape() != shape || leader.shape() != shape || !is_worth_transposing(walk, k)) continue;
-    std::vector<Tensor> agreeing(operands.begin(), operands.end());
-    convert(agreeing[k] = empty_in_order_of(leader, shape, operands[k].dtype()), operands[k]);
-    if (Walk(shape, agreeing, 0).strides[0][k] == 1) return run_loops(loops, shape, agreeing, scale);
+    const int d = walk.crossing_dimension(k);
+    if (d == 0 || (loops.of_partials == nullptr && d == dimension_to_share(walk)) || (experiment() & 1)) continue;
+    if (agreeing.empty()) agreeing.assign(operands.begin(), operands.end());
+    agreeing[k] = in_order_of(leader, operands[k]);
   }
-  run_walk(loops, walk, leader.device(), scale);
+  run_walk(loops, agreeing.empty() ? walk : Walk(shape, agreeing, loops.outputs), leader.device(), scale);
 }
 
 void convert(const Tensor& to, const Tensor& from) {
@@ -186,7 +224,7 @@ void convert(const Tensor& to, const Tensor& from) {
   if (on_cpu && p.walk.crossing_dimension(1) == 0) {
     arrange_for_cpu(p);
     if (!dry_run()) copy_on_cpu(p.walk);
-  } else if (on_cpu || p.walk.strides[0][0] != 1 || !is_worth_transposing(p.walk, 1)) {
+  } else if (on_cpu || (experiment() & 16) || p.walk.strides[0][0] != 1 || !is_worth_transposing(p.walk, 1)) {
     run_walk(compile<1>(kIdentity), p.walk, to.device(), 1);
   } else if (to.dtype() == from.dtype()) {
     run(Device::cuda, Transposition{p.walk});

@@ -54,10 +54,11 @@ struct Identity {
 
 inline constexpr Identity kIdentity;
 
-// Chooses how the GPU's threads divide the walk's rows, so that `wanted`, a bit for each operand, can be
-// moved in runs if all of those allow it.
+// x, or on the GPU a copy that lies in memory as `model` does, if a kernel would otherwise read across its rows.
+Tensor in_order_of(const Tensor& model, const Tensor& x);
+
+// Chooses how the GPU's threads divide the walk, so that `wanted`, a bit for each operand, can be moved in
+// runs if all of those allow it. Otherwise it may bring another dimension to the front.
 void form_teams(Plan& plan, unsigned wanted);
-// Whether an operand's rows are contiguous and start on 16 bytes (bool on 8).
-bool can_be_packed(const Walk& walk, int operand);
 
 }  // namespace ft::detail

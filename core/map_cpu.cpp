@@ -21,38 +21,50 @@ struct Elements {
 };
 
 template <class To, class From>
-void copy_as(const Elements to, const Elements from, int rows, int columns) {
+To converted(From x) {
+  if constexpr (std::is_same_v<To, From>) {
+    return x;
+  } else {
+    return narrow<To>(widen(x));
+  }
+}
+
+// Into contiguous rows, in chunks of which the last may overlap the one before. kStep is the source's.
+template <int kChunk, int kStep, class To, class From>
+void copy_chunks(cpu::Tile<To> to, cpu::Tile<const From> from, int rows, int columns) {
+  for (int i = 0; i < rows; ++i) {
+    for (int next = 0; next < columns; next += kChunk) {
+      const int64_t j = std::min(next, columns - kChunk);
+      To* __restrict out = to[i] + j;
+      const From* __restrict in = from[i] + j * kStep;
+#pragma omp simd
+      for (int64_t lane = 0; lane < kChunk; ++lane) out[lane] = converted<To>(in[lane * kStep]);
+    }
+  }
+}
+
+template <class To, class From>
+void copy_as(Elements to, Elements from, int rows, int columns) {
   auto* out = static_cast<To*>(to.data);
   const auto* in = static_cast<const From*>(from.data);
   if constexpr (!std::is_integral_v<From> && (std::is_same_v<To, From> || std::is_same_v<To, Real<From>>)) {
-    if (to.step == 1 && from.step > 1 && from.row == 1)
+    if (to.step == 1 && from.step > 1 && from.row == 1 && std::min(rows, columns) >= cpu::kWidth<Real<To>>)
       return cpu::copy(cpu::Tile<To>{out, to.row}, cpu::Scalars<From>{in, from.row, from.step}, rows,
                        columns);
   }
-  const auto converted = [](From x) {
-    if constexpr (std::is_same_v<To, From>)
-      return x;
-    else
-      return narrow<To>(widen(x));
-  };
-  // Repeats of one row are made by doubling what is there.
-  const int distinct = from.row == 0 && to.step == 1 && to.row == columns ? 1 : rows;
-  for (int i = 0; i < distinct; ++i) {
-    To* __restrict row = out + i * to.row;
-    const From* source = in + i * from.row;
-    if (to.step == 1 && from.step == 0) {
-      std::fill_n(row, columns, converted(*source));
-    } else if (std::is_same_v<To, From> && to.step == 1 && from.step == 1 && columns >= 8) {
-      std::memcpy(row, source, columns * sizeof(To));
-    } else if (to.step == 1 && from.step == 1) {
-#pragma omp simd
-      for (int j = 0; j < columns; ++j) row[j] = converted(source[j]);
-    } else {
-      for (int j = 0; j < columns; ++j) row[j * to.step] = converted(source[j * from.step]);
-    }
+  if (to.step == 1 && from.step <= 1 && columns >= 4) {
+    const auto copy = columns < kVector ? (from.step == 0 ? copy_chunks<4, 0, To, From> : copy_chunks<4, 1, To, From>)
+                      : from.step == 0  ? copy_chunks<kVector, 0, To, From>
+                                        : copy_chunks<kVector, 1, To, From>;
+    return copy({out, to.row}, {in, from.row}, rows, columns);
   }
-  for (int done = distinct; done < rows; done *= 2)
-    std::copy_n(out, std::min(done, rows - done) * columns, out + done * columns);
+  if (columns < kVector && rows > columns)
+    to = to.transposed(), from = from.transposed(), std::swap(rows, columns);
+  for (int i = 0; i < rows; ++i) {
+#pragma GCC unroll 4
+    for (int j = 0; j < columns; ++j)
+      out[i * to.row + j * to.step] = converted<To>(in[i * from.row + j * from.step]);
+  }
 }
 
 void copy_elements(const Elements& to, const Elements& from, int rows, int columns) {
@@ -145,6 +157,8 @@ class Runner {
     bool has_buffers = false;
     for (int k = 0; k < walk_.operands; ++k) has_buffers |= is_streamed(k) && !is_in_place(k);
     size_ = patch_size(walk_, has_buffers);
+    const std::span outputs(walk_.data, loops.outputs), inputs(walk_.data + loops.outputs, loops.inputs);
+    can_repeat_ = p_.along < 0 && std::ranges::find_first_of(outputs, inputs) == outputs.end();
   }
 
   void run() const {
@@ -153,6 +167,11 @@ class Runner {
         Patch<R> patch;
         run_patch(region, patch);
       });
+    }
+    if (p_.along == 2) {
+      Walk layer = walk_;
+      layer.sizes[2] = 1;
+      return for_each_region(layer, size_, [&](const Region& region) { reduce_layers(region); });
     }
     const Loops finish = loops_.of_partials();
     const int64_t length = walk_.sizes[0];
@@ -211,17 +230,29 @@ class Runner {
         copy_elements(buffered(k), r.of(walk_, k), has_rows ? rows : 1, columns);
       }
     }
-    loop_of<R>(loops_).run(loops_.formula, patch);
+    run_loop(patch);
     for (int k = 0; k < loops_.outputs; ++k) {
       if (is_streamed(k) && !is_in_place(k)) copy_elements(r.of(walk_, k), buffered(k), rows, columns);
     }
   }
 
+  // A row's last elements are slow on their own. So if they can be computed twice, a whole vector ends the row.
+  void run_loop(Patch<R>& patch) const {
+    const int columns = patch.columns, rest = can_repeat_ && columns > kVector ? columns % kVector : 0;
+    patch.columns -= rest;
+    loop_of<R>(loops_).run(loops_.formula, patch);
+    if (rest == 0) return;
+    Patch<R> last = patch;
+    last.columns = kVector;
+    for (int k = 0; k < walk_.operands; ++k) last.data[k] += columns - kVector;
+    loop_of<R>(loops_).run(loops_.formula, last);
+  }
+
   // Writes each element's position along the reduced dimension.
   void number(R* to, const Region& r, int rows, int columns) const {
-    const int first = static_cast<int>(r.first[p_.along]), step = 1 - p_.along;
+    const int first = static_cast<int>(r.first[p_.along]), step = p_.along == 0, down = p_.along == 1;
     for (int i = 0; i < rows; ++i) {
-      for (int j = 0; j < columns; ++j) to[i * columns + j] = static_cast<R>(first + i + j * step);
+      for (int j = 0; j < columns; ++j) to[i * columns + j] = static_cast<R>(first + i * down + j * step);
     }
   }
 
@@ -252,11 +283,30 @@ class Runner {
         if (along_row) fold(k, finish, {left, count, 1, left}, count, 0);
         if (copies > 1) fold(k, finish, {copies, count, count, 1}, count, 0);
       }
-      R* totals = buffer(kTotals + k);
-      for (int j = 0; p_.scale != 1 && j < count; ++j) totals[j] *= static_cast<R>(p_.scale);
       const Elements out = whole.of(walk_, k, whole.first[p_.along] / p_.run * p_.part_strides[k]);
-      copy_elements(along_row ? out.transposed() : out, {totals, dtype_of<R>(), 0, 1}, 1, count);
+      put_totals(k, along_row ? out.transposed() : out, 1, count);
     }
+  }
+
+  // Each element of the region has a total, along dimension 2.
+  void reduce_layers(const Region& whole) const {
+    const int columns = static_cast<int>(whole.size[0]), rows = static_cast<int>(whole.size[1]);
+    Patch<R> patch;
+    patch.lanes = rows * columns, patch.totals_stride = columns;
+    for (int k = 0; k < loops_.outputs; ++k)
+      std::fill_n(patch.totals[k] = buffer(kTotals + k), patch.lanes, loop_of<R>(loops_).none.at[k]);
+    for (Region r = whole; r.first[2] < walk_.sizes[2]; ++r.first[2]) {
+      run_patch(r, patch);
+      for (int k = 0; k < walk_.operands; ++k) r.offsets[k] += walk_.strides[2][k];
+    }
+    for (int k = 0; k < loops_.outputs; ++k) put_totals(k, whole.of(walk_, k), rows, columns);
+  }
+
+  void put_totals(int k, const Elements& out, int rows, int columns) const {
+    if ((p_.totalled >> k & 1) == 0) return;
+    R* totals = buffer(kTotals + k);
+    for (int j = 0; p_.scale != 1 && j < rows * columns; ++j) totals[j] *= static_cast<R>(p_.scale);
+    copy_elements(out, {totals, dtype_of<R>(), columns, 1}, rows, columns);
   }
 
   struct Layout {
@@ -281,7 +331,7 @@ class Runner {
   const Loops& loops_;
   const Plan& p_;
   const Walk& walk_;
-  bool joins_rows_;
+  bool joins_rows_, can_repeat_;
   std::array<int64_t, 2> size_{};
 };
 
@@ -295,17 +345,17 @@ void arrange_for_cpu(Plan& p) {
   // A patch should be large enough to be worth its calls, and a reduced row should fill a vector.
   const auto longest =
       static_cast<int>(std::max_element(walk.sizes + 2, walk.sizes + Walk::kMaxRank) - walk.sizes);
-  const int spare = p.along == 1 ? 0 : 1;
-  if (walk.sizes[0] * walk.sizes[1] < (p.along < 0 ? 128 : 512) &&
-      walk.sizes[longest] > 4 * walk.sizes[spare])
-    walk.swap_dimensions(spare, longest);
-  if (p.along == 0 && walk.sizes[0] < kVector && walk.sizes[1] > walk.sizes[0])
+  if (walk.sizes[0] * walk.sizes[1] < (p.along < 0 ? 128 : 1024) && walk.sizes[longest] > 4 * walk.sizes[1]) {
+    walk.swap_dimensions(1, longest);
+    if (p.along == 1) walk.swap_dimensions(p.along = 2, longest);
+  }
+  if (p.along == 0 && walk.sizes[0] < 3 * kVector && walk.sizes[1] > walk.sizes[0])
     walk.swap_dimensions(0, p.along = 1);
   if (p.along < 0) return;
   // Parts spread a long reduction over the threads, and limit its rounding error.
   const int64_t length = walk.sizes[p.along];
   const int64_t usual = p.along == 0 ? 128 * kMostLanes : walk.sizes[0] < kShortRow ? 128 * kVector : 128;
-  p.run = length <= 2 * usual ? length : usual;
+  p.run = length <= 2 * usual || p.along == 2 ? length : usual;
   p.parts = ceil_div(length, p.run);
 }
 

@@ -29,30 +29,48 @@ struct GpuRow {
 
   template <class Out, class F, class... In>
   __device__ void map(Out* out, F f, const In*... in) const {
-#pragma unroll 3
-    for (int j = threadIdx.x * V; j < width; j += blockDim.x * V) {
+    const auto put = [&](int j, const Pack<float, V>& values) {
       Pack<Out, V> result;
-      each(
-          j, [&](int i, float value) { result.at[i] = narrow<Out>(value); }, f, load<V>(in + j)...);
+      gpu::unrolled<V>([&](int i) { result.at[i] = narrow<Out>(values.at[i]); });
       store(out + j, result);
-    }
+    };
+    each(put, f, in...);
   }
 
  private:
-  template <class Take, class F, class... Packs>
-  __device__ static void each(int j, Take take, F f, const Packs&... packs) {
-#pragma unroll
-    for (int i = 0; i < V; ++i) take(i, f(j + i, widen(packs.at[i])...));
+  template <class F, class... Packs>
+  __device__ static Pack<float, V> apply(int j, F f, const Packs&... packs) {
+    Pack<float, V> values;
+    gpu::unrolled<V>([&](int i) { values.at[i] = f(j + i, widen(packs.at[i])...); });
+    return values;
+  }
+
+  // Calls take(j, values) for the thread's elements. Single ones are loaded four at a time.
+  template <class Take, class F, class... In>
+  __device__ void each(Take take, F f, const In*... in) const {
+    constexpr int kAtOnce = V == 1 ? 4 : 1;
+    const int step = blockDim.x * V;
+#pragma unroll(V == 1 ? 1 : 3)
+    for (int j = threadIdx.x * V; j < width; j += kAtOnce * step) {
+      const auto exists = [&](int n) { return n == 0 || j + n * step < width; };
+      Pack<float, V> values[kAtOnce];
+      gpu::unrolled<kAtOnce>([&](int n) {
+        const int at = exists(n) ? j + n * step : j;
+        values[n] = apply(at, f, load<V>(in + at)...);
+      });
+      gpu::unrolled<kAtOnce>([&](int n) {
+        if (exists(n)) take(j + n * step, values[n]);
+      });
+    }
   }
 
   template <class Combine, class F, class... In>
   __device__ float reduce(Combine combine, float identity, F f, const In*... in) const {
     float total = identity;
-#pragma unroll 3
-    for (int j = threadIdx.x * V; j < width; j += blockDim.x * V) {
-      each(
-          j, [&](int, float value) { total = combine(total, value); }, f, load<V>(in + j)...);
-    }
+    const auto add = [&](int, const Pack<float, V>& values) {
+      gpu::unrolled<V>([&](int i) { total = combine(total, values.at[i]); });
+    };
+    each(add, f, in...);
     if (blockDim.x < 32) return gpu::reduce_lanes(total, blockDim.x, threadIdx.y * blockDim.x, combine);
     total = gpu::warp_reduce(total, combine);
     if (blockDim.x == 32) return total;
@@ -102,7 +120,7 @@ void Rows<Formula>::cuda() const {
                       {ceil_div(count, 4 * looks), dim3(32, 4)}, *this, looks);
   } else {
     // A short row gets so few lanes that each has about three accesses in flight.
-    const unsigned accesses = width % kWide == 0 ? width / kWide : width;
+    const unsigned accesses = width % kWide == 0 ? width / kWide : ceil_div(width, 3);
     const unsigned lanes = std::clamp(std::bit_ceil(ceil_div(accesses, 3)), 4U, 32U);
     // The longest rows get a multiprocessor each, so that the caches can hold them between passes.
     dim3 threads = width <= 2048 ? dim3(lanes, 128 / lanes)

@@ -15,15 +15,13 @@ void run_indexing(Action action, const char* what, const Tensor& x, int dim, con
                   x.dim(dim), IndexCheck(what, x.dim(dim), x.device())};
   const Walk& walk = kernel.plan.walk;
   while (kernel.along < walk.rank && walk.strides[kernel.along][Indexing::kIndexed] != 0) ++kernel.along;
-  // Atomic additions are fastest where neighbouring threads have neighbouring elements.
-  const bool is_narrow = action == Action::add || (kernel.moves_rows() && kernel.stride % 8 != 0);
-  form_teams(kernel.plan, is_narrow ? 0 : kernel.moves_rows() ? 7 : 3);
   run(x.device(), kernel);
   IndexCheck::finish();
 }
 
+// Moves the elements whose index is in [least, bound).
 template <Action kAction, class Picked, class Indexed>
-void index_rows(const Indexing& k, const Walk& walk) {
+void index_rows(const Indexing& k, const Walk& walk, int64_t least, int64_t bound) {
   const auto move = [](Picked& picked, Indexed& indexed) {
     if constexpr (kAction == Action::read) picked = indexed;
     if constexpr (kAction == Action::write) indexed = picked;
@@ -32,7 +30,7 @@ void index_rows(const Indexing& k, const Walk& walk) {
   const int64_t width = walk.sizes[0], stride = k.stride;
   const int64_t picked_step = walk.strides[0][0], index_step = walk.strides[0][1],
                 indexed_step = walk.strides[0][2];
-  const IndexCheck is_index = k.is_index;
+  const auto is_own = [=, is_index = k.is_index](int64_t n) { return is_index(n) && least <= n && n < bound; };
   for (int64_t outer = 0, count = walk.count(2); outer < count; ++outer) {
     int64_t at[3];
     walk.locate(outer, at, 2);
@@ -43,9 +41,9 @@ void index_rows(const Indexing& k, const Walk& walk) {
       if (index_step != 0 || picked_step != 1 || indexed_step != 1) {
         for (int64_t j = 0; j < width; ++j) {
           const int64_t n = index[j * index_step];
-          if (is_index(n)) move(picked[j * picked_step], indexed[j * indexed_step + n * stride]);
+          if (is_own(n)) move(picked[j * picked_step], indexed[j * indexed_step + n * stride]);
         }
-      } else if (is_index(*index)) {
+      } else if (is_own(*index)) {
         indexed += *index * stride;
 #pragma omp simd
         for (int64_t j = 0; j < width; ++j) move(picked[j], indexed[j]);
@@ -56,7 +54,8 @@ void index_rows(const Indexing& k, const Walk& walk) {
 
 }  // namespace
 
-// The threads divide a dimension in which no two of them can write to one element.
+// The threads divide a dimension in which no two of them can write to one element. If that would cut short
+// rows, whose cache lines they would then share, they divide the range of the index.
 void Indexing::cpu() const {
   const Walk& whole = plan.walk;
   const auto pieces = [&](int d) {
@@ -65,18 +64,24 @@ void Indexing::cpu() const {
   int cut = Walk::kMaxRank - 1;
   for (int d = cut - 1; d >= 0 && pieces(cut) < 4 * thread_count(); --d)
     cut = pieces(d) > pieces(cut) ? d : cut;
-  const int64_t unit = cut == 0 ? 16 : 1;
-  parallel_for(pieces(cut), whole.count() / pieces(cut), [&](int64_t begin, int64_t end) {
+  const bool by_index = cut == 0 && moves_rows() && action != Action::read && whole.sizes[0] < 256 * thread_count();
+  const int64_t unit = cut == 0 ? 16 : 1, count = by_index ? thread_count() : pieces(cut);
+  parallel_for(count, whole.count() / count, [&](int64_t begin, int64_t end) {
     Walk walk = whole;
-    walk.sizes[cut] = std::min(end * unit, whole.sizes[cut]) - begin * unit;
-    for (int k = 0; k < 3; ++k)
-      walk.data[k] = static_cast<std::byte*>(walk.data[k]) +
-                     begin * unit * walk.strides[cut][k] * size_of(walk.dtypes[k]);
+    int64_t least = 0, bound = length;
+    if (by_index) {
+      least = length * begin / count, bound = length * end / count;
+    } else {
+      walk.sizes[cut] = std::min(end * unit, whole.sizes[cut]) - begin * unit;
+      for (int k = 0; k < 3; ++k)
+        walk.data[k] = static_cast<std::byte*>(walk.data[k]) +
+                       begin * unit * walk.strides[cut][k] * size_of(walk.dtypes[k]);
+    }
     dispatch(walk.dtypes[kPicked], [&]<class T>() {
-      if (action == Action::read) index_rows<Action::read, T, T>(*this, walk);
-      if (action == Action::write) index_rows<Action::write, T, T>(*this, walk);
+      if (action == Action::read) index_rows<Action::read, T, T>(*this, walk, least, bound);
+      if (action == Action::write) index_rows<Action::write, T, T>(*this, walk, least, bound);
       if constexpr (!std::is_integral_v<T>) {
-        if (action == Action::add) index_rows<Action::add, T, Real<T>>(*this, walk);
+        if (action == Action::add) index_rows<Action::add, T, Real<T>>(*this, walk, least, bound);
       }
     });
   });

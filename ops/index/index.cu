@@ -12,12 +12,12 @@ __global__ void __launch_bounds__(256) indexing_kernel(const __grid_constant__ I
   using namespace gpu;
   constexpr int kPicked = Indexing::kPicked, kIndexed = Indexing::kIndexed;
   const Plan& p = k.plan;
-  await_earlier_kernels();
   if (global_thread() >= p.slots) return;
   int64_t at[3];
   const Share share(p, locate_item(p, global_thread(), at));
   if (!share.has(0)) return;
   share.move_to_first(p, at);
+  await_earlier_kernels();
   const Fetched index(p, Indexing::kIndex, at[Indexing::kIndex], share);
   Fetched elements;
   if (kAction != Indexing::Action::read) elements = Fetched(p, kPicked, at[kPicked], share);
@@ -123,7 +123,11 @@ void Indexing::cuda() const {
       : action == Action::read
           ? (exact ? indexing_kernel<Action::read, int32_t> : indexing_kernel<Action::read, float>)
           : (exact ? indexing_kernel<Action::write, int32_t> : indexing_kernel<Action::write, float>);
-  gpu::launch_early(kernel, gpu::threads_for(plan.slots), *this);
+  // Atomic additions are fastest where neighbouring threads have neighbouring elements.
+  Indexing divided = *this;
+  form_teams(divided.plan, action == Action::add ? 0 : !moves_rows() ? 3 : stride % 8 == 0 ? 7 : 0);
+  if (stride % 8 != 0) divided.plan.teams.packed &= ~(1U << kIndexed);
+  gpu::launch_early(kernel, gpu::threads_for(divided.plan.slots), divided);
 }
 
 }  // namespace ft::detail

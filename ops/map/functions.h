@@ -100,9 +100,8 @@ struct Gelu {
 
 template <class R>
 struct GeluErf {
-  FT_HOST_DEVICE static R gate(R x) { return (1 + math::erf(x * R(0.7071067811865476))) / 2; }
-  FT_HOST_DEVICE static R value(R x) { return x * gate(x); }
-  FT_HOST_DEVICE static R slope(R x) { return gate(x) + x * R(0.3989422804014327) * math::exp(-x * x / 2); }
+  FT_HOST_DEVICE static R value(R x) { return x * math::normal_cdf(x); }
+  FT_HOST_DEVICE static R slope(R x) { return math::normal_cdf(x) + x * R(0.3989422804014327) * math::exp(-x * x / 2); }
 };
 
 template <template <class> class Function>

@@ -30,42 +30,60 @@ bool product_takes_gelu(const Tensor& a, const Tensor& b) {
   return size_of(a.dtype()) == 2 && is_dense(a) && is_dense(transposed(b)) && (b.dim(0) | b.dim(1)) % 8 == 0;
 }
 
+bool is_transposed(const Tensor& x) { return x.strides()[-2] == 1 && x.strides()[-1] != 1; }
+
 bool has_aligned_lines(const Tensor& x) {
   uint64_t bits = reinterpret_cast<uintptr_t>(x.raw()) / 2;
   for (int d = 0; d < x.rank(); ++d) bits |= x.dim(d) > 1 && x.strides()[d] != 1 ? x.strides()[d] : 0;
   return bits % 8 == 0;
 }
 
-// 16-bit matrices with room for this many columns, in lines that start on 16 bytes. New columns are not set.
-Tensor with_aligned_lines(const Tensor& x, int64_t columns) {
-  if (columns == x.dim(-1) && has_aligned_lines(x)) return x;
-  const Shape shape = x.shape().with(-1, columns);
-  const int along = x.strides()[-2] == 1 ? -2 : -1;
-  const Shape stored = shape.with(-2, shape[-3 - along]).with(-1, round_up(shape[along], 8));
-  Tensor copy =
-      Tensor::empty(stored, x.dtype(), x.device()).transpose(along, -1).slice(along, 0, shape[along]);
-  copy.slice(-1, 0, x.dim(-1)).copy_from(x);
+// The tensor cores' fast kernels need 16-bit matrices whose lines start and end on 16 bytes. These are the
+// sizes of such copies of a product's operands.
+struct Padding {
+  Padding(const Tensor& a, const Tensor& b)
+      : m(round_up(a.dim(-2), is_transposed(a) ? 8 : 1)),
+        n(round_up(b.dim(-1), 8)),
+        k(round_up(a.dim(-1), !is_transposed(a) || is_transposed(b) ? 8 : 1)),
+        copies_a(m != a.dim(-2) || k != a.dim(-1) || !has_aligned_lines(a)),
+        copies_b(k != b.dim(-2) || n != b.dim(-1) || !has_aligned_lines(b)),
+        copies_c(m != a.dim(-2) || n != b.dim(-1)) {}
+
+  // Those kernels are about four times as fast, which must pay for the copies and their launches.
+  bool pays(int64_t batch) const {
+    const int64_t copied = (copies_a ? m * k : 0) + (copies_b ? k * n : 0) + (copies_c ? m * n : 0);
+    static const int x = getenv("FT_X") ? atoi(getenv("FT_X")) : 0;
+    return copied > 0 && batch * (m * n * k - (x & 32 ? 50 : 200) * copied) >= (x & 32 ? 1 << 28 : 1 << 30);
+  }
+
+  int64_t m, n, k;
+  bool copies_a, copies_b, copies_c;
+};
+
+Tensor corner_of(const Tensor& x, const Tensor& smaller) {
+  return x.slice(-2, 0, smaller.dim(-2)).slice(-1, 0, smaller.dim(-1));
+}
+
+// x in the corner of larger matrices. Of the rest, only what lengthens the dimension `summed` is set, to zero.
+Tensor enlarged(const Tensor& x, int64_t rows, int64_t columns, int summed) {
+  if (is_transposed(x)) return transposed(enlarged(transposed(x), columns, rows, -3 - summed));
+  const Tensor copy = Tensor::empty(x.shape().with(-2, rows).with(-1, columns), x.dtype(), x.device());
+  corner_of(copy, x).copy_from(x);
+  copy.slice(summed, x.dim(summed), copy.dim(summed)).fill(0);
   return copy;
 }
 
-// The tensor cores' fast kernels need such lines, and are several times as fast, which pays for the copies.
-bool is_worth_aligning(const Tensor& a, const Tensor& b, const Tensor& c) {
-  return a.device() == Device::cuda && size_of(a.dtype()) == 2 &&
-         std::min({a.dim(-2), a.dim(-1), b.dim(-1)}) >= 32 && c.numel() * a.dim(-1) >= 1 << 28 &&
-         !(has_aligned_lines(a) && has_aligned_lines(b) && c.dim(-1) % 8 == 0);
-}
-
-void multiply_aligned(const Tensor& a, const Tensor& b, const GradTarget& c, const GemmExtras& extras) {
-  const int64_t n = b.dim(-1), padded = round_up(n, 8);
-  const Tensor left = with_aligned_lines(a, a.dim(-1)), right = with_aligned_lines(b, padded);
-  if (padded == n) return gemm(left, right, c, extras);
-  const Tensor product = Tensor::empty(c.tensor.shape().with(-1, padded), c.tensor.dtype(), a.device());
+void multiply_padded(const Padding& p, const Tensor& a, const Tensor& b, const GradTarget& c,
+                     const GemmExtras& extras) {
+  const Tensor left = p.copies_a ? enlarged(a, p.m, p.k, -1) : a, right = p.copies_b ? enlarged(b, p.k, p.n, -2) : b;
+  if (!p.copies_c) return gemm(left, right, c, extras);
+  const Tensor product = Tensor::empty(c.tensor.shape().with(-2, p.m).with(-1, p.n), c.tensor.dtype(), a.device());
   const Tensor bias =
-      extras.bias.defined() ? Tensor::empty({padded}, extras.bias.dtype(), a.device()) : Tensor();
-  if (bias.defined()) bias.slice(0, 0, n).copy_from(extras.bias);
+      extras.bias.defined() ? Tensor::empty({p.n}, extras.bias.dtype(), a.device()) : Tensor();
+  if (bias.defined()) bias.slice(0, 0, b.dim(-1)).copy_from(extras.bias);
   gemm(left, right, {product}, {extras.scale, bias});
-  if (!extras.residual.defined()) return c.put(product.slice(-1, 0, n));
-  map_into(c.tensor, Sum(), product.slice(-1, 0, n), extras.residual);
+  if (!extras.residual.defined()) return c.put(corner_of(product, c.tensor));
+  map_into(c.tensor, Sum(), corner_of(product, c.tensor), extras.residual);
 }
 
 }  // namespace
@@ -94,7 +112,10 @@ void gemm(const Tensor& a, const Tensor& b, const GradTarget& c, const GemmExtra
     gemm(a, b, c, {extras.scale, extras.bias, extras.residual});
     return gelu_pass();
   }
-  if (is_worth_aligning(a, b, c.tensor)) return multiply_aligned(a, b, c, extras);
+  if (device == Device::cuda && size_of(a.dtype()) == 2 && !extras.gelu.defined()) {
+    if (const Padding padding(a, b); padding.pays(c.tensor.shape().numel(0, c.tensor.rank() - 2)))
+      return multiply_padded(padding, a, b, c, extras);
+  }
   if (a.dim(-1) == 0) {
     c.put(extras.bias.defined() ? extras.bias : Tensor::zeros({}, a.dtype(), device));
     return extras.residual.defined() ? c.tensor.add_from(extras.residual) : void();

@@ -21,7 +21,7 @@ namespace {
 // One kernel takes whole rows, which it keeps in cache between its passes. That needs rows which fill a
 // vector, and enough of them to fill the device.
 bool suits_row_kernel(const Tensor& x, int dim) {
-  if (x.shape().axis(dim) != x.rank() - 1 || !is_dense(x)) return false;
+  if (x.shape().axis(dim) != x.rank() - 1) return false;
   const int64_t width = x.dim(-1), least_rows = x.device() == Device::cuda ? 128 : 8;
   return x.numel() <= 1 << 16 || (32 <= width && (width <= 1 << 14 || x.numel() / width >= least_rows));
 }
@@ -39,8 +39,8 @@ Var record_softmax(const Var& x, const Tensor& result, int dim) {
   return record(kLog ? "log_softmax" : "softmax", {x}, result, {{"y", result}}, [dim](Backward& pass) {
     const Tensor& y = pass.saved("y");
     if (!suits_row_kernel(y, dim)) {
-      const Tensor &dy = pass.output_grad(),
-                   total = empty_in_order_of(y, y.shape().with(dim, 1), accumulator_of(y.dtype()));
+      const Tensor dy = in_order_of(y, pass.output_grad());
+      const Tensor total = empty_in_order_of(y, y.shape().with(dim, 1), accumulator_of(y.dtype()));
       kLog ? reduce_into({total}, y.shape(), kIdentity, dy)
            : reduce_into({total}, y.shape(), Product(), y, dy);
       return pass.add_grad(0, mapped(SoftmaxGradient<kLog>(), y, dy, total));
@@ -85,12 +85,11 @@ Var detail::softmax_along(const Var& x, int dim) {
 
 Var log_softmax(const Var& x, int dim) {
   require_floating("log_softmax", x.value());
-  const Tensor& in = x.value();
-  if (!suits_row_kernel(in, dim)) {
-    const auto [m, l] = statistics_along(in, dim);
-    return record_softmax<true>(x, mapped(LogProbability(), in, m, log(l).value()), dim);
+  if (!suits_row_kernel(x.value(), dim)) {
+    const auto [m, l] = statistics_along(x.value(), dim);
+    return record_softmax<true>(x, mapped(LogProbability(), x.value(), m, log(l).value()), dim);
   }
-  const Tensor y = Tensor::like(in);
+  const Tensor in = dense(x.value()), y = Tensor::like(in);
   dispatch_floating(y.dtype(), [&]<class T>() {
     for_each_row(y, LogSoftmaxForward<T>{in.data<T>(), y.mutable_data<T>()});
   });

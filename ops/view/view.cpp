@@ -37,7 +37,11 @@ Var slice(const Var& x, int dim, int64_t begin, int64_t end) {
   if (begin == 0 && end == x.dim(dim)) return x;
   return record("slice", {x}, x.value().slice(dim, begin, end), {}, [dim, begin, end](Backward& pass) {
     const auto [dx, accumulate] = pass.input_grad(0);
-    if (!accumulate) dx.slice(dim, 0, begin).fill(0), dx.slice(dim, end, dx.dim(dim)).fill(0);
+    if (!accumulate && dx.dim(dim) * dx.strides()[dim] <= 64) {
+      dx.fill(0);  // which is faster than writing parts of each cache line
+    } else if (!accumulate) {
+      dx.slice(dim, 0, begin).fill(0), dx.slice(dim, end, dx.dim(dim)).fill(0);
+    }
     GradTarget{dx.slice(dim, begin, end), accumulate}.put(pass.output_grad());
   });
 }
