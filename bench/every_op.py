@@ -315,6 +315,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--cases", type=int, default=200, help="the ops take turns")
     parser.add_argument("--ops", nargs="*", help="only these")
+    parser.add_argument("--turns", type=int, default=1 if GPU else 3, help="of each side; its best one counts")
     parser.add_argument("--show", type=int, default=10, help="how many of the worst")
     options = parser.parse_args()
     torch.set_default_device(None)  # which would slow each of PyTorch's calls
@@ -324,6 +325,7 @@ def main() -> None:
     }
     names, burst = options.ops or list(families), 5 if GPU else 1
     rates = {dtype: product_rate(dtype) for dtype in (["bf16", "f32"] if GPU else ["f32"])}
+    pause = 0 if GPU else 0.02  # until the other program's threads have stopped spinning
     rows = []
     with subprocess.Popen(
         [options.program, DEVICE], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
@@ -333,13 +335,16 @@ def main() -> None:
             name = names[number % len(names)]
             dice = Dice(f"{options.seed} {name} {number // len(names)}")
             case = families[name](dice)[name]
-            print(burst, name, case.a, case.b, *(x.line() for x in case.inputs), file=ours.stdin, flush=True)
-            ms = float(ours.stdout.readline())
-            time.sleep(0 if GPU else 0.02)  # until the other program's threads have stopped spinning
-            theirs, moved = time_peer(case, burst)
+            ms = theirs = math.inf
+            for _ in range(options.turns):
+                time.sleep(pause)
+                print(burst, name, case.a, case.b, *(x.line() for x in case.inputs), file=ours.stdin, flush=True)
+                ms = min(ms, float(ours.stdout.readline()))
+                time.sleep(pause)
+                peer_ms, moved = time_peer(case, burst)
+                theirs = min(theirs, peer_ms)
             source, copy = torch.ones(2, int(moved) // 8, device=DEVICE)
             floor = max(median_ms(lambda: copy.copy_(source), burst), 3 * case.flops / rates[dice.dtype])
-            time.sleep(0 if GPU else 0.02)
             numbers = f" ({case.a:g}, {case.b:g})" if case.a or case.b else ""
             rows.append(
                 (

@@ -46,9 +46,7 @@ struct CpuRow {
     const auto terms = [&](int at, auto... first) {
       // A sum over one input is mostly arithmetic, under which the next row can come from memory.
       if constexpr (sizeof...(In) == 1 && std::is_same_v<Combine, std::plus<>>)
-        (__builtin_prefetch(
-             reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(in + at) + width * sizeof(In)), 0, 2),
-         ...);  // NOLINT(performance-no-int-to-ptr)
+        (cpu::prefetch(in + at, width), ...);
       R lanes[kLanes];
 #pragma omp simd
       for (int l = 0; l < kLanes; ++l) {

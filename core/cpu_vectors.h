@@ -66,6 +66,13 @@ template <class T>
   }
 }
 
+// Asks the second-level cache for the element that lies `ahead` of this one, which need not exist.
+template <class T>
+[[gnu::always_inline]] inline void prefetch(const T* element, int64_t ahead) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(element) + ahead * sizeof(T)), 0, 2);
+}
+
 // Contiguous rows.
 template <class R>
 struct Tile {
@@ -128,13 +135,13 @@ template <class To, class From>
   } else if (columns >= kSide && rows >= kSide && from.row == 1) {
     for (int next = 0; next < columns; next += kSide) {
       const int j = std::min(next, columns - kSide);
-      const int64_t ahead = next + kSide < columns ? kSide * from.step : 0;
+      const int64_t ahead = (rows < 4 * kSide ? 4 : 1) * kSide * from.step;
       for (int below = 0; below < rows; below += kSide) {
         const int i = std::min(below, rows - kSide);
         Vector<R> square[kSide];
 #pragma GCC unroll 16
         for (int r = 0; r < kSide; ++r) {
-          __builtin_prefetch(from.from(i, j + r).data + ahead, 0, 2);
+          prefetch(from.from(i, j + r).data, ahead);
           square[r] = load_vector(from.from(i, j + r).data);
         }
         swap_blocks<R, kSide / 2>(square, std::make_index_sequence<kSide>());

@@ -11,6 +11,7 @@
 namespace ft::detail {
 
 constexpr int kMaxOutputs = 6;
+constexpr int kVector = 16;  // elements, at most, in one of the CPU's
 
 template <class R, size_t M>
 struct Values {
@@ -77,7 +78,8 @@ struct Patch {
   int rows, columns;
   R* data[Walk::kMaxOperands];
   int64_t strides[Walk::kMaxOperands];
-  // A reduction combines element (i, j) of output k into totals[k][i * totals_stride + j % lanes].
+  // A reduction combines element (i, j) of output k into totals[k][i * totals_stride + j % lanes]. Any other
+  // loop takes `lanes` elements of a row, and then, if some are left, the last kVector.
   R* totals[kMaxOutputs];
   int lanes, totals_stride;
 };
@@ -97,10 +99,10 @@ template <class Formula, class Combine, class R, size_t... I, size_t... O>
   constexpr bool kReduces = !std::is_void_v<Combine>;
   constexpr bool kStores = !kReduces || (kOutputs > 1 && std::is_same_v<Combine, Add>);
   const Formula formula = *static_cast<const Formula*>(shared);  // a copy that no store can alias
-  const int lanes = kReduces ? p.lanes : p.columns;
   for (int64_t i = 0; i < p.rows; ++i) {
-    for (int first = 0; first < p.columns; first += lanes) {
-      const int count = math::min(lanes, p.columns - first);
+    for (int next = 0; next < p.columns; next += p.lanes) {
+      const int first = kReduces || next == 0 ? next : p.columns - kVector;
+      const int count = math::min(p.lanes, p.columns - first);
       [[maybe_unused]] const R* const in[]{p.data[kOutputs + I] + i * p.strides[kOutputs + I] + first..., {}};
       [[maybe_unused]] R* const out[]{kStores ? p.data[O] + i * p.strides[O] + first : nullptr...};
       [[maybe_unused]] R* const totals[]{kReduces ? p.totals[O] + i * p.totals_stride : nullptr...};

@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kPatchElements = 4096;
 constexpr int kSquareSide = 128;             // of a patch in which an operand is transposed
-constexpr int kVector = 16, kShortRow = 32;  // Shorter rows are joined, so that they fill vectors.
+constexpr int kShortRow = 32;  // Shorter rows are joined, so that they fill vectors.
 constexpr int kMostLanes = 256;              // totals for each row, in a reduction along rows
 
 // A matrix of any dtype.
@@ -33,6 +33,7 @@ To converted(From x) {
 template <int kChunk, int kStep, class To, class From>
 void copy_chunks(cpu::Tile<To> to, cpu::Tile<const From> from, int rows, int columns) {
   for (int i = 0; i < rows; ++i) {
+    if (kChunk < kVector) cpu::prefetch(from[i], rows * from.stride), cpu::prefetch(to[i], rows * to.stride);
     for (int next = 0; next < columns; next += kChunk) {
       const int64_t j = std::min(next, columns - kChunk);
       To* __restrict out = to[i] + j;
@@ -149,16 +150,13 @@ const CpuLoop<R>& loop_of(const Loops& loops) {
 template <class R>
 class Runner {
  public:
-  Runner(const Loops& loops, const Plan& plan)
-      : loops_(loops),
-        p_(plan),
-        walk_(plan.walk),
-        joins_rows_(p_.along != 0 && walk_.sizes[0] < kShortRow && walk_.sizes[1] > 1) {
-    bool has_buffers = false;
-    for (int k = 0; k < walk_.operands; ++k) has_buffers |= is_streamed(k) && !is_in_place(k);
-    size_ = patch_size(walk_, has_buffers);
+  Runner(const Loops& loops, const Plan& plan) : loops_(loops), p_(plan), walk_(plan.walk) {
     const std::span outputs(walk_.data, loops.outputs), inputs(walk_.data + loops.outputs, loops.inputs);
-    can_repeat_ = p_.along < 0 && std::ranges::find_first_of(outputs, inputs) == outputs.end();
+    can_repeat_ = std::ranges::find_first_of(outputs, inputs) == outputs.end();
+    joins_rows_ = p_.along != 0 && walk_.sizes[0] < kShortRow && walk_.sizes[1] > 1;
+    bool has_buffers = false;
+    for (int k = 0; k < walk_.operands; ++k) has_buffers |= is_streamed(k) && !is_in_place(k) && (walk_.strides[0][k] | walk_.strides[1][k]) != 0;
+    size_ = patch_size(walk_, has_buffers);
   }
 
   void run() const {
@@ -230,22 +228,12 @@ class Runner {
         copy_elements(buffered(k), r.of(walk_, k), has_rows ? rows : 1, columns);
       }
     }
-    run_loop(patch);
+    // A row's last few elements would be slow on their own.
+    if (p_.along < 0) patch.lanes = patch.columns - (can_repeat_ && patch.columns > kVector ? patch.columns % kVector : 0);
+    loop_of<R>(loops_).run(loops_.formula, patch);
     for (int k = 0; k < loops_.outputs; ++k) {
       if (is_streamed(k) && !is_in_place(k)) copy_elements(r.of(walk_, k), buffered(k), rows, columns);
     }
-  }
-
-  // A row's last elements are slow on their own. So if they can be computed twice, a whole vector ends the row.
-  void run_loop(Patch<R>& patch) const {
-    const int columns = patch.columns, rest = can_repeat_ && columns > kVector ? columns % kVector : 0;
-    patch.columns -= rest;
-    loop_of<R>(loops_).run(loops_.formula, patch);
-    if (rest == 0) return;
-    Patch<R> last = patch;
-    last.columns = kVector;
-    for (int k = 0; k < walk_.operands; ++k) last.data[k] += columns - kVector;
-    loop_of<R>(loops_).run(loops_.formula, last);
   }
 
   // Writes each element's position along the reduced dimension.
@@ -331,7 +319,8 @@ class Runner {
   const Loops& loops_;
   const Plan& p_;
   const Walk& walk_;
-  bool joins_rows_, can_repeat_;
+  bool joins_rows_;
+  bool can_repeat_;  // whether an element may be computed twice, because no output is also an input
   std::array<int64_t, 2> size_{};
 };
 
@@ -345,7 +334,10 @@ void arrange_for_cpu(Plan& p) {
   // A patch should be large enough to be worth its calls, and a reduced row should fill a vector.
   const auto longest =
       static_cast<int>(std::max_element(walk.sizes + 2, walk.sizes + Walk::kMaxRank) - walk.sizes);
-  if (walk.sizes[0] * walk.sizes[1] < (p.along < 0 ? 128 : 1024) && walk.sizes[longest] > 4 * walk.sizes[1]) {
+  if (p.along == 1 && walk.sizes[0] < kShortRow && walk.sizes[1] <= 256 && walk.sizes[0] * walk.sizes[2] >= 128 &&
+      walk.sizes[0] * walk.count(2) >= 4 * kPatchElements) {
+    walk.swap_dimensions(1, p.along = 2);
+  } else if (walk.sizes[0] * walk.sizes[1] < (p.along < 0 ? 128 : 1024) && walk.sizes[longest] > 4 * walk.sizes[1]) {
     walk.swap_dimensions(1, longest);
     if (p.along == 1) walk.swap_dimensions(p.along = 2, longest);
   }

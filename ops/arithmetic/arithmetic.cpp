@@ -2,6 +2,8 @@
 
 #include "flashtape/core/host_values.h"
 #include "flashtape/ops/arithmetic/formulas.h"
+#include "flashtape/ops/compare/compare.h"
+#include "flashtape/ops/reduce/reduce.h"
 #include "flashtape/ops/reduce/sum.h"
 
 namespace ft {
@@ -53,9 +55,9 @@ Var divide_integers(const char* op, const Operand& a, const Operand& b, bool giv
   const std::array<Var, 2> vars = as_vars(op, a, b);
   require(is_integer(vars[0]), op, ": expected i32 tensors, got ", vars[0].value());
   const IntegerDivision formula{gives_remainder, IndexCheck(op, 0, vars[0].device())};
-  const Tensor y = combine(op, formula, vars[0], vars[1]);
-  IndexCheck::finish();
-  return record(op, {vars[0], vars[1]}, y, {}, [](Backward&) {});
+  if (vars[1].device() == Device::cpu && !dry_run())
+    require(sum(equal(vars[1], 0)).value().item() == 0, formula.by_zero);
+  return record(op, {vars[0], vars[1]}, combine(op, formula, vars[0], vars[1]), {}, [](Backward&) {});
 }
 
 template <class T>

@@ -23,10 +23,17 @@ struct IntegerDivision {
   const char* by_zero = "an i32 tensor was divided by 0";
 
   FT_HOST_DEVICE int32_t operator()(int32_t a, int32_t b) const {
+#ifdef __CUDA_ARCH__
     if (b == 0) return check.raise(by_zero), 0;
-    if (b == -1) return gives_remainder ? 0 : Difference()(0, a);  // which may wrap around
-    const bool rounded_up = (a % b != 0) & ((a ^ b) < 0);
-    return gives_remainder ? a % b + (rounded_up ? b : 0) : a / b - (rounded_up ? 1 : 0);
+    const int32_t truncated = b == -1 ? Difference()(0, a) : a / b;  // which may wrap around
+#else
+    // The CPU's vectors divide only floating numbers, and cannot raise the fault. So b is checked before.
+    const double exact = static_cast<double>(a) / b;
+    const auto truncated = static_cast<int32_t>(exact > INT32_MAX ? INT32_MIN : exact);
+#endif
+    const int32_t rest = Difference()(a, Product()(truncated, b));
+    const bool rounded_up = (rest != 0) & ((a ^ b) < 0);
+    return gives_remainder ? rest + (rounded_up ? b : 0) : truncated - (rounded_up ? 1 : 0);
   }
 };
 

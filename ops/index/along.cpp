@@ -21,7 +21,7 @@ void run_indexing(Action action, const char* what, const Tensor& x, int dim, con
 
 // Moves the elements whose index is in [least, bound).
 template <Action kAction, class Picked, class Indexed>
-void index_rows(const Indexing& k, const Walk& walk, int64_t least, int64_t bound) {
+[[gnu::noinline]] void index_rows(const Indexing& k, const Walk& walk, int64_t least, int64_t bound) {
   const auto move = [](Picked& picked, Indexed& indexed) {
     if constexpr (kAction == Action::read) picked = indexed;
     if constexpr (kAction == Action::write) indexed = picked;
@@ -30,7 +30,11 @@ void index_rows(const Indexing& k, const Walk& walk, int64_t least, int64_t boun
   const int64_t width = walk.sizes[0], stride = k.stride;
   const int64_t picked_step = walk.strides[0][0], index_step = walk.strides[0][1],
                 indexed_step = walk.strides[0][2];
-  const auto is_own = [=, is_index = k.is_index](int64_t n) { return is_index(n) && least <= n && n < bound; };
+  const auto is_own = [&, least, span = static_cast<uint64_t>(bound - least)](int64_t n) {
+    if (static_cast<uint64_t>(n - least) < span) [[likely]] return true;
+    k.is_index(n);  // which reports one that is no thread's
+    return false;
+  };
   for (int64_t outer = 0, count = walk.count(2); outer < count; ++outer) {
     int64_t at[3];
     walk.locate(outer, at, 2);
@@ -64,7 +68,7 @@ void Indexing::cpu() const {
   int cut = Walk::kMaxRank - 1;
   for (int d = cut - 1; d >= 0 && pieces(cut) < 4 * thread_count(); --d)
     cut = pieces(d) > pieces(cut) ? d : cut;
-  const bool by_index = cut == 0 && moves_rows() && action != Action::read && whole.sizes[0] < 256 * thread_count();
+  const bool by_index = cut == 0 && moves_rows() && action != Action::read && whole.sizes[0] < 1024 * thread_count();
   const int64_t unit = cut == 0 ? 16 : 1, count = by_index ? thread_count() : pieces(cut);
   parallel_for(count, whole.count() / count, [&](int64_t begin, int64_t end) {
     Walk walk = whole;
