@@ -323,7 +323,7 @@ def main() -> None:
     families = {
         name: family for family in (elementwise, along_a_dimension, layers) for name in family(Dice(""))
     }
-    names, burst = options.ops or list(families), 5 if GPU else 1
+    names = options.ops or list(families)
     rates = {dtype: product_rate(dtype) for dtype in (["bf16", "f32"] if GPU else ["f32"])}
     pause = 0 if GPU else 0.02  # until the other program's threads have stopped spinning
     rows = []
@@ -337,6 +337,7 @@ def main() -> None:
             case = families[name](dice)[name]
             ms = theirs = math.inf
             for _ in range(options.turns):
+                burst = 5 if GPU else math.ceil(4 / max(ms, theirs)) or 1  # The CPU's last cache warms slowly.
                 time.sleep(pause)
                 print(burst, name, case.a, case.b, *(x.line() for x in case.inputs), file=ours.stdin, flush=True)
                 ms = min(ms, float(ours.stdout.readline()))

@@ -7,7 +7,7 @@
 
 namespace ft::detail::gpu {
 
-constexpr int kMapThreads = 256, kShare = 8;
+constexpr int kShare = 8;
 
 // A thread's elements of a row.
 struct Share {
@@ -17,10 +17,27 @@ struct Share {
     jump = 4 * team;
     first = (item - member) * kShare + (p.teams.wide ? 4 * member : member);
     left = int(math::min<int64_t>(p.walk.sizes[0] - first, 1 << 30));
+    move_on(p, 0);
   }
 
-  __device__ int position(int e) const { return e % 4 * step + e / 4 * jump; }  // from `first`
-  __device__ bool has(int e) const { return position(e) < left; }
+  // To the share that starts so many elements later.
+  __device__ void move_on(const Plan& p, int elements) {
+    left -= elements;
+    count = !p.teams.wide ? (left + step - 1) >> p.teams.bits : left < 4 ? left : 4 + max(0, left - jump);
+  }
+  // From `first`.
+  template <class Number = int>
+  __device__ Number position(int e) const { return Number(e % 4) * Number(step) + Number(e / 4) * Number(jump); }
+  __device__ bool has(int e) const { return e < count; }
+  // Calls visit(e, address) for each element. Past the row's end, the address stays the last one's.
+  template <class T, class Visit>
+  __device__ __forceinline__ void each(T* address, int64_t stride, Visit visit) const {
+    const int64_t to_next = step * stride, to_second_run = (jump - 3 * step) * stride;
+    unrolled<kShare>([&](int e) {
+      if (e > 0 && has(e)) address += e == 4 ? to_second_run : to_next;
+      visit(e, address);
+    });
+  }
   __device__ bool is_packed(const Plan& p, int operand) const {
     return has(kShare - 1) && (p.teams.packed >> operand & 1) != 0;
   }
@@ -31,7 +48,7 @@ struct Share {
   }
 
   int64_t first;
-  int step, jump, left;
+  int step, jump, left, count;
 };
 
 __device__ inline int size_bits(DType dtype) {
@@ -50,7 +67,7 @@ class Fetched {
  public:
   Fetched() = default;
 
-  // `at` is the offset of the first. In place of an element past the row's end, the first is read again.
+  // `at` is the offset of the first.
   __device__ __forceinline__ Fetched(const Plan& p, int operand, int64_t at, const Share& share) {
     const int64_t stride = p.walk.strides[0][operand];
     layout_ = share.is_packed(p, operand) ? kPacked : stride == 0 ? kRepeated : kSingle;
@@ -62,13 +79,8 @@ class Fetched {
         read<sizeof(Word)>(0, from), read<sizeof(Word)>(sizeof(Word), from + share.jump);
       } else if (layout_ == kRepeated) {
         words_[0] = *from;
-      } else if (share.step == 32 && stride == 1 && share.has(kShare - 1)) {
-        unrolled<kShare>([&](int e) { words_[e] = from[32 * e]; });
       } else {
-        const int64_t step = share.step * stride;
-        unrolled<kShare>([&](int e) {
-          words_[e] = *(share.has(e) ? from + e % 4 * step + e / 4 * share.jump * stride : from);
-        });
+        share.each(from, stride, [&](int e, const Word* address) { words_[e] = *address; });
       }
     });
   }
@@ -137,8 +149,8 @@ __device__ __forceinline__ void put(const Plan& p, int operand, int64_t at, cons
     Pack<T, 4> runs[2];
     unrolled<kShare>([&](int e) { runs[e / 4].at[e % 4] = narrow<T>(value_of(e)); });
     if (!share.is_packed(p, operand)) {
-      unrolled<kShare>([&](int e) {
-        if (share.has(e)) to[share.position(e) * stride] = runs[e / 4].at[e % 4];
+      share.each(to, stride, [&](int e, T* address) {
+        if (share.has(e)) *address = runs[e / 4].at[e % 4];
       });
     } else if (sizeof(T) == 2 && share.jump == 4) {
       store(to, bit_cast<Pack<T, kShare>>(Pack<Pack<T, 4>, 2>{runs[0], runs[1]}));
@@ -148,15 +160,17 @@ __device__ __forceinline__ void put(const Plan& p, int operand, int64_t at, cons
   });
 }
 
-// Walk::locate, for the dimensions in [first, last).
-template <int N, class Offset>
-__device__ __forceinline__ void locate(const Plan& p, uint32_t index, Offset (&at)[N], int first, int last) {
+// Walk::locate, by multiplications where the numbers allow.
+template <int N>
+__device__ __forceinline__ void locate(const Plan& p, int64_t index, int64_t (&at)[N], int first) {
+  if (p.slots > INT32_MAX) return p.walk.locate(index, at, first);
   unrolled<N>([&](int k) { at[k] = 0; });
+  auto rest = uint32_t(index);
 #pragma unroll 1
-  for (int d = first; d < last; ++d) {
-    const uint32_t outer = p.divisors[d].divide(index);
-    unrolled<N>([&](int k) { at[k] += Offset(index) * Offset(p.walk.strides[d][k]); });
-    index = outer;
+  for (int d = first; d < p.walk.rank; ++d) {
+    const uint32_t outer = p.divisors[d].divide(rest);
+    unrolled<N>([&](int k) { at[k] += int64_t{rest} * p.walk.strides[d][k]; });
+    rest = outer;
   }
 }
 
@@ -164,14 +178,15 @@ __device__ __forceinline__ void locate(const Plan& p, uint32_t index, Offset (&a
 template <int N>
 __device__ __forceinline__ int64_t locate_item(const Plan& p, int64_t item, int64_t (&rows)[N],
                                                int first = 1) {
-  if (p.walk.rank <= first || p.slots > INT32_MAX) {
-    const int64_t row = p.walk.rank <= first ? 0 : item / p.teams.items;
-    p.walk.locate(row, rows, first);
-    return item - row * p.teams.items;
+  int64_t row = 0;
+  if (p.slots > INT32_MAX) {
+    row = item / p.teams.items, item -= row * p.teams.items;
+  } else if (p.walk.rank > first) {
+    auto near = uint32_t(item), within = p.abreast.divide(near);
+    row = near + p.divisors[0].divide(within) * p.abreast.value, item = within;
   }
-  auto row = uint32_t(item), within = p.abreast.divide(row);
-  locate(p, row + p.divisors[0].divide(within) * p.abreast.value, rows, first, p.walk.rank);
-  return within;
+  locate(p, row, rows, first);
+  return item;
 }
 
 template <class R, class Formula, int M, size_t... I>
@@ -189,6 +204,16 @@ __global__ void __launch_bounds__(kMapThreads) map_kernel(const __grid_constant_
   unrolled<M>([&](int k) {
     if (M == 1 || p.walk.has(k)) put(p, k, at[k], share, [&](int e) { return results[e].at[k]; });
   });
+}
+
+// Combines a total with a result that lies after all of its own.
+template <class Combine, class Total>
+__device__ __forceinline__ Total append(const Total& total, const Total& result) {
+  if constexpr (requires { Combine::append(total, result); }) {
+    return Combine::append(total, result);
+  } else {
+    return Combine::combine(total, result);
+  }
 }
 
 // Combines the first kCount totals of the threads that share a slot, into those of the first.
@@ -228,12 +253,13 @@ __global__ void __launch_bounds__(kMapThreads, M + sizeof...(I) <= 2   ? 5
   const bool along_row = p.along == 0;
   const int group = 1 << p.group_bits, slot_bits = 8 - p.group_bits;
   const int member = p.across_slots ? threadIdx.x >> slot_bits : threadIdx.x & (group - 1);
-  const unsigned blocks_of_part = gridDim.x / unsigned(p.parts), part = block_from_last() / blocks_of_part;
+  uint32_t block = block_from_last();
+  const uint32_t part = p.blocks.divide(block);
   const int own_slot = p.across_slots ? threadIdx.x & ((1 << slot_bits) - 1) : threadIdx.x >> p.group_bits;
-  const int64_t slot = (int64_t{block_from_last() - part * blocks_of_part} << slot_bits) + own_slot;
+  const int64_t slot = (int64_t{block} << slot_bits) + own_slot;
   const int64_t first = part * p.run + member;
   int64_t at[M + N], item = first;
-  along_row ? p.walk.locate(slot, at, 1) : void(item = locate_item(p, slot, at, 2));
+  along_row ? locate(p, slot, at, 1) : void(item = locate_item(p, slot, at, 2));
   Share share(p, item);
   share.move_to_first(p, at);
   unrolled<M + N>([&](int k) { at[k] += along_row ? 0 : first * p.walk.strides[1][k]; });
@@ -260,18 +286,17 @@ __global__ void __launch_bounds__(kMapThreads, M + sizeof...(I) <= 2   ? 5
     Values<R, kShare> in[N];
     unrolled<N>([&](int k) {
       if (is_read(k)) return void(in[k] = fetched[k].template values<R>(p.walk.dtypes[M + k]));
-      unrolled<kShare>([&](int e) { in[k].at[e] = R(position) + R(along_row ? share.position(e) : 0); });
+      unrolled<kShare>([&](int e) { in[k].at[e] = R(position) + (along_row ? share.position<R>(e) : 0); });
     });
     Values<R, M> results[kShare];
-    unrolled<kShare>([&](int e) {
-      results[e] = evaluate_formula<R>(formula, in[I].at[e]...);
-      if (!share.has(e)) return;
-      if constexpr (requires { Combine::append(totals[e], results[e]); }) {
-        totals[e] = Combine::append(totals[e], results[e]);
-      } else {
-        totals[e] = Combine::combine(totals[e], results[e]);
-      }
-    });
+    unrolled<kShare>([&](int e) { results[e] = evaluate_formula<R>(formula, in[I].at[e]...); });
+    if (along_row) {
+      Values<R, M> total = results[0];
+      unrolled<kShare - 1>([&](int e) { total = share.has(e + 1) ? append<Combine>(total, results[e + 1]) : total; });
+      totals[0] = append<Combine>(totals[0], total);
+    } else {  // Totals past the row's end are never stored.
+      unrolled<kShare>([&](int e) { totals[e] = append<Combine>(totals[e], results[e]); });
+    }
     if constexpr (M > 1 && kAdds) {
       unrolled<M>([&](int k) {
         if (((p.walk.defined & ~p.totalled) >> k & 1) != 0)
@@ -280,20 +305,21 @@ __global__ void __launch_bounds__(kMapThreads, M + sizeof...(I) <= 2   ? 5
     }
     unrolled<M + N>([&](int k) { at[k] += p.advance[k]; });
     position += along_row ? kShare * group : group;
-    share.left -= along_row ? kShare * group : 0;
+    if (along_row) share.move_on(p, kShare * group);
   }
 
   __shared__ Values<R, M> handed[kShare][kMapThreads / 2];
   if (along_row) {
-    unrolled<kShare - 1>([&](int e) { totals[0] = Combine::combine(totals[0], totals[e + 1]); });
     combine_group<Combine, 1>(p, totals, handed, member, own_slot);
-    share.left = 1;
   } else {
     combine_group<Combine, kShare>(p, totals, handed, member, own_slot);
   }
   unrolled<M>([&](int k) {
-    if (works && member == 0 && (p.totalled >> k & 1) != 0)
-      put(p, k, at[k] + part * p.part_strides[k], share, [&](int e) { return totals[e].at[k] * R(p.scale); });
+    if (!works || member != 0 || (p.totalled >> k & 1) == 0) return;
+    const int64_t place = at[k] + part * p.part_strides[k];
+    const auto total = [&](int e) { return totals[e].at[k] * R(p.scale); };
+    if (!along_row) return put(p, k, place, share, total);
+    dispatch_type(p.walk.dtypes[k], [&]<class T>(T) { static_cast<T*>(p.walk.data[k])[place] = narrow<T>(total(0)); });
   });
 }
 

@@ -78,10 +78,13 @@ struct Patch {
   int rows, columns;
   R* data[Walk::kMaxOperands];
   int64_t strides[Walk::kMaxOperands];
-  // A reduction combines element (i, j) of output k into totals[k][i * totals_stride + j % lanes]. Any other
-  // loop takes `lanes` elements of a row, and then, if some are left, the last kVector.
+  // The loop takes `lanes` columns at a time. If `rest` is not 0, it does so many last ones as part of a whole
+  // vector.
+  int lanes, rest = 0;
+  bool repeated[Walk::kMaxOperands]{};  // whether an input's rows hold only the first lanes, as all are equal
+  // A reduction combines element (i, j) of output k into totals[k][i * totals_stride + j % lanes].
   R* totals[kMaxOutputs];
-  int lanes, totals_stride;
+  int totals_stride;
 };
 
 #if defined(__clang__)
@@ -100,10 +103,11 @@ template <class Formula, class Combine, class R, size_t... I, size_t... O>
   constexpr bool kStores = !kReduces || (kOutputs > 1 && std::is_same_v<Combine, Add>);
   const Formula formula = *static_cast<const Formula*>(shared);  // a copy that no store can alias
   for (int64_t i = 0; i < p.rows; ++i) {
-    for (int next = 0; next < p.columns; next += p.lanes) {
-      const int first = kReduces || next == 0 ? next : p.columns - kVector;
-      const int count = math::min(p.lanes, p.columns - first);
-      [[maybe_unused]] const R* const in[]{p.data[kOutputs + I] + i * p.strides[kOutputs + I] + first..., {}};
+    for (int next = 0, count = 0; next < p.columns; next += count) {
+      const bool overlaps = !kReduces && next == p.columns - p.rest;
+      const int first = overlaps ? p.columns - kVector : next;
+      count = overlaps ? kVector : math::min(p.lanes, p.columns - p.rest - first);
+      [[maybe_unused]] const R* const in[]{p.data[kOutputs + I] + i * p.strides[kOutputs + I] + (p.repeated[kOutputs + I] ? 0 : first)..., {}};
       [[maybe_unused]] R* const out[]{kStores ? p.data[O] + i * p.strides[O] + first : nullptr...};
       [[maybe_unused]] R* const totals[]{kReduces ? p.totals[O] + i * p.totals_stride : nullptr...};
       FT_INDEPENDENT_ITERATIONS
@@ -173,6 +177,8 @@ struct Map {
   }
 };
 
+constexpr int kMapThreads = 256;  // in a block
+
 // How the GPU's threads divide a row, which is dimension 0 of a walk. A thread takes 8 elements, in a team
 // that covers 8 for each member. An item is one thread's share of one row.
 struct Teams {
@@ -216,6 +222,7 @@ struct Plan {
   double scale = 1;       // of the totals
   int64_t slots = 0;      // on the GPU, the totals of a part: rows if `along` is 0, and otherwise items
   int group_bits = 0;     // and 2^group_bits threads share a slot
+  Divisor blocks{};  // for each part
   bool across_slots = false;  // whether neighbouring threads take neighbouring slots, and not the same one
   int64_t advance[Walk::kMaxOperands]{};  // of each operand, from one of a thread's steps to the next
 };

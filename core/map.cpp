@@ -59,13 +59,14 @@ void arrange_for_gpu(Plan& p, unsigned streamed) {
   if (p.across_slots) {
     const int side_by_side = bits_for(p.along == 0 ? p.walk.sizes[1] : items);
     least = std::max(0, 3 - side_by_side);
-    most = 8 - std::max(p.teams.bits, std::min(side_by_side, p.along == 0 ? 4 : work < kFullGpu / 2 ? 1 : 4));
+    most = 8 - std::max(p.teams.bits, std::min(side_by_side, p.along == 0 ? (p.slots > 128 ? 5 : 4) : work < kFullGpu / 2 ? 1 : 4));
   }
   p.group_bits = std::min({std::max(bits_for(ceil_div(steps, each)), least), most, bits_for(steps)});
   const int64_t alone = steps >> p.group_bits;  // a thread's steps if there is one part
   const bool fills_gpu = p.slots << p.group_bits >= kFullGpu;
   p.run = alone <= std::max<int64_t>(16, each) || (fills_gpu && alone <= 256) ? steps : each << p.group_bits;
   p.parts = ceil_div(steps, p.run);
+  p.blocks = Divisor(ceil_div(p.slots, kMapThreads >> p.group_bits));
 }
 
 // Makes `count` outputs from `first` on go to new tensors, which `partials` keeps. Returns the walk that
@@ -133,16 +134,6 @@ void run_walk(const Loops& loops, const Walk& walk, Device device, double scale)
 
 int experiment() { static const int x = getenv("FT_X") ? atoi(getenv("FT_X")) : 0; return x; }
 
-// On the GPU, reading across an operand's rows can cost more than transposing it first. That kernel's offsets
-// have 32 bits.
-bool is_worth_transposing(const Walk& walk, int operand) {
-  int64_t extent = 0;
-  for (int d = 0; d < walk.rank; ++d)
-    extent += (walk.sizes[d] - 1) * std::max(walk.strides[d][operand], walk.strides[d][walk.leader]);
-  return walk.crossing_dimension(operand) != 0 && walk.count() >= 1 << 16 &&
-         std::max(extent, walk.count()) <= INT32_MAX;
-}
-
 // The bits of a team that gives a warp neighbouring elements, if threads go along dimension d.
 int bits_to_fill_warp(const Walk& walk, int d) { return bits_for(ceil_div(32, walk.count() / walk.count(d))); }
 
@@ -170,7 +161,8 @@ void form_teams(Plan& plan, unsigned wanted) {
   }
   if (walk.sizes[0] < 48 && walk.sizes[0] % (8 << teams.bits) != 0) teams.wide = false;
   plan.across_slots = plan.along == 1;
-  if (!teams.wide && plan.along == 1 && (experiment() & 4) == 0) {  // A thread's elements then share one total.
+  if (!teams.wide && plan.along == 1 && (experiment() & 4) == 0 && walk.sizes[0] < (walk.sizes[1] < 16 ? 8 : 256)) {
+    // Short rows would leave threads idle, so a thread's elements go down the rows, into one total.
     walk.swap_dimensions(plan.along = teams.bits = 0, 1);
   } else if (!teams.wide) {
     const int shared = plan.along < 0 && walk.count() <= INT32_MAX ? dimension_to_share(walk) : 0;
@@ -189,7 +181,7 @@ void form_teams(Plan& plan, unsigned wanted) {
 Tensor in_order_of(const Tensor& model, const Tensor& x) {
   if (x.device() != Device::cuda || x.shape() != model.shape() || x.strides() == model.strides())
     return x;
-  if (!is_worth_transposing(Walk(x.shape(), std::array{model, x}, 0), 1)) return x;
+  if (x.numel() < 1 << 16 || Walk(x.shape(), std::array{model, x}, 0).crossing_dimension(1) == 0) return x;
   const Tensor copy = empty_in_order_of(model, x.shape(), x.dtype());
   convert(copy, x);
   return copy;
@@ -210,7 +202,7 @@ void run_loops(const Loops& loops, const Shape& shape, std::span<const Tensor> o
   std::vector<Tensor> agreeing;
   for (int k = loops.outputs; leader.device() == Device::cuda && k < walk.operands; ++k) {
     const int d = walk.crossing_dimension(k);
-    if (d == 0 || (loops.of_partials == nullptr && d == dimension_to_share(walk)) || (experiment() & 1)) continue;
+    if (d == 0 || (loops.of_partials == nullptr && d == dimension_to_share(walk))) continue;
     if (agreeing.empty()) agreeing.assign(operands.begin(), operands.end());
     agreeing[k] = in_order_of(leader, operands[k]);
   }
@@ -220,19 +212,10 @@ void run_loops(const Loops& loops, const Shape& shape, std::span<const Tensor> o
 void convert(const Tensor& to, const Tensor& from) {
   if (to.numel() == 0) return void(from.broadcast_to(to.shape()));
   Plan p{Walk(to.shape(), std::array{to, from})};
-  const bool on_cpu = to.device() == Device::cpu;
-  if (on_cpu && p.walk.crossing_dimension(1) == 0) {
-    arrange_for_cpu(p);
-    if (!dry_run()) copy_on_cpu(p.walk);
-  } else if (on_cpu || (experiment() & 16) || p.walk.strides[0][0] != 1 || !is_worth_transposing(p.walk, 1)) {
-    run_walk(compile<1>(kIdentity), p.walk, to.device(), 1);
-  } else if (to.dtype() == from.dtype()) {
-    run(Device::cuda, Transposition{p.walk});
-  } else {
-    const Tensor converted = empty_in_order_of(from, from.shape(), to.dtype());
-    run_loops(compile<1>(kIdentity), from.shape(), std::array{converted, from});
-    convert(to, converted);
-  }
+  if (to.device() != Device::cpu || p.walk.crossing_dimension(1) != 0)
+    return run_walk(compile<1>(kIdentity), p.walk, to.device(), 1);
+  arrange_for_cpu(p);
+  if (!dry_run()) copy_on_cpu(p.walk);
 }
 
 }  // namespace ft::detail

@@ -9,6 +9,7 @@ namespace {
 constexpr int kPatchElements = 4096;
 constexpr int kSquareSide = 128;             // of a patch in which an operand is transposed
 constexpr int kShortRow = 32;  // Shorter rows are joined, so that they fill vectors.
+constexpr int kRepeats = 128;  // copies of an input that is broadcast along a row
 constexpr int kMostLanes = 256;              // totals for each row, in a reduction along rows
 
 // A matrix of any dtype.
@@ -54,9 +55,8 @@ void copy_as(Elements to, Elements from, int rows, int columns) {
                        columns);
   }
   if (to.step == 1 && from.step <= 1 && columns >= 4) {
-    const auto copy = columns < kVector ? (from.step == 0 ? copy_chunks<4, 0, To, From> : copy_chunks<4, 1, To, From>)
-                      : from.step == 0  ? copy_chunks<kVector, 0, To, From>
-                                        : copy_chunks<kVector, 1, To, From>;
+    const auto chunked = [&]<int kChunk>() { return from.step == 0 ? copy_chunks<kChunk, 0, To, From> : copy_chunks<kChunk, 1, To, From>; };
+    const auto copy = columns < 8 ? chunked.template operator()<4>() : columns < kVector ? chunked.template operator()<8>() : chunked.template operator()<kVector>();
     return copy({out, to.row}, {in, from.row}, rows, columns);
   }
   if (columns < kVector && rows > columns)
@@ -90,13 +90,12 @@ struct Region {
 };
 
 // The columns and rows of a patch. Where an operand crosses the rows, it is a square.
-std::array<int64_t, 2> patch_size(const Walk& walk, bool has_buffers) {
+std::array<int64_t, 2> patch_size(const Walk& walk, int buffers) {
   bool crosses = false;
   for (int k = 0; k < walk.operands; ++k) crosses |= walk.crossing_dimension(k) == 1;
   const int64_t elements =
       crosses       ? kSquareSide * (std::min(walk.sizes[0], walk.sizes[1]) < kShortRow ? 64 : kSquareSide)
-      : has_buffers ? kPatchElements / 4
-                    : kPatchElements;
+      : kPatchElements >> std::min(buffers, 2);
   const int64_t most =
       crosses ? elements / std::min<int64_t>(kSquareSide, walk.sizes[1]) / 64 * 64 : elements;
   const int64_t columns =
@@ -152,11 +151,15 @@ class Runner {
  public:
   Runner(const Loops& loops, const Plan& plan) : loops_(loops), p_(plan), walk_(plan.walk) {
     const std::span outputs(walk_.data, loops.outputs), inputs(walk_.data + loops.outputs, loops.inputs);
-    can_repeat_ = std::ranges::find_first_of(outputs, inputs) == outputs.end();
+    can_overlap_ = std::ranges::find_first_of(outputs, inputs) == outputs.end();
     joins_rows_ = p_.along != 0 && walk_.sizes[0] < kShortRow && walk_.sizes[1] > 1;
-    bool has_buffers = false;
-    for (int k = 0; k < walk_.operands; ++k) has_buffers |= is_streamed(k) && !is_in_place(k) && (walk_.strides[0][k] | walk_.strides[1][k]) != 0;
-    size_ = patch_size(walk_, has_buffers);
+    int buffers = 0;
+    for (int k = 0; k < walk_.operands; ++k) {
+      has_repeats_ |= is_repeated(k);
+      const bool is_small = is_repeated(k) && (walk_.sizes[0] >= 2 * kRepeats || walk_.strides[1][k] == 0);
+      buffers += is_streamed(k) && !is_in_place(k) && !is_small ? 1 : 0;
+    }
+    size_ = patch_size(walk_, buffers);
   }
 
   void run() const {
@@ -204,6 +207,9 @@ class Runner {
   bool is_streamed(int k) const {
     return walk_.has(k) && (k >= loops_.outputs || (p_.totalled >> k & 1) == 0);
   }
+  bool is_repeated(int k) const {
+    return k >= loops_.outputs && walk_.has(k) && walk_.strides[0][k] == 0 && !joins_rows_;
+  }
   bool is_in_place(int k) const {
     return walk_.dtypes[k] == dtype_of<R>() && walk_.strides[0][k] == 1 &&
            (!joins_rows_ || walk_.strides[1][k] == walk_.sizes[0]);
@@ -212,6 +218,10 @@ class Runner {
   void run_patch(const Region& r, Patch<R>& patch) const {
     const int columns = static_cast<int>(r.size[0]), rows = static_cast<int>(r.size[1]);
     patch.columns = joins_rows_ ? rows * columns : columns, patch.rows = joins_rows_ ? 1 : rows;
+    if (p_.along < 0) {
+      patch.lanes = has_repeats_ ? kRepeats : patch.columns;
+      patch.rest = can_overlap_ && patch.columns > kVector ? patch.columns % kVector : 0;
+    }
     const auto buffered = [&](int k) { return Elements{patch.data[k], dtype_of<R>(), patch.strides[k], 1}; };
     for (int k = 0; k < walk_.operands; ++k) {
       if (is_streamed(k) && is_in_place(k)) {
@@ -221,15 +231,15 @@ class Runner {
       const bool is_position = !walk_.has(k) && k >= loops_.outputs;
       const bool has_rows =
           joins_rows_ || (is_position ? p_.along == 1 : is_streamed(k) && walk_.strides[1][k] != 0);
-      patch.data[k] = buffer(k), patch.strides[k] = has_rows ? columns : 0;
+      patch.repeated[k] = is_repeated(k);
+      const int width = patch.repeated[k] ? std::min(columns, patch.lanes) : columns;
+      patch.data[k] = buffer(k), patch.strides[k] = has_rows ? width : 0;
       if (is_position) {
         number(patch.data[k], r, has_rows ? rows : 1, columns);
       } else if (k >= loops_.outputs) {
-        copy_elements(buffered(k), r.of(walk_, k), has_rows ? rows : 1, columns);
+        copy_elements(buffered(k), r.of(walk_, k), has_rows ? rows : 1, width);
       }
     }
-    // A row's last few elements would be slow on their own.
-    if (p_.along < 0) patch.lanes = patch.columns - (can_repeat_ && patch.columns > kVector ? patch.columns % kVector : 0);
     loop_of<R>(loops_).run(loops_.formula, patch);
     for (int k = 0; k < loops_.outputs; ++k) {
       if (is_streamed(k) && !is_in_place(k)) copy_elements(r.of(walk_, k), buffered(k), rows, columns);
@@ -320,7 +330,8 @@ class Runner {
   const Plan& p_;
   const Walk& walk_;
   bool joins_rows_;
-  bool can_repeat_;  // whether an element may be computed twice, because no output is also an input
+  bool has_repeats_ = false;
+  bool can_overlap_;  // whether an element may be computed twice, because no output is also an input
   std::array<int64_t, 2> size_{};
 };
 
@@ -358,7 +369,7 @@ void PlannedLoops::cpu() const {
 }
 
 void copy_on_cpu(const Walk& walk) {
-  for_each_region(walk, patch_size(walk, false), [&](const Region& r) {
+  for_each_region(walk, patch_size(walk, 0), [&](const Region& r) {
     copy_elements(r.of(walk, 0), r.of(walk, 1), static_cast<int>(r.size[1]), static_cast<int>(r.size[0]));
   });
 }

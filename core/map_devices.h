@@ -21,12 +21,4 @@ struct PlannedLoops {
 // Copies operand 1 to operand 0, with no buffer between them.
 void copy_on_cpu(const Walk& walk);
 
-// Copies operand 1 to operand 0 on the GPU. They share a dtype; operand 0 is contiguous along dimension 0,
-// and operand 1 along another.
-struct Transposition {
-  const Walk& walk;
-
-  void cuda() const;
-};
-
 }  // namespace ft::detail

@@ -121,7 +121,7 @@ void Rows<Formula>::cuda() const {
   } else {
     // A short row gets so few lanes that each has about three accesses in flight.
     const unsigned accesses = width % kWide == 0 ? width / kWide : ceil_div(width, 3);
-    const unsigned lanes = std::clamp(std::bit_ceil(ceil_div(accesses, 3)), 4U, 32U);
+    const unsigned lanes = std::clamp(std::bit_ceil(ceil_div(accesses, 3)), 2U, 32U);
     // The longest rows get a multiprocessor each, so that the caches can hold them between passes.
     dim3 threads = width <= 2048 ? dim3(lanes, 128 / lanes)
                                  : dim3(width <= 2048 * kWide   ? 256

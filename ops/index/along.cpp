@@ -100,26 +100,41 @@ void write_along(const char* what, const Tensor& x, int dim, const Tensor& index
   run_indexing(Action::write, what, x, dim, index, picked);
 }
 
-// For a 16-bit result, the sums have a tensor of their own. If few elements are picked, only those are used.
+// For a 16-bit result, the sums have a tensor of their own. The GPU keeps that small enough for its cache, and
+// if few elements are picked, it uses only those.
 void add_along(const char* what, const Tensor& out, const Tensor& base, int dim, const Tensor& index,
                const Tensor& picked) {
-  const bool is_few =
-      out.device() == Device::cuda && picked.dim(dim) <= Indexing::kFew && out.dtype() == picked.dtype();
+  static const int x = getenv("FT_X") ? atoi(getenv("FT_X")) : 0;
+  constexpr int64_t kCached = 6 << 20;  // elements
+  const bool on_gpu = out.device() == Device::cuda;
+  const bool is_few = on_gpu && picked.dim(dim) <= Indexing::kFew && out.dtype() == picked.dtype();
   const DType real = is_few ? out.dtype() : accumulator_of(picked.dtype());
-  const Tensor sums = out.dtype() == real ? out : empty_in_order_of(out, out.shape(), real);
-  const bool is_sparse = out.dtype() != real && 12 * picked.dim(dim) < out.dim(dim);
-  const auto copy_picked = [&](const Tensor& to, const Tensor& from) {
-    const Tensor few = empty_in_order_of(out, picked.shape(), from.dtype());
-    write_along(what, to, dim, index, read_along(what, few, from, dim, index).to(to.dtype()));
-  };
+  const bool widens = out.dtype() != real, moves_rows = index.numel() == picked.dim(dim) && out.strides()[dim] >= 4;
+  const bool is_sparse = on_gpu && widens && (moves_rows ? 3 : 24) * picked.dim(dim) < out.dim(dim);
+  for (int d = 0; on_gpu && widens && !is_sparse && out.numel() > kCached && (x & 8) == 0 && d < out.rank(); ++d) {
+    const int64_t half = round_up(out.dim(d) / 2, 8);
+    if (d == out.shape().axis(dim) || half >= out.dim(d) || half * out.strides()[d] < 256) continue;
+    for (const int64_t begin : {int64_t{0}, half}) {
+      const int64_t end = begin == 0 ? half : out.dim(d);
+      const auto part = [&](const Tensor& whole) { return whole.defined() && whole.dim(d) > 1 ? whole.slice(d, begin, end) : whole; };
+      add_along(what, part(out), part(base), dim, part(index), part(picked));
+    }
+    return;
+  }
+  const Tensor sums = widens ? empty_in_order_of(out, out.shape(), real) : out;
   if (const Tensor& start = is_sparse ? out : sums; !base.defined()) {
     start.fill(0);
   } else if (start.storage() != base.storage()) {
     start.copy_from(base);
   }
-  if (is_sparse) copy_picked(sums, out);
+  const Tensor few = is_sparse ? empty_in_order_of(out, picked.shape(), out.dtype()) : Tensor();
+  if (is_sparse) {
+    base.defined() ? void(read_along(what, few, out, dim, index)) : few.fill(0);
+    write_along(what, sums, dim, index, few);
+  }
   run_indexing(Action::add, what, sums, dim, index, picked);
-  if (out.dtype() != real) is_sparse ? copy_picked(out, sums) : out.copy_from(sums);
+  if (is_sparse) return write_along(what, out, dim, index, read_along(what, few, sums, dim, index));
+  if (widens) out.copy_from(sums);
 }
 
 Var record_picked(const char* op, const Var& x, int dim, const Tensor& index, const Tensor& picked) {

@@ -10,7 +10,7 @@
 
 namespace ft::detail {
 
-// picked[..., n, ...] = x[..., index[..., n, ...], ...]. Both have one dtype.
+// picked[..., n, ...] = x[..., index[..., n, ...], ...]. On the CPU, both have one dtype.
 Tensor read_along(const char* what, const Tensor& picked, const Tensor& x, int dim, const Tensor& index);
 // The reverse. Where an index repeats, its elements must be equal.
 void write_along(const char* what, const Tensor& x, int dim, const Tensor& index, const Tensor& picked);

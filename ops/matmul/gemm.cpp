@@ -52,8 +52,7 @@ struct Padding {
   // Those kernels are about four times as fast, which must pay for the copies and their launches.
   bool pays(int64_t batch) const {
     const int64_t copied = (copies_a ? m * k : 0) + (copies_b ? k * n : 0) + (copies_c ? m * n : 0);
-    static const int x = getenv("FT_X") ? atoi(getenv("FT_X")) : 0;
-    return copied > 0 && batch * (m * n * k - (x & 32 ? 50 : 200) * copied) >= (x & 32 ? 1 << 28 : 1 << 30);
+    return copied > 0 && batch * (m * n * k - 100 * copied) >= 1 << 28;
   }
 
   int64_t m, n, k;
