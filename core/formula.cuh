@@ -27,15 +27,15 @@ struct Share {
   }
   // From `first`.
   template <class Number = int>
-  __device__ Number position(int e) const { return Number(e % 4) * Number(step) + Number(e / 4) * Number(jump); }
+  __device__ Number position(int e) const { return (e % 4 == 0 ? 0 : Number(e % 4) * Number(step)) + (e < 4 ? 0 : Number(jump)); }
   __device__ bool has(int e) const { return e < count; }
-  // Calls visit(e, address) for each element. Past the row's end, the address stays the last one's.
+  // Calls visit(e, address) for each element that it has.
   template <class T, class Visit>
   __device__ __forceinline__ void each(T* address, int64_t stride, Visit visit) const {
     const int64_t to_next = step * stride, to_second_run = (jump - 3 * step) * stride;
     unrolled<kShare>([&](int e) {
-      if (e > 0 && has(e)) address += e == 4 ? to_second_run : to_next;
-      visit(e, address);
+      if (e == 0 || has(e)) visit(e, address);
+      address += e == 3 ? to_second_run : to_next;
     });
   }
   __device__ bool is_packed(const Plan& p, int operand) const {
@@ -90,7 +90,7 @@ class Fetched {
   __device__ __forceinline__ Fetched(const Plan& p, int operand, const Share& share, Offset offset_of) {
     dispatch_size(p.walk.dtypes[operand], [&]<class Word>(Word) {
       const auto* from = static_cast<const Word*>(p.walk.data[operand]);
-      unrolled<kShare>([&](int e) { words_[e] = from[share.has(e) ? offset_of(e) : offset_of(0)]; });
+      unrolled<kShare>([&](int e) { if (share.has(e)) words_[e] = from[offset_of(e)]; });
     });
   }
 
@@ -126,7 +126,7 @@ class Fetched {
   }
 
   enum { kSingle, kRepeated, kPacked } layout_ = kSingle;
-  uint32_t words_[kShare];
+  uint32_t words_[kShare]{1, 1, 1, 1, 1, 1, 1, 1};  // Past the row's end, a formula may divide by these.
 };
 
 // Calls f(T()) with the dtype's element type.
@@ -149,9 +149,7 @@ __device__ __forceinline__ void put(const Plan& p, int operand, int64_t at, cons
     Pack<T, 4> runs[2];
     unrolled<kShare>([&](int e) { runs[e / 4].at[e % 4] = narrow<T>(value_of(e)); });
     if (!share.is_packed(p, operand)) {
-      share.each(to, stride, [&](int e, T* address) {
-        if (share.has(e)) *address = runs[e / 4].at[e % 4];
-      });
+      share.each(to, stride, [&](int e, T* address) { *address = runs[e / 4].at[e % 4]; });
     } else if (sizeof(T) == 2 && share.jump == 4) {
       store(to, bit_cast<Pack<T, kShare>>(Pack<Pack<T, 4>, 2>{runs[0], runs[1]}));
     } else {
@@ -240,16 +238,15 @@ __device__ __forceinline__ void combine_group(const Plan& p, Total (&totals)[kSh
   }
 }
 
+// On a multiprocessor, given the registers that a reduction of so many operands needs.
+constexpr int blocks_that_fit(size_t operands) { return operands <= 2 ? 5 : operands == 3 ? 4 : operands <= 5 ? 3 : 2; }
+
 // A group of threads shares a slot, and its members take turns at the steps of one part: along dimension 0
 // the items of a row, and along dimension 1 the rows.
 template <class R, class Formula, class Combine, int M, size_t... I>
-__global__ void __launch_bounds__(kMapThreads, M + sizeof...(I) <= 2   ? 5
-                                               : M + sizeof...(I) <= 3 ? 4
-                                               : M + sizeof...(I) <= 5 ? 3
-                                                                       : 2)
+__global__ void __launch_bounds__(kMapThreads, blocks_that_fit(M + sizeof...(I) - kTakesPosition<Formula>))
     reduce_kernel(const __grid_constant__ Plan p, Formula formula) {
   constexpr int N = sizeof...(I), kAhead = 2;  // steps, whose inputs are on their way to L2
-  constexpr bool kAdds = std::is_same_v<Combine, Add>;
   const bool along_row = p.along == 0;
   const int group = 1 << p.group_bits, slot_bits = 8 - p.group_bits;
   const int member = p.across_slots ? threadIdx.x >> slot_bits : threadIdx.x & (group - 1);
@@ -274,7 +271,7 @@ __global__ void __launch_bounds__(kMapThreads, M + sizeof...(I) <= 2   ? 5
 #pragma unroll 1
   for (int steps = works ? int(end - first + group - 1) >> p.group_bits : 0; steps > 0 && share.has(0);
        --steps) {
-    const auto is_read = [&](int k) { return kAdds || p.walk.has(M + k); };
+    const auto is_read = [&](int k) { return k + 1 < N || !kTakesPosition<Formula>; };
     const Fetched fetched[]{is_read(I) ? Fetched(p, M + I, at[M + I], share) : Fetched()...};
     if (steps > kAhead) {
       unrolled<N>([&](int k) {
@@ -297,7 +294,7 @@ __global__ void __launch_bounds__(kMapThreads, M + sizeof...(I) <= 2   ? 5
     } else {  // Totals past the row's end are never stored.
       unrolled<kShare>([&](int e) { totals[e] = append<Combine>(totals[e], results[e]); });
     }
-    if constexpr (M > 1 && kAdds) {
+    if constexpr (M > 1 && std::is_same_v<Combine, Add>) {
       unrolled<M>([&](int k) {
         if (((p.walk.defined & ~p.totalled) >> k & 1) != 0)
           put(p, k, at[k], share, [&](int e) { return results[e].at[k]; });

@@ -38,6 +38,12 @@ constexpr bool kHasIntegerLoop = requires {
   requires Formula::kTakesIntegers;
 };
 
+// Whether a reduction's last input is each element's position along the reduced dimension.
+template <class Formula>
+constexpr bool kTakesPosition = requires {
+  requires Formula::kTakesPosition;
+};
+
 struct Sum {
   static constexpr bool kTakesIntegers = true;
 
@@ -231,7 +237,7 @@ struct Plan {
 // broadcast to `shape`, and each may have its own dtype. An output may be an input too, or be undefined if it
 // is not needed.
 // In a reduction, an output gets `scale` times the combined results along the dimensions in which it is
-// broadcast, in a fixed order. An undefined input stands for each element's position along such a dimension.
+// broadcast, in a fixed order. The input that is a position must be undefined.
 void run_loops(const Loops& loops, const Shape& shape, std::span<const Tensor> operands, double scale = 1);
 
 }  // namespace ft::detail

@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(256) indexing_kernel(const __grid_constant__ I
   if (kAction != Indexing::Action::read) elements = Fetched(p, kPicked, at[kPicked], share);
   const Values<int32_t, kShare> n = index.values<int32_t>(DType::i32);
   bool valid = true;
-  unrolled<kShare>([&](int e) { valid = valid && k.is_index(n.at[e]); });
+  unrolled<kShare>([&](int e) { valid = valid && (!share.has(e) || k.is_index(n.at[e])); });
   if (!valid) return;
   const int64_t step = p.walk.strides[0][kIndexed], row = at[kIndexed] + n.at[0] * k.stride;
   const auto offset = [&](int e) { return at[kIndexed] + share.position(e) * step + n.at[e] * k.stride; };

@@ -5,6 +5,10 @@
 
 namespace ft::detail {
 
+struct WithPosition : Identity {
+  static constexpr bool kTakesPosition = true;
+};
+
 // Combines pairs of a value and its position into the largest or the smallest. NaN wins, and of equal values
 // the first.
 template <bool kLarger>

@@ -47,7 +47,7 @@ std::pair<Tensor, Tensor> find_best(const char* op, const Tensor& x, int dim) {
   const Shape shape = x.shape().with(dim, 1);
   const Tensor values = empty_in_order_of(x, shape, x.dtype()),
                indices = empty_in_order_of(x, shape, DType::i32);
-  reduce_into<Best<kLarger>>({values, indices}, x.shape(), kIdentity, x, Tensor());
+  reduce_into<Best<kLarger>>({values, indices}, x.shape(), WithPosition(), x, Tensor());
   return {values, indices};
 }
 

@@ -64,6 +64,8 @@ void Scan::cuda() const {
   });
 }
 
+template GpuKernels Map<WithPosition, 2, Best<true>>::cuda();
+template GpuKernels Map<WithPosition, 2, Best<false>>::cuda();
 template GpuKernels Map<Identity, 2, Best<true>>::cuda();
 template GpuKernels Map<Identity, 2, Best<false>>::cuda();
 
