@@ -13,6 +13,10 @@ import subprocess
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cache
+from statistics import geometric_mean, median
+from subprocess import PIPE
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -43,7 +47,11 @@ class Input:
 
     def tensor(self) -> Tensor:
         sizes, kept, order = self.stored()
-        x = torch.randint(self.bound, sizes, device=DEVICE) if self.bound else torch.randn(sizes, device=DEVICE)
+        x = (
+            torch.randint(self.bound, sizes, device=DEVICE)
+            if self.bound
+            else torch.randn(sizes, device=DEVICE)
+        )
         x = x.abs() + 1 if self.kind == "positive" else x.sort().values if self.kind == "sorted" else x
         x = x.to(torch.int64 if self.is_index else DTYPES[self.dtype])[..., :kept].permute(order)
         return x.requires_grad_(x.is_floating_point())
@@ -73,7 +81,7 @@ class Dice(random.Random):
     def __init__(self, seed: str) -> None:
         super().__init__(seed)
         self.dtype = self.choice(["bf16", "bf16", "f32"]) if GPU else "f32"
-        self.elements = self.spread(4 << 20, (128 if GPU else 32) << 20) // DTYPES[self.dtype].itemsize
+        self.elements: int = self.spread(4 << 20, (128 if GPU else 32) << 20) // DTYPES[self.dtype].itemsize
         self.unit = self.choice([1, 8, 64])
 
     def spread(self, low: int, high: int) -> int:
@@ -291,22 +299,51 @@ def time_peer(case: Case, burst: int) -> tuple[float, float]:
     """PyTorch's milliseconds, and the bytes that the op must move."""
     inputs = [x.tensor() for x in case.inputs]
     result = case.peer(*inputs)
-    gradient, trained = torch.randn(result.shape, device=DEVICE).to(result.dtype), [x for x in inputs if x.requires_grad]
+    gradient, trained = (
+        torch.randn(result.shape, device=DEVICE).to(result.dtype),
+        [x for x in inputs if x.requires_grad],
+    )
 
     def both_ways() -> None:
         if (y := case.peer(*inputs)).requires_grad:
             torch.autograd.grad(y, trained, gradient, allow_unused=True)
 
     result_bytes = result.numel() * min(4, result.element_size())
-    return median_ms(both_ways, burst), case.passes[0] * sum(x.bytes() for x in case.inputs) + case.passes[
-        1
-    ] * result_bytes
+    moved = case.passes[0] * sum(x.bytes() for x in case.inputs) + case.passes[1] * result_bytes
+    return median_ms(both_ways, burst), moved
 
 
+@cache
 def product_rate(dtype: str) -> float:
     """Operations in a millisecond."""
     x = torch.randn((4096 if GPU else 1024,) * 2, dtype=DTYPES[dtype], device=DEVICE)
     return 2 * len(x) ** 3 / median_ms(lambda: x @ x)
+
+
+class Result(NamedTuple):
+    ratio: float  # PyTorch's time over ours
+    distance: float  # our time over the floor
+    ms: float
+    case: str
+
+
+def compare(program: subprocess.Popen[str], name: str, dice: Dice, case: Case, turns: int) -> Result:
+    pause = 0 if GPU else 0.02  # until the other side's threads have stopped spinning
+    ours = theirs = math.inf
+    assert program.stdin and program.stdout
+    for _ in range(turns):
+        burst = 5 if GPU else math.ceil(4 / max(ours, theirs)) or 1  # The CPU's last cache warms slowly.
+        time.sleep(pause)
+        print(burst, name, case.a, case.b, *(x.line() for x in case.inputs), file=program.stdin, flush=True)
+        ours = min(ours, float(program.stdout.readline()))
+        time.sleep(pause)
+        ms, moved = time_peer(case, burst)
+        theirs = min(theirs, ms)
+    source, copy = torch.ones(2, int(moved) // 8, device=DEVICE)
+    floor = max(median_ms(lambda: copy.copy_(source), burst), 3 * case.flops / product_rate(dice.dtype))
+    numbers = f" ({case.a:g}, {case.b:g})" if case.a or case.b else ""
+    inputs = ", ".join(map(str, case.inputs))
+    return Result(theirs / ours, ours / floor, ours, f"{name}{numbers} {case.inputs[0].dtype} {inputs}")
 
 
 def main() -> None:
@@ -315,58 +352,31 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--cases", type=int, default=200, help="the ops take turns")
     parser.add_argument("--ops", nargs="*", help="only these")
-    parser.add_argument("--turns", type=int, default=1 if GPU else 3, help="of each side; its best one counts")
+    parser.add_argument(
+        "--turns", type=int, default=1 if GPU else 3, help="of each side; its best one counts"
+    )
     parser.add_argument("--show", type=int, default=10, help="how many of the worst")
     options = parser.parse_args()
-    torch.set_default_device(None)  # which would slow each of PyTorch's calls
+    torch.set_default_device(None)  # A default would slow each of PyTorch's calls.
 
-    families = {
-        name: family for family in (elementwise, along_a_dimension, layers) for name in family(Dice(""))
-    }
-    names = options.ops or list(families)
-    rates = {dtype: product_rate(dtype) for dtype in (["bf16", "f32"] if GPU else ["f32"])}
-    pause = 0 if GPU else 0.02  # until the other program's threads have stopped spinning
-    rows = []
-    with subprocess.Popen(
-        [options.program, DEVICE], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-    ) as ours:
-        assert ours.stdin and ours.stdout
+    families = {name: f for f in (elementwise, along_a_dimension, layers) for name in f(Dice(""))}
+    names, results = options.ops or list(families), []
+    if unknown := set(names) - set(families):
+        parser.error(f"there is no op {min(unknown)}; the ops are {' '.join(families)}")
+    with subprocess.Popen([options.program, DEVICE], stdin=PIPE, stdout=PIPE, text=True) as program:
         for number in range(options.cases):
             name = names[number % len(names)]
             dice = Dice(f"{options.seed} {name} {number // len(names)}")
-            case = families[name](dice)[name]
-            ms = theirs = math.inf
-            for _ in range(options.turns):
-                burst = 5 if GPU else math.ceil(4 / max(ms, theirs)) or 1  # The CPU's last cache warms slowly.
-                time.sleep(pause)
-                print(burst, name, case.a, case.b, *(x.line() for x in case.inputs), file=ours.stdin, flush=True)
-                ms = min(ms, float(ours.stdout.readline()))
-                time.sleep(pause)
-                peer_ms, moved = time_peer(case, burst)
-                theirs = min(theirs, peer_ms)
-            source, copy = torch.ones(2, int(moved) // 8, device=DEVICE)
-            floor = max(median_ms(lambda: copy.copy_(source), burst), 3 * case.flops / rates[dice.dtype])
-            numbers = f" ({case.a:g}, {case.b:g})" if case.a or case.b else ""
-            rows.append(
-                (
-                    theirs / ms,
-                    ms / floor,
-                    ms,
-                    f"{name}{numbers} {dice.dtype} " + ", ".join(map(str, case.inputs)),
-                )
-            )
+            results.append(compare(program, name, dice, families[name](dice)[name], options.turns))
 
-    print(
-        "PyTorch / ours  ours / floor      ms  case (a slash gives the order in memory, and a plus the gap between rows)"
-    )
-    for ratio, distance, ms, text in sorted(rows)[: options.show]:
-        print(f"{ratio:14.2f} {distance:13.2f} {ms:7.3f}  {text}")
-    mean = math.exp(sum(math.log(row[0]) for row in rows) / len(rows))
-    print(
-        f"{len(rows)} cases: the geometric mean is {mean:.2f} times PyTorch, {sum(row[0] < 0.8 for row in rows)} are under 0.8 of it,",
-        end=" ",
-    )
-    print(f"and {sum(row[1] <= 1.25 for row in rows)} are within 1.25 times their floor.")
+    print("In a case, a slash gives the order in memory, and a plus the gap between rows.")
+    print("PyTorch / ours  ours / floor      ms  case")
+    for r in sorted(results)[: options.show]:
+        print(f"{r.ratio:14.2f} {r.distance:13.2f} {r.ms:7.3f}  {r.case}")
+    mean, slow = geometric_mean(r.ratio for r in results), sum(r.ratio < 0.8 for r in results)
+    print(f"{len(results)} cases: the geometric mean is {mean:.2f} times PyTorch, and {slow} are under 0.8.")
+    middle, near = median(r.distance for r in results), sum(r.distance <= 1.25 for r in results)
+    print(f"The median is {middle:.2f} times the floor, and {near} are within 1.25 times.")
 
 
 if __name__ == "__main__":

@@ -118,8 +118,8 @@ template <class R, int kSize, size_t... J>
   if constexpr (kSize > 1) swap_blocks<R, kSize / 2>(rows, lanes);
 }
 
-// to[i][j] = scale * from(i, j). It moves whole vectors, or squares of them, of which the last may overlap the
-// one before. The rows that it reads are short and far apart, so it asks for them ahead of time itself.
+// to[i][j] = scale * from(i, j). It moves whole vectors, or squares of them, of which the last may overlap
+// the one before. The rows that it reads are short and far apart, so it asks for them ahead of time itself.
 template <class To, class From>
 [[gnu::noinline]] void copy(Tile<To> to, Scalars<From> from, int rows, int columns, Real<To> scale = 1) {
   using R = Real<To>;

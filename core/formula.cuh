@@ -27,7 +27,9 @@ struct Share {
   }
   // From `first`.
   template <class Number = int>
-  __device__ Number position(int e) const { return (e % 4 == 0 ? 0 : Number(e % 4) * Number(step)) + (e < 4 ? 0 : Number(jump)); }
+  __device__ Number position(int e) const {
+    return (e % 4 == 0 ? 0 : Number(e % 4) * Number(step)) + (e < 4 ? 0 : Number(jump));
+  }
   __device__ bool has(int e) const { return e < count; }
   // Calls visit(e, address) for each element that it has.
   template <class T, class Visit>
@@ -90,7 +92,9 @@ class Fetched {
   __device__ __forceinline__ Fetched(const Plan& p, int operand, const Share& share, Offset offset_of) {
     dispatch_size(p.walk.dtypes[operand], [&]<class Word>(Word) {
       const auto* from = static_cast<const Word*>(p.walk.data[operand]);
-      unrolled<kShare>([&](int e) { if (share.has(e)) words_[e] = from[offset_of(e)]; });
+      unrolled<kShare>([&](int e) {
+        if (share.has(e)) words_[e] = from[offset_of(e)];
+      });
     });
   }
 
@@ -217,7 +221,8 @@ __device__ __forceinline__ Total append(const Total& total, const Total& result)
 // Combines the first kCount totals of the threads that share a slot, into those of the first.
 template <class Combine, int kCount, class Total>
 __device__ __forceinline__ void combine_group(const Plan& p, Total (&totals)[kShare],
-                                              Total (&handed)[kShare][kMapThreads / 2], int member, int slot) {
+                                              Total (&handed)[kShare][kMapThreads / 2], int member,
+                                              int slot) {
 #pragma unroll 1
   for (int half = 1 << p.group_bits >> 1; half > 0; half /= 2) {
     if (kCount == 1 && !p.across_slots && half < 32) {  // within one warp
@@ -239,7 +244,9 @@ __device__ __forceinline__ void combine_group(const Plan& p, Total (&totals)[kSh
 }
 
 // On a multiprocessor, given the registers that a reduction of so many operands needs.
-constexpr int blocks_that_fit(size_t operands) { return operands <= 2 ? 5 : operands == 3 ? 4 : operands <= 5 ? 3 : 2; }
+constexpr int blocks_that_fit(size_t operands) {
+  return operands <= 2 ? 5 : operands == 3 ? 4 : operands <= 5 ? 3 : 2;
+}
 
 // A group of threads shares a slot, and its members take turns at the steps of one part: along dimension 0
 // the items of a row, and along dimension 1 the rows.
@@ -277,7 +284,8 @@ __global__ void __launch_bounds__(kMapThreads, blocks_that_fit(M + sizeof...(I) 
       unrolled<N>([&](int k) {
         const int64_t later = at[M + k] + kAhead * p.advance[M + k] + prefetched * p.walk.strides[0][M + k];
         if (is_read(k))
-          prefetch_to_l2(static_cast<const char*>(p.walk.data[M + k]) + (later << size_bits(p.walk.dtypes[M + k])));
+          prefetch_to_l2(static_cast<const char*>(p.walk.data[M + k]) +
+                         (later << size_bits(p.walk.dtypes[M + k])));
       });
     }
     Values<R, kShare> in[N];
@@ -289,7 +297,8 @@ __global__ void __launch_bounds__(kMapThreads, blocks_that_fit(M + sizeof...(I) 
     unrolled<kShare>([&](int e) { results[e] = evaluate_formula<R>(formula, in[I].at[e]...); });
     if (along_row) {
       Values<R, M> total = results[0];
-      unrolled<kShare - 1>([&](int e) { total = share.has(e + 1) ? append<Combine>(total, results[e + 1]) : total; });
+      unrolled<kShare - 1>(
+          [&](int e) { total = share.has(e + 1) ? append<Combine>(total, results[e + 1]) : total; });
       totals[0] = append<Combine>(totals[0], total);
     } else {  // Totals past the row's end are never stored.
       unrolled<kShare>([&](int e) { totals[e] = append<Combine>(totals[e], results[e]); });
@@ -316,7 +325,8 @@ __global__ void __launch_bounds__(kMapThreads, blocks_that_fit(M + sizeof...(I) 
     const int64_t place = at[k] + part * p.part_strides[k];
     const auto total = [&](int e) { return totals[e].at[k] * R(p.scale); };
     if (!along_row) return put(p, k, place, share, total);
-    dispatch_type(p.walk.dtypes[k], [&]<class T>(T) { static_cast<T*>(p.walk.data[k])[place] = narrow<T>(total(0)); });
+    dispatch_type(p.walk.dtypes[k],
+                  [&]<class T>(T) { static_cast<T*>(p.walk.data[k])[place] = narrow<T>(total(0)); });
   });
 }
 

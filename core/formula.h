@@ -84,8 +84,8 @@ struct Patch {
   int rows, columns;
   R* data[Walk::kMaxOperands];
   int64_t strides[Walk::kMaxOperands];
-  // The loop takes `lanes` columns at a time. If `rest` is not 0, it does so many last ones as part of a whole
-  // vector.
+  // The loop takes `lanes` columns at a time. If `rest` is not 0, it does so many last ones as part of a
+  // whole vector.
   int lanes, rest = 0;
   bool repeated[Walk::kMaxOperands]{};  // whether an input's rows hold only the first lanes, as all are equal
   // A reduction combines element (i, j) of output k into totals[k][i * totals_stride + j % lanes].
@@ -113,7 +113,8 @@ template <class Formula, class Combine, class R, size_t... I, size_t... O>
       const bool overlaps = !kReduces && next == p.columns - p.rest;
       const int first = overlaps ? p.columns - kVector : next;
       count = overlaps ? kVector : math::min(p.lanes, p.columns - p.rest - first);
-      [[maybe_unused]] const R* const in[]{p.data[kOutputs + I] + i * p.strides[kOutputs + I] + (p.repeated[kOutputs + I] ? 0 : first)..., {}};
+      [[maybe_unused]] const R* const in[]{
+          p.data[kOutputs + I] + i * p.strides[kOutputs + I] + (p.repeated[kOutputs + I] ? 0 : first)..., {}};
       [[maybe_unused]] R* const out[]{kStores ? p.data[O] + i * p.strides[O] + first : nullptr...};
       [[maybe_unused]] R* const totals[]{kReduces ? p.totals[O] + i * p.totals_stride : nullptr...};
       FT_INDEPENDENT_ITERATIONS
@@ -219,16 +220,16 @@ struct Plan {
   Divisor divisors[Walk::kMaxRank]{};  // by the items in a row, and then by the other sizes
   Divisor abreast{};                   // so many neighbouring threads take the same item, of as many rows
 
-  // The rest is for a reduction, which goes along dimension 0 or 1, or on the CPU also 2. It cuts that into parts of `run` elements
-  // (on the GPU, of items), each of which leaves its own totals.
+  // The rest is for a reduction, which goes along dimension 0 or 1, or on the CPU also 2. It cuts that into
+  // parts of `run` elements (on the GPU, of items), each of which leaves its own totals.
   int along = -1;
   int64_t run = 1, parts = 1;
   int64_t part_strides[kMaxOutputs]{};
-  unsigned totalled = 0;  // a bit for each output that gets totals, and not each element's result
-  double scale = 1;       // of the totals
-  int64_t slots = 0;      // on the GPU, the totals of a part: rows if `along` is 0, and otherwise items
-  int group_bits = 0;     // and 2^group_bits threads share a slot
-  Divisor blocks{};  // for each part
+  unsigned totalled = 0;      // a bit for each output that gets totals, and not each element's result
+  double scale = 1;           // of the totals
+  int64_t slots = 0;          // on the GPU, the totals of a part: rows if `along` is 0, and otherwise items
+  int group_bits = 0;         // and 2^group_bits threads share a slot
+  Divisor blocks{};           // for each part
   bool across_slots = false;  // whether neighbouring threads take neighbouring slots, and not the same one
   int64_t advance[Walk::kMaxOperands]{};  // of each operand, from one of a thread's steps to the next
 };

@@ -54,7 +54,8 @@ struct Identity {
 
 inline constexpr Identity kIdentity;
 
-// x, or on the GPU a copy that lies in memory as `model` does, if a kernel would otherwise read across its rows.
+// x, or on the GPU a copy that lies in memory as `model` does, if a kernel would otherwise read across its
+// rows.
 Tensor in_order_of(const Tensor& model, const Tensor& x);
 
 // Chooses how the GPU's threads divide the walk, so that `wanted`, a bit for each operand, can be moved in

@@ -7,10 +7,10 @@ namespace ft::detail {
 namespace {
 
 constexpr int kPatchElements = 4096;
-constexpr int kSquareSide = 128;             // of a patch in which an operand is transposed
-constexpr int kShortRow = 32;  // Shorter rows are joined, so that they fill vectors.
-constexpr int kRepeats = 128;  // copies of an input that is broadcast along a row
-constexpr int kMostLanes = 256;              // totals for each row, in a reduction along rows
+constexpr int kSquareSide = 128;  // of a patch in which an operand is transposed
+constexpr int kShortRow = 32;     // Shorter rows are joined, so that they fill vectors.
+constexpr int kRepeats = 128;     // copies of an input that is broadcast along a row
+constexpr int kMostLanes = 256;   // totals for each row, in a reduction along rows
 
 // A matrix of any dtype.
 struct Elements {
@@ -55,8 +55,12 @@ void copy_as(Elements to, Elements from, int rows, int columns) {
                        columns);
   }
   if (to.step == 1 && from.step <= 1 && columns >= 4) {
-    const auto chunked = [&]<int kChunk>() { return from.step == 0 ? copy_chunks<kChunk, 0, To, From> : copy_chunks<kChunk, 1, To, From>; };
-    const auto copy = columns < 8 ? chunked.template operator()<4>() : columns < kVector ? chunked.template operator()<8>() : chunked.template operator()<kVector>();
+    const auto chunked = [&]<int kChunk>() {
+      return from.step == 0 ? copy_chunks<kChunk, 0, To, From> : copy_chunks<kChunk, 1, To, From>;
+    };
+    const auto copy = columns < 8         ? chunked.template operator()<4>()
+                      : columns < kVector ? chunked.template operator()<8>()
+                                          : chunked.template operator()<kVector>();
     return copy({out, to.row}, {in, from.row}, rows, columns);
   }
   if (columns < kVector && rows > columns)
@@ -94,8 +98,8 @@ std::array<int64_t, 2> patch_size(const Walk& walk, int buffers) {
   bool crosses = false;
   for (int k = 0; k < walk.operands; ++k) crosses |= walk.crossing_dimension(k) == 1;
   const int64_t elements =
-      crosses       ? kSquareSide * (std::min(walk.sizes[0], walk.sizes[1]) < kShortRow ? 64 : kSquareSide)
-      : kPatchElements >> std::min(buffers, 2);
+      crosses ? kSquareSide * (std::min(walk.sizes[0], walk.sizes[1]) < kShortRow ? 64 : kSquareSide)
+              : kPatchElements >> std::min(buffers, 2);
   const int64_t most =
       crosses ? elements / std::min<int64_t>(kSquareSide, walk.sizes[1]) / 64 * 64 : elements;
   const int64_t columns =
@@ -345,10 +349,11 @@ void arrange_for_cpu(Plan& p) {
   // A patch should be large enough to be worth its calls, and a reduced row should fill a vector.
   const auto longest =
       static_cast<int>(std::max_element(walk.sizes + 2, walk.sizes + Walk::kMaxRank) - walk.sizes);
-  if (p.along == 1 && walk.sizes[0] < kShortRow && walk.sizes[1] <= 256 && walk.sizes[0] * walk.sizes[2] >= 128 &&
-      walk.sizes[0] * walk.count(2) >= 4 * kPatchElements) {
+  if (p.along == 1 && walk.sizes[0] < kShortRow && walk.sizes[1] <= 256 &&
+      walk.sizes[0] * walk.sizes[2] >= 128 && walk.sizes[0] * walk.count(2) >= 4 * kPatchElements) {
     walk.swap_dimensions(1, p.along = 2);
-  } else if (walk.sizes[0] * walk.sizes[1] < (p.along < 0 ? 128 : 1024) && walk.sizes[longest] > 4 * walk.sizes[1]) {
+  } else if (walk.sizes[0] * walk.sizes[1] < (p.along < 0 ? 128 : 1024) &&
+             walk.sizes[longest] > 4 * walk.sizes[1]) {
     walk.swap_dimensions(1, longest);
     if (p.along == 1) walk.swap_dimensions(p.along = 2, longest);
   }

@@ -31,7 +31,8 @@ template <Action kAction, class Picked, class Indexed>
   const int64_t picked_step = walk.strides[0][0], index_step = walk.strides[0][1],
                 indexed_step = walk.strides[0][2];
   const auto is_own = [&, least, span = static_cast<uint64_t>(bound - least)](int64_t n) {
-    if (static_cast<uint64_t>(n - least) < span) [[likely]] return true;
+    if (static_cast<uint64_t>(n - least) < span) [[likely]]
+      return true;
     k.is_index(n);  // which reports one that is no thread's
     return false;
   };
@@ -68,7 +69,8 @@ void Indexing::cpu() const {
   int cut = Walk::kMaxRank - 1;
   for (int d = cut - 1; d >= 0 && pieces(cut) < 4 * thread_count(); --d)
     cut = pieces(d) > pieces(cut) ? d : cut;
-  const bool by_index = cut == 0 && moves_rows() && action != Action::read && whole.sizes[0] < 1024 * thread_count();
+  const bool by_index =
+      cut == 0 && moves_rows() && action != Action::read && whole.sizes[0] < 1024 * thread_count();
   const int64_t unit = cut == 0 ? 16 : 1, count = by_index ? thread_count() : pieces(cut);
   parallel_for(count, whole.count() / count, [&](int64_t begin, int64_t end) {
     Walk walk = whole;
@@ -100,27 +102,16 @@ void write_along(const char* what, const Tensor& x, int dim, const Tensor& index
   run_indexing(Action::write, what, x, dim, index, picked);
 }
 
-// For a 16-bit result, the sums have a tensor of their own. The GPU keeps that small enough for its cache, and
-// if few elements are picked, it uses only those.
+// For a 16-bit result, the sums have a tensor of their own. If few elements are picked, the GPU uses only
+// those.
 void add_along(const char* what, const Tensor& out, const Tensor& base, int dim, const Tensor& index,
                const Tensor& picked) {
-  static const int x = getenv("FT_X") ? atoi(getenv("FT_X")) : 0;
-  constexpr int64_t kCached = 6 << 20;  // elements
   const bool on_gpu = out.device() == Device::cuda;
   const bool is_few = on_gpu && picked.dim(dim) <= Indexing::kFew && out.dtype() == picked.dtype();
   const DType real = is_few ? out.dtype() : accumulator_of(picked.dtype());
-  const bool widens = out.dtype() != real, moves_rows = index.numel() == picked.dim(dim) && out.strides()[dim] >= 4;
-  const bool is_sparse = on_gpu && widens && (moves_rows ? 3 : 24) * picked.dim(dim) < out.dim(dim);
-  for (int d = 0; on_gpu && widens && !is_sparse && out.numel() > kCached && (x & 8) == 0 && d < out.rank(); ++d) {
-    const int64_t half = round_up(out.dim(d) / 2, 8);
-    if (d == out.shape().axis(dim) || half >= out.dim(d) || half * out.strides()[d] < 256) continue;
-    for (const int64_t begin : {int64_t{0}, half}) {
-      const int64_t end = begin == 0 ? half : out.dim(d);
-      const auto part = [&](const Tensor& whole) { return whole.defined() && whole.dim(d) > 1 ? whole.slice(d, begin, end) : whole; };
-      add_along(what, part(out), part(base), dim, part(index), part(picked));
-    }
-    return;
-  }
+  const bool widens = out.dtype() != real,
+             moves_rows = index.numel() == picked.dim(dim) && out.strides()[dim] >= 4;
+  const bool is_sparse = on_gpu && widens && (moves_rows ? 3 : 12) * picked.dim(dim) < out.dim(dim);
   const Tensor sums = widens ? empty_in_order_of(out, out.shape(), real) : out;
   if (const Tensor& start = is_sparse ? out : sums; !base.defined()) {
     start.fill(0);

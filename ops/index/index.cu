@@ -29,7 +29,8 @@ __global__ void __launch_bounds__(256) indexing_kernel(const __grid_constant__ I
   const auto offset = [&](int e) { return at[kIndexed] + share.position(e) * step + n.at[e] * k.stride; };
   if (kAction == Indexing::Action::read)
     elements = k.moves_rows() ? Fetched(p, kIndexed, row, share) : Fetched(p, kIndexed, share, offset);
-  const Values<R, kShare> values = elements.values<R>(p.walk.dtypes[kAction == Indexing::Action::read ? kIndexed : kPicked]);
+  const Values<R, kShare> values =
+      elements.values<R>(p.walk.dtypes[kAction == Indexing::Action::read ? kIndexed : kPicked]);
   const auto value_of = [&](int e) { return values.at[e]; };
 
   if constexpr (kAction == Indexing::Action::read) {

@@ -101,7 +101,9 @@ struct Gelu {
 template <class R>
 struct GeluErf {
   FT_HOST_DEVICE static R value(R x) { return x * math::normal_cdf(x); }
-  FT_HOST_DEVICE static R slope(R x) { return math::normal_cdf(x) + x * R(0.3989422804014327) * math::exp(-x * x / 2); }
+  FT_HOST_DEVICE static R slope(R x) {
+    return math::normal_cdf(x) + x * R(0.3989422804014327) * math::exp(-x * x / 2);
+  }
 };
 
 template <template <class> class Function>

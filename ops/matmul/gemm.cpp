@@ -63,7 +63,8 @@ Tensor corner_of(const Tensor& x, const Tensor& smaller) {
   return x.slice(-2, 0, smaller.dim(-2)).slice(-1, 0, smaller.dim(-1));
 }
 
-// x in the corner of larger matrices. Of the rest, only what lengthens the dimension `summed` is set, to zero.
+// x in the corner of larger matrices. Of the rest, only what lengthens the dimension `summed` is set, to
+// zero.
 Tensor enlarged(const Tensor& x, int64_t rows, int64_t columns, int summed) {
   if (is_transposed(x)) return transposed(enlarged(transposed(x), columns, rows, -3 - summed));
   const Tensor copy = Tensor::empty(x.shape().with(-2, rows).with(-1, columns), x.dtype(), x.device());
@@ -74,9 +75,11 @@ Tensor enlarged(const Tensor& x, int64_t rows, int64_t columns, int summed) {
 
 void multiply_padded(const Padding& p, const Tensor& a, const Tensor& b, const GradTarget& c,
                      const GemmExtras& extras) {
-  const Tensor left = p.copies_a ? enlarged(a, p.m, p.k, -1) : a, right = p.copies_b ? enlarged(b, p.k, p.n, -2) : b;
+  const Tensor left = p.copies_a ? enlarged(a, p.m, p.k, -1) : a,
+               right = p.copies_b ? enlarged(b, p.k, p.n, -2) : b;
   if (!p.copies_c) return gemm(left, right, c, extras);
-  const Tensor product = Tensor::empty(c.tensor.shape().with(-2, p.m).with(-1, p.n), c.tensor.dtype(), a.device());
+  const Tensor product =
+      Tensor::empty(c.tensor.shape().with(-2, p.m).with(-1, p.n), c.tensor.dtype(), a.device());
   const Tensor bias =
       extras.bias.defined() ? Tensor::empty({p.n}, extras.bias.dtype(), a.device()) : Tensor();
   if (bias.defined()) bias.slice(0, 0, b.dim(-1)).copy_from(extras.bias);

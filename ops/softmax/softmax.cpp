@@ -24,7 +24,8 @@ bool suits_row_kernel(const Tensor& x, int dim) {
   if (x.shape().axis(dim) != x.rank() - 1) return false;
   const bool on_gpu = x.device() == Device::cuda;
   const int64_t width = x.dim(-1), least_width = on_gpu ? 4 : 32, least_rows = on_gpu ? 128 : 8;
-  return x.numel() <= 1 << 16 || (least_width <= width && (width <= 1 << 14 || x.numel() / width >= least_rows));
+  return x.numel() <= 1 << 16 ||
+         (least_width <= width && (width <= 1 << 14 || x.numel() / width >= least_rows));
 }
 
 // m and l along `dim`, which they keep.

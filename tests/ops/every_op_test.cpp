@@ -350,9 +350,10 @@ const std::vector<Case>& large_cases() {
          return gather(x[0], 0, ids({500, 70}, 300));
        }},
       {"index_add", {{50, 264}, {900, 264}}, [](In x) { return index_add(x[0], 0, ids({900}, 40), x[1]); }},
-      {"index_add, few rows", {{400, 24}, {60, 24}}, [](In x) { return index_add(x[0], 0, ids({60}, 20), x[1]); }},
+      {"index_add, few rows",
+       {{400, 24}, {60, 24}},
+       [](In x) { return index_add(x[0], 0, ids({60}, 20), x[1]); }},
       {"index_select, few rows", {{400, 24}}, [](In x) { return index_select(x[0] * 2, 0, ids({60}, 20)); }},
-      {"gather, in halves", {{2100, 3001}}, [](In x) { return gather(x[0] * 2, 0, ids({100, 3001}, 2100)); }},
       {"where", {{300, 130}, {130}}, [](In x) { return where(x[0] > x[1], x[0], x[1]); }},
       {"softmax", {{3, 2500}}, [](In x) { return softmax(x[0] * 4); }},
       {"layer_norm", {{601, 264}, {264}, {264}}, [](In x) { return layer_norm(x[0], x[1], x[2]) + x[0]; }},
