@@ -50,7 +50,8 @@ struct CpuRow {
       R lanes[kLanes];
 #pragma omp simd
       for (int l = 0; l < kLanes; ++l) {
-        const R term = f(at + l, widen(in[at + l])...);
+        // A plain copy would become narrow stores, which the wide load below would have to wait for.
+        const R term = combine(none, R(f(at + l, widen(in[at + l])...)));
         lanes[l] = ((at + l >= first) && ...) ? term : none;
       }
       return cpu::load_vector(lanes);

@@ -56,7 +56,8 @@ void Scan::cpu() const {
     const T* from = x.data<T>();
     T* to = y.mutable_data<T>();
     parallel_for(x.dim(0) * blocks, length * inner / blocks, [&](int64_t begin, int64_t end) {
-      for (int64_t task = begin; task < end; ++task) {
+      for (int64_t turn = begin; turn < end; ++turn) {
+        const int64_t task = reversed ? begin + end - 1 - turn : turn;  // Memory is read in one direction.
         const int64_t column = task % blocks * kColumnsAtOnce;
         const int64_t at = (task / blocks * length + (reversed ? length - 1 : 0)) * inner + column;
         scan_columns(from + at, to + at, length, reversed ? -inner : inner,
