@@ -63,7 +63,8 @@ flashtape_forward_header(eigen.h core/eigen_maps.h)
 # ft::map compiles kernels in the user's file, from these.
 install(FILES core/formula.h core/formula.cuh core/intrinsics.cuh core/scalar.h core/walk.h
   DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/flashtape/core)
-install(FILES ops/map/elementwise.h ops/map/functions.h ops/map/term.h DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/flashtape/ops/map)
+install(FILES ops/map/elementwise.h ops/map/functions.h ops/map/steps.h ops/map/term.h
+  DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/flashtape/ops/map)
 
 # These files are compiled together, which saves most of their time. The CPU's kernels and the JSON parser stay apart,
 # because what the compiler inlines depends on the size of the unit.

@@ -4,6 +4,7 @@
 // compiled again for each dtype or layout. formula.cuh has the GPU's half.
 #pragma once
 
+#include <tuple>
 #include <utility>
 
 #include "flashtape/core/walk.h"
@@ -11,7 +12,8 @@
 namespace ft::detail {
 
 constexpr int kMaxOutputs = 6;
-constexpr int kVector = 16;  // elements, at most, in one of the CPU's
+constexpr int kRepeats = 128;  // copies, at least, of an input that is broadcast along the CPU's rows
+constexpr int kVector = 16;    // elements, at most, in one of the CPU's
 
 template <class R, size_t M>
 struct Values {
@@ -87,10 +89,11 @@ struct Patch {
   // The loop takes `lanes` columns at a time. If `rest` is not 0, it does so many last ones as part of a
   // whole vector.
   int lanes, rest = 0;
-  bool repeated[Walk::kMaxOperands]{};  // whether an input's rows hold only the first lanes, as all are equal
+  bool repeated[Walk::kMaxOperands]{};  // whether an input's rows hold only their first elements
   // A reduction combines element (i, j) of output k into totals[k][i * totals_stride + j % lanes].
   R* totals[kMaxOutputs];
   int totals_stride;
+  unsigned totalled = 0;  // a bit for each output whose totals are used
 };
 
 #if defined(__clang__)
@@ -151,6 +154,11 @@ struct Loops {
   GpuKernels gpu{};
   // Whether the kernels were compiled with the library's, and so may start early as those do.
   bool starts_early = false;
+
+  template <class R>
+  const CpuLoop<R>& on_cpu() const {
+    return std::get<const CpuLoop<R>&>(std::tie(floats, doubles, integers));
+  }
 };
 
 template <class Formula, size_t N, class Combine = void>
@@ -164,20 +172,19 @@ struct Map {
     run_patch<Formula, Combine>(formula, patch, Inputs(), Outputs());
   }
 
-  // `Runner` has a function like run().
-  template <class Runner = Map>
-  static Loops cpu(const Formula& formula) {
-    Loops loops{&formula, N, kOutputs, loop<Runner, float>(), loop<Runner, double>(), {}};
-    if constexpr (kHasIntegerLoop<Formula>) loops.integers = loop<Runner, int32_t>();
+  // These lack the formula itself.
+  static Loops cpu() {
+    Loops loops{nullptr, N, kOutputs, loop<float>(), loop<double>(), {}};
+    if constexpr (kHasIntegerLoop<Formula>) loops.integers = loop<int32_t>();
     if constexpr (!std::is_void_v<Combine>) loops.of_partials = Combine::of_partials;
     return loops;
   }
   static GpuKernels cuda();
 
  private:
-  template <class Runner, class R>
+  template <class R>
   static CpuLoop<R> loop() {
-    CpuLoop<R> result{&Runner::template run<R>};
+    CpuLoop<R> result{&run<R>};
     if constexpr (!std::is_void_v<Combine>)
       std::copy_n(Combine::template none<R, kOutputs>().at, kOutputs, result.none.at);
     return result;

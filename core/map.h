@@ -11,9 +11,9 @@ namespace ft::detail {
 
 template <size_t N, class Combine = void, class Formula>
 Loops compile(const Formula& formula) {
-  Loops loops = Map<Formula, N, Combine>::cpu(formula);
+  Loops loops = Map<Formula, N, Combine>::cpu();
   if constexpr (kBuiltWithCuda) loops.gpu = Map<Formula, N, Combine>::cuda();
-  loops.starts_early = true;
+  loops.formula = &formula, loops.starts_early = true;
   return loops;
 }
 

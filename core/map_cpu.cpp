@@ -9,7 +9,6 @@ namespace {
 constexpr int kPatchElements = 4096;
 constexpr int kSquareSide = 128;  // of a patch in which an operand is transposed
 constexpr int kShortRow = 32;     // Shorter rows are joined, so that they fill vectors.
-constexpr int kRepeats = 128;     // copies of an input that is broadcast along a row
 constexpr int kMostLanes = 256;   // totals for each row, in a reduction along rows
 
 // A matrix of any dtype.
@@ -146,11 +145,6 @@ void for_each_region(const Walk& walk, std::array<int64_t, 2> size, const Body& 
 }
 
 template <class R>
-const CpuLoop<R>& loop_of(const Loops& loops) {
-  return std::get<const CpuLoop<R>&>(std::tie(loops.floats, loops.doubles, loops.integers));
-}
-
-template <class R>
 class Runner {
  public:
   Runner(const Loops& loops, const Plan& plan) : loops_(loops), p_(plan), walk_(plan.walk) {
@@ -222,6 +216,7 @@ class Runner {
   void run_patch(const Region& r, Patch<R>& patch) const {
     const int columns = static_cast<int>(r.size[0]), rows = static_cast<int>(r.size[1]);
     patch.columns = joins_rows_ ? rows * columns : columns, patch.rows = joins_rows_ ? 1 : rows;
+    patch.totalled = p_.totalled;
     if (p_.along < 0) {
       patch.lanes = has_repeats_ ? kRepeats : patch.columns;
       patch.rest = can_overlap_ && patch.columns > kVector ? patch.columns % kVector : 0;
@@ -236,7 +231,7 @@ class Runner {
       const bool has_rows =
           joins_rows_ || (is_position ? p_.along == 1 : is_streamed(k) && walk_.strides[1][k] != 0);
       patch.repeated[k] = is_repeated(k);
-      const int width = patch.repeated[k] ? std::min(columns, patch.lanes) : columns;
+      const int width = patch.repeated[k] ? std::min(columns, std::max(patch.lanes, kRepeats)) : columns;
       patch.data[k] = buffer(k), patch.strides[k] = has_rows ? width : 0;
       if (is_position) {
         number(patch.data[k], r, has_rows ? rows : 1, columns);
@@ -244,7 +239,7 @@ class Runner {
         copy_elements(buffered(k), r.of(walk_, k), has_rows ? rows : 1, width);
       }
     }
-    loop_of<R>(loops_).run(loops_.formula, patch);
+    loops_.on_cpu<R>().run(loops_.formula, patch);
     for (int k = 0; k < loops_.outputs; ++k) {
       if (is_streamed(k) && !is_in_place(k)) copy_elements(r.of(walk_, k), buffered(k), rows, columns);
     }
@@ -266,7 +261,7 @@ class Runner {
     Patch<R> patch;
     patch.lanes = along_row ? lanes : copies * count, patch.totals_stride = along_row ? lanes : 0;
     for (int k = 0; k < loops_.outputs; ++k)
-      std::fill_n(buffer(kTotals + k), count * (along_row ? lanes : copies), loop_of<R>(loops_).none.at[k]);
+      std::fill_n(buffer(kTotals + k), count * (along_row ? lanes : copies), loops_.on_cpu<R>().none.at[k]);
     Region r = whole;
     for (int64_t i = 0; i < whole.size[1]; i += size_[1]) {
       r.first[1] = whole.first[1] + i, r.size[1] = std::min(size_[1], whole.size[1] - i);
@@ -296,7 +291,7 @@ class Runner {
     Patch<R> patch;
     patch.lanes = rows * columns, patch.totals_stride = columns;
     for (int k = 0; k < loops_.outputs; ++k)
-      std::fill_n(patch.totals[k] = buffer(kTotals + k), patch.lanes, loop_of<R>(loops_).none.at[k]);
+      std::fill_n(patch.totals[k] = buffer(kTotals + k), patch.lanes, loops_.on_cpu<R>().none.at[k]);
     for (Region r = whole; r.first[2] < walk_.sizes[2]; ++r.first[2]) {
       run_patch(r, patch);
       for (int k = 0; k < walk_.operands; ++k) r.offsets[k] += walk_.strides[2][k];
@@ -325,9 +320,9 @@ class Runner {
       patch.data[in] = buffer(kLanes + k), patch.strides[in] = from.columns;
       copy_as<R, R>({patch.data[in], {}, from.columns, 1}, {patch.totals[k], {}, from.row, from.step},
                     from.rows, from.columns);
-      std::fill_n(patch.totals[k], (from.rows - 1) * totals_stride + lanes, loop_of<R>(finish).none.at[k]);
+      std::fill_n(patch.totals[k], (from.rows - 1) * totals_stride + lanes, finish.on_cpu<R>().none.at[k]);
     }
-    loop_of<R>(finish).run(finish.formula, patch);
+    finish.on_cpu<R>().run(finish.formula, patch);
   }
 
   const Loops& loops_;

@@ -18,7 +18,7 @@ void add_elementwise_grads(Backward& pass, const Tensor& dy, const Loops& plain,
 // The name that an op of `count` inputs saves one of them under.
 const char* saved_name(size_t input, size_t count);
 
-// `Compiler` has a function like compile() in core/map.h.
+// `Compiler` has a function like compile() in core/map.h, whose result converts to Loops.
 template <class Compiler, size_t N, class Function>
 void add_elementwise_grads(Backward& pass, const Tensor& dy, const Function& function) {
   const Gradients<Function> formula{function};

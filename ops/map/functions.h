@@ -127,6 +127,8 @@ struct Number {
     return std::is_same_v<R, float> ? static_cast<R>(rounded) : static_cast<R>(exact);
   }
 
+  bool operator==(const Number&) const = default;
+
   double exact;
   float rounded;
 };
@@ -146,6 +148,8 @@ struct Raise {
                 ((halves & 4) != 0 ? square : 1) * ((halves & 8) != 0 ? square * square : 1);
     return exponent.rounded < 0 ? 1 / y : y;
   }
+
+  bool operator==(const Raise&) const = default;
 
   Number exponent;
   int halves = -1;
@@ -175,6 +179,8 @@ struct Clamp {
   FT_HOST_DEVICE R gradient(R d, R x) const {
     return (low.as<R>() < x) & (x < high.as<R>()) ? d : 0;
   }
+
+  bool operator==(const Clamp&) const = default;
 
   Number low, high;
 };
@@ -273,6 +279,19 @@ struct Choice {
     return K != 0 && (K == 1) == (condition != 0) ? d : 0;
   }
 };
+
+// The functions that a formula of ft::map can call, but for pow, clamp and where: X(name, type).
+// clang-format off
+#define FT_FUNCTIONS_OF_ONE(X)                                                                              \
+  X(exp, Exp) X(log, Log) X(sqrt, Sqrt) X(abs, Abs) X(sin, Sin) X(cos, Cos) X(tanh, Tanh)                   \
+  X(sigmoid, Sigmoid) X(log_sigmoid, LogSigmoid) X(relu, Relu) X(relu_squared, ReluSquared) X(silu, Silu)   \
+  X(gelu, Gelu) X(gelu_erf, GeluErf)
+#define FT_FUNCTIONS_OF_TWO(X)                                                                              \
+  X(operator+, Addition) X(operator-, Difference) X(operator*, Product) X(operator/, Quotient)              \
+  X(maximum, Extremum<true>) X(minimum, Extremum<false>) X(operator<, Comparison<detail::Relation::less>)   \
+  X(operator<=, Comparison<detail::Relation::less_or_equal>) X(equal, Comparison<detail::Relation::equal>)  \
+  X(not_equal, Comparison<detail::Relation::not_equal>)
+// clang-format on
 
 // The formula of a function's backward pass: from dy and the arguments to the gradient of each.
 template <class Function>

@@ -14,43 +14,31 @@ namespace detail {
 // Throws unless the inputs suit ft::map, and returns its result's dtype.
 DType checked_map_dtype(const std::vector<Var>& inputs, bool has_gpu_kernels);
 
-// A user's file may be compiled with any options. These give its loops the ones that they need to vectorise.
-#if defined(__GNUC__) && !defined(__clang__)
-#define FT_VECTORISED gnu::optimize("O3", "no-trapping-math", "fp-contract=fast")
-#else
-#define FT_VECTORISED
-#endif
-
-template <class Formula, size_t N, class Combine>
-struct UsersLoop {
-  using Shape = Map<Formula, N, Combine>;
-
-  template <class R>
-  [[FT_VECTORISED]] static void run(const void* formula, const Patch<R>& patch) {
-#if defined(__x86_64__) && !defined(__AVX2__)
-    if (std::is_same_v<R, float> && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-      return run_with_avx2(formula, reinterpret_cast<const Patch<float>&>(patch));
-#endif
-    run_patch<Formula, Combine>(formula, patch, typename Shape::Inputs(), typename Shape::Outputs());
+struct StepsCompiler {
+  template <size_t N, class Combine, class Function>
+  static Steps compile(const Function& function) {
+    Steps steps(N);
+    steps.finish({function.add_to(steps)});
+    return steps;
   }
-
-#ifdef __x86_64__
-  [[gnu::target("avx2,fma"), FT_VECTORISED]] static void run_with_avx2(const void* formula,
-                                                                       const Patch<float>& patch) {
-    run_patch<Formula, Combine>(formula, patch, typename Shape::Inputs(), typename Shape::Outputs());
+  template <size_t N, class Combine, class Function>
+  static Steps compile(const Gradients<Function>& formula) {
+    return compile<N - 1, void>(formula.function).gradients(!std::is_void_v<Combine>);
   }
-#endif
 };
-#undef FT_VECTORISED
 
-// The parameter keeps apart what nvcc and another compiler make of one formula.
-template <bool kIsNvcc>
-struct UsersCompiler {
+struct KernelCompiler {
   template <size_t N, class Combine, class Formula>
   static Loops compile(const Formula& formula) {
-    Loops loops = Map<Formula, N, Combine>::template cpu<UsersLoop<Formula, N, Combine>>(formula);
-    if constexpr (kIsNvcc) loops.gpu = Map<Formula, N, Combine>::cuda();
-    return loops;
+    using Kernels = Map<Formula, N, Combine>;
+    return {&formula,
+            N,
+            Kernels::kOutputs,
+            {},
+            {},
+            {},
+            std::is_void_v<Combine> ? nullptr : Add::of_partials,
+            Kernels::cuda()};
   }
 };
 
@@ -68,9 +56,10 @@ constexpr bool kCompiledByNvcc = false;
 // compute in f32 (or f64) and round once. Saves the inputs.
 //
 // The formula is a generic lambda. It may use arithmetic, plain numbers, and the elementwise ops that term.h
-// lists, without `ft::` before them. It is called once, so it cannot branch on its inputs: use where().
-// The floating inputs share a dtype, which is the result's. Any bool or i32 input counts as a constant
-// number. Inputs on the GPU need nvcc to compile the calling file. Otherwise this throws.
+// lists, without `ft::` or `std::` before them. It is called once, so it cannot branch on its inputs: use
+// where(). The floating inputs share a dtype, which is the result's. Any bool or i32 input is converted, and
+// has no gradient. Inputs on the GPU need nvcc to compile the calling file. Otherwise this throws. kIsNvcc
+// keeps apart what nvcc and another compiler make of one call.
 template <bool kIsNvcc = detail::kCompiledByNvcc, class Formula, class... Inputs>
 Var map(const Formula& formula, const Inputs&... inputs) {
   static_assert(1 <= sizeof...(Inputs) && sizeof...(Inputs) <= detail::kMaxOutputs,
@@ -82,8 +71,11 @@ Var map(const Formula& formula, const Inputs&... inputs) {
     return detail::function_of(formula(terms::Term<detail::FormulaInput<I>>()...));
   }
   (std::index_sequence_for<Inputs...>());
-  return detail::record_elementwise<detail::UsersCompiler<kIsNvcc>>("map", function, dtype, ~0U,
-                                                                    Var(inputs)...);
+  if constexpr (kIsNvcc) {
+    if (((inputs.device() == Device::cuda) && ...))
+      return detail::record_elementwise<detail::KernelCompiler>("map", function, dtype, ~0U, Var(inputs)...);
+  }
+  return detail::record_elementwise<detail::StepsCompiler>("map", function, dtype, ~0U, Var(inputs)...);
 }
 
 }  // namespace ft

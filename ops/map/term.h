@@ -1,10 +1,10 @@
 // Term, the type that a formula for ft::map computes with. An operation on terms computes nothing: the type
-// of its result records it. So one call of the formula gives a type that both devices' kernels are compiled
-// from. nvcc could not compile a kernel from the generic lambda itself.
+// of its result records it. The GPU's kernels are compiled from that type, as nvcc could not compile them
+// from the generic lambda itself. For the CPU, the type lists its steps.
 #pragma once
 
 #include "flashtape/ops/compare/compare.h"
-#include "flashtape/ops/map/functions.h"
+#include "flashtape/ops/map/steps.h"
 
 // The operations on terms are found through their arguments' type. They are no overloads in `ft`, so that an
 // op can still be passed by its name, as in checkpoint(ft::gelu, x).
@@ -48,6 +48,7 @@ struct FormulaInput {
   FT_HOST_DEVICE R gradient(R d, X... /*inputs*/) const {
     return K == I ? d : 0;
   }
+  int add_to(Steps& /*steps*/) const { return I; }
 };
 
 struct FormulaConstant {
@@ -62,6 +63,7 @@ struct FormulaConstant {
   FT_HOST_DEVICE R gradient(R /*d*/, X... /*inputs*/) const {
     return 0;
   }
+  int add_to(Steps& steps) const { return steps.constant(number); }
 };
 
 template <size_t J, class Inner>
@@ -87,6 +89,13 @@ struct Composition<Outer, std::index_sequence<J...>, Inner...> : ArgumentOf<J, I
     return (through<K, J>(ArgumentOf<J, Inner>::inner, d, x...) + ...);
   }
 
+  int add_to(Steps& steps) const {
+    Steps::Numbers numbers;
+    if constexpr (!std::is_empty_v<Outer>) numbers = outer;
+    return steps.apply(operation_of<Outer, sizeof...(J)>(), numbers,
+                       {ArgumentOf<J, Inner>::inner.add_to(steps)...});
+  }
+
   // The part of input K's gradient that passes through one argument. A zero stays zero even where the slope
   // is infinite. Adding -0 changes no number, so the compiler drops it.
   template <size_t K, size_t kArgument, class Function, class R, class... X>
@@ -110,6 +119,9 @@ Function function_of(const Term<Function>& term) {
   return term.function;
 }
 
+// A formula that returns a Var has been told of its mistake by Term's conversion.
+FormulaConstant function_of(const Var& mistake);
+
 template <class T>
 constexpr bool kIsTerm = false;
 template <class Function>
@@ -130,44 +142,33 @@ auto compose(const Outer& outer, const Arguments&... arguments) {
 
 namespace ft::terms {
 
-// The operations on terms. Each means what the op of its name does.
+// The operations on terms. Each means what the op of its name does on floating tensors.
 #define FT_OF_ONE_TERM(name, Function)                                 \
   template <class F>                                                   \
   auto name(const Term<F>& x) {                                        \
     return detail::compose(detail::Activation<detail::Function>(), x); \
   }
-#define FT_OF_TWO_TERMS(name, Function, ...) \
-  template <class A, class B>                \
-  requires detail::Terms<A, B>               \
-  auto name(const A& a, const B& b) { return detail::compose(detail::Function(), __VA_ARGS__); }
-FT_OF_ONE_TERM(exp, Exp)
-FT_OF_ONE_TERM(log, Log)
-FT_OF_ONE_TERM(sqrt, Sqrt)
-FT_OF_ONE_TERM(abs, Abs)
-FT_OF_ONE_TERM(sin, Sin)
-FT_OF_ONE_TERM(cos, Cos)
-FT_OF_ONE_TERM(tanh, Tanh)
-FT_OF_ONE_TERM(sigmoid, Sigmoid)
-FT_OF_ONE_TERM(log_sigmoid, LogSigmoid)
-FT_OF_ONE_TERM(relu, Relu)
-FT_OF_ONE_TERM(relu_squared, ReluSquared)
-FT_OF_ONE_TERM(silu, Silu)
-FT_OF_ONE_TERM(gelu, Gelu)
-FT_OF_ONE_TERM(gelu_erf, GeluErf)
-FT_OF_TWO_TERMS(operator+, Addition, a, b)
-FT_OF_TWO_TERMS(operator-, Difference, a, b)
-FT_OF_TWO_TERMS(operator*, Product, a, b)
-FT_OF_TWO_TERMS(operator/, Quotient, a, b)
-FT_OF_TWO_TERMS(maximum, Extremum<true>, a, b)
-FT_OF_TWO_TERMS(minimum, Extremum<false>, a, b)
-FT_OF_TWO_TERMS(operator<, Comparison<detail::Relation::less>, a, b)
-FT_OF_TWO_TERMS(operator>, Comparison<detail::Relation::less>, b, a)
-FT_OF_TWO_TERMS(operator<=, Comparison<detail::Relation::less_or_equal>, a, b)
-FT_OF_TWO_TERMS(operator>=, Comparison<detail::Relation::less_or_equal>, b, a)
-FT_OF_TWO_TERMS(equal, Comparison<detail::Relation::equal>, a, b)
-FT_OF_TWO_TERMS(not_equal, Comparison<detail::Relation::not_equal>, a, b)
+#define FT_OF_TWO_TERMS(name, result) \
+  template <class A, class B>         \
+  requires detail::Terms<A, B>        \
+  auto name(const A& a, const B& b) { return result; }
+#define FT_COMPOSED(name, Function) FT_OF_TWO_TERMS(name, detail::compose(detail::Function(), a, b))
+FT_FUNCTIONS_OF_ONE(FT_OF_ONE_TERM)
+FT_FUNCTIONS_OF_TWO(FT_COMPOSED)
+FT_OF_TWO_TERMS(operator>, b < a)
+FT_OF_TWO_TERMS(operator>=, b <= a)
+FT_OF_TWO_TERMS(operator&&,
+                detail::compose(detail::Choice(), a, detail::compose(detail::Choice(), b, 1, 0), 0))
+FT_OF_TWO_TERMS(operator||,
+                detail::compose(detail::Choice(), a, 1, detail::compose(detail::Choice(), b, 1, 0)))
 #undef FT_OF_ONE_TERM
 #undef FT_OF_TWO_TERMS
+#undef FT_COMPOSED
+
+template <class F>
+auto operator!(const Term<F>& condition) {
+  return equal(condition, 0);
+}
 
 template <class F>
 auto operator-(const Term<F>& x) {
@@ -184,9 +185,9 @@ auto clamp(const Term<F>& x, double low, double high) {
   return detail::compose(detail::Clamp(detail::noted(low).exact, detail::noted(high).exact), x);
 }
 
-template <class F, class A, class B>
-requires detail::Terms<Term<F>, A, B>
-auto where(const Term<F>& condition, const A& a, const B& b) {
+template <class Condition, class A, class B>
+requires detail::Terms<Condition, A, B>
+auto where(const Condition& condition, const A& a, const B& b) {
   return detail::compose(detail::Choice(), condition, a, b);
 }
 

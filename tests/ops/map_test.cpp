@@ -18,6 +18,11 @@ constexpr auto kPiecewise = [](auto a, auto b, auto c) {
   return where(a > b, relu(c), 0.1 * b) + maximum(a, c) * minimum(b, 0.5) + clamp(a, -1, 1) - relu_squared(c);
 };
 
+constexpr auto kReusing = [](auto a, auto b, auto c) {
+  const auto first = tanh(a) * b, second = first * sigmoid(2 * first);
+  return second * tanh(second) + second + c;
+};
+
 // The result and the gradients.
 std::vector<Tensor> both_passes(const std::function<Var(Inputs)>& f, const std::vector<Tensor>& values,
                                 Device device, DType dtype) {
@@ -49,6 +54,8 @@ void check_formula(const Formula& formula, Device device) {
                                        {{5, 300, 64}, {5, 1, 64}, {5, 1, 64}},
                                        {{700, 131}, {700, 1}, {131}},
                                        {{9, 1}, {1, 2000}, {}},
+                                       {{3, 5003}, {3, 1}, {3, 5003}},
+                                       {{300, 7, 9}, {300, 1, 9}, {7, 1}},
                                        {{0, 3}, {3}, {0, 1}}}) {
     for (const DType dtype : {DType::f32, DType::bf16}) {
       INFO(name_of(dtype), " ", detail::join(shapes[0]));
@@ -69,6 +76,7 @@ DEVICE_TEST("map gives the values and gradients of the separate ops") {
   check_formula(kModulate, device);
   check_formula(kSmooth, device);
   check_formula(kPiecewise, device);
+  check_formula(kReusing, device);
 }
 
 DEVICE_TEST("map gives no NaN gradient from a branch that is not taken") {
@@ -92,6 +100,20 @@ DEVICE_TEST("map takes captured numbers, masks and integers, and is one op") {
   tape.backward(y, x.value());
   CHECK(ops == 1);
   CHECK(x.grad().to_vector() == std::vector<float>{2, 4, 0});
+}
+
+DEVICE_TEST("map combines conditions, and takes a formula that ignores or just returns an input") {
+  const Tensor x = floats({-1, 0.5, 2}, {3}, device);
+  const bool flag = x.numel() == 3;
+  const auto of = [&](auto formula) { return map(formula, x).value().to_vector(); };
+  CHECK(of([](auto a) { return where(a > 0 && a < 1, a, 0); }) == std::vector<float>{0, 0.5, 0});
+  CHECK(of([](auto a) { return a < 0 || !(a < 1); }) == std::vector<float>{1, 0, 1});
+  CHECK(of([=](auto a) { return where(flag, a, 0) * (flag && a); }) == x.to_vector());
+  const auto second = [](Inputs in) { return map([](auto, auto b) { return b; }, in[0], in[1]); };
+  const auto results = both_passes(second, {Tensor::zeros({200, 3}), x}, device, DType::f32);
+  CHECK(results[0].select(0, 199).to_vector() == x.to_vector());
+  CHECK(results[1].to_vector() == std::vector<float>(600, 0));
+  CHECK(results[2].to_vector() == std::vector<float>(3, 200));
 }
 
 TEST_CASE("map names what is wrong with its inputs") {

@@ -1,0 +1,205 @@
+#include "flashtape/ops/map/steps.h"
+
+#include "flashtape/core/map.h"
+
+namespace ft::detail {
+
+struct Operation {
+  // How an input's gradient passes through one argument.
+  struct Slope {
+    enum { kZero, kOne, kComputed } kind;
+    Loops loops;
+  };
+
+  Loops value;
+  std::vector<Slope> slopes;
+};
+
+namespace {
+
+// Composition::through, for one step. A select here would stop the loop from calling vector functions.
+template <class Function, size_t J>
+struct Through {
+  Function function;
+
+  template <class R, class... Arguments>
+  FT_HOST_DEVICE R operator()(R so_far, Arguments... x) const {
+    using Bits = std::conditional_t<sizeof(R) == 4, uint32_t, uint64_t>;
+    const R passed = function.template gradient<J>(so_far, x...);
+    return bit_cast<R>(bit_cast<Bits>(passed) & (Bits{0} - static_cast<Bits>(so_far != 0)));
+  }
+};
+
+template <class Function>
+constexpr bool kCompares = false;
+template <Relation kRelation>
+constexpr bool kCompares<Comparison<kRelation>> = true;
+
+template <class Function, size_t N, size_t J>
+Operation::Slope slope_of() {
+  if constexpr (kCompares<Function> || (std::is_same_v<Function, Choice> && J == 0)) {
+    return {Operation::Slope::kZero, {}};
+  } else if constexpr (std::is_same_v<Function, Addition> ||
+                       (std::is_same_v<Function, Difference> && J == 0)) {
+    return {Operation::Slope::kOne, {}};
+  } else {
+    return {Operation::Slope::kComputed, Map<Through<Function, J>, N + 1>::cpu()};
+  }
+}
+
+// Where a value's part of a block is.
+template <class R>
+struct Place {
+  R* data;
+  int64_t stride;
+  bool repeated;
+};
+
+}  // namespace
+
+template <class Function, size_t kArguments>
+const Operation& operation_of() {
+  static const Operation operation = []<size_t... J>(std::index_sequence<J...>) {
+    return Operation{Map<Function, kArguments>::cpu(), {slope_of<Function, kArguments, J>()...}};
+  }
+  (std::make_index_sequence<kArguments>());
+  return operation;
+}
+
+#define FT_OF_ONE(name, Function) template const Operation& operation_of<Activation<Function>, 1>();
+#define FT_OF_TWO(name, Function) template const Operation& operation_of<Function, 2>();
+FT_FUNCTIONS_OF_ONE(FT_OF_ONE)
+FT_FUNCTIONS_OF_TWO(FT_OF_TWO)
+#undef FT_OF_ONE
+#undef FT_OF_TWO
+template const Operation& operation_of<Power, 1>();
+template const Operation& operation_of<Clamp, 1>();
+template const Operation& operation_of<Choice, 3>();
+
+int Steps::add(const Step& step) {
+  const auto place = std::ranges::find(steps_, step) - steps_.begin();
+  if (place == std::ssize(steps_)) steps_.push_back(step);
+  return inputs_ + static_cast<int>(place);
+}
+
+int Steps::apply(const Operation& operation, const Numbers& numbers, std::vector<int> arguments) {
+  return add({&operation, &operation.value, numbers, std::move(arguments)});
+}
+
+void Steps::finish(std::vector<int> results) {
+  results_ = std::move(results);
+  std::vector<bool> is_needed(inputs_ + steps_.size());
+  for (const int value : results_) is_needed[value] = true;
+  for (size_t i = steps_.size(); i-- > 0;) {
+    if (!is_needed[inputs_ + i]) steps_[i] = {};
+    for (const int value : steps_[i].arguments) is_needed[value] = true;
+  }
+}
+
+// The chain rule, from each input onward. All values move up by one, to make room for dy.
+Steps Steps::gradients(bool sums) const {
+  constexpr int kDy = 0, kNone = -1;
+  Steps back(inputs_ + 1);
+  back.sums_ = sums, back.steps_ = steps_;
+  for (Step& step : back.steps_) {
+    for (int& value : step.arguments) ++value;
+  }
+  std::vector<int> results;
+  for (int input = 0; input < inputs_; ++input) {
+    std::vector<int> so_far(inputs_ + steps_.size(), kNone);
+    so_far[input] = kDy;
+    for (size_t i = 0; i < steps_.size(); ++i) {
+      const Step& step = steps_[i];
+      int& total = so_far[inputs_ + i];
+      for (size_t j = 0; j < step.arguments.size(); ++j) {
+        const Operation::Slope& slope = step.operation->slopes[j];
+        int part = so_far[step.arguments[j]];
+        if (part == kNone || slope.kind == Operation::Slope::kZero) continue;
+        if (slope.kind == Operation::Slope::kComputed) {
+          std::vector<int> arguments = back.steps_[i].arguments;
+          arguments.insert(arguments.begin(), part);
+          part = back.add({nullptr, &slope.loops, step.numbers, arguments});
+        }
+        total = total == kNone ? part : back.apply(operation_of<Addition, 2>(), {}, {total, part});
+      }
+    }
+    results.push_back(so_far[results_[0]] == kNone ? back.constant(Number(0)) : so_far[results_[0]]);
+  }
+  back.finish(results);
+  return back;
+}
+
+Steps::operator Loops() const {
+  return {this,          inputs_, static_cast<int>(results_.size()), {run<float>},
+          {run<double>}, {},      sums_ ? Add::of_partials : nullptr};
+}
+
+template <class R>
+void Steps::run(const void* steps, const Patch<R>& whole) {
+  constexpr int kBlock = 512;  // elements
+  static const Loops copy = Map<Identity, 1>::cpu(), sum = Map<Identity, 1, Add>::cpu();
+  const Steps& s = *static_cast<const Steps*>(steps);
+  const int outputs = static_cast<int>(s.results_.size()), unit = whole.totalled != 0 ? whole.lanes : kVector;
+  const int width = std::min(whole.columns, round_up(kBlock, unit)), height = std::max(1, kBlock / width);
+  const int room = round_up(width * height, kVector) + kVector;
+  thread_local std::vector<R> memory;
+  thread_local std::vector<Place<R>> places;
+  memory.resize(std::max(memory.size(), s.steps_.size() * room + kVector));
+  places.resize(s.inputs_ + s.steps_.size());
+  R* const aligned = memory.data() + -reinterpret_cast<uintptr_t>(memory.data()) % (kVector * 4) / sizeof(R);
+
+  Patch<R> block;
+  for (int row = 0; row < whole.rows; row += height) {
+    for (int column = 0; column < whole.columns; column += width) {
+      block.rows = std::min(height, whole.rows - row),
+      block.columns = std::min(width, whole.columns - column);
+      const auto operand = [&](int k) {
+        return Place<R>{whole.data[k] + row * whole.strides[k] + (whole.repeated[k] ? 0 : column),
+                        whole.strides[k], whole.repeated[k]};
+      };
+      const auto call = [&](const Loops& loops, const void* formula, Place<R> out,
+                            std::span<const int> arguments) {
+        bool has_repeats = false;
+        for (size_t k = 0; k <= arguments.size(); ++k) {
+          const Place<R>& place = k == 0 ? out : places[arguments[k - 1]];
+          block.data[k] = place.data, block.strides[k] = place.stride;
+          has_repeats |= block.repeated[k] = place.repeated;
+        }
+        block.lanes = &loops == &sum ? whole.lanes : has_repeats ? kRepeats : block.columns;
+        block.rest = &loops != &sum && block.columns > kVector ? block.columns % kVector : 0;
+        loops.on_cpu<R>().run(formula, block);
+      };
+      // A step can put its result straight into an output, unless the output's rows share their memory.
+      const auto place_of = [&](int value) {
+        for (int k = 0; k < outputs; ++k) {
+          if (s.results_[k] == value && (whole.strides[k] != 0 || whole.rows == 1)) return operand(k);
+        }
+        return Place<R>{aligned + (value - s.inputs_) * room, width, false};
+      };
+
+      for (int value = 0; value < s.inputs_; ++value) places[value] = operand(outputs + value);
+      for (int value = s.inputs_; const Step& step : s.steps_) {
+        if (step.loops != nullptr) {
+          const void* formula =
+              std::visit([](const auto& numbers) -> const void* { return &numbers; }, step.numbers);
+          call(*step.loops, formula, places[value] = place_of(value), step.arguments);
+        } else if (const Number* number = std::get_if<Number>(&step.numbers);
+                   number != nullptr && row + column == 0) {
+          places[value] = {aligned + (value - s.inputs_) * room, 0, false};
+          std::fill_n(places[value].data, width, number->as<R>());
+        }
+        ++value;
+      }
+      for (int k = 0; k < outputs; ++k) {
+        if ((whole.totalled >> k & 1) != 0) {
+          block.totals[0] = whole.totals[k] + row * (block.totals_stride = whole.totals_stride);
+          call(sum, &kIdentity, {}, {&s.results_[k], 1});
+        } else if (places[s.results_[k]].data != operand(k).data) {
+          call(copy, &kIdentity, operand(k), {&s.results_[k], 1});
+        }
+      }
+    }
+  }
+}
+
+}  // namespace ft::detail
