@@ -7,8 +7,6 @@
 
 namespace ft::detail::gpu {
 
-constexpr int kShare = 8;
-
 // A thread's elements of a row.
 struct Share {
   __device__ Share(const Plan& p, int64_t item) {
@@ -25,7 +23,7 @@ struct Share {
     left -= elements;
     count = !p.teams.wide ? (left + step - 1) >> p.teams.bits : left < 4 ? left : 4 + max(0, left - jump);
   }
-  // From `first`.
+  // Element e's distance from `first`.
   template <class Number = int>
   __device__ Number position(int e) const {
     return (e % 4 == 0 ? 0 : Number(e % 4) * Number(step)) + (e < 4 ? 0 : Number(jump));
@@ -49,8 +47,11 @@ struct Share {
     unrolled<N>([&](int k) { offsets[k] += first * p.walk.strides[0][k]; });
   }
 
-  int64_t first;
-  int step, jump, left, count;
+  int64_t first;  // its first element's place in the row
+  int step,
+      jump;   // Its elements are two sets of 4, `step` apart within a set, and the sets are `jump` apart.
+  int left;   // the row's elements from `first` on
+  int count;  // how many of its own are among those, which may exceed kShare
 };
 
 __device__ inline int size_bits(DType dtype) {
@@ -234,7 +235,8 @@ __device__ __forceinline__ void combine_group(const Plan& p, Total (&totals)[kSh
     }
     // A receiver and its sender agree on a place among the half of the threads that can receive.
     const int receiver = member & (half - 1);
-    const int place = p.across_slots ? (receiver << (8 - p.group_bits)) + slot : slot * half + receiver;
+    const int place =
+        p.across_slots ? (receiver << (kMapThreadBits - p.group_bits)) + slot : slot * half + receiver;
     if (half <= member && member < 2 * half) unrolled<kCount>([&](int e) { handed[e][place] = totals[e]; });
     __syncthreads();
     if (member < half)
@@ -243,7 +245,7 @@ __device__ __forceinline__ void combine_group(const Plan& p, Total (&totals)[kSh
   }
 }
 
-// On a multiprocessor, given the registers that a reduction of so many operands needs.
+// How many blocks fit on a multiprocessor, given the registers that a reduction of so many operands needs.
 constexpr int blocks_that_fit(size_t operands) {
   return operands <= 2 ? 5 : operands == 3 ? 4 : operands <= 5 ? 3 : 2;
 }
@@ -255,7 +257,7 @@ __global__ void __launch_bounds__(kMapThreads, blocks_that_fit(M + sizeof...(I) 
     reduce_kernel(const __grid_constant__ Plan p, Formula formula) {
   constexpr int N = sizeof...(I), kAhead = 2;  // steps, whose inputs are on their way to L2
   const bool along_row = p.along == 0;
-  const int group = 1 << p.group_bits, slot_bits = 8 - p.group_bits;
+  const int group = 1 << p.group_bits, slot_bits = kMapThreadBits - p.group_bits;
   const int member = p.across_slots ? threadIdx.x >> slot_bits : threadIdx.x & (group - 1);
   uint32_t block = block_from_last();
   const uint32_t part = p.blocks.divide(block);

@@ -13,7 +13,7 @@ namespace ft::detail {
 
 constexpr int kMaxOutputs = 6;
 constexpr int kRepeats = 128;  // copies, at least, of an input that is broadcast along the CPU's rows
-constexpr int kVector = 16;    // elements, at most, in one of the CPU's
+constexpr int kVector = 16;    // elements in the CPU's widest vector
 
 template <class R, size_t M>
 struct Values {
@@ -191,7 +191,8 @@ struct Map {
   }
 };
 
-constexpr int kMapThreads = 256;  // in a block
+constexpr int kMapThreadBits = 8, kMapThreads = 1 << kMapThreadBits;  // in a block
+constexpr int kShare = 8;  // elements that a thread takes at a time
 
 // How the GPU's threads divide a row, which is dimension 0 of a walk. A thread takes 8 elements, in a team
 // that covers 8 for each member. An item is one thread's share of one row.

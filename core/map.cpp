@@ -1,5 +1,5 @@
-// Plans an elementwise kernel or a reduction. Nothing here depends on the number of threads or on the GPU's
-// model, so the order of a sum does not either.
+// Plans an elementwise kernel or a reduction. A plan, and so the order of a sum, depends on the operands'
+// strides and alignment, but not on the number of threads or on the GPU's model.
 #include "flashtape/core/map_devices.h"
 
 namespace ft::detail {
@@ -87,7 +87,7 @@ void run_walk(const Loops& loops, const Walk& walk, Device device, double scale)
     if (is_partial) unfinished.push_back(redirect(p, k, together, real, device, partials));
   }
   for (int k = 0; p.along >= 0 && k < walk.operands; ++k)
-    p.advance[k] = p.walk.strides[p.along][k] * (p.along == 0 ? 8 : 1) << p.group_bits;
+    p.advance[k] = p.walk.strides[p.along][k] * (p.along == 0 ? kShare : 1) << p.group_bits;
   p.scale = unfinished.empty() ? scale : 1;
   run(device, PlannedLoops{loops, p, real});
   for (const Walk& next : unfinished) run_walk(loops.of_partials(), next, device, scale);

@@ -22,12 +22,12 @@ int bits_to_fill_warp(const Walk& walk, int d) {
 std::pair<int, int> group_bounds(const Plan& p, int64_t steps) {
   if (!p.across_slots) {
     const bool warps_suffice = p.slots * 32 >= kFullGpu / 2 && steps <= 512;
-    return {std::max(p.teams.bits, 3), warps_suffice ? 5 : 8};
+    return {std::max(p.teams.bits, 3), warps_suffice ? 5 : kMapThreadBits};
   }
   const int adjacent = bits_for(p.along == 0 ? p.walk.sizes[1] : p.teams.items);  // slots, in memory
   int wanted = p.slots * steps < kFullGpu / 2 ? 1 : 4;                            // of those, in a block
   if (p.along == 0) wanted = p.slots > 128 ? 5 : 4;
-  return {std::max(0, 3 - adjacent), 8 - std::max(p.teams.bits, std::min(adjacent, wanted))};
+  return {std::max(0, 3 - adjacent), kMapThreadBits - std::max(p.teams.bits, std::min(adjacent, wanted))};
 }
 
 }  // namespace
@@ -36,7 +36,7 @@ bool can_be_packed(const Walk& walk, int operand) {
   const auto size = static_cast<int64_t>(size_of(walk.dtypes[operand]));
   auto bits = reinterpret_cast<uintptr_t>(walk.data[operand]);
   for (int d = 1; d < walk.rank; ++d) bits |= walk.strides[d][operand] * size;
-  return walk.strides[0][operand] == 1 && bits % std::min<int64_t>(16, 8 * size) == 0;
+  return walk.strides[0][operand] == 1 && bits % std::min<int64_t>(16, kShare * size) == 0;
 }
 
 int dimension_to_share(const Walk& walk) {
@@ -44,33 +44,33 @@ int dimension_to_share(const Walk& walk) {
     if (const int d = walk.crossing_dimension(k); d != 0 && walk.sizes[d] >= 4) return d;
   }
   const auto use = [&](int d) {
-    return std::min(7., 8. * walk.sizes[d] / round_up(walk.sizes[d], 8 << bits_to_fill_warp(walk, d)));
+    return std::min(7., 8. * walk.sizes[d] / round_up(walk.sizes[d], kShare << bits_to_fill_warp(walk, d)));
   };
   return std::ranges::max(std::views::iota(0, walk.rank), {}, use);
 }
 
 void form_teams(Plan& plan, unsigned wanted) {
   Walk& walk = plan.walk;
-  Teams teams{.wide = walk.sizes[0] >= 8 && wanted != 0};
+  Teams teams{.wide = walk.sizes[0] >= kShare && wanted != 0};
   for (int k = 0; k < walk.operands; ++k) {
     if ((wanted >> k & 1) == 0 || walk.strides[0][k] == 0) continue;
     teams.wide &= can_be_packed(walk, k);
     teams.bits |= size_of(walk.dtypes[k]) == 4 ? 1 : 0;  // Such runs fill a sector only in pairs.
   }
-  if (walk.sizes[0] < 48 && walk.sizes[0] % (8 << teams.bits) != 0) teams.wide = false;
+  if (walk.sizes[0] < 48 && walk.sizes[0] % (kShare << teams.bits) != 0) teams.wide = false;
   plan.across_slots = plan.along == 1;
   if (!teams.wide && plan.along == 1 && walk.sizes[0] < (walk.sizes[1] < 16 ? 8 : 256)) {
     // Short rows would leave threads idle, so a thread's elements go down the rows, into one total.
     walk.swap_dimensions(plan.along = teams.bits = 0, 1);
   } else if (!teams.wide) {
     const int shared = plan.along < 0 && walk.count() <= INT32_MAX ? dimension_to_share(walk) : 0;
-    teams.bits = std::min(bits_to_fill_warp(walk, shared), bits_for(ceil_div(walk.sizes[shared], 8)));
+    teams.bits = std::min(bits_to_fill_warp(walk, shared), bits_for(ceil_div(walk.sizes[shared], kShare)));
     plan.abreast = Divisor(walk.count() / walk.count(shared));
     for (int d = shared; d > 0; --d) walk.swap_dimensions(d, d - 1);
   }
   for (int k = 0; (teams.wide || teams.bits == 0) && k < walk.operands; ++k)
     teams.packed |= can_be_packed(walk, k) ? 1U << k : 0;
-  teams.items = ceil_div(walk.sizes[0], 8 << teams.bits) << teams.bits;
+  teams.items = ceil_div(walk.sizes[0], kShare << teams.bits) << teams.bits;
   plan.teams = teams;
   plan.slots = teams.items * walk.count(1);
   for (int d = 0; d < walk.rank; ++d) plan.divisors[d] = Divisor(d == 0 ? teams.items : walk.sizes[d]);

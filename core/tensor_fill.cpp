@@ -11,6 +11,10 @@ void require_writable(const char* op, const Tensor& x) {
   for (int d = 0; d < x.rank(); ++d) {
     require(x.dim(d) <= 1 || x.strides()[d] != 0 || x.numel() == 0, op,
             ": cannot write to a broadcast view (", x, ")");
+    for (int other = 0; other < d && x.dim(d) > 1 && x.numel() > 0; ++other) {
+      require(x.dim(other) == 1 || x.strides()[other] != x.strides()[d], op,
+              ": cannot write to windows, which overlap (", x, ")");
+    }
   }
 }
 

@@ -22,8 +22,10 @@ ExpertsOptions checked_options(const std::string& name, ExpertsOptions options) 
           ": experts need a width, and a hidden size that is not negative");
   require(1 <= options.chosen && options.chosen <= options.experts, name, ": cannot choose ", options.chosen,
           " of ", options.experts, " experts");
-  require(options.balance >= 0, name, ": the weight of the balancing loss cannot be negative, got ",
+  require(options.balance >= 0, name, ": the weight of the balancing loss must be at least 0, got ",
           options.balance);
+  require(0 <= options.dropout && options.dropout < 1, name, ": dropout must be in [0, 1), got ",
+          options.dropout);
   if (options.hidden == 0)
     options.hidden = detail::round_up(detail::ceil_div(4 * options.width, options.chosen), 8);
   return options;
@@ -39,7 +41,7 @@ Tensor unsorted(const Tensor& rows, const Tensor& order, int64_t chosen) {
 // This is index_select(tokens, 0, order / chosen). Since each token has as many rows, its gradient needs no
 // atomic additions.
 Var spread(const Var& tokens, const Tensor& order, int64_t chosen) {
-  const Tensor rows = index_select(tokens.value(), 0, (order / static_cast<double>(chosen)).value()).value();
+  const Tensor rows = index_select(tokens.value(), 0, (order / chosen).value()).value();
   return record("spread", {tokens}, rows, {{"order", order}}, [chosen](Backward& pass) {
     pass.add_grad(0, sum(unsorted(pass.output_grad(), pass.saved("order"), chosen), 1).value());
   });

@@ -3,7 +3,6 @@
 #include "flashtape/core/host_values.h"
 #include "flashtape/ops/arithmetic/formulas.h"
 #include "flashtape/ops/compare/compare.h"
-#include "flashtape/ops/reduce/reduce.h"
 #include "flashtape/ops/reduce/sum.h"
 
 namespace ft {
@@ -13,6 +12,12 @@ using namespace detail;
 namespace {
 
 bool is_integer(const Var& x) { return x.defined() && x.dtype() == DType::i32; }
+
+const Var& not_integer(const Var& x) {
+  require(!is_integer(x), "divide: a quotient with ", x.value(),
+          " is rounded down, but the number is floating. Write it as an integer, or cast the tensor first");
+  return x;
+}
 
 // Both operands as Vars of one device, and of one floating dtype or i32.
 std::array<Var, 2> numeric(const char* op, const Operand& a, const Operand& b) {
@@ -42,7 +47,7 @@ Tensor scaled(const Tensor& x, double scale, double shift = 0) {
 Var affine(const char* op, const Var& x, double scale, double shift) {
   if (is_integer(x)) {
     const Var product = scale == 1 ? x : record_pair<Product>(op, x, scale);
-    return shift == 0 ? product : product + as_vars(op, x, shift)[1];
+    return shift == 0 && scale != 1 ? product : product + as_vars(op, x, shift)[1];
   }
   note_host_values(scale, shift);
   require_floating(op, x.value());
@@ -56,7 +61,7 @@ Var divide_integers(const char* op, const Operand& a, const Operand& b, bool giv
   require(is_integer(vars[0]), op, ": expected i32 tensors, got ", vars[0].value());
   const IntegerDivision formula{gives_remainder, IndexCheck(op, 0, vars[0].device())};
   if (vars[1].device() == Device::cpu && !dry_run())
-    require(sum(equal(vars[1], 0)).value().item() == 0, formula.by_zero);
+    require(sum_to(equal(vars[1], 0), {}).item() == 0, formula.by_zero);
   return record(op, {vars[0], vars[1]}, combine(op, formula, vars[0], vars[1]), {}, [](Backward&) {});
 }
 
@@ -133,7 +138,12 @@ Var minimum(const Operand& a, const Operand& b) { return record_pair<Extremum<fa
 Var operator+(const Var& a, double b) { return affine("add", a, 1, b); }
 Var operator*(const Var& a, double b) { return affine("multiply", a, b, 0); }
 Var operator-(double a, const Var& b) { return affine("subtract", b, -1, a); }
-Var operator/(double a, const Var& b) { return as_vars("divide", a, b)[0] / b; }
-Var operator/(const Var& a, double b) { return is_integer(a) ? a / as_vars("divide", a, b)[1] : a * (1 / b); }
+Var operator-(const Var& a, double b) { return is_integer(a) ? a - as_vars("subtract", a, b)[1] : a + -b; }
+Var operator/(double a, const Var& b) { return divide(a, not_integer(b)); }
+Var operator/(const Var& a, double b) { return divide(not_integer(a), b); }
+Var detail::divide(double a, const Var& b) { return as_vars("divide", a, b)[0] / b; }
+Var detail::divide(const Var& a, double b) {
+  return is_integer(a) ? a / as_vars("divide", a, b)[1] : a * (1 / b);
+}
 
 }  // namespace ft

@@ -22,7 +22,7 @@ void add_along(const char* what, const Tensor& out, const Tensor& base, int dim,
 // Records that `picked` is read_along(x), by an index that has no repeats along `dim`. Saves the index.
 Var record_picked(const char* op, const Var& x, int dim, const Tensor& index, const Tensor& picked);
 
-// The kernel.
+// The kernel that moves each picked element to or from its place in the indexed tensor.
 struct Indexing {
   enum class Action : uint8_t { read, write, add };
   enum Operands { kPicked, kIndex, kIndexed };

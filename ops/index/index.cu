@@ -106,6 +106,8 @@ __global__ void __launch_bounds__(256)
 void Indexing::cuda() const {
   const DType dtype = plan.walk.dtypes[kPicked];
   const bool is_few = plan.walk.sizes[along] <= kFew && plan.walk.dtypes[kIndexed] == dtype;
+  require(action != Action::add || is_few || plan.walk.dtypes[kIndexed] == DType::f32,
+          "indexed sums need f32");
   if (action == Action::add && (is_few || deterministic())) {
     Indexing lines = *this;
     const int64_t count = std::exchange(lines.plan.walk.sizes[along], 1),
@@ -126,7 +128,8 @@ void Indexing::cuda() const {
           : (exact ? indexing_kernel<Action::write, int32_t> : indexing_kernel<Action::write, float>);
   // Atomic additions are fastest where neighbouring threads have neighbouring elements.
   Indexing divided = *this;
-  form_teams(divided.plan, action == Action::add ? 0 : !moves_rows() ? 3 : stride % 8 == 0 ? 7 : 0);
+  const bool moves_runs = action != Action::add && (!moves_rows() || stride % 8 == 0);
+  form_teams(divided.plan, moves_runs ? 1U << kPicked | 1U << (moves_rows() ? kIndexed : kIndex) : 0);
   if (stride % 8 != 0) divided.plan.teams.packed &= ~(1U << kIndexed);
   gpu::launch_early(kernel, gpu::threads_for(divided.plan.slots), divided);
 }

@@ -68,13 +68,14 @@ Var mean_squared_error(const Var& prediction, const Var& target) {
           " but the target is ", target.shape());
   const Tensor &a = prediction.value(), &b = target.value();
   const SquaredError share{Number(1 / static_cast<double>(a.numel()))};
-  return record("mean_squared_error", {prediction, target}, sum_of(share, {}, a, b), {{"a", a}, {"b", b}},
-                [share](Backward& pass) {
-                  const Gradients<SquaredError> formula{share};
-                  const Loops loops = compile<3>(formula);
-                  add_elementwise_grads(pass, pass.output_grad().broadcast_to(pass.input_shape(0)), loops,
-                                        loops);
-                });
+  const Tensor loss = sum_of(share, {}, a, b);
+  if (a.numel() == 0) loss.fill(NAN);  // as mean() gives
+  return record(
+      "mean_squared_error", {prediction, target}, loss, {{"a", a}, {"b", b}}, [share](Backward& pass) {
+        const Gradients<SquaredError> formula{share};
+        const Loops loops = compile<3>(formula);
+        add_elementwise_grads(pass, pass.output_grad().broadcast_to(pass.input_shape(0)), loops, loops);
+      });
 }
 
 }  // namespace ft

@@ -136,16 +136,17 @@ Steps::operator Loops() const {
 
 template <class R>
 void Steps::run(const void* steps, const Patch<R>& whole) {
-  constexpr int kBlock = 512;  // elements
+  constexpr int kBlock = 1024;  // elements
   static const Loops copy = Map<Identity, 1>::cpu(), sum = Map<Identity, 1, Add>::cpu();
   const Steps& s = *static_cast<const Steps*>(steps);
   const int outputs = static_cast<int>(s.results_.size()), unit = whole.totalled != 0 ? whole.lanes : kVector;
   const int width = std::min(whole.columns, round_up(kBlock, unit)), height = std::max(1, kBlock / width);
   const int room = round_up(width * height, kVector) + kVector;
   thread_local std::vector<R> memory;
-  thread_local std::vector<Place<R>> places;
+  thread_local std::vector<Place<R>> all_places;
   memory.resize(std::max(memory.size(), s.steps_.size() * room + kVector));
-  places.resize(s.inputs_ + s.steps_.size());
+  all_places.resize(s.inputs_ + s.steps_.size());
+  Place<R>* const places = all_places.data();
   R* const aligned = memory.data() + -reinterpret_cast<uintptr_t>(memory.data()) % (kVector * 4) / sizeof(R);
 
   Patch<R> block;

@@ -65,12 +65,15 @@ __global__ void __launch_bounds__(32 * kConsumerWarps + 32, 2)
   for (int step = 0; step < steps; ++step) {
     const int stage = ring.pipeline.stage(step);
     ring.pipeline.wait(step);
-    // The last step of a weight's gradient also holds the next group's rows, which must not count.
+    // The last step of a weight's gradient also holds the next group's rows, which must not count, even if
+    // they are infinite.
     if (const int own = s.depth - step * kDepth; p.kOfWeight && own < kDepth) {
-      for (int chunk = 8 * own + threadIdx.x % 128; chunk < 8 * kDepth; chunk += 128)
+      for (int chunk = 8 * own + threadIdx.x % 128; chunk < 8 * kDepth; chunk += 128) {
         ring.a[stage].tile.chunk(chunk / 8, 8 * half + chunk % 8) = {};
+        ring.b[stage].tile.chunk(chunk / 8, 8 * half + chunk % 8) = {};
+      }
       hopper::publish_shared_stores();
-      asm volatile("bar.sync %0, 128;" ::"r"(1 + half) : "memory");
+      asm volatile("bar.sync 1, %0;" ::"n"(32 * kConsumerWarps) : "memory");
     }
     hopper::start_product<T, 2 * kDepth, true>(sums, ring.a[stage].lines(64 * half), ring.b[stage].lines(0));
     hopper::await_products<0>(sums);

@@ -11,7 +11,7 @@ namespace ft {
 Var matmul(const Var& a, const Var& b, double scale = 1);
 
 // x weight^T + bias + residual, for x [..., in] and weight [out, in]. The bias [out] and the residual
-// [..., out] are optional, and are added as the product is written.
+// [..., out] are optional, and need no pass of their own if `out` is a multiple of 8.
 Var linear(const Var& x, const Var& weight, const Var& bias = {}, const Var& residual = {});
 
 // A linear layer for each group of rows: y[r] = x[r] weight[groups[r]]^T, for x [R, in], weight [G, out, in]

@@ -41,7 +41,7 @@ Var kept_or_dropped(const Var& y, int dim, bool keep_dim) { return keep_dim ? y 
 // The values and their indices, with the dimension kept.
 template <bool kLarger>
 std::pair<Tensor, Tensor> find_best(const char* op, const Tensor& x, int dim) {
-  require(x.dim(dim) >= 1, op, ": cannot take 1 from dimension ", dim, " of ", x.shape());
+  require(x.dim(dim) >= 1, op, ": dimension ", dim, " of ", x.shape(), " is empty");
   require(x.dim(dim) <= Best<kLarger>::kMostPositions, op,
           ": the dimension can have at most 2^24 elements, got ", x.shape());
   const Shape shape = x.shape().with(dim, 1);

@@ -1,5 +1,6 @@
-// Reductions and running sums. 16-bit values are summed in f32, and the result is rounded once. Sums are
-// taken in a fixed order. All but mean also take i32, and the sum of a bool tensor is an i32 count.
+// Reductions and running sums. Values are summed in f32 or wider, and the result is rounded once. The order
+// of a sum depends only on the device and on how the input lies in memory. All but mean also take i32, and
+// the sum of a bool tensor is an i32 count.
 #pragma once
 
 #include <concepts>

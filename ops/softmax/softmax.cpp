@@ -1,7 +1,5 @@
 #include "flashtape/ops/softmax/softmax.h"
 
-#include "flashtape/ops/activation/activation.h"
-#include "flashtape/ops/arithmetic/arithmetic.h"
 #include "flashtape/ops/map/functions.h"
 #include "flashtape/ops/reduce/sum.h"
 #include "flashtape/ops/softmax/formulas.h"
@@ -82,14 +80,14 @@ Var detail::softmax_along(const Var& x, int dim) {
   require_floating("softmax", x.value());
   if (suits_row_kernel(x.value(), dim)) return softmax_of_rows(x, {});
   const auto [m, l] = statistics_along(x.value(), dim);
-  return record_softmax<false>(x, mapped(ScaledExponential(), x.value(), m, pow(l, -1).value()), dim);
+  return record_softmax<false>(x, mapped(ScaledExponential(), x.value(), m, mapped(Power(-1), l)), dim);
 }
 
 Var log_softmax(const Var& x, int dim) {
   require_floating("log_softmax", x.value());
   if (!suits_row_kernel(x.value(), dim)) {
     const auto [m, l] = statistics_along(x.value(), dim);
-    return record_softmax<true>(x, mapped(LogProbability(), x.value(), m, log(l).value()), dim);
+    return record_softmax<true>(x, mapped(LogProbability(), x.value(), m, mapped(Activation<Log>(), l)), dim);
   }
   const Tensor in = dense(x.value()), y = Tensor::like(in);
   dispatch_floating(y.dtype(), [&]<class T>() {
@@ -102,7 +100,8 @@ Var log_softmax(const Var& x, int dim) {
 Var logsumexp(const Var& x, int dim, bool keep_dim) {
   require_floating("logsumexp", x.value());
   const auto [m, l] = statistics_along(x.value(), dim);
-  const Tensor y = map_into(empty_in_order_of(m, m.shape(), x.dtype()), Sum(), m, log(l).value());
+  const Tensor y =
+      map_into(empty_in_order_of(m, m.shape(), x.dtype()), Sum(), m, mapped(Activation<Log>(), l));
   const Var kept = record("logsumexp", {x}, y, {{"x", x.value()}, {"m", m}, {"l", l}}, [](Backward& pass) {
     const Tensor& sums = pass.saved("l");
     const Tensor factor =

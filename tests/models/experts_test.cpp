@@ -60,6 +60,16 @@ GPU_TEST("a grouped product does so with Ampere's kernel too") {
   check_grouped_products(Device::cuda);
 }
 
+DEVICE_TEST("an infinite row does not reach the gradient of another group's weight") {
+  const Tensor x = Tensor::full({4, 64}, 1, DType::bf16, device);
+  x.select(0, 3).fill(INFINITY);
+  const Var weight = Var::parameter(Tensor::full({2, 64, 64}, 1, DType::bf16, device));
+  Tape tape;
+  const Var y = grouped_linear(x, weight, Tensor::from<int>({0, 0, 0, 1}, {4}, device));
+  tape.backward(y, Tensor::full(y.shape(), 1, DType::bf16, device));
+  CHECK(weight.grad().select(0, 0).to_vector() == std::vector<float>(size_t{64} * 64, 3));
+}
+
 DEVICE_TEST("a grouped product refuses groups that are out of range or of order") {
   const auto product = [&](const std::vector<int>& groups) {
     return sum(grouped_linear(Tensor::zeros({2, 8}, DType::f32, device),

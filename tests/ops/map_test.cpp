@@ -19,7 +19,8 @@ constexpr auto kPiecewise = [](auto a, auto b, auto c) {
 };
 
 constexpr auto kReusing = [](auto a, auto b, auto c) {
-  const auto first = tanh(a) * b, second = first * sigmoid(2 * first);
+  const auto first = tanh(a) * b;
+  const auto second = first * sigmoid(2 * first);
   return second * tanh(second) + second + c;
 };
 

@@ -92,6 +92,11 @@ DEVICE_TEST("arithmetic on i32 is exact, rounds quotients down and wraps around"
   CHECK(values(maximum(a, 0)) == std::vector{7, 0, 16777217, INT32_MAX});
   CHECK(values(sum(a > 0)) == std::vector{3});
   CHECK_ERROR(values(a / (b - 1)), "an i32 tensor was divided by 0");
+  CHECK(values(b - INT32_MIN) == std::vector{INT32_MIN + 2, INT32_MIN + 2, INT32_MAX, INT32_MIN + 1});
+  CHECK(values(Tensor::full({1}, INT32_MIN, DType::i32, device) / -1) == std::vector{INT32_MIN});
+  CHECK((a + 0).value().raw() != a.raw());
+  CHECK_ERROR(a / 64.0, "is rounded down, but the number is floating");
+  CHECK_ERROR(a.windows(0, 2).copy_from(Tensor::zeros({}, DType::i32, device)), "cannot write to windows");
   CHECK_ERROR(a * 0.5, "multiply: 0.5 is no value of dtype i32");
   CHECK_ERROR(a + a.to(DType::f32), "expected one dtype and device");
   CHECK_ERROR(a.to(DType::f32) % 2, "remainder: expected i32 tensors");
@@ -142,7 +147,7 @@ TEST_CASE("ops name what they expected and what they got") {
   CHECK_ERROR(index_select(x, 0, x.value()), "i32 indices of rank 1");
   CHECK_ERROR(index_add(x, 0, random::integers({3}, 2), x), "the source is [2, 3], but must be [3, 3]");
   CHECK_ERROR(topk(x, 4, 1), "cannot take 4 from dimension 1 of [2, 3]");
-  CHECK_ERROR(argmax(Tensor::zeros({2, 0}), 1), "cannot take 1");
+  CHECK_ERROR(argmax(Tensor::zeros({2, 0}), 1), "argmax: dimension 1 of [2, 0] is empty");
   CHECK_ERROR(random::integers({2}, 2) < 0.5, "0.5 is no value of dtype i32");
   CHECK_ERROR(x < random::integers({3}, 2), "expected one dtype and device");
   CHECK_ERROR(where(x.value(), x, x), "expected a bool condition");
