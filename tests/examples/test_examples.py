@@ -89,7 +89,10 @@ def test_report_and_plan(example, device, tmp_path):
     assert example.split("_")[0] in (tmp_path / "report.html").read_text(encoding="utf-8")
 
     planned = rows(example, "plan", *flags, "--context", 256, "--recompute", "none", "--budget", "256MiB")
-    assert [row["peak_bytes"] for row in planned] == [fused["peak_bytes"], unfused["peak_bytes"]]
+    # The workspace of an expert's product on the CPU depends on how many tokens chose that expert.
+    slack = 2**16 if (example, device) == ("mixture_of_experts", "cpu") else 0
+    measured = [fused["peak_bytes"], unfused["peak_bytes"]]
+    assert [row["peak_bytes"] for row in planned] == pytest.approx(measured, abs=slack)
     assert planned[0]["max_context"] > planned[1]["max_context"] >= 256
 
 
