@@ -98,7 +98,7 @@ void run_walk(const Loops& loops, const Walk& walk, Device device, double scale)
 Tensor in_order_of(const Tensor& model, const Tensor& x) {
   if (x.device() != Device::cuda || x.shape() != model.shape() || x.strides() == model.strides()) return x;
   if (x.numel() < 1 << 16 || Walk(x.shape(), std::array{model, x}, 0).crossing_dimension(1) == 0) return x;
-  const Tensor copy = empty_in_order_of(model, x.shape(), x.dtype());
+  Tensor copy = empty_in_order_of(model, x.shape(), x.dtype());
   convert(copy, x);
   return copy;
 }

@@ -1,7 +1,6 @@
 // Divides a walk among the GPU's threads, for the kernels in formula.cuh. A dry run needs this too, so it is
 // compiled with or without CUDA.
 #include <bit>
-#include <ranges>
 
 #include "flashtape/core/map_devices.h"
 
@@ -46,7 +45,9 @@ int dimension_to_share(const Walk& walk) {
   const auto use = [&](int d) {
     return std::min(7., 8. * walk.sizes[d] / round_up(walk.sizes[d], kShare << bits_to_fill_warp(walk, d)));
   };
-  return std::ranges::max(std::views::iota(0, walk.rank), {}, use);
+  int best = 0;
+  for (int d = 1; d < walk.rank; ++d) best = use(d) > use(best) ? d : best;
+  return best;
 }
 
 void form_teams(Plan& plan, unsigned wanted) {

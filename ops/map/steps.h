@@ -47,7 +47,7 @@ class Steps {
 
   int add(const Step& step);
   template <class R>
-  static void run(const void* steps, const Patch<R>& patch);
+  static void run(const void* steps, const Patch<R>& whole);
 
   int inputs_;
   bool sums_ = false;

@@ -123,9 +123,9 @@ Function function_of(const Term<Function>& term) {
 FormulaConstant function_of(const Var& mistake);
 
 template <class T>
-constexpr bool kIsTerm = false;
+inline constexpr bool kIsTerm = false;
 template <class Function>
-constexpr bool kIsTerm<Term<Function>> = true;
+inline constexpr bool kIsTerm<Term<Function>> = true;
 
 // Terms and plain numbers, with at least one term.
 template <class... T>

@@ -67,7 +67,7 @@ Tensor corner_of(const Tensor& x, const Tensor& smaller) {
 // zero.
 Tensor enlarged(const Tensor& x, int64_t rows, int64_t columns, int summed) {
   if (is_transposed(x)) return transposed(enlarged(transposed(x), columns, rows, -3 - summed));
-  const Tensor copy = Tensor::empty(x.shape().with(-2, rows).with(-1, columns), x.dtype(), x.device());
+  Tensor copy = Tensor::empty(x.shape().with(-2, rows).with(-1, columns), x.dtype(), x.device());
   corner_of(copy, x).copy_from(x);
   copy.slice(summed, x.dim(summed), copy.dim(summed)).fill(0);
   return copy;

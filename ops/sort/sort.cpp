@@ -67,7 +67,7 @@ Tensor keys_for(const KeyRows& rows, int64_t length) {
 // The indices of the first k along the last dimension of a contiguous x. The GPU narrows long rows down in
 // rounds, each of which keeps half or less.
 Tensor first_of_rows(const Tensor& x, int64_t k, bool descending) {
-  const Tensor indices = Tensor::empty(x.shape().with(-1, k), DType::i32, x.device());
+  Tensor indices = Tensor::empty(x.shape().with(-1, k), DType::i32, x.device());
   if (indices.numel() == 0) return indices;
   const int bits = x.dtype() == DType::bf16 ? 16 : x.dtype() == DType::f16 ? 19 : 32;
   SortRows kernel{{x.reshape({-1, x.dim(-1)}), descending, bits}, indices.reshape({-1, k}), {}};

@@ -116,6 +116,14 @@ DEVICE_TEST("in training, experts add their balancing loss with the loss's weigh
   CHECK(gradient({.training = true, .recompute = Recompute::block}, 0) == plain);
 }
 
+TEST_CASE("experts keep the shape of their input, as the manual shows") {
+  ft::Parameters all;
+  const ft::Experts experts(all, "block0", {.width = 256, .hidden = 512, .experts = 8, .chosen = 2});
+  const ft::Var y = experts(ft::random::normal({4, 128, 256}), {.training = true});
+  CHECK(y.shape() == Shape{4, 128, 256});
+  CHECK(experts.up.shape() == Shape{8, 512, 256});
+}
+
 TEST_CASE("experts name what is wrong with their options and their input") {
   Parameters all;
   CHECK_ERROR(Experts(all, "e", {}), "e: experts need a width");

@@ -117,6 +117,13 @@ DEVICE_TEST("map combines conditions, and takes a formula that ignores or just r
   CHECK(results[2].to_vector() == std::vector<float>(3, 200));
 }
 
+TEST_CASE("map takes tensors, as the API reference shows") {
+  const auto modulate = [](auto x, auto scale, auto shift) { return x * (1 + scale) + shift; };
+  const ft::Tensor x = ft::random::normal({8, 256, 64}), scale = ft::random::normal({8, 1, 64});
+  const ft::Var y = ft::map(modulate, x, scale, ft::Tensor::zeros({64}));
+  CHECK(largest_difference(y.value(), (x * (1 + scale)).value()) < 1e-5);
+}
+
 TEST_CASE("map names what is wrong with its inputs") {
   const auto add = [](auto a, auto b) { return a + b; };
   const Tensor x = Tensor::zeros({2, 3});
