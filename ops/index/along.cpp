@@ -1,9 +1,12 @@
 #include "flashtape/ops/index/along.h"
 
+#include "flashtape/core/cpu_vectors.h"
+
 namespace ft::detail {
 namespace {
 
 using Action = Indexing::Action;
+constexpr int64_t kRowsAhead = 8;
 
 void run_indexing(Action action, const char* what, const Tensor& x, int dim, const Tensor& index,
                   const Tensor& picked) {
@@ -30,6 +33,10 @@ template <Action kAction, class Picked, class Indexed>
   const int64_t width = walk.sizes[0], stride = k.stride;
   const int64_t picked_step = walk.strides[0][0], index_step = walk.strides[0][1],
                 indexed_step = walk.strides[0][2];
+  // The processor cannot guess which elements come next. If all rows have the same indices, those lie
+  // `ahead`.
+  const int64_t ahead = walk.strides[1][1] == 0 ? ceil_div(128, width) * walk.strides[1][2] : 0;
+  const bool outgrows_cache = k.length * width > 1 << 18;
   const auto is_own = [&, least, span = static_cast<uint64_t>(bound - least)](int64_t n) {
     if (static_cast<uint64_t>(n - least) < span) [[likely]]
       return true;
@@ -46,13 +53,23 @@ template <Action kAction, class Picked, class Indexed>
       if (index_step != 0 || picked_step != 1 || indexed_step != 1) {
         for (int64_t j = 0; j < width; ++j) {
           const int64_t n = index[j * index_step];
-          if (is_own(n)) move(picked[j * picked_step], indexed[j * indexed_step + n * stride]);
+          if (!is_own(n)) continue;
+          Indexed& element = indexed[j * indexed_step + n * stride];
+          if (ahead != 0) cpu::prefetch(&element, ahead);
+          move(picked[j * picked_step], element);
         }
-      } else if (is_own(*index)) {
-        indexed += *index * stride;
-#pragma omp simd
-        for (int64_t j = 0; j < width; ++j) move(picked[j], indexed[j]);
+        continue;
       }
+      if (outgrows_cache && row + kRowsAhead < walk.sizes[1]) {
+        const int64_t next = index[kRowsAhead * walk.strides[1][1]];
+        const int64_t start = (least <= next && next < bound ? next : least) * stride;
+        for (int64_t j = 0; j < std::min<int64_t>(width + kVector - 1, 8 * kVector); j += kVector)
+          cpu::prefetch(indexed, start + j);
+      }
+      if (!is_own(*index)) continue;
+      indexed += *index * stride;
+#pragma omp simd
+      for (int64_t j = 0; j < width; ++j) move(picked[j], indexed[j]);
     }
   }
 }
