@@ -12,8 +12,7 @@
 namespace ft::detail {
 
 constexpr int kMaxOutputs = 6;
-constexpr int kRepeats = 128;  // copies, at least, of an input that is broadcast along the CPU's rows
-constexpr int kVector = 16;    // elements in the CPU's widest vector
+constexpr int kVector = 16;  // elements that the CPU takes at a time
 
 template <class R, size_t M>
 struct Values {
@@ -80,56 +79,94 @@ struct Add {
   }
 };
 
-// What one call of a loop works on: contiguous rows of each operand, with the outputs first.
+// Where an operand's part of a patch is.
+template <class R>
+struct Place {
+  R* data;
+  int64_t row, step;
+
+  R* at(int64_t i, int64_t j) const { return data + i * row + j * step; }
+};
+
+// What one call of a loop works on: a matrix, each entry of which is `lanes` neighbouring elements.
 template <class R>
 struct Patch {
   int rows, columns;
-  R* data[Walk::kMaxOperands];
-  int64_t strides[Walk::kMaxOperands];
-  // The loop takes `lanes` columns at a time. If `rest` is not 0, it does so many last ones as part of a
-  // whole vector.
-  int lanes, rest = 0;
-  bool repeated[Walk::kMaxOperands]{};  // whether an input's rows hold only their first elements
-  // A reduction combines element (i, j) of output k into totals[k][i * totals_stride + j % lanes].
-  R* totals[kMaxOutputs];
-  int totals_stride;
+  int lanes = 1;          // or kVector
+  int counted = 0;        // lanes at the start of each entry that a reduction already has in its totals
   unsigned totalled = 0;  // a bit for each output whose totals are used
+  // The outputs, the inputs, and in a reduction the totals that each output's results are combined into.
+  Place<R> places[Walk::kMaxOperands + kMaxOutputs];
 };
 
+// condition ? a : b. From that, GCC may make branches, and then no vectors of the loop around them.
+template <class R>
+FT_HOST_DEVICE R chosen(bool condition, R a, R b) {
+  using Bits = std::conditional_t<sizeof(R) == 4, uint32_t, uint64_t>;
+  const Bits mask = Bits{0} - static_cast<Bits>(condition);
+  return bit_cast<R>((bit_cast<Bits>(a) & mask) | (bit_cast<Bits>(b) & ~mask));
+}
+
+// GCC must not unroll such a loop whole before it has made vectors of it.
 #if defined(__clang__)
-#define FT_INDEPENDENT_ITERATIONS _Pragma("clang loop vectorize(assume_safety)")
+#define FT_FOR_EACH_LANE _Pragma("clang loop vectorize(assume_safety)")
 #else
-#define FT_INDEPENDENT_ITERATIONS _Pragma("GCC ivdep")
+#define FT_FOR_EACH_LANE _Pragma("GCC ivdep") _Pragma("GCC unroll 4")
 #endif
 
+// A formula that takes positions meets them in order.
+template <class Combine, class Formula, class Total>
+[[gnu::always_inline]] inline Total combine_next(Total total, Total next) {
+  if constexpr (kTakesPosition<Formula>) {
+    return Combine::append(total, next);
+  } else {
+    return Combine::combine(total, next);
+  }
+}
+
 // `Combine` is void if nothing is reduced.
-template <class Formula, class Combine, class R, size_t... I, size_t... O>
-[[gnu::always_inline]] inline void run_patch(const void* shared, const Patch<R>& p,
+template <int kLanes, class Combine, class Formula, class R, size_t... I, size_t... O>
+[[gnu::always_inline]] inline void run_patch(const Formula& formula, const Patch<R>& p,
                                              std::index_sequence<I...> /*inputs*/,
                                              std::index_sequence<O...> /*outputs*/) {
-  constexpr size_t kOutputs = sizeof...(O);
+  constexpr size_t kOutputs = sizeof...(O), kTotals = kOutputs + sizeof...(I);
+  using Results = Values<R, kOutputs>;
   constexpr bool kReduces = !std::is_void_v<Combine>;
   constexpr bool kStores = !kReduces || (kOutputs > 1 && std::is_same_v<Combine, Add>);
-  const Formula formula = *static_cast<const Formula*>(shared);  // a copy that no store can alias
-  for (int64_t i = 0; i < p.rows; ++i) {
-    for (int next = 0, count = 0; next < p.columns; next += count) {
-      const bool overlaps = !kReduces && next == p.columns - p.rest;
-      const int first = overlaps ? p.columns - kVector : next;
-      count = overlaps ? kVector : math::min(p.lanes, p.columns - p.rest - first);
-      [[maybe_unused]] const R* const in[]{
-          p.data[kOutputs + I] + i * p.strides[kOutputs + I] + (p.repeated[kOutputs + I] ? 0 : first)..., {}};
-      [[maybe_unused]] R* const out[]{kStores ? p.data[O] + i * p.strides[O] + first : nullptr...};
-      [[maybe_unused]] R* const totals[]{kReduces ? p.totals[O] + i * p.totals_stride : nullptr...};
-      FT_INDEPENDENT_ITERATIONS
-      for (int j = 0; j < count; ++j) {
-        const auto results = evaluate_formula<R>(formula, in[I][j]...);
-        if constexpr (kStores) ((out[O][j] = results.at[O]), ...);
-        if constexpr (kReduces) {
-          const auto combined = Combine::combine(Values<R, kOutputs>{{totals[O][j]...}}, results);
-          ((totals[O][j] = combined.at[O]), ...);
-        }
+  const int rows = p.rows, columns = p.columns;
+  [[maybe_unused]] const int counted = p.counted;
+  [[maybe_unused]] const Place<R> in[]{p.places[kOutputs + I]..., {}},
+      out[]{kStores ? p.places[O] : Place<R>{}...}, kept[]{kReduces ? p.places[kTotals + O] : Place<R>{}...};
+  const auto run_entry = [&](int i, int j, [[maybe_unused]] auto*... totals) __attribute__((always_inline)) {
+    FT_FOR_EACH_LANE
+    for (int n = 0; n < kLanes; ++n) {
+      const auto results = evaluate_formula<R>(formula, in[I].at(i, j)[n]...);
+      if constexpr (kStores) ((out[O].at(i, j)[n] = results.at[O]), ...);
+      if constexpr (kReduces) {
+        const Results none = Combine::template none<R, kOutputs>();
+        const Results total = combine_next<Combine, Formula, Results>(
+            {{totals[n]...}}, {{chosen(n < counted, none.at[O], results.at[O])...}});
+        ((totals[n] = total.at[O]), ...);
       }
     }
+  };
+  for (int i = 0; i < rows; ++i) {
+    // A row that shares its totals is first combined in registers, which also limits the rounding error.
+    if constexpr (kReduces && kLanes > 1) {
+      if (kept[0].step == 0) {
+        R own[kOutputs][kLanes];
+        (std::fill_n(own[O], kLanes, Combine::template none<R, kOutputs>().at[O]), ...);
+        for (int j = 0; j < columns; ++j) run_entry(i, j, own[O]...);
+        FT_FOR_EACH_LANE
+        for (int n = 0; n < kLanes; ++n) {
+          const Results total =
+              combine_next<Combine, Formula, Results>({{kept[O].at(i, 0)[n]...}}, {{own[O][n]...}});
+          ((kept[O].at(i, 0)[n] = total.at[O]), ...);
+        }
+        continue;
+      }
+    }
+    for (int j = 0; j < columns; ++j) run_entry(i, j, kept[O].at(i, j)...);
   }
 }
 
@@ -168,8 +205,10 @@ struct Map {
   using Outputs = std::make_index_sequence<kOutputs>;
 
   template <class R>
-  static void run(const void* formula, const Patch<R>& patch) {
-    run_patch<Formula, Combine>(formula, patch, Inputs(), Outputs());
+  static void run(const void* shared, const Patch<R>& patch) {
+    const Formula formula = *static_cast<const Formula*>(shared);  // a copy that no store can alias
+    patch.lanes == 1 ? run_patch<1, Combine>(formula, patch, Inputs(), Outputs())
+                     : run_patch<kVector, Combine>(formula, patch, Inputs(), Outputs());
   }
 
   // These lack the formula itself.

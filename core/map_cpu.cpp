@@ -9,7 +9,6 @@ namespace {
 constexpr int kPatchElements = 4096;
 constexpr int kSquareSide = 128;  // of a patch in which an operand is transposed
 constexpr int kShortRow = 32;     // Shorter rows are joined, so that they fill vectors.
-constexpr int kMostLanes = 256;   // totals for each row, in a reduction along rows
 
 // A matrix of any dtype.
 struct Elements {
@@ -144,20 +143,45 @@ void for_each_region(const Walk& walk, std::array<int64_t, 2> size, const Body& 
   });
 }
 
+// Runs a patch of single elements, whose steps are 1 or 0, as vectors. A step of 0 must have a vector of
+// copies. A row's last vector overlaps the one before it, unless the loop `overwrites` an input.
+template <class R>
+void run_in_vectors(const Loops& loops, const Patch<R>& elements, bool overwrites) {
+  const int places = loops.inputs + loops.outputs * (loops.of_partials != nullptr ? 2 : 1);
+  const bool shares_totals = loops.of_partials != nullptr && elements.places[places - 1].row == 0;
+  const auto run = [&](int first, int count, int lanes, int counted) {
+    const bool goes_down = count < std::min(elements.rows, shares_totals ? 8 : 4);
+    Patch<R> patch;
+    patch.rows = goes_down ? count : elements.rows, patch.columns = goes_down ? elements.rows : count;
+    patch.lanes = lanes, patch.counted = counted, patch.totalled = elements.totalled;
+    for (int k = 0; k < places; ++k) {
+      const Place<R>& given = elements.places[k];
+      Place<R>& place = patch.places[k] = {given.at(0, first), given.row, given.step * lanes};
+      if (goes_down) std::swap(place.row, place.step);
+    }
+    loops.on_cpu<R>().run(loops.formula, patch);
+  };
+  const int vectors = elements.columns / kVector, rest = elements.columns % kVector;
+  if (vectors > 0) run(0, vectors, kVector, 0);
+  if (rest == 0) return;
+  vectors == 0 || overwrites ? run(vectors * kVector, rest, 1, 0)
+                             : run(elements.columns - kVector, 1, kVector, kVector - rest);
+}
+
 template <class R>
 class Runner {
  public:
   Runner(const Loops& loops, const Plan& plan) : loops_(loops), p_(plan), walk_(plan.walk) {
     const std::span outputs(walk_.data, loops.outputs), inputs(walk_.data + loops.outputs, loops.inputs);
-    can_overlap_ = std::ranges::find_first_of(outputs, inputs) == outputs.end();
+    overwrites_ = std::ranges::find_first_of(outputs, inputs) != outputs.end();
     joins_rows_ = p_.along != 0 && walk_.sizes[0] < kShortRow && walk_.sizes[1] > 1;
     int buffers = 0;
     for (int k = 0; k < walk_.operands; ++k) {
-      has_repeats_ |= is_repeated(k);
-      const bool is_small = is_repeated(k) && (walk_.sizes[0] >= 2 * kRepeats || walk_.strides[1][k] == 0);
+      const bool is_small = is_repeated(k) && (walk_.sizes[0] >= 4 * kVector || walk_.strides[1][k] == 0);
       buffers += is_streamed(k) && !is_in_place(k) && !is_small ? 1 : 0;
     }
     size_ = patch_size(walk_, buffers);
+    if (joins_rows_) size_[1] -= size_[1] % kVector;
   }
 
   void run() const {
@@ -173,15 +197,8 @@ class Runner {
       return for_each_region(layer, size_, [&](const Region& region) { reduce_layers(region); });
     }
     const Loops finish = loops_.of_partials();
-    const int64_t length = walk_.sizes[0];
-    const int lanes = static_cast<int>(p_.along == 1    ? size_[0]
-                                       : length >= 2048 ? kMostLanes
-                                       : length >= 256  ? 64
-                                                        : std::min<int64_t>(length, kVector));
-    for_each_region(walk_,
-                    p_.along == 0 ? std::array<int64_t, 2>{p_.run, kPatchElements / std::max(lanes, 64)}
-                                  : std::array{size_[0], p_.run},
-                    [&](const Region& region) { reduce(region, lanes, finish); });
+    for_each_region(walk_, p_.along == 0 ? std::array<int64_t, 2>{p_.run, 64} : std::array{size_[0], p_.run},
+                    [&](const Region& region) { reduce(region, finish); });
   }
 
  private:
@@ -213,60 +230,64 @@ class Runner {
            (!joins_rows_ || walk_.strides[1][k] == walk_.sizes[0]);
   }
 
+  Place<R>& totals_of(Patch<R>& patch, int k) const { return patch.places[walk_.operands + k]; }
+
   void run_patch(const Region& r, Patch<R>& patch) const {
     const int columns = static_cast<int>(r.size[0]), rows = static_cast<int>(r.size[1]);
-    patch.columns = joins_rows_ ? rows * columns : columns, patch.rows = joins_rows_ ? 1 : rows;
-    patch.totalled = p_.totalled;
-    if (p_.along < 0) {
-      patch.lanes = has_repeats_ ? kRepeats : patch.columns;
-      patch.rest = can_overlap_ && patch.columns > kVector ? patch.columns % kVector : 0;
-    }
-    const auto buffered = [&](int k) { return Elements{patch.data[k], dtype_of<R>(), patch.strides[k], 1}; };
+    const auto buffered = [&](int k) { return Elements{buffer(k), dtype_of<R>(), patch.places[k].row, 1}; };
     for (int k = 0; k < walk_.operands; ++k) {
       if (is_streamed(k) && is_in_place(k)) {
-        patch.data[k] = static_cast<R*>(r.of(walk_, k).data), patch.strides[k] = walk_.strides[1][k];
+        patch.places[k] = {static_cast<R*>(r.of(walk_, k).data), walk_.strides[1][k], 1};
         continue;
       }
       const bool is_position = !walk_.has(k) && k >= loops_.outputs;
       const bool has_rows =
           joins_rows_ || (is_position ? p_.along == 1 : is_streamed(k) && walk_.strides[1][k] != 0);
-      patch.repeated[k] = is_repeated(k);
-      const int width = patch.repeated[k] ? std::min(columns, std::max(patch.lanes, kRepeats)) : columns;
-      patch.data[k] = buffer(k), patch.strides[k] = has_rows ? width : 0;
+      const bool repeats = is_position ? p_.along != 0 && !joins_rows_ : is_repeated(k);
+      const int width = repeats ? kVector : columns;
+      patch.places[k] = {buffer(k), has_rows ? width : 0, repeats ? 0 : 1};
       if (is_position) {
-        number(patch.data[k], r, has_rows ? rows : 1, columns);
+        number(buffer(k), r, has_rows ? rows : 1, width);
       } else if (k >= loops_.outputs) {
         copy_elements(buffered(k), r.of(walk_, k), has_rows ? rows : 1, width);
       }
     }
-    loops_.on_cpu<R>().run(loops_.formula, patch);
+    // Down columns, kVector rows are joined at a time, so that each lane stays with one column.
+    const int joined = !joins_rows_ ? 1 : p_.along == 1 ? std::min(rows, kVector) : rows;
+    patch.rows = rows / joined, patch.columns = columns * joined, patch.totalled = p_.totalled;
+    for (int k = 0; k < walk_.operands; ++k) patch.places[k].row *= joined;
+    run_in_vectors(loops_, patch, overwrites_);
     for (int k = 0; k < loops_.outputs; ++k) {
+      patch.places[k].row /= joined;
       if (is_streamed(k) && !is_in_place(k)) copy_elements(r.of(walk_, k), buffered(k), rows, columns);
     }
   }
 
   // Writes each element's position along the reduced dimension.
   void number(R* to, const Region& r, int rows, int columns) const {
-    const int first = static_cast<int>(r.first[p_.along]), step = p_.along == 0, down = p_.along == 1;
-    for (int i = 0; i < rows; ++i) {
-      for (int j = 0; j < columns; ++j) to[i * columns + j] = static_cast<R>(first + i * down + j * step);
-    }
+    const int first = static_cast<int>(r.first[p_.along]);
+    const float rate = p_.along == 0 ? 1 : p_.along == 1 ? 1 / static_cast<float>(columns) : 0;
+    for (int n = 0; n < rows * columns; ++n)
+      to[n] = static_cast<R>(first + static_cast<int>((static_cast<float>(n) + 0.5F) * rate));
   }
 
-  // The region is one part of several rows, or of several columns.
-  void reduce(const Region& whole, int lanes, const Loops& finish) const {
+  // The region is one part of several rows, or of several columns. Each row has kVector totals, and so has
+  // each column if the rows are joined.
+  void reduce(const Region& whole, const Loops& finish) const {
     const bool along_row = p_.along == 0;
     const auto count = static_cast<int>(whole.size[1 - p_.along]);
-    const int copies = joins_rows_ ? kVector : 1;  // of each column's total
+    const int copies = along_row || joins_rows_ ? kVector : 1;
     Patch<R> patch;
-    patch.lanes = along_row ? lanes : copies * count, patch.totals_stride = along_row ? lanes : 0;
     for (int k = 0; k < loops_.outputs; ++k)
-      std::fill_n(buffer(kTotals + k), count * (along_row ? lanes : copies), loops_.on_cpu<R>().none.at[k]);
+      std::fill_n(buffer(kTotals + k), count * copies, loops_.on_cpu<R>().none.at[k]);
     Region r = whole;
-    for (int64_t i = 0; i < whole.size[1]; i += size_[1]) {
+    for (int64_t i = 0; i < whole.size[1]; i += r.size[1]) {
       r.first[1] = whole.first[1] + i, r.size[1] = std::min(size_[1], whole.size[1] - i);
-      for (int k = 0; k < loops_.outputs; ++k)
-        patch.totals[k] = buffer(kTotals + k) + i * patch.totals_stride;
+      if (joins_rows_ && r.size[1] > kVector) r.size[1] -= r.size[1] % kVector;
+      for (int k = 0; k < loops_.outputs; ++k) {
+        R* const totals = buffer(kTotals + k);
+        totals_of(patch, k) = along_row ? Place<R>{totals + i * kVector, kVector, 0} : Place<R>{totals, 0, 1};
+      }
       for (int64_t j = 0; j < whole.size[0]; j += size_[0]) {
         r.first[0] = whole.first[0] + j, r.size[0] = std::min(size_[0], whole.size[0] - j);
         run_patch(r, patch);
@@ -274,12 +295,7 @@ class Runner {
     }
     for (int k = 0; k < loops_.outputs; ++k) {
       if ((p_.totalled >> k & 1) == 0) continue;
-      if (k % finish.outputs == 0) {
-        const int left = std::min(lanes, kVector);
-        if (along_row && lanes > left) fold(k, finish, {count, lanes, lanes, 1}, left, left);
-        if (along_row) fold(k, finish, {left, count, 1, left}, count, 0);
-        if (copies > 1) fold(k, finish, {copies, count, count, 1}, count, 0);
-      }
+      if (k % finish.outputs == 0 && copies > 1) fold(k, finish, count);
       const Elements out = whole.of(walk_, k, whole.first[p_.along] / p_.run * p_.part_strides[k]);
       put_totals(k, along_row ? out.transposed() : out, 1, count);
     }
@@ -289,9 +305,10 @@ class Runner {
   void reduce_layers(const Region& whole) const {
     const int columns = static_cast<int>(whole.size[0]), rows = static_cast<int>(whole.size[1]);
     Patch<R> patch;
-    patch.lanes = rows * columns, patch.totals_stride = columns;
-    for (int k = 0; k < loops_.outputs; ++k)
-      std::fill_n(patch.totals[k] = buffer(kTotals + k), patch.lanes, loops_.on_cpu<R>().none.at[k]);
+    for (int k = 0; k < loops_.outputs; ++k) {
+      totals_of(patch, k) = {buffer(kTotals + k), columns, 1};
+      std::fill_n(buffer(kTotals + k), rows * columns, loops_.on_cpu<R>().none.at[k]);
+    }
     for (Region r = whole; r.first[2] < walk_.sizes[2]; ++r.first[2]) {
       run_patch(r, patch);
       for (int k = 0; k < walk_.operands; ++k) r.offsets[k] += walk_.strides[2][k];
@@ -306,31 +323,28 @@ class Runner {
     copy_elements(out, {totals, dtype_of<R>(), columns, 1}, rows, columns);
   }
 
-  struct Layout {
-    int rows, columns, row, step;
-  };
-
-  // Combines totals into fewer, as Patch says, for the outputs from `first` on that are combined together.
-  static void fold(int first, const Loops& finish, const Layout& from, int lanes, int totals_stride) {
+  // Combines the kVector totals of each of `count` rows or columns, for the outputs from `first` on that are
+  // combined together.
+  void fold(int first, const Loops& finish, int count) const {
     Patch<R> patch;
-    patch.rows = from.rows, patch.columns = from.columns, patch.lanes = lanes,
-    patch.totals_stride = totals_stride;
-    for (int k = 0, in = finish.outputs; k < finish.outputs; ++k, ++in) {
-      patch.totals[k] = buffer(kTotals + first + k);
-      patch.data[in] = buffer(kLanes + k), patch.strides[in] = from.columns;
-      copy_as<R, R>({patch.data[in], {}, from.columns, 1}, {patch.totals[k], {}, from.row, from.step},
-                    from.rows, from.columns);
-      std::fill_n(patch.totals[k], (from.rows - 1) * totals_stride + lanes, finish.on_cpu<R>().none.at[k]);
+    patch.rows = kVector, patch.columns = count;
+    for (int k = 0; k < finish.outputs; ++k) {
+      R *const totals = buffer(kTotals + first + k), *const lanes = buffer(kLanes + k);
+      copy_as<R, R>({lanes, {}, count, 1},
+                    p_.along == 0 ? Elements{totals, {}, 1, kVector} : Elements{totals, {}, count, 1},
+                    kVector, count);
+      std::fill_n(totals, count, finish.on_cpu<R>().none.at[k]);
+      patch.places[k] = patch.places[2 * finish.outputs + k] = {totals, 0, 1};
+      patch.places[finish.outputs + k] = {lanes, count, 1};
     }
-    finish.on_cpu<R>().run(finish.formula, patch);
+    run_in_vectors(finish, patch, false);
   }
 
   const Loops& loops_;
   const Plan& p_;
   const Walk& walk_;
   bool joins_rows_;
-  bool has_repeats_ = false;
-  bool can_overlap_;  // whether an element may be computed twice, because no output is also an input
+  bool overwrites_;
   std::array<int64_t, 2> size_{};
 };
 
@@ -341,10 +355,12 @@ void arrange_for_cpu(Plan& p) {
   for (int k = 0; p.along != 1 && k < walk.operands; ++k) {
     if (const int d = walk.crossing_dimension(k); d > 1) walk.swap_dimensions(1, d);
   }
-  // A patch should be large enough to be worth its calls, and a reduced row should fill a vector.
+  // A patch should be large enough to be worth its calls, and should not skip from one short row to a distant
+  // one. A reduced row should fill a vector.
   const auto longest =
       static_cast<int>(std::max_element(walk.sizes + 2, walk.sizes + Walk::kMaxRank) - walk.sizes);
-  if (p.along == 1 && walk.sizes[0] < kShortRow && walk.sizes[1] <= 256 &&
+  const bool skips = walk.strides[1][walk.leader] > walk.strides[2][walk.leader];
+  if (p.along == 1 && walk.sizes[0] < (skips ? 8 * kShortRow : kShortRow) && walk.sizes[1] <= 256 &&
       walk.sizes[0] * walk.sizes[2] >= 128 && walk.sizes[0] * walk.count(2) >= 4 * kPatchElements) {
     walk.swap_dimensions(1, p.along = 2);
   } else if (walk.sizes[0] * walk.sizes[1] < (p.along < 0 ? 128 : 1024) &&
@@ -357,7 +373,7 @@ void arrange_for_cpu(Plan& p) {
   if (p.along < 0) return;
   // Parts spread a long reduction over the threads, and limit its rounding error.
   const int64_t length = walk.sizes[p.along];
-  const int64_t usual = p.along == 0 ? 128 * kMostLanes : walk.sizes[0] < kShortRow ? 128 * kVector : 128;
+  const int64_t usual = p.along == 0 ? 8 * kPatchElements : walk.sizes[0] < kShortRow ? 128 * kVector : 128;
   p.run = length <= 2 * usual || p.along == 2 ? length : usual;
   p.parts = ceil_div(length, p.run);
 }

@@ -17,16 +17,14 @@ struct Operation {
 
 namespace {
 
-// Composition::through, for one step. A select here would stop the loop from calling vector functions.
+// Composition::through, for one step.
 template <class Function, size_t J>
 struct Through {
   Function function;
 
   template <class R, class... Arguments>
   FT_HOST_DEVICE R operator()(R so_far, Arguments... x) const {
-    using Bits = std::conditional_t<sizeof(R) == 4, uint32_t, uint64_t>;
-    const R passed = function.template gradient<J>(so_far, x...);
-    return bit_cast<R>(bit_cast<Bits>(passed) & (Bits{0} - static_cast<Bits>(so_far != 0)));
+    return chosen(so_far == 0, R{0}, function.template gradient<J>(so_far, x...));
   }
 };
 
@@ -46,14 +44,6 @@ Operation::Slope slope_of() {
     return {Operation::Slope::kComputed, Map<Through<Function, J>, N + 1>::cpu()};
   }
 }
-
-// Where a value's part of a block is.
-template <class R>
-struct Place {
-  R* data;
-  int64_t stride;
-  bool repeated;
-};
 
 }  // namespace
 
@@ -136,46 +126,40 @@ Steps::operator Loops() const {
 
 template <class R>
 void Steps::run(const void* steps, const Patch<R>& whole) {
-  constexpr int kBlock = 1024;  // elements
+  constexpr int kBlock = 64, kRoom = (kBlock + 1) * kVector;  // entries, and the elements kept for them
   static const Loops copy = Map<Identity, 1>::cpu(), sum = Map<Identity, 1, Add>::cpu();
   const Steps& s = *static_cast<const Steps*>(steps);
-  const int outputs = static_cast<int>(s.results_.size()), unit = whole.totalled != 0 ? whole.lanes : kVector;
-  const int width = std::min(whole.columns, round_up(kBlock, unit)), height = std::max(1, kBlock / width);
-  const int room = round_up(width * height, kVector) + kVector;
+  const int outputs = static_cast<int>(s.results_.size());
+  const int width = ceil_div(whole.columns, ceil_div(whole.columns, kBlock)), height = kBlock / width;
   thread_local std::vector<R> memory;
   thread_local std::vector<Place<R>> all_places;
-  memory.resize(std::max(memory.size(), s.steps_.size() * room + kVector));
+  memory.resize(std::max(memory.size(), s.steps_.size() * kRoom + kVector));
   all_places.resize(s.inputs_ + s.steps_.size());
   Place<R>* const places = all_places.data();
   R* const aligned = memory.data() + -reinterpret_cast<uintptr_t>(memory.data()) % (kVector * 4) / sizeof(R);
 
   Patch<R> block;
+  block.lanes = whole.lanes, block.counted = whole.counted;
   for (int row = 0; row < whole.rows; row += height) {
     for (int column = 0; column < whole.columns; column += width) {
-      block.rows = std::min(height, whole.rows - row),
+      block.rows = std::min(height, whole.rows - row);
       block.columns = std::min(width, whole.columns - column);
       const auto operand = [&](int k) {
-        return Place<R>{whole.data[k] + row * whole.strides[k] + (whole.repeated[k] ? 0 : column),
-                        whole.strides[k], whole.repeated[k]};
+        return Place<R>{whole.places[k].at(row, column), whole.places[k].row, whole.places[k].step};
       };
       const auto call = [&](const Loops& loops, const void* formula, Place<R> out,
                             std::span<const int> arguments) {
-        bool has_repeats = false;
-        for (size_t k = 0; k <= arguments.size(); ++k) {
-          const Place<R>& place = k == 0 ? out : places[arguments[k - 1]];
-          block.data[k] = place.data, block.strides[k] = place.stride;
-          has_repeats |= block.repeated[k] = place.repeated;
-        }
-        block.lanes = &loops == &sum ? whole.lanes : has_repeats ? kRepeats : block.columns;
-        block.rest = &loops != &sum && block.columns > kVector ? block.columns % kVector : 0;
+        block.places[0] = out;
+        for (size_t k = 0; k < arguments.size(); ++k) block.places[1 + k] = places[arguments[k]];
         loops.on_cpu<R>().run(formula, block);
       };
-      // A step can put its result straight into an output, unless the output's rows share their memory.
+      // A step can put its result straight into an output, unless the output's entries share their memory.
       const auto place_of = [&](int value) {
         for (int k = 0; k < outputs; ++k) {
-          if (s.results_[k] == value && (whole.strides[k] != 0 || whole.rows == 1)) return operand(k);
+          const Place<R>& out = whole.places[k];
+          if (s.results_[k] == value && out.step != 0 && (out.row != 0 || whole.rows == 1)) return operand(k);
         }
-        return Place<R>{aligned + (value - s.inputs_) * room, width, false};
+        return Place<R>{aligned + (value - s.inputs_) * kRoom, width * kVector, kVector};
       };
 
       for (int value = 0; value < s.inputs_; ++value) places[value] = operand(outputs + value);
@@ -186,14 +170,14 @@ void Steps::run(const void* steps, const Patch<R>& whole) {
           call(*step.loops, formula, places[value] = place_of(value), step.arguments);
         } else if (const Number* number = std::get_if<Number>(&step.numbers);
                    number != nullptr && row + column == 0) {
-          places[value] = {aligned + (value - s.inputs_) * room, 0, false};
-          std::fill_n(places[value].data, width, number->as<R>());
+          places[value] = {aligned + (value - s.inputs_) * kRoom, 0, 0};
+          std::fill_n(places[value].data, kVector, number->as<R>());
         }
         ++value;
       }
       for (int k = 0; k < outputs; ++k) {
         if ((whole.totalled >> k & 1) != 0) {
-          block.totals[0] = whole.totals[k] + row * (block.totals_stride = whole.totals_stride);
+          block.places[2] = operand(outputs + s.inputs_ + k);
           call(sum, &kIdentity, {}, {&s.results_[k], 1});
         } else if (places[s.results_[k]].data != operand(k).data) {
           call(copy, &kIdentity, operand(k), {&s.results_[k], 1});
