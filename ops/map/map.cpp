@@ -58,6 +58,46 @@ DType checked_map_dtype(const std::vector<Var>& inputs, bool has_gpu_kernels) {
   return floating->dtype();
 }
 
+// A part of the formula that reads only small inputs, as 1 + tanh(scale) does, becomes an op of its own. It
+// is then computed once for each of its own elements.
+Var record_steps(const Steps& steps, const std::vector<Var>& inputs, DType dtype) {
+  constexpr int64_t kLeastElements = 1 << 15;  // for which another op pays
+  std::vector<Tensor> values;
+  std::vector<Shape> shapes;
+  Shape shape;
+  for (const Var& x : inputs) {
+    values.push_back(x.value());
+    shape = broadcast_shapes("map", shape, shapes.emplace_back(x.shape()));
+  }
+  const int small = steps.last_small_value(shapes, shape.numel() / 4);
+  if (small >= 0 && shape.numel() >= kLeastElements && values[0].device() == Device::cpu) {
+    const std::vector<int> taken = steps.inputs_of(small),
+                           still_read = steps.inputs_of(steps.result(), small);
+    std::vector<int> kept;
+    std::vector<Var> inner, outer;
+    for (int i = 0; i < std::ssize(inputs); ++i) {
+      const bool is_taken = std::ranges::binary_search(taken, i);
+      if (is_taken) inner.push_back(inputs[i]);
+      if (!is_taken || std::ranges::binary_search(still_read, i))
+        kept.push_back(i), outer.push_back(inputs[i]);
+    }
+    if (kept.size() < kMaxOutputs) {
+      kept.push_back(small);
+      outer.push_back(record_steps(steps.between(taken, small), inner, accumulator_of(dtype)));
+      return record_steps(steps.between(kept, steps.result()), outer, dtype);
+    }
+  }
+  const Tensor y = elementwise_result("map", steps, values, dtype);
+  const auto saved = [&](size_t i) {
+    return i < values.size() ? Saved{saved_name(i, values.size()), values[i]} : Saved{"", Tensor()};
+  };
+  return record_op("map", inputs, {y}, {saved(0), saved(1), saved(2), saved(3), saved(4), saved(5)},
+                   [steps, sums = inputs.size() > 1](Backward& pass) {
+                     add_elementwise_grads(pass, pass.output_grad(), steps.gradients(false),
+                                           steps.gradients(sums));
+                   })[0];
+}
+
 Number noted(double number) {
   note_host_values(number);
   return Number(number);

@@ -14,18 +14,8 @@ namespace detail {
 // Throws unless the inputs suit ft::map, and returns its result's dtype.
 DType checked_map_dtype(const std::vector<Var>& inputs, bool has_gpu_kernels);
 
-struct StepsCompiler {
-  template <size_t N, class Combine, class Function>
-  static Steps compile(const Function& function) {
-    Steps steps(N);
-    steps.finish({function.add_to(steps)});
-    return steps;
-  }
-  template <size_t N, class Combine, class Function>
-  static Steps compile(const Gradients<Function>& formula) {
-    return compile<N - 1, void>(formula.function).gradients(!std::is_void_v<Combine>);
-  }
-};
+// Runs and records a formula on the CPU, or in a dry run.
+Var record_steps(const Steps& steps, const std::vector<Var>& inputs, DType dtype);
 
 struct KernelCompiler {
   template <size_t N, class Combine, class Formula>
@@ -75,7 +65,9 @@ Var map(const Formula& formula, const Inputs&... inputs) {
     if (((inputs.device() == Device::cuda) && ...))
       return detail::record_elementwise<detail::KernelCompiler>("map", function, dtype, ~0U, Var(inputs)...);
   }
-  return detail::record_elementwise<detail::StepsCompiler>("map", function, dtype, ~0U, Var(inputs)...);
+  detail::Steps steps(sizeof...(Inputs));
+  steps.finish({function.add_to(steps)});
+  return detail::record_steps(steps, {inputs...}, dtype);
 }
 
 }  // namespace ft

@@ -119,6 +119,47 @@ Steps Steps::gradients(bool sums) const {
   return back;
 }
 
+int Steps::last_small_value(std::vector<Shape> shapes, int64_t most) const {
+  int found = -1;
+  for (const Step& step : steps_) {
+    Shape shape;
+    for (const int value : step.arguments) shape = broadcast_shapes("map", shape, shapes[value]);
+    if (!step.arguments.empty() && shape.numel() <= most) found = static_cast<int>(shapes.size());
+    shapes.push_back(shape);
+  }
+  return found;
+}
+
+std::vector<int> Steps::inputs_of(int value, int given) const {
+  std::vector<bool> is_read(inputs_ + steps_.size());
+  for (is_read[value] = true; value >= inputs_; --value) {
+    for (const int argument : steps_[value - inputs_].arguments)
+      is_read[argument] = is_read[argument] || (is_read[value] && value != given);
+  }
+  std::vector<int> inputs;
+  for (int input = 0; input < inputs_; ++input) {
+    if (is_read[input]) inputs.push_back(input);
+  }
+  return inputs;
+}
+
+// A step that reads another input is one that the result does not need.
+Steps Steps::between(const std::vector<int>& given, int result) const {
+  Steps part(static_cast<int>(given.size()));
+  std::vector<int> renamed(inputs_ + steps_.size());
+  for (int value = 0; value <= result; ++value) {
+    if (const auto place = std::ranges::find(given, value); place != given.end()) {
+      renamed[value] = static_cast<int>(place - given.begin());
+    } else if (value >= inputs_) {
+      Step step = steps_[value - inputs_];
+      for (int& argument : step.arguments) argument = renamed[argument];
+      renamed[value] = part.add(step);
+    }
+  }
+  part.finish({renamed[result]});
+  return part;
+}
+
 Steps::operator Loops() const {
   return {this,          inputs_, static_cast<int>(results_.size()), {run<float>},
           {run<double>}, {},      sums_ ? Add::of_partials : nullptr};

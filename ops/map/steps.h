@@ -32,6 +32,14 @@ class Steps {
   // From dy and the inputs to the gradient of each input. If `sums`, it is a reduction.
   Steps gradients(bool sums) const;
 
+  // The last step that has at most `most` elements when the inputs have these shapes, or else -1.
+  int last_small_value(std::vector<Shape> shapes, int64_t most) const;
+  // The inputs that `value` is computed from, other than by way of `given`.
+  std::vector<int> inputs_of(int value, int given = -1) const;
+  // The formula that takes these values as its inputs, and returns `result`.
+  Steps between(const std::vector<int>& given, int result) const;
+  int result() const { return results_[0]; }
+
   // The loops point to this object.
   operator Loops() const;
 

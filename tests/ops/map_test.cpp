@@ -57,6 +57,7 @@ void check_formula(const Formula& formula, Device device) {
                                        {{9, 1}, {1, 2000}, {}},
                                        {{3, 5003}, {3, 1}, {3, 5003}},
                                        {{300, 7, 9}, {300, 1, 9}, {7, 1}},
+                                       {{40, 30, 29}, {40, 1, 1}, {40, 30, 1}},
                                        {{0, 3}, {3}, {0, 1}}}) {
     for (const DType dtype : {DType::f32, DType::bf16}) {
       INFO(name_of(dtype), " ", detail::join(shapes[0]));
@@ -115,6 +116,35 @@ DEVICE_TEST("map combines conditions, and takes a formula that ignores or just r
   CHECK(results[0].select(0, 199).to_vector() == x.to_vector());
   CHECK(results[1].to_vector() == std::vector<float>(600, 0));
   CHECK(results[2].to_vector() == std::vector<float>(3, 200));
+}
+
+TEST_CASE("map on the CPU computes what small inputs alone decide at their own size") {
+  random::seed(6);
+  const Tensor large = random::normal({300, 200}), small = random::normal({300, 1});
+  const auto sizes_of = [](const std::function<Var()>& run) {
+    std::vector<int64_t> sizes;
+    const Observer noting([&](const auto& event) { sizes.push_back(event.written[0].numel()); });
+    run();
+    return sizes;
+  };
+  const auto gated = [](auto x, auto s) { return x * (1 + tanh(s)) + s; };
+  CHECK(sizes_of([&] { return map(gated, large, small); }) == std::vector<int64_t>{300, 60000});
+  CHECK(sizes_of([&] { return map(gated, large, large); }) == std::vector<int64_t>{60000});
+
+  const auto check = [&](auto formula, const std::vector<Tensor>& values, auto fused) {
+    const auto found = both_passes(fused, values, Device::cpu, DType::f64),
+               exact = both_passes(formula, values, Device::cpu, DType::f64);
+    for (size_t i = 0; i < found.size(); ++i) CHECK(largest_difference(found[i], exact[i]) < 1e-9);
+  };
+  check([](Inputs x) { return 0 * x[0] + exp(x[1]); }, {large, small},
+        [](Inputs x) { return map([](auto, auto s) { return exp(s); }, x[0], x[1]); });
+  // No input can make way for exp(b), so it stays within the formula.
+  const auto crowded = [](auto a, auto b, auto c, auto d, auto e, auto f) {
+    return a * b * c * d * e * f * exp(b);
+  };
+  check([&](Inputs x) { return crowded(x[0], x[1], x[2], x[3], x[4], x[5]); },
+        {large, small, small, small, small, small},
+        [&](Inputs x) { return map(crowded, x[0], x[1], x[2], x[3], x[4], x[5]); });
 }
 
 TEST_CASE("map takes tensors, as the API reference shows") {
