@@ -1,5 +1,8 @@
 #include "flashtape/ops/dropout/dropout.h"
 
+#include <array>
+#include <bit>
+
 #include "flashtape/autograd/tape.h"
 #include "flashtape/core/host_values.h"
 #include "flashtape/ops/arithmetic/arithmetic.h"
@@ -8,6 +11,37 @@
 namespace ft {
 
 using namespace detail;
+
+namespace {
+
+// The CPU draws for many groups at a time, so that both the generator and the elements fill vectors.
+template <class T>
+struct Dropout : Each<DropElements<T>> {
+  void cpu() const {
+    constexpr int kGroups = 128, kElements = 8 * kGroups;
+    parallel_for(ceil_div(this->count, kGroups), kElements, [this](int64_t begin, int64_t end) {
+      const DropElements<T> f = this->formula;
+      const Philox philox(f.stream);
+      const Real<T> factor = f.scale();
+      for (int64_t block = begin; block < end; ++block) {
+        uint32_t words[4 * kGroups];
+        for (int group = 0; group < kGroups; ++group) {
+          const Bits bits = philox(f.first_group + block * kGroups + group);
+          for (int w = 0; w < 4; ++w) words[4 * group + w] = bits.word[w];
+        }
+        static_assert(std::endian::native == std::endian::little);
+        const auto draws = std::bit_cast<std::array<uint16_t, kElements>>(words);
+        const int64_t at = block * kElements, count = std::min<int64_t>(kElements, f.count - at);
+#pragma omp simd
+        for (int64_t j = 0; j < count; ++j)
+          f.y[at + j] =
+              f.after(draws[j], factor, f.x[at + j], f.residual != nullptr ? f.residual[at + j] : T{});
+      }
+    });
+  }
+};
+
+}  // namespace
 
 Var dropout(const Var& x, double probability, const Var& residual) {
   note_host_values(probability);
@@ -35,7 +69,7 @@ Var dropout(const Var& x, double probability, const Var& residual) {
                                     in.data<T>(),
                                     added.defined() ? added.data<T>() : nullptr,
                                     out.mutable_data<T>()};
-      run_as<T>(in.device(), Each<DropElements<T>>{ceil_div(in.numel(), 8), formula});
+      run_as<T>(in.device(), Dropout<T>{{ceil_div(in.numel(), 8), formula}});
     });
     return out;
   };

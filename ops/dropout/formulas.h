@@ -14,12 +14,16 @@ struct DropElements {
   const T *x, *residual;  // which may be null
   T* y;
 
+  FT_HOST_DEVICE Real<T> scale() const { return Real<T>{65536} / static_cast<Real<T>>(65536 - threshold); }
+  FT_HOST_DEVICE T after(uint32_t draw, Real<T> factor, T value, T added) const {
+    return narrow<T>((draw < threshold ? 0 : widen(value) * factor) + widen(added));
+  }
+
   FT_HOST_DEVICE void operator()(int64_t group) const {
     const Bits bits = Philox(stream)(first_group + group);
-    const Real<T> scale = Real<T>{65536} / static_cast<Real<T>>(65536 - threshold);
+    const Real<T> factor = scale();
     const auto dropped = [&](int j, T value, T added) {
-      return narrow<T>(((bits.word[j / 2] >> (j % 2 * 16) & 0xFFFF) < threshold ? 0 : widen(value) * scale) +
-                       widen(added));
+      return after(bits.word[j / 2] >> (j % 2 * 16) & 0xFFFF, factor, value, added);
     };
     const int64_t at = 8 * group;
     if (at + 8 <= count) {
