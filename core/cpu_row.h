@@ -48,12 +48,15 @@ struct CpuRow {
       if constexpr (sizeof...(In) == 1 && std::is_same_v<Combine, std::plus<>>)
         (cpu::prefetch(in + at, width), ...);
       R lanes[kLanes];
+      // Narrow stores would make the wide load below wait. GCC makes them of a plain copy, and of a loop that
+      // widens its own inputs.
+      [&](auto... widened) {
 #pragma omp simd
-      for (int l = 0; l < kLanes; ++l) {
-        // A plain copy would become narrow stores, which the wide load below would have to wait for.
-        const R term = combine(none, R(f(at + l, widen(in[at + l])...)));
-        lanes[l] = ((at + l >= first) && ...) ? term : none;
-      }
+        for (int l = 0; l < kLanes; ++l) {
+          const R term = combine(none, R(f(at + l, widened[l]...)));
+          lanes[l] = ((at + l >= first) && ...) ? term : none;
+        }
+      }(cpu::load_vector(in + at)...);
       return cpu::load_vector(lanes);
     };
     Vector total = Vector{} + none;
