@@ -199,7 +199,8 @@ class Runner {
       return for_each_region(layer, size_, [&](const Region& region) { reduce_layers(region); });
     }
     const Loops finish = loops_.of_partials();
-    for_each_region(walk_, p_.along == 0 ? std::array<int64_t, 2>{p_.run, 64} : std::array{size_[0], p_.run},
+    const int64_t rows = std::clamp<int64_t>(8 * kPatchElements / p_.run, 1, 64);  // few, if they are long
+    for_each_region(walk_, p_.along == 0 ? std::array{p_.run, rows} : std::array{size_[0], p_.run},
                     [&](const Region& region) { reduce(region, finish); });
   }
 
