@@ -36,16 +36,19 @@ int64_t gather_keys(const T* row, int64_t length, int64_t k, bool descending, Ke
   return count;
 }
 
-// The same for a very small k, whose keys are kept in order.
+// For a very small k, the keys are kept in order, and give their indices directly.
 template <class Key, class T>
-int64_t insert_keys(const T* row, int64_t length, int64_t k, bool descending, Key* keys) {
-  std::fill_n(keys, k, ~Key{0});
+void insert_keys(const T* row, int64_t length, int64_t k, bool descending, Key* keys, int32_t* indices) {
   for (int64_t j = 0; j < length; ++j) {
     Key key = Key{rank_of(row[j], descending)} << 32 | j;
-    if (key >= keys[k - 1]) continue;
-    for (int64_t i = 0; i < k; ++i) key = std::max(key, std::exchange(keys[i], std::min(key, keys[i])));
+    if (j >= 8 * k && key >= keys[k - 1]) continue;  // Earlier, this would often be mispredicted.
+    for (int64_t i = 0; i < std::min(j, k); ++i) {
+      const Key other = keys[i], swaps = (key ^ other) & -static_cast<Key>(key < other);
+      keys[i] = other ^ swaps, key ^= swaps;
+    }
+    if (j < k) keys[j] = key;
   }
-  return k;
+  for (int64_t i = 0; i < k; ++i) indices[i] = static_cast<int32_t>(keys[i]);
 }
 
 // Few keys are placed by counting the smaller ones, which vectorises and mispredicts no branch.
@@ -115,11 +118,13 @@ void SortRows::cpu() const {
       parallel_for(rows.count(), 4 * length, [&](int64_t begin, int64_t end) {
         std::vector<Key> keys(room);
         for (int64_t i = begin; i < end; ++i) {
-          const int64_t count =
-              k <= kVeryFewKeys && length <= 1024
-                  ? insert_keys(x + i * length, length, k, rows.descending, keys.data())
-                  : gather_keys(x + i * length, length, k, rows.descending, keys.data(), room);
-          put_in_order(keys.data(), count, k, out + i * k);
+          const T* row = x + i * length;
+          if (k <= kVeryFewKeys && length <= 1024) {
+            insert_keys(row, length, k, rows.descending, keys.data(), out + i * k);
+          } else {
+            put_in_order(keys.data(), gather_keys(row, length, k, rows.descending, keys.data(), room), k,
+                         out + i * k);
+          }
         }
       });
     }
