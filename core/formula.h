@@ -99,11 +99,11 @@ struct Patch {
   Place<R> places[Walk::kMaxOperands + kMaxOutputs];
 };
 
-// condition ? a : b. From that, GCC may make branches, and then no vectors of the loop around them.
+// `a` if the mask is -1, and `b` if it is 0. Of a condition, GCC would make branches, which stop vectors, or
+// masked loads, which Zen 5 does not prefetch for.
 template <class R>
-FT_HOST_DEVICE R chosen(bool condition, R a, R b) {
-  using Bits = std::conditional_t<sizeof(R) == 4, uint32_t, uint64_t>;
-  const Bits mask = Bits{0} - static_cast<Bits>(condition);
+FT_HOST_DEVICE R blend(int mask, R a, R b) {
+  using Bits = std::conditional_t<sizeof(R) == 4, int32_t, int64_t>;
   return bit_cast<R>((bit_cast<Bits>(a) & mask) | (bit_cast<Bits>(b) & ~mask));
 }
 
@@ -145,7 +145,7 @@ template <int kLanes, class Combine, class Formula, class R, size_t... I, size_t
       if constexpr (kReduces) {
         const Results none = Combine::template none<R, kOutputs>();
         const Results total = combine_next<Combine, Formula, Results>(
-            {{totals[n]...}}, {{chosen(n < counted, none.at[O], results.at[O])...}});
+            {{totals[n]...}}, {{blend((n - counted) >> 31, none.at[O], results.at[O])...}});
         ((totals[n] = total.at[O]), ...);
       }
     }

@@ -24,7 +24,7 @@ struct Through {
 
   template <class R, class... Arguments>
   FT_HOST_DEVICE R operator()(R so_far, Arguments... x) const {
-    return chosen(so_far == 0, R{0}, function.template gradient<J>(so_far, x...));
+    return blend(-static_cast<int>(so_far == 0), R{0}, function.template gradient<J>(so_far, x...));
   }
 };
 
