@@ -24,7 +24,9 @@ struct Through {
 
   template <class R, class... Arguments>
   FT_HOST_DEVICE R operator()(R so_far, Arguments... x) const {
-    return blend(-static_cast<int>(so_far == 0), R{0}, function.template gradient<J>(so_far, x...));
+    const auto size = bit_cast<std::conditional_t<sizeof(R) == 4, int32_t, int64_t>>(math::abs(so_far));
+    return blend(static_cast<int>((size - 1) >> (8 * sizeof(R) - 1)), R{0},
+                 function.template gradient<J>(so_far, x...));
   }
 };
 
