@@ -108,7 +108,9 @@ FT_HOST_DEVICE R blend(int mask, R a, R b) {
 }
 
 // GCC must not unroll such a loop whole before it has made vectors of it.
-#if defined(__clang__)
+#if defined(__CUDACC__)
+#define FT_FOR_EACH_LANE
+#elif defined(__clang__)
 #define FT_FOR_EACH_LANE _Pragma("clang loop vectorize(assume_safety)")
 #else
 #define FT_FOR_EACH_LANE _Pragma("GCC ivdep") _Pragma("GCC unroll 4")
