@@ -57,10 +57,10 @@ void copy_as(Elements to, Elements from, int rows, int columns) {
       return from.step == 0 ? copy_chunks<kChunk, 0, To, From> : copy_chunks<kChunk, 1, To, From>;
     };
     constexpr int kWidest = kVector * 4 / std::min({sizeof(To), sizeof(From), size_t{4}});
-    const auto copy = columns < 8         ? chunked.template operator()<4>()
-                      : columns < kVector ? chunked.template operator()<8>()
-                      : columns < kWidest ? chunked.template operator()<kVector>()
-                                          : chunked.template operator()<kWidest>();
+    auto copy = chunked.template operator()<kWidest>();
+    if (columns < kWidest) copy = chunked.template operator()<kVector>();
+    if (columns < kVector) copy = chunked.template operator()<8>();
+    if (columns < 8) copy = chunked.template operator()<4>();
     return copy({out, to.row}, {in, from.row}, rows, columns);
   }
   if (columns < kVector && rows > columns)
