@@ -33,8 +33,8 @@ template <Action kAction, class Picked, class Indexed>
   const int64_t width = walk.sizes[0], stride = k.stride;
   const int64_t picked_step = walk.strides[0][0], index_step = walk.strides[0][1],
                 indexed_step = walk.strides[0][2];
-  // The processor cannot guess which elements come next. If all rows have the same indices, those lie
-  // `ahead`.
+  // The processor cannot guess which elements an index picks, so this prefetches them. If all rows have the
+  // same indices, a later row's element lies `ahead` of this one. Whole rows are fetched kRowsAhead early.
   const int64_t ahead = walk.strides[1][1] == 0 ? ceil_div(128, width) * walk.strides[1][2] : 0;
   const bool outgrows_cache = k.length * width > 1 << 18;
   const auto is_own = [&, least, span = static_cast<uint64_t>(bound - least)](int64_t n) {

@@ -43,7 +43,8 @@ constexpr bool kCompiledByNvcc = false;
 // Applies `formula` to each element of up to six inputs, which broadcast as in NumPy:
 //   map([](auto x, auto scale) { return x * sigmoid(1.7 * x) * (1 + scale); }, x, scale)
 // The forward pass is one kernel, and so is the backward pass, whose derivatives are found for you. Both
-// compute in f32 (or f64) and round once. Saves the inputs.
+// compute in f32 (or f64) and round once. Saves the inputs. On the CPU, a part that reads only small
+// inputs becomes an op of its own, whose result is saved too.
 //
 // The formula is a generic lambda. It may use arithmetic, plain numbers, and the elementwise ops that term.h
 // lists, without `ft::` or `std::` before them. It is called once, so it cannot branch on its inputs: use

@@ -17,7 +17,8 @@ struct Operation {
 
 namespace {
 
-// Composition::through, for one step.
+// Composition::through, for one step: a gradient that is zero so far stays zero. Of the bits of a magnitude,
+// only those of zero become negative when 1 is subtracted, which gives the mask without a comparison.
 template <class Function, size_t J>
 struct Through {
   Function function;
