@@ -4,6 +4,11 @@ target_link_options(flashtape INTERFACE $<BUILD_INTERFACE:LINKER:-rpath,${PROJEC
 
 execute_process(COMMAND ${CMAKE_CURRENT_LIST_DIR}/find_arrow.sh OUTPUT_VARIABLE parquet OUTPUT_STRIP_TRAILING_WHITESPACE)
 set(FLASHTAPE_PARQUET_LIBRARY "${parquet}" CACHE INTERNAL "What ./run compares, to notice that Arrow has changed")
+set(version 0)
+if(parquet MATCHES "libparquet[.]so[.]([0-9]+)[.0-9]*$")
+  set(version ${CMAKE_MATCH_1})
+endif()
+file(CONFIGURE OUTPUT ${FLASHTAPE_INCLUDE}/flashtape/arrow_version.inc CONTENT "${version}\n")
 if(NOT parquet)
   message(STATUS "Flashtape: Apache Arrow was not found, so Parquet and Arrow files will be refused")
   return()

@@ -51,8 +51,18 @@ bool deterministic() { return be_deterministic; }
 void set_deterministic(bool on) { be_deterministic = on; }
 
 bool cuda_available() { return detail::gpu::why_unavailable().empty(); }
-Device best_device() { return cuda_available() ? Device::cuda : Device::cpu; }
-const std::string& gpu_note() { return detail::gpu::support().note; }
+
+Device best_device() {
+  return cuda_available() && detail::gpu::why_no_cublas().empty() ? Device::cuda : Device::cpu;
+}
+
+const std::string& gpu_note() {
+  using namespace detail::gpu;
+  static const std::string note =
+      cuda_available() && !why_no_cublas().empty() ? refused(why_no_cublas()).note : support().note;
+  return note;
+}
+
 std::string_view name_of(Device device) { return device == Device::cpu ? "cpu" : "cuda"; }
 std::ostream& operator<<(std::ostream& out, Device device) { return out << name_of(device); }
 

@@ -14,7 +14,7 @@ enum class Device : uint8_t { cpu, cuda };
 
 // Whether this build has CUDA and this machine has a GPU that the build can run on.
 bool cuda_available();
-// The GPU if there is one, else the CPU.
+// The GPU if there is one and cuBLAS is installed, else the CPU.
 Device best_device();
 // A message for the user that says why this machine's GPU cannot be used, or that it will be slow to start.
 // It is empty if there is nothing to say.

@@ -191,6 +191,21 @@ void* driver_function(const char* name) {
   return function;
 }
 
+const SharedLibrary& cublas() {
+  static const std::string file = join("libcublasLt.so.", CUDART_VERSION / 1000);
+  static const SharedLibrary library{file, join(FLASHTAPE_CUDA_LIBRARY_FOLDER, "/", file)};
+  return library;
+}
+
+const std::string& why_no_cublas() {
+  static const std::string reason =
+      cublas().error().empty()
+          ? ""
+          : join("matrix products need the cuBLAS of CUDA ", CUDART_VERSION / 1000, ", which does not load (",
+                 cublas().error(), "); install it, or put its folder in LD_LIBRARY_PATH");
+  return reason;
+}
+
 bool can_address(const void* pointer) {
   stream();  // chooses the GPU
   cudaPointerAttributes attributes{};

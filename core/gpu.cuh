@@ -9,6 +9,7 @@
 #include "flashtape/core/gpu.h"
 #include "flashtape/core/intrinsics.cuh"
 #include "flashtape/core/kernel.h"
+#include "flashtape/core/shared_library.h"
 
 namespace ft::detail::gpu {
 
@@ -21,6 +22,9 @@ inline void check(cudaError_t status, const char* what) {
 // A function of the driver, found at run time so that the program also starts where there is no driver.
 void* driver_function(const char* name);
 #define FT_DRIVER(name) reinterpret_cast<decltype(&name)>(::ft::detail::gpu::driver_function(#name))
+
+// cuBLASLt is loaded on first use: it takes 200 MiB, and a run on the CPU must not need it installed.
+const SharedLibrary& cublas();
 
 struct Grid {
   int64_t blocks;  // always along x, which alone has room for 2^31

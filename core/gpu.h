@@ -32,6 +32,9 @@ inline void require_available() {
   require(why_unavailable().empty(), "CUDA is not available: ", why_unavailable());
 }
 
+// Empty if cuBLASLt loads. It multiplies matrices, and comes with the toolkit, not with the driver.
+const std::string& why_no_cublas();
+
 const Properties& properties();
 // The same for host code, which may be in a dry run with no GPU.
 const Properties& target();

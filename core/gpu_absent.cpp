@@ -16,6 +16,7 @@ const Support& support() {
   return result;
 }
 
+const std::string& why_no_cublas() { refuse(); }
 const Properties& properties() { refuse(); }
 void synchronize() { refuse(); }
 void upload(void*, const void*, size_t) { refuse(); }

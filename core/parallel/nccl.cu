@@ -1,8 +1,6 @@
 // NCCL is loaded on first use, so a build needs neither its library nor its header; the few declarations here
 // have been the same since version 2.10. Transfers run beside the kernels, on one stream for all groups, so
 // that every rank runs them in the same order.
-#include <dlfcn.h>
-
 #include <deque>
 #include <map>
 #include <mutex>
@@ -22,24 +20,21 @@ using Communicator = void*;
 using Event = std::shared_ptr<void>;
 constexpr int kBytes = 1, kHalf = 6, kFloat = 7, kBFloat = 9, kSum = 0;
 
-void* function(const char* name) {
-  static void* const library = dlopen("libnccl.so.2", RTLD_NOW);
-  require(library != nullptr,
-          "several ranks on GPUs need NCCL, and libnccl.so.2 cannot be loaded; install it, or put its folder "
-          "in LD_LIBRARY_PATH");
-  void* found = dlsym(library, name);
-  require(found != nullptr, "NCCL has no ", name, "; it needs to be version 2.10 or later");
-  return found;
+const SharedLibrary& library() {
+  static const auto& nccl = *new SharedLibrary{"libnccl.so.2"};  // A thread uses it during exit().
+  require(nccl.error().empty(), "several ranks on GPUs need NCCL 2.10 or later, which does not load (",
+          nccl.error(), "); install it, or put its folder in LD_LIBRARY_PATH");
+  return nccl;
 }
 
 // The arguments must have exactly the types that NCCL declares.
 template <class... Args>
 int status_of(const char* name, Args... args) {
-  return reinterpret_cast<int (*)(Args...)>(function(name))(args...);
+  return library().function<int(Args...)>(name)(args...);
 }
 
 const char* error_text(int status) {
-  return reinterpret_cast<const char* (*)(int)>(function("ncclGetErrorString"))(status);
+  return library().function<const char*(int)>("ncclGetErrorString")(status);
 }
 
 template <class... Args>

@@ -1,7 +1,6 @@
 // cuBLASLt is column-major, where a row-major matrix reads as its transpose. So it is asked for c^T = b^T
 // a^T.
 #include <cublasLt.h>
-#include <dlfcn.h>
 
 #include <array>
 #include <map>
@@ -15,24 +14,11 @@
 namespace ft::detail {
 namespace {
 
-// The library is loaded on first use: it takes 200 MiB, and a run on the CPU must not need it installed.
-void* library_function(const char* name) {
-  static void* const library = [] {
-    const std::string file = join("libcublasLt.so.", CUBLAS_VER_MAJOR);
-    void* found = dlopen(file.c_str(), RTLD_NOW);
-    if (found == nullptr) found = dlopen(join(FLASHTAPE_CUDA_LIBRARY_FOLDER, "/", file).c_str(), RTLD_NOW);
-    require(found != nullptr, "cannot load ", file, "; put its folder in LD_LIBRARY_PATH, or use the CPU");
-    return found;
-  }();
-  void* function = dlsym(library, name);
-  require(function != nullptr, "cuBLASLt has no ", name);
-  return function;
-}
-
-#define FT_LT_FUNCTION(name)                                                                               \
-  [] {                                                                                                     \
-    static const auto f = reinterpret_cast<decltype(&cublasLt##name)>(library_function("cublasLt" #name)); \
-    return f;                                                                                              \
+#define FT_LT_FUNCTION(name)                                                                   \
+  [] {                                                                                         \
+    require(gpu::why_no_cublas().empty(), gpu::why_no_cublas());                               \
+    static auto* const f = gpu::cublas().function<decltype(cublasLt##name)>("cublasLt" #name); \
+    return f;                                                                                  \
   }()
 #define FT_LT(name, ...) check(FT_LT_FUNCTION(name)(__VA_ARGS__), #name)
 

@@ -1,8 +1,7 @@
 #include "flashtape/train/data/data_source.h"
 
-#include <dlfcn.h>
-
 #include "flashtape/core/files/foreign.h"
+#include "flashtape/core/shared_library.h"
 #include "flashtape/train/data/data_files.h"
 
 namespace ft {
@@ -10,18 +9,32 @@ namespace {
 
 using namespace detail;
 
+// The version that the module was built for, as 2301 for 23.1, or 0 if the build found no Arrow.
+constexpr int kArrowVersion =
+#include "flashtape/arrow_version.inc"  // written by CMake
+    ;
+
+// A package's module has no run path to Arrow, and so finds it only if it is already loaded.
+SharedLibrary load_arrow_module(const Path& for_file) {
+  const std::string file = "libflashtape_arrow.so", folder = "/.local/share/flashtape";
+  SharedLibrary module{file};
+  if (module.error().empty()) return module;
+  const SharedLibrary parquet{join(environment("HOME"), folder, "/pyarrow/libparquet.so.", kArrowVersion)};
+  if (parquet.error().empty()) module = SharedLibrary{file};
+  require(module.error().empty(), "cannot read ", for_file.native(),
+          ", since Apache Arrow is not installed (", module.error(),
+          "). Install it with `python3 -m pip install --target ~", folder, " pyarrow",
+          kArrowVersion != 0 ? join("~=", kArrowVersion / 100, '.', kArrowVersion % 100, ".0`")
+                             : "`, and build Flashtape again");
+  return module;
+}
+
 RowReader open_table(const InputFile& file, bool is_parquet) {
-  // The module is found through the program's run path, and stays loaded.
-  void* module = dlopen("libflashtape_arrow.so", RTLD_NOW);
-  if (module == nullptr)
-    fail("cannot read ", file.name.native(), ", since Apache Arrow is not installed (", dlerror(),
-         "). Install it with `python3 -m pip install --target ~/.local/share/flashtape pyarrow`. Then ./run "
-         "finds it, "
-         "as does CMake when it is run again");
+  const SharedLibrary module = load_arrow_module(file.name);
   RowReader reader;
   try {
-    reinterpret_cast<decltype(&flashtape_open_table)>(dlsym(module, "flashtape_open_table"))(
-        file.location.c_str(), is_parquet, parse_row, &reader);
+    module.function<decltype(flashtape_open_table)>("flashtape_open_table")(file.location.c_str(), is_parquet,
+                                                                            parse_row, &reader);
   } catch (const Error& error) {
     const std::string start = bytes_at(open_for_reading(file.location).get(), 0, 512);
     if (!start.starts_with("PAR1") && !start.starts_with("ARROW1") && !start.starts_with('\xFF'))
