@@ -11,7 +11,7 @@ option(FLASHTAPE_WERROR "Treat warnings as errors" OFF)
 include(cmake/toolchain.cmake)
 include(cmake/dependencies.cmake)
 include(cmake/library.cmake)
-include(cmake/arrow.cmake)
+include(cmake/modules.cmake)
 include(cmake/embed_text.cmake)
 
 # Each line adds a folder's sources, and names the headers in it that are public.

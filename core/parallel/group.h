@@ -40,7 +40,7 @@ class Group {
 
   // Returns the whole job, or this process alone if no launcher started several. Call it before the GPU is
   // first used, because it gives each rank the GPU of its local rank, and its share of the machine's threads
-  // and memory. Throws if there are several ranks and this build has no MPI.
+  // and memory. Throws if there are several ranks and MPI does not load.
   static Group world();
 
   // Returns the view that one rank would have of a job that is not running. It serves a memory::DryRun, in

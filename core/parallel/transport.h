@@ -1,7 +1,8 @@
-// What MPI and NCCL each do for a Group. mpi.cpp (or no_mpi.cpp) and nccl.cu implement it.
+// What MPI and NCCL each do for a Group. mpi.cpp and nccl.cu implement it.
 #pragma once
 
 #include "flashtape/core/parallel/group.h"
+#include "flashtape/core/parallel/mpi_module/calls.h"
 
 namespace ft::detail {
 
@@ -22,11 +23,6 @@ struct Collective {
 std::string describe_transfer(Collective::Kind kind, const Members& members);
 
 namespace mpi {
-
-struct Place {
-  int rank, size, local_rank;
-  std::vector<std::vector<int>> local_cores;  // the cores that each rank on this machine may use
-};
 
 Place join(int launched);
 std::string how_to_run_alone();  // ends the message of a job that cannot be joined
