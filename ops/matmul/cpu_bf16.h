@@ -1,27 +1,17 @@
-// Multipliers for gemm_cpu_16_bits.cpp that use x86's bf16 instructions, where the build's -march has them.
-// The instructions multiply pairs of bf16 that are neighbours in depth, and add the products to f32 sums.
-// They treat denormal numbers as zero.
+// Multipliers for gemm_cpu_16_bits.cpp that use x86's bf16 instructions. Any build for AVX-512 has them, and
+// asks at run time whether the processor does. The instructions multiply pairs of bf16 that are neighbours in
+// depth, and add the products to f32 sums. They treat denormal numbers as zero.
 #pragma once
 
 #include "flashtape/ops/matmul/cpu_tile.h"
 
-#if defined(__AVX512BF16__) && defined(__AVX512BW__) && defined(__AVX512VL__)
-#define FLASHTAPE_HAS_AVX512_BF16 1
-#else
-#define FLASHTAPE_HAS_AVX512_BF16 0
-#endif
+#if defined(__AVX512BW__) && defined(__AVX512VL__)
+#define FLASHTAPE_HAS_BF16_MULTIPLIERS
 
-#if FLASHTAPE_HAS_AVX512_BF16 && defined(__AMX_TILE__) && defined(__AMX_BF16__) && defined(__linux__)
-#define FLASHTAPE_HAS_AMX 1
 #include <sys/syscall.h>
 #include <unistd.h>
-#else
-#define FLASHTAPE_HAS_AMX 0
-#endif
 
 namespace ft::detail::cpu {
-
-#if FLASHTAPE_HAS_AVX512_BF16
 
 // The packing that both kinds of instruction read. A pair takes the place of one float, and 16 x 16 pairs
 // make a square, which is one AMX tile. A square of a is [row][pair], and one of b is [pair][column]. Squares
@@ -97,10 +87,14 @@ struct Avx512Bf16 : Bf16Pairs {
   static constexpr int kFewRows = 24;
 
   // Sapphire Rapids has these instructions beside AMX, but runs them at half the rate of f32 arithmetic.
-  static bool beats_f32() { return __builtin_cpu_is("amd") || __builtin_cpu_is("cooperlake"); }
+  static bool beats_f32() {
+    return __builtin_cpu_supports("avx512bf16") &&
+           (__builtin_cpu_is("amd") || __builtin_cpu_is("cooperlake"));
+  }
 
-  [[gnu::noinline]] static void multiply(Tile<float> sums, bool adds, const float* a, const float* b,
-                                         int rows, int columns, int depth) {
+  [[gnu::noinline, gnu::target("avx512bf16")]] static void multiply(Tile<float> sums, bool adds,
+                                                                    const float* a, const float* b, int rows,
+                                                                    int columns, int depth) {
     const int length = packed_length(depth);
     for (int j = 0; j < columns; j += 2 * kSide) {
       for (int i = 0; i < rows; i += kBlockRows) {
@@ -113,7 +107,8 @@ struct Avx512Bf16 : Bf16Pairs {
  private:
   static __m512bh as_pairs(__m512 x) { return reinterpret_cast<__m512bh>(x); }
 
-  static void multiply_panel(Tile<float> to, bool adds, const float* a, const float* b, int length) {
+  [[gnu::target("avx512bf16")]] static void multiply_panel(Tile<float> to, bool adds, const float* a,
+                                                           const float* b, int length) {
     __m512 sums[kBlockRows][2];
 #pragma GCC unroll 8
     for (int r = 0; r < kBlockRows; ++r) {
@@ -139,33 +134,31 @@ struct Avx512Bf16 : Bf16Pairs {
   }
 };
 
-#endif
-
-#if FLASHTAPE_HAS_AMX
-
 // Keeps 32 x 32 sums in tile registers 0 to 3, while squares of a pass through 4 and 5, and those of b
 // through 6 and 7. A thread may multiply while it holds an object of this class.
 class Amx : public Bf16Pairs {
  public:
   static constexpr int kFewRows = 8;
 
-  // Linux saves the tile registers only for a process that has asked, and it may refuse.
+  // Linux saves the tile registers only for a process that has asked. It refuses if the processor has none.
   static bool is_permitted() {
     constexpr int kRequestPermission = 0x1023, kTileData = 18;  // ARCH_REQ_XCOMP_PERM and XFEATURE_XTILEDATA
     static const bool permitted = syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
     return permitted;
   }
 
-  Amx() {
+  [[gnu::target("amx-tile")]] Amx() {
     static constexpr Configuration kSquares;
     _tile_loadconfig(&kSquares);
   }
   Amx(const Amx&) = delete;
   Amx& operator=(const Amx&) = delete;
-  ~Amx() { _tile_release(); }
+  [[gnu::target("amx-tile")]] ~Amx() { _tile_release(); }
 
-  [[gnu::noinline]] static void multiply(Tile<float> sums, bool adds, const float* a, const float* b,
-                                         int /*rows*/, int columns, int depth) {
+  [[gnu::noinline, gnu::target("amx-tile,amx-bf16")]] static void multiply(Tile<float> sums, bool adds,
+                                                                           const float* a, const float* b,
+                                                                           int /*rows*/, int columns,
+                                                                           int depth) {
     asm volatile("" ::: "memory");  // GCC does not know that loading a tile reads memory.
     const int length = packed_length(depth);
     const int64_t stride = sums.stride * static_cast<int64_t>(sizeof(float));
@@ -201,7 +194,9 @@ class Amx : public Bf16Pairs {
   };
 
   // The loads of b are marked as streaming, so that a stays in the first-level cache for the next columns.
-  [[gnu::always_inline]] static void add_products(const float* a, const float* b, int length) {
+  [[gnu::always_inline, gnu::target("amx-tile,amx-bf16")]] static void add_products(const float* a,
+                                                                                    const float* b,
+                                                                                    int length) {
     for (int pair = 0; pair < length; pair += kSide) {
       _tile_loadd(4, a + pair * kSide, kRowBytes);
       _tile_stream_loadd(6, b + pair * kSide, kRowBytes);
@@ -215,6 +210,6 @@ class Amx : public Bf16Pairs {
   }
 };
 
-#endif
-
 }  // namespace ft::detail::cpu
+
+#endif

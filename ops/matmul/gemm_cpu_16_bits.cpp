@@ -45,10 +45,8 @@ struct Widening {
 template <class F>
 void dispatch_multiplier(DType dtype, const F& f) {
   if (dtype == DType::f16) return f.template operator()<Widening<Float16>>();
-#if FLASHTAPE_HAS_AMX
+#ifdef FLASHTAPE_HAS_BF16_MULTIPLIERS
   if (Amx::is_permitted()) return f.template operator()<Amx>();
-#endif
-#if FLASHTAPE_HAS_AVX512_BF16
   if (Avx512Bf16::beats_f32()) return f.template operator()<Avx512Bf16>();
 #endif
   f.template operator()<Widening<BFloat16>>();
