@@ -17,6 +17,7 @@ include(cmake/embed_text.cmake)
 # Each line adds a folder's sources, and names the headers in it that are public.
 flashtape_folder(core device.h dtype.h error.h memory.h random.h shape.h tensor.h)
 flashtape_folder(core/files safetensors.h)
+flashtape_folder(core/input)
 flashtape_folder(core/parallel group.h split.h)
 flashtape_folder(autograd gradient_check.h observer.h parameters.h recompute.h tape.h var.h)
 flashtape_folder(ops/activation activation.h)
@@ -68,7 +69,7 @@ install(FILES ops/map/elementwise.h ops/map/functions.h ops/map/steps.h ops/map/
 
 # These files are compiled together, which saves most of their time. The CPU's kernels and the JSON parser stay apart,
 # because what the compiler inlines depends on the size of the unit.
-flashtape_unit(files.cxx "(core/files/[^j]|train/data/).*[.]cpp" $<$<CONFIG:Release>:-O2>)
+flashtape_unit(files.cxx "(core/files/[^j]|core/input/|train/data/).*[.]cpp" $<$<CONFIG:Release>:-O2>)
 flashtape_unit(chat.cxx "models/chat/.*[.]cpp" $<$<CONFIG:Release>:-O2>)
 flashtape_unit(formats.cxx "models/formats/.*[.]cpp" ${FLASHTAPE_PLUMBING_OPTIONS})
 flashtape_unit(tokenizer.cxx "models/tokenizer/.*[.]cpp" $<$<CONFIG:Release>:-O2>)

@@ -12,7 +12,6 @@
 #endif
 
 #include "flashtape/core/error.h"
-#include "flashtape/core/files/text_reader.h"
 
 namespace ft::detail {
 
@@ -22,10 +21,6 @@ File open_for_reading(const Path& path) {
   File file(std::fopen(path.c_str(), "rbe"));
   if (!file) fail("cannot read ", path.string(), ": ", std::strerror(errno));
   return file;
-}
-
-std::string read_small_file(const Path& path) {
-  return TextReader(path, "", "Save it as UTF-8").read_all(size_t{256} << 20);
 }
 
 uint64_t size_of_file(const File& file, const Path& path) {

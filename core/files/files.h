@@ -17,8 +17,6 @@ struct CloseFile {
 using File = std::unique_ptr<std::FILE, CloseFile>;
 
 File open_for_reading(const Path& path);
-// All of a JSON file or the like, as UTF-8. The limit is 256 MiB.
-std::string read_small_file(const Path& path);
 // Of an open file, which must be a regular one.
 uint64_t size_of_file(const File& file, const Path& path);
 // Fills `to` from an offset of an open file. False if the file ends before that.

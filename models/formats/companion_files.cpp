@@ -1,7 +1,7 @@
 #include "flashtape/models/formats/companion_files.h"
 
-#include "flashtape/core/files/files.h"
 #include "flashtape/core/files/json.h"
+#include "flashtape/core/input/text_reader.h"
 #include "flashtape/models/sampling.h"
 #include "flashtape/models/tokenizer/model.h"
 

@@ -10,9 +10,10 @@
 #include <cstring>
 #include <thread>
 
-#include "flashtape/core/files/http.h"
 #include "flashtape/core/files/json.h"
 #include "flashtape/core/files/output.h"
+#include "flashtape/core/input/http.h"
+#include "flashtape/core/input/text_reader.h"
 #include "flashtape/models/formats/hub_settings.h"
 #include "flashtape/models/formats/hugging_face.h"
 #include "flashtape/models/formats/hugging_face_folder.h"

@@ -1,4 +1,5 @@
 #include "flashtape/models/formats/hub_settings.h"
+#include "flashtape/core/input/text_reader.h"
 
 #include <pwd.h>
 #include <strings.h>

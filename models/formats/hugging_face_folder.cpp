@@ -4,6 +4,7 @@
 
 #include "flashtape/core/files/foreign.h"
 #include "flashtape/core/files/json.h"
+#include "flashtape/core/input/text_reader.h"
 
 namespace ft::detail {
 namespace {

@@ -1,6 +1,6 @@
 #include "flashtape/models/formats/model_chat_format.h"
 
-#include "flashtape/core/files/files.h"
+#include "flashtape/core/input/text_reader.h"
 #include "flashtape/models/chat/chat_template.h"
 #include "flashtape/models/vocabulary.h"
 

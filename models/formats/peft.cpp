@@ -5,6 +5,7 @@
 
 #include "flashtape/core/files/output.h"
 #include "flashtape/core/files/safetensors.h"
+#include "flashtape/core/input/text_reader.h"
 #include "flashtape/models/formats/family.h"
 #include "flashtape/models/formats/weight_names.h"
 #include "flashtape/models/formats/weights.h"

@@ -1,4 +1,5 @@
 // What the files of earlier releases lack, and where it comes from.
+#include "flashtape/core/input/text_reader.h"
 #include "flashtape/models/formats/model_chat_format.h"
 #include "flashtape/models/formats/model_file.h"
 

@@ -1,7 +1,7 @@
 #include "flashtape/models/tokenizer/tokenizer.h"
 
-#include "flashtape/core/files/files.h"
 #include "flashtape/core/files/utf8.h"
+#include "flashtape/core/input/text_reader.h"
 #include "flashtape/models/tokenizer/model.h"
 
 namespace ft {

@@ -1,6 +1,6 @@
 // A folder's tokenizer is its tokenizer.json, or GPT-2's older vocab.json and merges.txt. Three optional
 // files can add tokens to it, and tokenizer_config.json can change its stages.
-#include "flashtape/core/files/files.h"
+#include "flashtape/core/input/text_reader.h"
 #include "flashtape/models/tokenizer/model.h"
 
 namespace ft::detail {

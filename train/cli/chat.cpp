@@ -4,6 +4,7 @@
 #include <csignal>
 #include <iostream>
 
+#include "flashtape/core/input/text_reader.h"
 #include "flashtape/models/formats/model_chat_format.h"
 #include "flashtape/train/cli/command.h"
 

@@ -1,4 +1,4 @@
-#include "flashtape/core/files/files.h"
+#include "flashtape/core/input/text_reader.h"
 #include "flashtape/train/cli/command.h"
 
 namespace ft::cli {

@@ -5,7 +5,7 @@
 
 #include "flashtape/core/files/foreign.h"
 #include "flashtape/core/files/json.h"
-#include "flashtape/core/files/text_reader.h"
+#include "flashtape/core/input/text_reader.h"
 #include "flashtape/models/formats/model_file.h"
 #include "flashtape/train/data/data_source.h"
 #include "flashtape/train/data/row_meaning.h"

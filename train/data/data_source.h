@@ -1,7 +1,7 @@
 // A data file that is open, as plain text or as rows.
 #pragma once
 
-#include "flashtape/core/files/text_reader.h"
+#include "flashtape/core/input/text_reader.h"
 #include "flashtape/core/kernel.h"
 #include "flashtape/train/data/row_reader.h"
 #include "flashtape/train/data/text_file.h"

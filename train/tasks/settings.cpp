@@ -1,5 +1,5 @@
-#include "flashtape/core/files/files.h"
 #include "flashtape/core/files/json.h"
+#include "flashtape/core/input/text_reader.h"
 #include "flashtape/train/tasks/settings_table.h"
 
 namespace ft {

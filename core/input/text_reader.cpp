@@ -1,4 +1,4 @@
-#include "flashtape/core/files/text_reader.h"
+#include "flashtape/core/input/text_reader.h"
 
 #include <cerrno>
 #include <utility>
@@ -109,6 +109,10 @@ std::string TextReader::read_all(size_t most_bytes, std::string text) {
            ", the limit for such a file");
   } while (read(text));
   return text;
+}
+
+std::string read_small_file(const Path& path) {
+  return TextReader(path, "", "Save it as UTF-8").read_all(size_t{256} << 20);
 }
 
 }  // namespace ft::detail

@@ -1,4 +1,4 @@
-#include "flashtape/core/files/http.h"
+#include "flashtape/core/input/http.h"
 
 #include "flashtape/core/error.h"
 

@@ -1,4 +1,4 @@
-#include "flashtape/core/files/input_stream.h"
+#include "flashtape/core/input/input_stream.h"
 
 #if FLASHTAPE_WITH_LIBARCHIVE
 #include <archive.h>

@@ -2,7 +2,7 @@
 
 #include <iconv.h>
 
-#include "flashtape/core/files/input_stream.h"
+#include "flashtape/core/input/input_stream.h"
 
 namespace ft::detail {
 
@@ -37,5 +37,8 @@ class TextReader {
   uint64_t offset_ = 0;  // of those in the file
   bool ended_ = false, at_start_ = true, after_return_ = false;
 };
+
+// All of a JSON file or the like, as UTF-8. The limit is 256 MiB.
+std::string read_small_file(const Path& path);
 
 }  // namespace ft::detail
