@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(256) indexing_kernel(const __grid_constant__ I
   share.move_to_first(p, at);
   await_earlier_kernels();
   const Fetched index(p, Indexing::kIndex, at[Indexing::kIndex], share);
-  Fetched elements;
+  [[maybe_unused]] Fetched elements;
   if (kAction != Indexing::Action::read) elements = Fetched(p, kPicked, at[kPicked], share);
   const Values<int32_t, kShare> n = index.values<int32_t>(DType::i32);
   bool valid = true;
