@@ -2,7 +2,6 @@
 include(CMakePackageConfigHelpers)
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/flashtape)
 
-install(TARGETS flashtape EXPORT flashtape-targets)
 install(EXPORT flashtape-targets NAMESPACE flashtape:: DESTINATION ${package_folder})
 configure_file(cmake/flashtape-config.cmake.in flashtape-config.cmake @ONLY)
 write_basic_package_version_file(flashtape-config-version.cmake COMPATIBILITY AnyNewerVersion)

@@ -1,8 +1,8 @@
 # The optional modules, which link large libraries. A program loads them through its run path, on first use.
-target_link_options(flashtape INTERFACE $<BUILD_INTERFACE:LINKER:-rpath,${PROJECT_BINARY_DIR}>
+target_link_options(flashtape_engine INTERFACE $<BUILD_INTERFACE:LINKER:-rpath,${PROJECT_BINARY_DIR}>
   $<INSTALL_INTERFACE:LINKER:-rpath,$<INSTALL_PREFIX>/${CMAKE_INSTALL_LIBDIR}>)
 
-function(flashtape_module name source)
+function(flashtape_module name user source)
   add_library(${name} MODULE ${source})
   flashtape_compile_options(${name})
   target_compile_features(${name} PRIVATE cxx_std_20)
@@ -10,7 +10,7 @@ function(flashtape_module name source)
   target_include_directories(${name} PRIVATE ${FLASHTAPE_INCLUDE})
   target_link_libraries(${name} PRIVATE ${ARGN})
   set_target_properties(${name} PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
-  add_dependencies(flashtape ${name})
+  add_dependencies(${user} ${name})
   install(TARGETS ${name} DESTINATION ${CMAKE_INSTALL_LIBDIR})
 endfunction()
 
@@ -21,7 +21,7 @@ if(FLASHTAPE_MPI)
   find_package(MPI QUIET COMPONENTS CXX)
   if(MPI_FOUND)
     set(FLASHTAPE_WITH_MPI 1)
-    flashtape_module(flashtape_mpi core/parallel/mpi_module/calls.cpp MPI::MPI_CXX)
+    flashtape_module(flashtape_mpi flashtape_engine core/parallel/mpi_module/calls.cpp MPI::MPI_CXX)
   elseif(NOT FLASHTAPE_MPI STREQUAL "AUTO")
     message(FATAL_ERROR "FLASHTAPE_MPI is on, but no MPI was found")
   endif()
@@ -37,7 +37,7 @@ if(parquet MATCHES "libparquet[.]so[.]([0-9]+)[.0-9]*$")
   cmake_path(GET parquet PARENT_PATH folder)
   find_path(headers parquet/arrow/reader.h PATHS ${folder} ${folder}/.. ${folder}/../.. PATH_SUFFIXES include
     NO_DEFAULT_PATH NO_CACHE)
-  flashtape_module(flashtape_arrow train/data/arrow/arrow_rows.cpp ${parquet} ${arrow})
+  flashtape_module(flashtape_arrow flashtape train/data/arrow/arrow_rows.cpp ${parquet} ${arrow})
   flashtape_use_libraries(flashtape_arrow json)
   target_include_directories(flashtape_arrow SYSTEM PRIVATE ${headers})
 else()

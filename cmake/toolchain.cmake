@@ -26,8 +26,9 @@ endfunction()
 
 function(flashtape_compile_options target)
   set_target_properties(${target} PROPERTIES CXX_EXTENSIONS OFF CUDA_STANDARD 20 POSITION_INDEPENDENT_CODE ON)
+  list(GET FLASHTAPE_CPU_ARCH 0 processor)
   # Without traps and errno, loops with comparisons and square roots vectorise. NaN and infinity still work.
-  set(cxx -Wall -Wextra -march=${FLASHTAPE_CPU_ARCH} -ffp-contract=fast -fno-math-errno -fno-trapping-math)
+  set(cxx -Wall -Wextra -march=${processor} -ffp-contract=fast -fno-math-errno -fno-trapping-math)
   set(cuda -Xcompiler=-Wall,-Wextra,-Wno-unknown-pragmas --expt-relaxed-constexpr)
   if(FLASHTAPE_HAS_WIDE_VECTORS)
     list(APPEND cxx -mprefer-vector-width=512)

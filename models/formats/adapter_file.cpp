@@ -3,7 +3,7 @@
 #include "flashtape/core/files/json.h"
 #include "flashtape/core/files/output.h"
 #include "flashtape/core/input/text_reader.h"
-#include "flashtape/models/formats/config_json.h"
+#include "flashtape/models/config_json.h"
 #include "flashtape/models/formats/hub.h"
 #include "flashtape/models/formats/peft.h"
 #include "flashtape/models/formats/weights.h"

@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "flashtape/models/formats/config_json.h"
+#include "flashtape/models/config_json.h"
 
 namespace ft::detail {
 namespace {

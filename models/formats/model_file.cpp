@@ -2,8 +2,8 @@
 
 #include <typeinfo>
 
+#include "flashtape/models/config_json.h"
 #include "flashtape/models/formats/adapter_file.h"
-#include "flashtape/models/formats/config_json.h"
 #include "flashtape/models/formats/weights.h"
 #include "flashtape/models/speedrun.h"
 

@@ -7,8 +7,8 @@ flags=(-O1 -g1 '-fsanitize=address,undefined' -fno-sanitize-recover=all)
 cmake -S . -B $build -DCMAKE_CXX_COMPILER=clang++ -DFLASHTAPE_CUDA=OFF -DFLASHTAPE_MPI=OFF -DFLASHTAPE_PROGRAM=OFF \
   -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="${flags[*]} -fsanitize=fuzzer-no-link" >/dev/null
 cmake --build $build --parallel "$(nproc)" >/dev/null
-clang++ -std=c++20 "${flags[@]}" -fsanitize=fuzzer -fopenmp -DFLASHTAPE_WITH_LIBCSV=1 -Itests -I$build/include tests/fuzz/{fuzzer,readers}.cpp \
-  $build/libflashtape.a -lpcre2-8 -lutf8proc -larchive -lz -lcsv -lcurl -lcrypto -o $build/fuzzer
+clang++ -std=c++20 "${flags[@]}" -fsanitize=fuzzer -fopenmp -DFLASHTAPE_WITH_LIBCSV=1 -Itests -I$build/{include,forwarding} tests/fuzz/{fuzzer,readers}.cpp \
+  $build/libflashtape{,_engine}.a -lpcre2-8 -lutf8proc -larchive -lz -lcsv -lcurl -lcrypto -o $build/fuzzer
 
 scratch=$(mktemp -d -p /dev/shm)
 trap 'rm -rf "$scratch"' EXIT

@@ -1,16 +1,13 @@
 # The commands are a library of their own, so that a program with its own model can have them too.
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 list(FILTER sources EXCLUDE REGEX "/main[.]cpp$")
-add_library(flashtape_commands STATIC ${sources})
-add_library(flashtape::program ALIAS flashtape_commands)
-set_target_properties(flashtape_commands PROPERTIES EXPORT_NAME program)
-flashtape_compile_options(flashtape_commands)
+flashtape_library(flashtape_commands program)
+target_sources(flashtape_commands PRIVATE ${sources})
 flashtape_compile_together(flashtape_commands commands.cxx ${sources})
 target_compile_options(flashtape_commands PRIVATE ${FLASHTAPE_PLUMBING_OPTIONS})
 target_compile_definitions(flashtape_commands PRIVATE FLASHTAPE_VERSION="${PROJECT_VERSION}")
 flashtape_use_libraries(flashtape_commands cli11 fmt json)
 target_link_libraries(flashtape_commands PUBLIC flashtape)
-install(TARGETS flashtape_commands EXPORT flashtape-targets)
 install(FILES program.h DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/flashtape/train/cli)
 flashtape_forward_header(program.h train/cli/program.h)
 

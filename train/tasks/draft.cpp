@@ -1,7 +1,7 @@
 // The model's config and the recipe, as they follow from a draft's settings.
 #include "flashtape/train/tasks/draft.h"
 
-#include "flashtape/models/formats/config_json.h"
+#include "flashtape/models/config_json.h"
 #include "flashtape/train/tasks/settings_table.h"
 
 namespace ft::detail {

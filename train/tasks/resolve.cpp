@@ -2,8 +2,8 @@
 
 #include <set>
 
+#include "flashtape/models/config_json.h"
 #include "flashtape/models/formats/adapter_file.h"
-#include "flashtape/models/formats/config_json.h"
 #include "flashtape/models/formats/hub.h"
 #include "flashtape/train/data/data_files.h"
 #include "flashtape/train/tasks/chat_examples.h"

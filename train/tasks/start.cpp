@@ -1,6 +1,6 @@
 // The model that a run starts from, and what the run stores of it.
+#include "flashtape/models/config_json.h"
 #include "flashtape/models/formats/adapter_file.h"
-#include "flashtape/models/formats/config_json.h"
 #include "flashtape/models/formats/hub.h"
 #include "flashtape/train/tasks/draft.h"
 #include "flashtape/train/tasks/settings_table.h"

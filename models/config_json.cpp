@@ -1,4 +1,4 @@
-#include "flashtape/models/formats/config_json.h"
+#include "flashtape/models/config_json.h"
 
 namespace ft::detail {
 namespace {
