@@ -4,6 +4,7 @@
 
 #include <cstdio>
 
+#include "flashtape/core/cuda_stream.h"
 #include "flashtape/core/error.h"
 #include "flashtape/core/gpu.h"
 #include "flashtape/core/memory.h"
@@ -83,6 +84,10 @@ std::string describe(Device device) {
   if (device == Device::cuda) return detail::gpu::target().name;
   return detail::join("CPU, ", thread_count(), thread_count() == 1 ? " thread" : " threads");
 }
+
+int cuda_device() { return detail::gpu::properties().ordinal; }
+cudaStream_t cuda_stream() { return detail::gpu::stream(); }
+void set_cuda_stream(cudaStream_t stream) { detail::gpu::set_stream(stream); }
 
 void synchronize(Device device) {
   if (device == Device::cuda && !detail::dry_run()) detail::gpu::synchronize();

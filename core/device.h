@@ -8,8 +8,9 @@
 
 namespace ft {
 
-// A process uses one GPU, and one stream on it. That GPU is the first in CUDA_VISIBLE_DEVICES, unless
-// Group::world() assigns another.
+// A process uses one GPU, and one stream on it at a time. That GPU is the first in CUDA_VISIBLE_DEVICES,
+// unless Group::world() assigns another, or the program has called cudaSetDevice() before Flashtape's first
+// use of it.
 enum class Device : uint8_t { cpu, cuda };
 
 // Whether this build has CUDA and this machine has a GPU that the build can run on.

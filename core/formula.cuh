@@ -348,6 +348,7 @@ namespace ft::detail {
 template <class Formula, size_t N, class Combine>
 GpuKernels Map<Formula, N, Combine>::cuda() {
   GpuKernels kernels{gpu::kernel_for<float, Formula, Combine, kOutputs>(Inputs())};
+  kernels.launcher = reinterpret_cast<void (*)()>(cudaLaunchKernelExC);
   if constexpr (kHasIntegerLoop<Formula>)
     kernels.integers = gpu::kernel_for<int32_t, Formula, Combine, kOutputs>(Inputs());
   return kernels;

@@ -180,6 +180,7 @@ struct CpuLoop {
 
 struct GpuKernels {
   const void *floats = nullptr, *integers = nullptr;
+  void (*launcher)() = nullptr;  // a gpu::Launcher
 };
 
 // A compiled formula, with its types erased.

@@ -1,10 +1,10 @@
 #include <cuda.h>
 
+#include <atomic>
 #include <exception>
 #include <utility>
 #include <vector>
 
-#include "flashtape/core/cuda_stream.h"
 #include "flashtape/core/gpu.cuh"
 #include "flashtape/core/index_fault.h"
 
@@ -12,20 +12,28 @@ namespace ft::detail::gpu {
 namespace {
 
 int ordinal = 0;
+std::atomic<cudaStream_t> callers_stream = nullptr;  // until set_stream()
 thread_local cudaStream_t branch_stream = nullptr;
 
 // A lower number is a higher priority.
 cudaStream_t make_stream(int priority) {
   require_available();
-  if (ordinal != 0) check(cudaSetDevice(ordinal), "choosing a GPU");
+  check(cudaSetDevice(ordinal), "choosing a GPU");
   cudaStream_t created{};
   check(cudaStreamCreateWithPriority(&created, cudaStreamNonBlocking, priority), "creating a stream");
   return created;
 }
 
 cudaStream_t main_stream() {
-  static const cudaStream_t result = make_stream(/*priority=*/-1);
-  return result;
+  static const cudaStream_t own = make_stream(/*priority=*/-1);
+  const cudaStream_t callers = callers_stream;
+  return callers != nullptr ? callers : own;
+}
+
+bool is_capturing(cudaStream_t stream) {
+  cudaStreamCaptureStatus status{};
+  check(cudaStreamIsCapturing(stream, &status), "asking about a graph");
+  return status != cudaStreamCaptureStatusNone;
 }
 
 // What is queued on `later` from now on waits for what `earlier` has so far.
@@ -61,7 +69,8 @@ DriverAnswers ask_driver() {
     answers.listing_error = cudaGetErrorString(status);
     return answers;
   }
-  ordinal = preferred_ordinal % count;
+  check(cudaGetDevice(&ordinal), "asking for the GPU");
+  ordinal = preferred_ordinal.value_or(ordinal) % count;
   const cudaDeviceProp device = device_properties();
   answers.name = device.name;
   answers.capability = device.major * 10 + device.minor;
@@ -152,15 +161,31 @@ const Properties& properties() {
   static Properties result = [] {  // Tests change it, to stand for a smaller GPU.
     require_available();
     const cudaDeviceProp device = device_properties();
-    return Properties{device.name, device.major * 10 + device.minor, device.multiProcessorCount,
-                      size_t(device.l2CacheSize), device.sharedMemPerBlockOptin};
+    return Properties{device.name,
+                      device.major * 10 + device.minor,
+                      device.multiProcessorCount,
+                      size_t(device.l2CacheSize),
+                      device.sharedMemPerBlockOptin,
+                      ordinal};
   }();
   return result;
 }
 
 cudaStream_t stream() { return branch_stream != nullptr ? branch_stream : main_stream(); }
 
-void launch_with_arguments(const void* kernel, const Grid& grid, const void** arguments, bool early) {
+// The allocator hands a freed block out again at once, so all work must run in one order, on whatever
+// streams.
+void set_stream(cudaStream_t next) {
+  if (next == nullptr) next = cudaStreamLegacy;  // which means the same to every compiler setting
+  const cudaStream_t last = main_stream();
+  require(!is_capturing(last) && !is_capturing(next),
+          "set_cuda_stream: a CUDA graph is being recorded, and would keep addresses that Flashtape reuses");
+  if (next != last) order(last, next);
+  callers_stream = next;
+}
+
+void launch_with_arguments(const void* kernel, const Grid& grid, const void** arguments, bool early,
+                           Launcher* launcher) {
   if (grid.blocks == 0) return;
   require(grid.blocks <= INT_MAX, "CUDA: a kernel needs ", grid.blocks, " blocks, over the limit of 2^31");
   cudaLaunchAttribute overlap{};
@@ -177,7 +202,7 @@ void launch_with_arguments(const void* kernel, const Grid& grid, const void** ar
     static const bool is_possible = can_launch_early(kernel);  // These kernels are all compiled alike.
     config.numAttrs = is_possible ? 1 : 0;
   }
-  check(cudaLaunchKernelExC(&config, kernel, const_cast<void**>(arguments)), "launching a kernel");
+  check(launcher(&config, kernel, const_cast<void**>(arguments)), "launching a kernel");
 }
 
 void* driver_function(const char* name) {
@@ -225,11 +250,7 @@ IndexFault* index_fault() {
   return fault;
 }
 
-bool is_capturing() {
-  cudaStreamCaptureStatus status{};
-  check(cudaStreamIsCapturing(stream(), &status), "asking about a graph");
-  return status != cudaStreamCaptureStatusNone;
-}
+bool is_capturing() { return is_capturing(stream()); }
 
 // A graph would replay an upload from memory that has since been freed, and cannot wait for a download.
 static void require_no_capture() {
@@ -277,6 +298,10 @@ double milliseconds_between(const std::shared_ptr<void>& first, const std::share
 }
 
 std::function<void()> capture(const std::function<void()>& work) {
+  // The default stream cannot record, so our own stands in for it. Nothing runs meanwhile.
+  const cudaStream_t callers = callers_stream;
+  if (callers == cudaStreamLegacy) callers_stream = nullptr;
+  const std::shared_ptr<void> on_exit(nullptr, [&](void*) { callers_stream = callers; });
   check(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeRelaxed), "starting a graph");
   cudaGraph_t graph{};
   try {
@@ -319,5 +344,3 @@ void await_earlier_branches() {
 }
 
 }  // namespace ft::detail::gpu
-
-cudaStream_t ft::cuda_stream() { return detail::gpu::stream(); }

@@ -1,4 +1,4 @@
-// What every .cu file needs: the stream, checked calls and launches.
+// What every .cu file needs: checked calls and launches.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -12,8 +12,6 @@
 #include "flashtape/core/shared_library.h"
 
 namespace ft::detail::gpu {
-
-cudaStream_t stream();
 
 inline void check(cudaError_t status, const char* what) {
   if (status != cudaSuccess) fail("CUDA: ", what, ": ", cudaGetErrorString(status));
@@ -32,7 +30,11 @@ struct Grid {
   size_t shared_bytes = 0;
 };
 
-void launch_with_arguments(const void* kernel, const Grid& grid, const void** arguments, bool early);
+// A kernel is known only to the copy of the CUDA runtime that it was linked with, whose launcher must start
+// it.
+using Launcher = decltype(cudaLaunchKernelExC);
+void launch_with_arguments(const void* kernel, const Grid& grid, const void** arguments, bool early,
+                           Launcher* launcher = cudaLaunchKernelExC);
 
 template <class... Params>
 void launch(void (*kernel)(Params...), const Grid& grid, const std::type_identity_t<Params>&... args) {

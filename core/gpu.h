@@ -4,11 +4,14 @@
 #include <cstddef>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "flashtape/core/arena.h"
 #include "flashtape/core/error.h"
 #include "flashtape/core/gpu_support.h"
+
+struct CUstream_st;
 
 namespace ft::detail::gpu {
 
@@ -18,10 +21,12 @@ struct Properties {
   int multiprocessors;
   size_t l2_bytes;
   size_t shared_bytes;  // that a block can have
+  int ordinal = 0;      // among the GPUs that CUDA shows
 };
 
-// Which of the GPUs to use, counting round if there are fewer. It is read when the GPU is first used.
-inline int preferred_ordinal = 0;
+// Which of the GPUs to use, counting round if there are fewer. It is read when the GPU is first used. Without
+// it, the GPU is the calling thread's current one.
+inline std::optional<int> preferred_ordinal;
 
 // The driver is asked once.
 const Support& support();
@@ -38,6 +43,8 @@ const std::string& why_no_cublas();
 const Properties& properties();
 // The same for host code, which may be in a dry run with no GPU.
 const Properties& target();
+CUstream_st* stream();
+void set_stream(CUstream_st* next);
 void synchronize();
 // Uploads are queued; downloads wait for the stream. Both throw within capture().
 void upload(void* device, const void* host, size_t bytes);

@@ -18,6 +18,8 @@ const Support& support() {
 
 const std::string& why_no_cublas() { refuse(); }
 const Properties& properties() { refuse(); }
+CUstream_st* stream() { refuse(); }
+void set_stream(CUstream_st*) { refuse(); }
 void synchronize() { refuse(); }
 void upload(void*, const void*, size_t) { refuse(); }
 void download(void*, const void*, size_t) { refuse(); }

@@ -1,10 +1,11 @@
 // Tensors and the program around them: borrowed memory, Eigen, the CUDA stream, and values as text.
+#include <thread>
+
+#include "flashtape/core/gpu.h"
+#include "flashtape/core/storage.h"
+#include "flashtape/cuda.h"
 #include "flashtape/eigen.h"
 #include "support.h"
-
-#if FLASHTAPE_WITH_CUDA
-#include "flashtape/cuda.h"
-#endif
 
 using namespace test;
 
@@ -53,6 +54,82 @@ GPU_TEST("the user's work on Flashtape's stream and in borrowed GPU memory needs
 #endif
   std::vector<float> on_the_host(4);
   CHECK_ERROR(Tensor::borrow(on_the_host.data(), {4}, Device::cuda), "the GPU cannot reach this pointer");
+}
+
+#if FLASHTAPE_WITH_CUDA
+// A stream of the test's own. When it ends, Flashtape goes back to the stream that it had.
+struct OwnStream {
+  OwnStream() { REQUIRE(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking) == cudaSuccess); }
+  OwnStream(const OwnStream&) = delete;
+  ~OwnStream() {
+    set_cuda_stream(before);
+    cudaStreamDestroy(stream);
+  }
+  // Keeps the stream busy for long enough that work which does not wait for it runs first.
+  void delay() const {
+    cudaLaunchHostFunc(
+        stream, [](void*) { std::this_thread::sleep_for(std::chrono::milliseconds(100)); }, nullptr);
+  }
+
+  cudaStream_t before = cuda_stream(), stream{};
+};
+#endif
+
+GPU_TEST("work on the caller's stream keeps its order, also when the stream changes") {
+#if FLASHTAPE_WITH_CUDA
+  const Tensor x = Tensor::zeros({1000}, DType::i32, Device::cuda);
+  const auto add_one = [&] { return (x + 1).value(); };
+  CHECK(add_one().to_vector<int>()[0] == 1);  // loads the kernel, which would wait for the GPU
+  const OwnStream first, second;
+
+  set_cuda_stream(first.stream);
+  CHECK(cuda_stream() == first.stream);
+  first.delay();
+  REQUIRE(cudaMemsetAsync(x.mutable_raw(), 1, x.bytes(), first.stream) == cudaSuccess);
+  CHECK(add_one().to_vector<int>() == std::vector<int>(1000, 0x01010102));
+
+  // The caller still has to read a result when it is freed, and its memory is at once used on another stream.
+  for (const cudaStream_t next : {second.stream, cudaStream_t{}, first.before}) {
+    set_cuda_stream(first.stream);
+    const Tensor copy = Tensor::like(x);
+    Tensor result = add_one();
+    const void* address = result.raw();
+    first.delay();
+    REQUIRE(cudaMemcpyAsync(copy.mutable_raw(), address, x.bytes(), cudaMemcpyDefault, first.stream) ==
+            cudaSuccess);
+    result = {};
+    set_cuda_stream(next);
+    const Tensor reused = Tensor::zeros(x.shape(), x.dtype(), Device::cuda);
+    REQUIRE((reused.raw() == address || detail::isolates_blocks()));
+    CHECK(copy.to_vector<int>() == std::vector<int>(1000, 0x01010102));
+  }
+#endif
+}
+
+GPU_TEST("Flashtape's graphs replay on the caller's stream, and the caller's graphs are refused") {
+#if FLASHTAPE_WITH_CUDA
+  const Tensor count = Tensor::zeros({}, DType::f32, Device::cuda),
+               one = Tensor::full({}, 1, DType::f32, Device::cuda);
+  const OwnStream own;
+  for (const cudaStream_t stream : {own.stream, cudaStream_t{}}) {
+    set_cuda_stream(stream);
+    count.fill(0);
+    const auto replay = detail::gpu::capture([&] { count.add_from(one); });
+    CHECK(cuda_stream() == (stream == nullptr ? cudaStreamLegacy : stream));
+    replay(), replay();
+    CHECK(count.item() == 2);
+  }
+  REQUIRE(cudaStreamBeginCapture(own.stream, cudaStreamCaptureModeRelaxed) == cudaSuccess);
+  CHECK_ERROR(set_cuda_stream(own.stream), "a CUDA graph is being recorded");
+  cudaGraph_t graph{};
+  CHECK(cudaStreamEndCapture(own.stream, &graph) == cudaSuccess);
+  cudaGraphDestroy(graph);
+#endif
+}
+
+TEST_CASE("without a GPU, asking for a stream says why" * doctest::skip(cuda_available())) {
+  CHECK_ERROR(set_cuda_stream(nullptr), "CUDA is not available: ");
+  CHECK_ERROR(cuda_stream(), "CUDA is not available: ");
 }
 
 TEST_CASE("tensors and Eigen matrices are views of each other") {
