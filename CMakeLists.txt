@@ -61,9 +61,10 @@ flashtape_folder(train/run run.h)
 flashtape_folder(train/tasks preset.h resolve.h settings.h task.h)
 flashtape_forward_header(flashtape.h ${FLASHTAPE_PUBLIC_HEADERS})
 
-# <flashtape/flashtape.h> leaves these two out, so that only programs that include them need CUDA's or Eigen's headers.
-install(FILES core/cuda_stream.h core/eigen_maps.h DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/flashtape/core)
+# <flashtape/flashtape.h> leaves these out, so that only programs that include them need CUDA's, DLPack's or Eigen's headers.
+install(FILES core/cuda_stream.h core/dlpack_tensors.h core/eigen_maps.h DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/flashtape/core)
 flashtape_forward_header(cuda.h core/cuda_stream.h)
+flashtape_forward_header(dlpack.h core/dlpack_tensors.h)
 flashtape_forward_header(eigen.h core/eigen_maps.h)
 
 # ft::map compiles kernels in the user's file, from these.

@@ -163,8 +163,10 @@ Storage::Storage(size_t size, Device where, Role role)
   device == Device::cpu ? void(std::memset(data, 0xFF, bytes)) : gpu::set_bytes(data, 0xFF, bytes);
 }
 
-Storage::Storage(void* borrowed, Device where) : Storage(size_t{0}, where, Role::temporary) {
+Storage::Storage(void* borrowed, Device where, std::shared_ptr<void> owner)
+    : Storage(size_t{0}, where, Role::temporary) {
   data = borrowed;
+  owner_ = std::move(owner);
 }
 
 bool Storage::outlives_dry_run() const { return dry_run() && ledger_ != ledger_of(device); }

@@ -33,7 +33,7 @@ class Storage {
  public:
   Storage(size_t size, Device where, Role role);
   // Over the user's own memory, which counts as no bytes in the ledger.
-  Storage(void* borrowed, Device where);
+  Storage(void* borrowed, Device where, std::shared_ptr<void> owner);
   Storage(const Storage&) = delete;
   Storage& operator=(const Storage&) = delete;
   ~Storage();
@@ -57,7 +57,8 @@ class Storage {
 
  private:
   std::shared_ptr<Ledger> ledger_;
-  size_t offset_ = 0;  // in the arena
+  std::shared_ptr<void> owner_;  // of borrowed memory
+  size_t offset_ = 0;            // in the arena
   Role role_;
   int savers_ = 0;
   bool isolated_ = false;

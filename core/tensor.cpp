@@ -61,7 +61,8 @@ Tensor Tensor::empty(const Shape& shape, DType dtype, Device device, Role role) 
   return result;
 }
 
-Tensor Tensor::borrow(void* data, DType dtype, const Shape& shape, Device device, const Shape& strides) {
+Tensor Tensor::borrow(void* data, DType dtype, const Shape& shape, Device device, const Shape& strides,
+                      std::shared_ptr<void> owner) {
   require_valid(shape, dtype, device);
   Tensor result;
   result.shape_ = shape;
@@ -76,7 +77,7 @@ Tensor Tensor::borrow(void* data, DType dtype, const Shape& shape, Device device
     require(device == Device::cpu || detail::dry_run() || detail::gpu::can_address(data),
             "borrow: the GPU cannot reach this pointer; for the host's memory, pass Device::cpu");
   }
-  result.storage_ = std::make_shared<detail::Storage>(data, device);
+  result.storage_ = std::make_shared<detail::Storage>(data, device, std::move(owner));
   return result;
 }
 

@@ -56,14 +56,15 @@ class Tensor {
     return from(values, {std::ssize(values)});
   }
   // A tensor over memory of your own, with no copy. The memory must outlive the tensor, its views and any
-  // tape that saves it, and the ledger does not count it. A tape cannot tell if you write to it directly
-  // before backward. Strides are in elements, and row-major by default.
+  // tape that saves it, all of which hold `owner`. The ledger does not count it. A tape cannot tell if you
+  // write to it directly before backward. Strides are in elements, and row-major by default.
   template <class T>
-  static Tensor borrow(T* data, const Shape& shape, Device device = Device::cpu, const Shape& strides = {}) {
-    return borrow(data, dtype_of<T>(), shape, device, strides);
+  static Tensor borrow(T* data, const Shape& shape, Device device = Device::cpu, const Shape& strides = {},
+                       std::shared_ptr<void> owner = {}) {
+    return borrow(data, dtype_of<T>(), shape, device, strides, std::move(owner));
   }
   static Tensor borrow(void* data, DType dtype, const Shape& shape, Device device = Device::cpu,
-                       const Shape& strides = {});
+                       const Shape& strides = {}, std::shared_ptr<void> owner = {});
 
   bool defined() const { return storage_ != nullptr; }
   const Shape& shape() const { return shape_; }

@@ -5,7 +5,7 @@ file(GLOB of_the_program CONFIGURE_DEPENDS release/*_test.cpp train/*_test.cpp)
 list(REMOVE_ITEM sources ${of_the_program} ${CMAKE_CURRENT_SOURCE_DIR}/ops/map_test.cpp)
 flashtape_compile_together(flashtape_tests rest.cxx ${sources})
 flashtape_compile_together(flashtape_tests program.cxx ${of_the_program})
-flashtape_use_libraries(flashtape_tests doctest eigen json)
+flashtape_use_libraries(flashtape_tests dlpack doctest eigen json)
 target_compile_options(flashtape_tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)  # the work is in the library and the reference below
 set_source_files_properties(ops/attention_check.cpp PROPERTIES COMPILE_OPTIONS -O3)
 target_compile_definitions(flashtape_tests PRIVATE DOCTEST_CONFIG_SUPER_FAST_ASSERTS FLASHTAPE_WITH_MPI=${FLASHTAPE_WITH_MPI}
