@@ -15,6 +15,11 @@ set(FLASHTAPE_FORWARDING ${PROJECT_BINARY_DIR}/forwarding)
 file(CONFIGURE OUTPUT ${FLASHTAPE_INCLUDE}/flashtape/why_no_cuda.inc @ONLY
   CONTENT "R\"cmake(@FLASHTAPE_WHY_NO_CUDA@)cmake\"\n")
 
+# Lets one of our targets find the libraries and modules: in the build's folder, and once installed, only at `path`.
+function(flashtape_run_path target path)
+  set_target_properties(${target} PROPERTIES BUILD_RPATH ${PROJECT_BINARY_DIR} INSTALL_RPATH ${path} FLASHTAPE_RUN_PATH ON)
+endfunction()
+
 # Adds a library, which is shared if BUILD_SHARED_LIBS is on. With a second argument, it is also installed, and users
 # know it as flashtape::NAME.
 function(flashtape_library target)
@@ -24,7 +29,8 @@ function(flashtape_library target)
   target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${FLASHTAPE_INCLUDE}>
     $<BUILD_INTERFACE:${FLASHTAPE_FORWARDING}> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
   set_target_properties(${target} PROPERTIES SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
-    INSTALL_RPATH $ORIGIN OPTIMIZE_DEPENDENCIES ON CUDA_RUNTIME_LIBRARY None)
+    OPTIMIZE_DEPENDENCIES ON CUDA_RUNTIME_LIBRARY None)
+  flashtape_run_path(${target} $ORIGIN)
   # A library keeps its own copies of inline functions. A user's may have been compiled for a lesser processor.
   target_link_options(${target} PRIVATE LINKER:-Bsymbolic-functions,--exclude-libs,ALL)
   if(ARGN)
@@ -147,7 +153,8 @@ function(flashtape_engine_for level)
   get_target_property(sources flashtape_engine SOURCES)
   target_sources(${target} PRIVATE ${sources})
   target_link_libraries(${target} PRIVATE $<TARGET_NAME_IF_EXISTS:flashtape_cuda>)
-  set_target_properties(${target} PROPERTIES OUTPUT_NAME flashtape_engine INSTALL_RPATH $ORIGIN/../..
+  flashtape_run_path(${target} $ORIGIN/../..)
+  set_target_properties(${target} PROPERTIES OUTPUT_NAME flashtape_engine
     LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/glibc-hwcaps/${level})
   add_dependencies(flashtape_engine ${target})
   install(TARGETS ${target} LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR}/glibc-hwcaps/${level} NAMELINK_SKIP)

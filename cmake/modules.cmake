@@ -1,5 +1,7 @@
 # The optional modules, which link large libraries. A program loads them through its run path, on first use.
-target_link_options(flashtape_engine INTERFACE $<BUILD_INTERFACE:LINKER:-rpath,${PROJECT_BINARY_DIR}>
+set(has_own_run_path $<BOOL:$<TARGET_PROPERTY:FLASHTAPE_RUN_PATH>>)
+target_link_options(flashtape_engine INTERFACE
+  $<BUILD_INTERFACE:$<$<NOT:${has_own_run_path}>:LINKER:-rpath,${PROJECT_BINARY_DIR}>>
   $<INSTALL_INTERFACE:LINKER:-rpath,$<INSTALL_PREFIX>/${CMAKE_INSTALL_LIBDIR}>)
 
 function(flashtape_module name user source)
@@ -9,7 +11,10 @@ function(flashtape_module name user source)
   target_compile_options(${name} PRIVATE ${FLASHTAPE_PLUMBING_OPTIONS})
   target_include_directories(${name} PRIVATE ${FLASHTAPE_INCLUDE})
   target_link_libraries(${name} PRIVATE ${ARGN})
-  set_target_properties(${name} PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+  set_target_properties(${name} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+  if(NOT FLASHTAPE_PACKAGE)  # A package must not name the folders of the machine that built it.
+    set_target_properties(${name} PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  endif()
   add_dependencies(${user} ${name})
   install(TARGETS ${name} DESTINATION ${CMAKE_INSTALL_LIBDIR})
 endfunction()

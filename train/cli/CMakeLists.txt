@@ -12,8 +12,8 @@ install(FILES program.h DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/flashtape/train/
 flashtape_forward_header(program.h train/cli/program.h)
 
 add_executable(flashtape_program main.cpp)
-set_target_properties(flashtape_program PROPERTIES
-  INSTALL_RPATH $ORIGIN/../${CMAKE_INSTALL_LIBDIR} OUTPUT_NAME flashtape RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+set_target_properties(flashtape_program PROPERTIES OUTPUT_NAME flashtape RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+flashtape_run_path(flashtape_program $ORIGIN/../${CMAKE_INSTALL_LIBDIR})
 flashtape_compile_options(flashtape_program)
 target_link_libraries(flashtape_program PRIVATE flashtape_commands)
 install(TARGETS flashtape_program)
