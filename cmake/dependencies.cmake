@@ -2,6 +2,14 @@
 include(FetchContent)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
+# A package contains the three small libraries that many machines lack, or have under another name.
+if(FLASHTAPE_PACKAGE)
+  find_library(FLASHTAPE_UTF8PROC_LIBRARY libutf8proc.a REQUIRED)
+  find_library(FLASHTAPE_CSV_LIBRARY libcsv.a REQUIRED)
+  find_library(LibArchive_LIBRARY libarchive.a REQUIRED)
+  set(FLASHTAPE_DECOMPRESSORS bz2 lz4 lzma zstd)  # what that libarchive needs
+endif()
+
 # Lets `target` include a library, whose headers are under `include` in its repository. Nothing is exported,
 # so users of the installed package need none of these.
 function(flashtape_use target package version imported repository tag include)
@@ -50,7 +58,7 @@ function(flashtape_use_libarchive target)
   find_package(ZLIB QUIET)
   if(LibArchive_FOUND AND ZLIB_FOUND)
     target_include_directories(${target} SYSTEM PRIVATE ${LibArchive_INCLUDE_DIRS} ${ZLIB_INCLUDE_DIRS})
-    target_link_libraries(${target} PRIVATE ${LibArchive_LIBRARIES} ${ZLIB_LIBRARIES})
+    target_link_libraries(${target} PRIVATE ${LibArchive_LIBRARIES} ${FLASHTAPE_DECOMPRESSORS} ${ZLIB_LIBRARIES})
     set(FLASHTAPE_WITH_LIBARCHIVE 1 PARENT_SCOPE)
   else()
     message(STATUS "Flashtape: libarchive or zlib was not found, so compressed text will be refused")

@@ -1,0 +1,22 @@
+# What CPack needs to write the .deb and the .tar.gz. Both have the same files.
+install(FILES README.md CHANGELOG.md DESTINATION ${CMAKE_INSTALL_DOCDIR})
+install(DIRECTORY docs examples DESTINATION ${CMAKE_INSTALL_DOCDIR} REGEX "/(build[^/.]*|__pycache__)$" EXCLUDE)
+foreach(linked_in libarchive libcsv libutf8proc)
+  install(FILES /usr/share/doc/${linked_in}-dev/copyright DESTINATION ${CMAKE_INSTALL_DOCDIR}/licences RENAME ${linked_in})
+endforeach()
+
+set(CPACK_GENERATOR DEB TGZ)
+set(CPACK_PACKAGE_FILE_NAME flashtape-${PROJECT_VERSION}-linux-${CMAKE_SYSTEM_PROCESSOR})
+set(CPACK_PACKAGE_CONTACT "The Flashtape project")
+set(CPACK_PACKAGE_DESCRIPTION "It trains and fine-tunes small transformers on a CPU or an NVIDIA GPU.
+This package has the program, the C++ libraries and their headers.")
+set(CPACK_STRIP_FILES ON)
+set(CPACK_THREADS 0)
+set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
+set(CPACK_DEBIAN_COMPRESSION_TYPE xz)
+set(CPACK_DEBIAN_PACKAGE_SECTION science)
+set(CPACK_DEBIAN_PACKAGE_SUGGESTS "cmake, g++, libdlpack-dev, libeigen3-dev, openmpi-bin")
+set(CPACK_PROJECT_CONFIG_FILE ${CMAKE_CURRENT_LIST_DIR}/package_depends.cmake)
+set(CPACK_FLASHTAPE_BUILD_FOLDER ${PROJECT_BINARY_DIR})
+set(CPACK_VERBATIM_VARIABLES ON)
+include(CPack)
