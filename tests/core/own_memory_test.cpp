@@ -99,8 +99,11 @@ GPU_TEST("work on the caller's stream keeps its order, also when the stream chan
             cudaSuccess);
     result = {};
     set_cuda_stream(next);
-    const Tensor reused = Tensor::zeros(x.shape(), x.dtype(), Device::cuda);
-    REQUIRE((reused.raw() == address || detail::isolates_blocks()));
+    std::vector<Tensor> later;  // Other free blocks may be handed out first.
+    while (later.size() < 1000 && (later.empty() || later.back().raw() != address))
+      later.push_back(Tensor::like(x));
+    REQUIRE((later.back().raw() == address || detail::isolates_blocks()));
+    later.back().fill(0);
     CHECK(copy.to_vector<int>() == std::vector<int>(1000, 0x01010102));
   }
 #endif

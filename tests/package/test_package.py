@@ -136,3 +136,29 @@ def test_the_deb_has_the_same_files_and_declares_what_they_load(packages, prefix
         name in depends for name in ("libc6", "libstdc++6", "libgomp1", "libcurl4", "libpcre2", "libzstd")
     )
     assert "mpi" not in depends and "flashtape" not in depends
+
+
+OWN_KERNEL = """
+#include <flashtape/engine.h>
+#include <iostream>
+int main() {
+  const ft::Var x = ft::Var::parameter(ft::Tensor::full({1000}, 3, ft::DType::f32, ft::Device::cuda));
+  ft::Tape tape;
+  const ft::Var y = sum(ft::map([](auto x) { return x * x + 1; }, x));
+  tape.backward(y);
+  std::cout << y.item() << ' ' << x.grad().to_vector()[999];
+}
+"""
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="there is no GPU")
+def test_a_formula_runs_although_its_program_has_a_cuda_runtime_of_its_own(prefix, tmp_path):
+    (tmp_path / "own.cu").write_text(OWN_KERNEL)
+    (tmp_path / "prefix").symlink_to(prefix)  # nvcc takes no spaces in paths
+    folders = [f"-I{tmp_path}/prefix/include", f"-L{tmp_path}/prefix/lib"]
+    flags = ["-std=c++20", "-arch=native", *folders, "-lflashtape_engine", "-lflashtape_cuda"]
+    run("nvcc", tmp_path / "own.cu", *flags, "-o", tmp_path / "own")
+    assert (
+        run(tmp_path / "own", LD_LIBRARY_PATH=f"{prefix}/lib:{os.environ.get('LD_LIBRARY_PATH')}")
+        == "10000 6"
+    )
