@@ -82,7 +82,7 @@ install(FILES ops/map/elementwise.h ops/map/functions.h ops/map/steps.h ops/map/
 
 # These files are compiled together, which saves most of their time. The CPU's kernels and the JSON parser stay apart,
 # because what the compiler inlines depends on the size of the unit.
-flashtape_unit(flashtape_engine files.cxx "(core/files/[^j]|core/parallel/|models/config_json).*[.]cpp" $<$<CONFIG:Release>:-O2>)
+flashtape_unit(flashtape_engine files.cxx "(core/files/[^j]|core/parallel/|models/config_json).*[.]cpp" ${FLASHTAPE_PLUMBING_OPTIONS})
 flashtape_unit(flashtape_engine model.cxx "(autograd|models|ops/parallel)/.*[.]cpp")
 flashtape_unit(flashtape_engine optimizer.cxx "train/optimizer/.*[.]cpp")
 flashtape_unit(flashtape_engine attention_rules.cxx "ops/attention/(pattern|rules)/.*[.]cpp" $<$<CONFIG:Release>:-O2>)
