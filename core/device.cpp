@@ -39,7 +39,7 @@ namespace {
   if (missing == nullptr) return;
   std::fputs("flashtape: this build needs a processor with ", stderr);
   std::fputs(missing, stderr);
-  std::fputs("; rebuild it on this machine, or with -DFLASHTAPE_CPU_ARCH=x86-64\n", stderr);
+  std::fputs("; build Flashtape from source on this machine, or with -DFLASHTAPE_CPU_ARCH=x86-64\n", stderr);
   _exit(1);
 }
 #endif
