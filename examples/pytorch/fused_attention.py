@@ -16,11 +16,12 @@ from torch.utils.dlpack import from_dlpack, to_dlpack
 def call(function: Callable[..., Any], causal: bool, *tensors: Tensor) -> list[Tensor]:
     if tensors[0].is_cuda:
         flashtape_attention.set_stream(torch.cuda.current_stream().cuda_stream)
-    return [from_dlpack(result) for result in function(causal, *map(to_dlpack, tensors))]
+    capsules = [to_dlpack(x.resolve_neg()) for x in tensors]  # DLPack would drop a pending negation.
+    return [from_dlpack(result) for result in function(causal, *capsules)]
 
 
 class FusedAttention(torch.autograd.Function):
-    """Its tensors are [batch, length, heads, head size]."""
+    """Its tensors are [batch, length, heads, head size], and its errors show them so."""
 
     @staticmethod
     def forward(context: Any, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
@@ -36,8 +37,10 @@ class FusedAttention(torch.autograd.Function):
         return *call(flashtape_attention.backward, context.causal, *context.saved_tensors, d_o), None
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, is_causal: bool = False) -> Tensor:
+def attention(q: Tensor, k: Tensor, v: Tensor, *, is_causal: bool = False) -> Tensor:
     """As scaled_dot_product_attention, whose tensors are [batch, heads, length, head size]."""
+    if torch.is_autocast_enabled(q.device.type) and q.dtype != torch.float64:
+        q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
     o: Tensor = FusedAttention.apply(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), is_causal)
     return o.transpose(1, 2)
 

@@ -34,7 +34,7 @@ def reference(q, k, v, is_causal):
 
 def results(function, inputs, d_o, is_causal):
     inputs = [x.detach().requires_grad_() for x in inputs]
-    o = function(*inputs, is_causal)
+    o = function(*inputs, is_causal=is_causal)
     return [o, *torch.autograd.grad(o, inputs, d_o)]
 
 
@@ -76,10 +76,18 @@ def test_views_of_one_tensor_and_a_broadcast_gradient(attention, device, dtype, 
     qkv = torch.randn(2, 130, 3, 4, 33, device=device, dtype=dtype, requires_grad=True)
 
     def gradient(function, x):
-        return torch.autograd.grad(function(*x[..., 1:].permute(2, 0, 3, 1, 4), True).sum(), x)[0]
+        return torch.autograd.grad(function(*x[..., 1:].permute(2, 0, 3, 1, 4), is_causal=True).sum(), x)[0]
 
     wanted = gradient(reference, qkv.double())
     assert (gradient(attention, qkv) - wanted).norm() / wanted.norm() < limit
+
+
+def test_autocast_and_a_pending_negation_count(attention):
+    x = torch.randn(1, 2, 8, 16)
+    negated = torch.complex(x, x).conj().imag
+    assert negated.is_neg() and torch.equal(attention(x, x, negated), -attention(x, x, x))
+    with torch.autocast("cpu"):
+        assert attention(x, x, x.bfloat16()).dtype == torch.bfloat16
 
 
 def test_misuse_is_refused_with_its_cause(attention):
