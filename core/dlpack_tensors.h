@@ -8,6 +8,9 @@
 
 #include <dlpack/dlpack.h>
 
+#include <array>
+#include <cstdlib>
+
 #include "flashtape/core/cuda_stream.h"
 #include "flashtape/core/tensor.h"
 
@@ -28,10 +31,10 @@ inline DType dtype_from_dlpack(DLDataType type) {
     const DLDataType known = dlpack_type(dtype);
     if (type.code == known.code && type.bits == known.bits && type.lanes == known.lanes) return dtype;
   }
+  constexpr std::array kKinds{"integers", "unsigned integers", "floats",  "handles",
+                              "bfloats",  "complex numbers",   "booleans"};
   fail("from_dlpack: expected f32, bf16, f16, f64, i32 or bool, got ", int{type.bits}, "-bit ",
-       type.code == kDLInt    ? "integers"
-       : type.code == kDLUInt ? "unsigned integers"
-                              : join("elements of DLPack's type ", int{type.code}),
+       type.code < kKinds.size() ? kKinds[type.code] : "floats",  // The later codes are all small floats.
        type.lanes == 1 ? "" : join(" in vectors of ", type.lanes), "; convert the tensor first");
 }
 
@@ -74,10 +77,14 @@ inline Tensor from_dlpack(DLManagedTensor* managed) {
     if (self->deleter != nullptr) self->deleter(self);
   });
   const DLTensor& x = managed->dl_tensor;
+  require(x.ndim <= Shape::kMaxRank, "from_dlpack: a tensor has at most ", Shape::kMaxRank,
+          " dimensions, got ", x.ndim);
   Shape shape, strides;  // No strides mean row-major order, here as in DLPack.
-  for (int d = 0; d < x.ndim; ++d) {
-    shape.push_back(x.shape[d]);
-    if (x.strides != nullptr) strides.push_back(x.strides[d]);
+  for (int d = 0; d < x.ndim; ++d) shape.push_back(x.shape[d]);
+  for (int d = 0; d < x.ndim && x.strides != nullptr && shape.numel() > 0; ++d) {
+    require(x.strides[d] >= 0 || shape[d] == 1, "from_dlpack: dimension ", d, " of ", shape,
+            " has a negative stride; copy the tensor first");
+    strides.push_back(std::abs(x.strides[d]));
   }
   return Tensor::borrow(static_cast<std::byte*>(x.data) + x.byte_offset, detail::dtype_from_dlpack(x.dtype),
                         shape, detail::device_from_dlpack(x.device), strides, owner);

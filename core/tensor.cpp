@@ -72,8 +72,9 @@ Tensor Tensor::borrow(void* data, DType dtype, const Shape& shape, Device device
               std::ranges::all_of(strides, [](int64_t s) { return s >= 0; }),
           "borrow: expected a stride of 0 or more for each dimension of ", shape, ", got ", strides);
   if (shape.numel() > 0) {
-    require(data != nullptr && reinterpret_cast<uintptr_t>(data) % size_of(dtype) == 0,
-            "borrow: the pointer is null, or not aligned for ", dtype);
+    require(data != nullptr, "borrow: the pointer is null");
+    require(reinterpret_cast<uintptr_t>(data) % size_of(dtype) == 0,
+            "borrow: the pointer is not aligned for ", dtype);
     require(device == Device::cpu || detail::dry_run() || detail::gpu::can_address(data),
             "borrow: the GPU cannot reach this pointer; for the host's memory, pass Device::cpu");
   }

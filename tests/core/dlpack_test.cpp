@@ -68,7 +68,12 @@ TEST_CASE("DLPack: a tensor that Flashtape cannot use is refused with the cause,
         x.device = {kDLCUDA, 99};
       },
       cuda_available() ? "is on GPU 99" : "CUDA is not available");
-  refuses([](DLTensor& x) { x.ndim = 7; }, "at most 6 dimensions");
+  refuses([](DLTensor& x) { x.ndim = 7; }, "at most 6 dimensions, got 7");
   refuses([](DLTensor& x) { x.byte_offset = 1; }, "not aligned");
-  refuses([&](DLTensor& x) { x.strides = reversed.data(); }, "a stride of 0 or more");
+  refuses([&](DLTensor& x) { x.strides = reversed.data(); }, "dimension 0 of [2, 3] has a negative stride");
+  refuses([](DLTensor& x) { x.dtype = {kDLComplex, 64, 1}; }, "got 64-bit complex numbers");
+
+  Foreign one_row;  // whose stride cannot matter
+  one_row.shape[0] = 1, one_row.managed.dl_tensor.strides = reversed.data();
+  CHECK(from_dlpack(&one_row.managed).to_vector() == std::vector<float>{1, 2, 3});
 }
