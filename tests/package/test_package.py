@@ -114,10 +114,11 @@ def test_it_reads_parquet_once_arrow_is_where_its_message_says(program, tmp_path
     arrow = Path(os.environ["FLASHTAPE_ARROW"]).absolute()
     (version,) = [re.search(r"\d+\.\d+", folder.name)[0] for folder in arrow.glob("pyarrow-*.dist-info")]
     advice = f"pip install --target ~/.local/share/flashtape pyarrow~={version}.0"
-    assert advice in attempt(*command, HOME=str(tmp_path)).stderr
+    assert advice in attempt(*command, HOME=str(tmp_path), FLASHTAPE_ARROW="").stderr
+    run(*command, HOME=str(tmp_path), FLASHTAPE_ARROW=str(arrow))
     (tmp_path / ".local/share").mkdir(parents=True)
     (tmp_path / ".local/share/flashtape").symlink_to(arrow)
-    run(*command, HOME=str(tmp_path))
+    run(*command, HOME=str(tmp_path), FLASHTAPE_ARROW="")
 
 
 def test_the_examples_build_with_no_toolkit_and_the_engine_links_alone(build):

@@ -16,15 +16,18 @@ constexpr int kArrowVersion =
 
 // A package's module has no run path to Arrow, and so finds it only if it is already loaded.
 SharedLibrary load_arrow_module(const Path& for_file) {
-  const std::string file = "libflashtape_arrow.so", folder = "/.local/share/flashtape";
+  const std::string file = "libflashtape_arrow.so", usual = "/.local/share/flashtape";
   SharedLibrary module{file};
   if (module.error().empty()) return module;
-  const SharedLibrary parquet{join(environment("HOME"), folder, "/pyarrow/libparquet.so.", kArrowVersion)};
-  if (parquet.error().empty()) module = SharedLibrary{file};
+  const std::string folder = environment("FLASHTAPE_ARROW", environment("HOME") + usual);
+  const std::string parquet = join("/libparquet.so.", kArrowVersion);
+  if (SharedLibrary({folder + parquet, folder + "/pyarrow" + parquet}).error().empty())
+    module = SharedLibrary{file};
   require(module.error().empty(), "cannot read ", for_file.native(),
-          ", since Apache Arrow is not installed (", module.error(),
-          "). Install it with `python3 -m pip install --target ~", folder, " pyarrow",
-          kArrowVersion != 0 ? join("~=", kArrowVersion / 100, '.', kArrowVersion % 100, ".0`")
+          ", since Apache Arrow does not load from ", folder, " or the system (", module.error(),
+          "). Install it with `python3 -m pip install --target ~", usual, " pyarrow",
+          kArrowVersion != 0 ? join("~=", kArrowVersion / 100, '.', kArrowVersion % 100,
+                                    ".0`, or set FLASHTAPE_ARROW to the folder that has it")
                              : "`, and build Flashtape again");
   return module;
 }
