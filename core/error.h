@@ -6,6 +6,10 @@
 #include <stdexcept>
 #include <string>
 
+#if __cplusplus < 202002L
+#error "Flashtape needs C++20: pass -std=c++20, also to nvcc"
+#endif
+
 namespace ft {
 
 // The base of all that Flashtape throws. The message names the op, what it expected and what it got.

@@ -64,7 +64,7 @@ template <class T, class R>
 FT_HOST_DEVICE T narrow(R x) {
   if constexpr (std::is_same_v<T, BFloat16>) {
     const auto y = static_cast<float>(x);
-#ifdef __CUDA_ARCH__
+#if __CUDA_ARCH__ >= 800  // A user's formula may be compiled for nvcc's default, which is older.
     T result;
     asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(result.bits) : "f"(y));
     return result;

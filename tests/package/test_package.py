@@ -157,7 +157,7 @@ def test_a_formula_runs_although_its_program_has_a_cuda_runtime_of_its_own(prefi
     (tmp_path / "own.cu").write_text(OWN_KERNEL)
     (tmp_path / "prefix").symlink_to(prefix)  # nvcc takes no spaces in paths
     folders = [f"-I{tmp_path}/prefix/include", f"-L{tmp_path}/prefix/lib"]
-    flags = ["-std=c++20", "-arch=native", *folders, "-lflashtape_engine", "-lflashtape_cuda"]
+    flags = ["-std=c++20", *folders, "-lflashtape_engine", "-lflashtape_cuda"]
     run("nvcc", tmp_path / "own.cu", *flags, "-o", tmp_path / "own")
     assert (
         run(tmp_path / "own", LD_LIBRARY_PATH=f"{prefix}/lib:{os.environ.get('LD_LIBRARY_PATH')}")
