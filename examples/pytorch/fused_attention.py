@@ -1,6 +1,6 @@
 """Flashtape's fused attention as a PyTorch function, on PyTorch's tensors and PyTorch's current stream.
 
-cmake -S examples/pytorch -B build-pytorch && cmake --build build-pytorch
+cmake -S examples/pytorch -B build-pytorch -DCMAKE_PREFIX_PATH=PREFIX && cmake --build build-pytorch
 PYTHONPATH=build-pytorch python3 examples/pytorch/fused_attention.py
 """
 
