@@ -81,9 +81,9 @@ inline Tensor from_dlpack(DLManagedTensor* managed) {
           " dimensions, got ", x.ndim);
   Shape shape, strides;  // No strides mean row-major order, here as in DLPack.
   for (int d = 0; d < x.ndim; ++d) shape.push_back(x.shape[d]);
-  for (int d = 0; d < x.ndim && x.strides != nullptr && shape.numel() > 0; ++d) {
-    require(x.strides[d] >= 0 || shape[d] == 1, "from_dlpack: dimension ", d, " of ", shape,
-            " has a negative stride; copy the tensor first");
+  for (int d = 0; d < x.ndim && x.strides != nullptr; ++d) {
+    require(x.strides[d] >= 0 || shape[d] == 1 || shape.numel() == 0, "from_dlpack: dimension ", d, " of ",
+            shape, " has a negative stride; copy the tensor first");
     strides.push_back(std::abs(x.strides[d]));
   }
   return Tensor::borrow(static_cast<std::byte*>(x.data) + x.byte_offset, detail::dtype_from_dlpack(x.dtype),
