@@ -92,19 +92,16 @@ GPU_TEST("work on the caller's stream keeps its order, also when the stream chan
   for (const cudaStream_t next : {second.stream, cudaStream_t{}, first.before}) {
     set_cuda_stream(first.stream);
     const Tensor copy = Tensor::like(x);
-    Tensor result = add_one();
+    Tensor result = x.clone();
     const void* address = result.raw();
     first.delay();
     REQUIRE(cudaMemcpyAsync(copy.mutable_raw(), address, x.bytes(), cudaMemcpyDefault, first.stream) ==
             cudaSuccess);
     result = {};
     set_cuda_stream(next);
-    std::vector<Tensor> later;  // Other free blocks may be handed out first.
-    while (later.size() < 1000 && (later.empty() || later.back().raw() != address))
-      later.push_back(Tensor::like(x));
-    REQUIRE((later.back().raw() == address || detail::isolates_blocks()));
-    later.back().fill(0);
-    CHECK(copy.to_vector<int>() == std::vector<int>(1000, 0x01010102));
+    const Tensor reused = Tensor::zeros(x.shape(), x.dtype(), Device::cuda);
+    REQUIRE((reused.raw() == address || detail::isolates_blocks()));
+    CHECK(copy.to_vector<int>() == std::vector<int>(1000, 0x01010101));
   }
 #endif
 }
