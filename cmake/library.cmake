@@ -57,6 +57,7 @@ flashtape_use_libcsv(flashtape)
 flashtape_use_curl(flashtape)
 flashtape_common_settings(flashtape_engine)
 flashtape_common_settings(flashtape)
+flashtape_precompile(flashtape <nlohmann/json.hpp>)
 target_link_libraries(flashtape PUBLIC flashtape_engine)
 
 # The GPU's code is part of a static engine. Beside a shared one it is a library of its own, so that the engine's
