@@ -207,7 +207,7 @@ def test_what_llama_cpp_lacks_is_refused_or_noted(tmp_path):
     result = export("mistral with a window", intermediate_size=40)
     assert "context is the window's 7 tokens" in result.stderr and "3 matrices are in f16" in result.stderr
     with llama_cpp(tmp_path / "a.gguf") as post:
-        assert post("/completion", prompt=[1, 300], n_predict=1)["tokens_predicted"] == 1
+        assert post("/completion", prompt=[1, 300], n_predict=1, temperature=0)["tokens_predicted"] == 1
 
     def refusal_of_tokenizer(**changes):
         export("llama2")
