@@ -43,8 +43,10 @@ py::tuple backward(bool causal, const py::capsule& q, const py::capsule& k, cons
 }  // namespace
 
 PYBIND11_MODULE(flashtape_attention, exports) {
+  // NOLINTBEGIN(performance-no-int-to-ptr): PyTorch gives its streams as integers.
   exports.def("set_stream",
               [](uintptr_t stream) { ft::set_cuda_stream(reinterpret_cast<cudaStream_t>(stream)); });
+  // NOLINTEND(performance-no-int-to-ptr)
   exports.def("forward", forward);
   exports.def("backward", backward);
 }
