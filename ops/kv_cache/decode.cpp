@@ -42,7 +42,7 @@ Tensor decode(const Problem& p, const Tensor& q, const Tensor& k, const Tensor& 
   if (tensor_cores) {
     run(p.device, TensorCoreDecode{call});
   } else {
-    move_tokens(pages, k, v, positions, 0);
+    move_tokens(pages, k, v, {positions});
     dispatch_floating(p.dtype, [&]<class T>() {
       for_each_row(parts.o, DecodeRun<T>{call}, ceil_div<int64_t>(std::ranges::max(lengths), splits));
     });

@@ -3,7 +3,6 @@
 #include <bit>
 #include <map>
 #include <numeric>
-#include <set>
 #include <span>
 
 #include "flashtape/core/storage.h"
@@ -14,15 +13,6 @@ namespace ft {
 using namespace detail;
 
 namespace {
-
-// Copies `values` to the device: into the memory that `target` has, if they fit it and nothing else uses it.
-void send(const std::vector<int32_t>& values, const Shape& shape, Device device, Tensor& target) {
-  if (!target.defined() || target.shape() != shape || target.storage().use_count() > 1) {
-    target = Tensor::from(values, shape, device);
-  } else {
-    target.copy_from(Tensor::from(values, shape));
-  }
-}
 
 void require_no_later_keys(const Pattern& pattern, int sequence, Interval queries) {
   for (int i = queries.begin; i < queries.end; ++i) {
@@ -35,12 +25,23 @@ void require_no_later_keys(const Pattern& pattern, int sequence, Interval querie
 
 }  // namespace
 
-void detail::move_tokens(const CachePages& pages, const Tensor& k, const Tensor& v, const int32_t* positions,
-                         int b) {
+void detail::move_tokens(const CachePages& pages, const Tensor& k, const Tensor& v,
+                         const TokenPlaces& places) {
+  const bool is_wide = (pages.dim | pages.value_dim) % 8 == 0 && has_aligned_heads(k) && has_aligned_heads(v);
   dispatch_floating(k.dtype(), [&]<class T>() {
-    const MoveTokens<T> formula{pages, strided(k), strided(v), static_cast<int>(k.dim(1)), positions, b};
-    run_as<T>(k.device(), Each<MoveTokens<T>>{std::max(k.numel(), v.numel()), formula});
+    const MoveTokens<T> formula{pages,           strided(k), strided(v), static_cast<int>(k.dim(1)),
+                                is_wide ? 8 : 1, places};
+    run_as<T>(k.device(), Each<MoveTokens<T>>{std::max(k.numel(), v.numel()) / formula.run, formula});
   });
+}
+
+// A buffer that the caller still has a view of is left to them.
+void KvCache::Sent::assign(const std::vector<int32_t>& values, const Shape& shape, Device device) {
+  view = {};
+  if (!buffer.defined() || buffer.numel() < shape.numel() || buffer.storage().use_count() > 1)
+    buffer = Tensor::empty({shape.numel()}, DType::i32, device);
+  view = buffer.slice(0, 0, shape.numel()).reshape(shape);
+  view.copy_from(Tensor::from(values, shape));
 }
 
 KvCache::KvCache(const KvCacheOptions& options)
@@ -53,13 +54,30 @@ KvCache::KvCache(const KvCacheOptions& options)
   require(o.page_size == 0 || (o.page_size >= 16 && std::has_single_bit(static_cast<unsigned>(o.page_size))),
           "KvCache: the page size must be a power of two from 16, got ", o.page_size);
   const int64_t pages = o.pages > 0 ? o.pages : o.sequences * ceil_div<int64_t>(o.capacity, page_size_);
-  const Scope scope("kv_cache");
-  keys_ = Tensor::empty({o.layers, pages, o.kv_heads, page_size_, o.dim}, o.dtype, o.device);
-  values_ = Tensor::empty(keys_.shape().with(-1, o.value_dim), o.dtype, o.device);
+  require(pages < INT32_MAX, "KvCache: it would have ", pages, " pages, and can have at most 2^31");
   sequences_.resize(o.sequences);
+  grow(static_cast<int>(pages));
+}
+
+void KvCache::grow(int pages) {
+  const KvCacheOptions& o = options_;
+  const auto before = static_cast<int>(users_.size());
+  require(pages >= before, "KvCache: it has ", before, " pages, and cannot shrink to ", pages);
+  const Scope scope("kv_cache");
+  const Shape shape{o.layers, pages + (o.page_size > 0 ? 1 : 0), o.kv_heads, page_size_, o.dim};
+  const Tensor keys = Tensor::empty(shape, o.dtype, o.device),
+               values = Tensor::empty(shape.with(-1, o.value_dim), o.dtype, o.device);
+  if (free_pages() < before) {
+    keys.slice(1, 0, before).copy_from(keys_.slice(1, 0, before));
+    values.slice(1, 0, before).copy_from(values_.slice(1, 0, before));
+  }
+  keys_ = keys, values_ = values;
   users_.resize(pages);
-  free_.resize(pages);
-  std::iota(free_.rbegin(), free_.rend(), 0);
+  std::vector<int32_t> added(pages - before);
+  std::iota(added.rbegin(), added.rend(), before);
+  free_.insert(free_.begin(), added.begin(), added.end());
+  options_.pages = pages;
+  positions_.view = {};
 }
 
 const KvCache::Sequence& KvCache::at(int sequence) const {
@@ -75,28 +93,49 @@ int32_t KvCache::take_page() {
   return page;
 }
 
-void KvCache::require_room(const std::vector<int>& sequences, int tokens) const {
-  require(tokens >= 1 && !sequences.empty(), "KvCache: a step needs at least one sequence and one token");
-  require(std::set(sequences.begin(), sequences.end()).size() == sequences.size(),
-          "KvCache: a step names a sequence twice");
+void KvCache::require_room(const std::vector<Piece>& pieces) const {
   int64_t needed = 0;
+  std::vector<bool> is_named(sequences_.size());
   std::map<int32_t, int> leaving;  // a shared page's last user keeps it
-  for (const int index : sequences) {
-    const Sequence& s = at(index);
+  for (const auto [index, tokens] : pieces) {
+    require(tokens >= 1, "KvCache: a step needs at least one sequence and one token");
+    const Sequence none, &s = index == kPadding && options_.page_size > 0 ? none : at(index);
     require(tokens <= options_.capacity - s.length, "KvCache: sequence ", index, " is full: it has ",
             s.length, " of ", options_.capacity, " tokens, and cannot take ", tokens, " more");
+    if (index == kPadding) continue;
+    require(!is_named[index], "KvCache: a step names a sequence twice");
+    is_named[index] = true;
     needed += ceil_div<int64_t>(s.length + tokens, page_size_) - std::ssize(s.pages);
-    if (s.length % page_size_ != 0 && ++leaving[s.pages.back()] < users_[s.pages.back()]) ++needed;
+    const int users = s.length % page_size_ != 0 ? users_[s.pages.back()] : 0;
+    if (users > 1 && ++leaving[s.pages.back()] < users) ++needed;
   }
   require(needed <= free_pages(), "KvCache: it is full: the step needs ", needed, " pages, and ",
           free_pages(), " are free");
 }
 
 void KvCache::extend(const std::vector<int>& sequences, int tokens) {
-  require_room(sequences, tokens);
-  std::vector<int32_t> positions;
+  std::vector<Piece> pieces(sequences.size());
+  std::ranges::transform(sequences, pieces.begin(), [&](int index) { return Piece{index, tokens}; });
+  extend_packed(pieces, static_cast<int>(pieces.size()));
+}
+
+void KvCache::extend_packed(const std::vector<Piece>& pieces, int rows) {
+  require_room(pieces);
+  std::vector<int32_t> offsets{0}, positions, owners;
+  for (const Piece piece : pieces) offsets.push_back(offsets.back() + piece.tokens);
+  require(!pieces.empty(), "KvCache: a step needs at least one sequence and one token");
+  require(rows >= 1 && offsets.back() % rows == 0, "KvCache: ", offsets.back(), " tokens do not fill ", rows,
+          " rows");
+  const int row_length = offsets.back() / rows;
+
+  pieces_ = pieces;
   lengths_.clear();
-  for (const int index : sequences) {
+  for (const auto [index, tokens] : pieces) {
+    const int before = index == kPadding ? 0 : sequences_[index].length;
+    for (int t = 0; t < tokens; ++t) positions.push_back(before + t);
+    owners.resize(positions.size(), static_cast<int32_t>(lengths_.size()));
+    lengths_.push_back(before + tokens);
+    if (index == kPadding) continue;
     Sequence& s = sequences_[index];
     if (const int used = s.length % page_size_; used != 0 && users_[s.pages.back()] > 1) {  // copy on write
       const int32_t shared = std::exchange(s.pages.back(), take_page());
@@ -104,21 +143,23 @@ void KvCache::extend(const std::vector<int>& sequences, int tokens) {
       for (const Tensor& pool : {keys_, values_})
         pool.select(1, s.pages.back()).slice(2, 0, used).copy_from(pool.select(1, shared).slice(2, 0, used));
     }
-    for (int t = 0; t < tokens; ++t) positions.push_back(s.length++);
+    s.length += tokens;
     while (std::ssize(s.pages) * page_size_ < s.length) s.pages.push_back(take_page());
-    lengths_.push_back(s.length);
   }
+
   const int64_t width = ceil_div<int64_t>(rounded_length(), page_size_);
-  std::vector<int32_t> table;
-  for (const int index : sequences) {
-    const std::vector<int32_t>& pages = sequences_[index].pages;
-    table.insert(table.end(), pages.begin(), pages.end());
-    table.resize(table.size() + width - pages.size());
+  std::vector<int32_t> table(pieces.size() * width, static_cast<int32_t>(keys_.dim(1) - 1));
+  for (int64_t p = 0; p < std::ssize(pieces); ++p) {
+    if (pieces[p].sequence != kPadding)
+      std::ranges::copy(at(pieces[p].sequence).pages, table.begin() + p * width);
   }
-  if (table != host_table_ || block_table_.dim(1) != width)
-    send(table, {std::ssize(sequences), width}, options_.device, block_table_);
+  if (table != host_table_ || !block_table_.view.defined() || block_table_.view.dim(1) != width)
+    block_table_.assign(table, {std::ssize(pieces), width}, options_.device);
   host_table_ = std::move(table);
-  send(positions, {std::ssize(sequences), tokens}, options_.device, positions_);
+  positions_.assign(positions, {rows, row_length}, options_.device);
+  const bool is_packed = std::ranges::any_of(pieces, [&](Piece piece) { return piece.tokens != row_length; });
+  packing_ = is_packed ? std::optional(Sequences(offsets, options_.device)) : std::nullopt;
+  piece_of_token_ = is_packed ? Tensor::from(owners).to(options_.device) : Tensor();
   is_replayable_ = true;
 }
 
@@ -130,9 +171,9 @@ int KvCache::rounded_length() const {
 Tensor KvCache::attend(int layer, const Tensor& q, const Tensor& k, const Tensor& v,
                        AttentionOptions options) {
   require(0 <= layer && layer < options_.layers, "KvCache: there is no layer ", layer);
-  require(positions_.defined(), "KvCache: a step starts with extend()");
+  require(positions().defined(), "KvCache: a step starts with extend()");
   require_alike("KvCache", keys_, k);
-  const Shape shape{positions_.dim(0), positions_.dim(1), options_.kv_heads, options_.dim};
+  const Shape shape{positions().dim(0), positions().dim(1), options_.kv_heads, options_.dim};
   require(k.shape() == shape && v.shape() == shape.with(3, options_.value_dim) && q.rank() == 4 &&
               q.dim(1) == shape[1],
           "KvCache: this step has k of ", shape, ", v of ", shape.with(3, options_.value_dim),
@@ -149,42 +190,60 @@ Tensor KvCache::attend(int layer, const Tensor& q, const Tensor& k, const Tensor
   if (!pattern.defined()) options.causal = Causal::bottom_right;
   Problem problem = make_problem(q, k, v, options);
 
-  for (int b = 0; options.causal == Causal::none && b < shape[0]; ++b)
-    require_no_later_keys(pattern, b, {lengths_[b] - static_cast<int>(shape[1]), lengths_[b]});
+  bool has_past = false;
+  for (int p = 0; p < std::ssize(pieces_); ++p) {
+    const Interval queries{lengths_[p] - pieces_[p].tokens, lengths_[p]};
+    has_past = has_past || queries.begin > 0;
+    if (options.causal == Causal::none && pieces_[p].sequence != kPadding)
+      require_no_later_keys(pattern, p, queries);
+  }
 
   const CachePages pages{keys_.select(0, layer).mutable_raw(),
                          values_.select(0, layer).mutable_raw(),
-                         block_table_.data<int32_t>(),
-                         block_table_.dim(1),
+                         block_table_.view.data<int32_t>(),
+                         block_table_.view.dim(1),
                          options_.kv_heads,
                          page_size_,
                          options_.dim,
                          options_.value_dim};
-  const bool has_past = std::ranges::max(lengths_) > shape[1];
   const bool decode_takes_dims = pages.dim == pages.value_dim || (pages.dim | pages.value_dim) % 8 == 0;
-  if (has_past && shape[1] == 1 && decode_takes_dims && problem.backend != Backend::unfused) {
+  if (shape[1] == 1 && !packing_ && decode_takes_dims && problem.backend != Backend::unfused) {
     problem.keys = rounded_length();
     const PreparedRules prepared(problem, options);
-    return decode(problem, q, k, v, pages, positions_.data<int32_t>(), lengths_);
+    return decode(problem, q, k, v, pages, positions().data<int32_t>(), lengths_);
   }
 
   is_replayable_ = false;
-  move_tokens(pages, k, v, positions_.data<int32_t>(), 0);
-  if (!has_past) return attention(q, k, v, options).value();
+  move_tokens(pages, k, v,
+              {positions().data<int32_t>(), packing_ ? piece_of_token_.data<int32_t>() : nullptr});
+  if (!has_past && !packing_) return attention(q, k, v, options).value();
+  const auto joined = [](const Tensor& x) { return x.reshape({-1, x.dim(2), x.dim(3)}); };
+  const Shape result = q.shape().with(3, pages.value_dim);
+  if (has_past) return attend_to_pasts(pages, joined(q), options).reshape(result);
+  options.query_sequences = options.key_sequences = packing_;
+  return attention(joined(q), joined(k), joined(v), options).value().reshape(result);
+}
 
-  // Several tokens after a past: the work is in the products, so the past can be gathered first.
-  Tensor o = Tensor::empty(q.shape().with(3, pages.value_dim), q.dtype(), q.device());
-  const Tensor slopes = options.alibi_slopes;
-  for (int b = 0; b < shape[0]; ++b) {
-    const Tensor keys = Tensor::empty(shape.with(0, 1).with(1, lengths_[b]), k.dtype(), k.device());
-    const Tensor values = Tensor::empty(keys.shape().with(3, pages.value_dim), k.dtype(), k.device());
-    move_tokens(pages, keys, values, nullptr, b);
-    if (slopes.rank() == 2) options.alibi_slopes = slopes.select(0, b);
-    if (pattern.defined()) {
-      const int first = lengths_[b] - static_cast<int>(shape[1]);
-      options.pattern = pattern.slice({first, lengths_[b]}, {0, lengths_[b]}, b % pattern.sequences());
+// For several tokens after a past, with q [all pieces' tokens, Hq, D]. The work is in the products, so each
+// sequence can be gathered first.
+Tensor KvCache::attend_to_pasts(const CachePages& pages, const Tensor& q, AttentionOptions options) const {
+  const Tensor queries = q.reshape({1, q.dim(0), q.dim(1), q.dim(2)}), slopes = options.alibi_slopes;
+  Tensor o = Tensor::empty(queries.shape().with(3, pages.value_dim), q.dtype(), q.device());
+  const Pattern pattern = options.pattern;
+  for (int p = 0, first = 0; p < std::ssize(pieces_); first += pieces_[p++].tokens) {
+    const int length = lengths_[p], end = first + pieces_[p].tokens;
+    if (pieces_[p].sequence == kPadding) {
+      o.slice(1, first, end).fill(0);
+      continue;
     }
-    o.slice(0, b, b + 1).copy_from(attention(q.slice(0, b, b + 1), keys, values, options).value());
+    const Tensor keys = Tensor::empty({1, length, pages.kv_heads, pages.dim}, q.dtype(), q.device());
+    const Tensor values = Tensor::empty(keys.shape().with(3, pages.value_dim), q.dtype(), q.device());
+    move_tokens(pages, keys, values, {.gathered = p});
+    if (slopes.rank() == 2) options.alibi_slopes = slopes.select(0, p);
+    if (pattern.defined())
+      options.pattern =
+          pattern.slice({length - pieces_[p].tokens, length}, {0, length}, p % pattern.sequences());
+    o.slice(1, first, end).copy_from(attention(queries.slice(1, first, end), keys, values, options).value());
   }
   return o;
 }
@@ -207,7 +266,7 @@ void KvCache::truncate(int sequence, int length) {
   }
   s.pages.resize(kept_pages);
   s.length = length;
-  positions_ = {};  // the step may have had these pages
+  positions_.view = {};  // the step may have had these pages
 }
 
 }  // namespace ft

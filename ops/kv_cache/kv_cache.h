@@ -9,7 +9,8 @@ namespace ft {
 
 namespace detail {
 class DecodingStep;
-}
+struct CachePages;
+}  // namespace detail
 
 struct KvCacheOptions {
   int layers = 1;
@@ -29,6 +30,13 @@ struct KvCacheOptions {
 // For each decoding step, call extend() once and then attend() once per layer. No tape records these calls.
 class KvCache {
  public:
+  // Some new tokens of one sequence. In a paged cache, the sequence may be kPadding: those tokens only fill a
+  // step up to some size, and are not kept.
+  struct Piece {
+    int sequence, tokens;
+  };
+  static constexpr int kPadding = -1;
+
   explicit KvCache(const KvCacheOptions& options);
   KvCache(KvCache&&) = default;
   KvCache& operator=(KvCache&&) = default;
@@ -36,8 +44,10 @@ class KvCache {
   // Makes room for T = `tokens` new tokens in each of the B listed sequences. If they do not fit, it throws
   // and changes nothing.
   void extend(const std::vector<int>& sequences, int tokens);
+  // The same for pieces of any lengths, which lie end to end and fill B = `rows` rows of equal length.
+  void extend_packed(const std::vector<Piece>& pieces, int rows);
   // The positions of the new tokens in their sequences: i32 [B, T], on the cache's device.
-  const Tensor& positions() const { return positions_; }
+  const Tensor& positions() const { return positions_.view; }
   // Stores the new tokens' k [B, T, Hkv, D] and v [B, T, Hkv, Dv], and returns the attention of their q over
   // each whole sequence. It uses the options' scale, window, softcap, ALiBi slopes, sinks and backend, and a
   // relative bias that has a relative_centre. It is causal, unless there is a pattern. The pattern must be
@@ -52,6 +62,9 @@ class KvCache {
   void truncate(int sequence, int length);
   void release(int sequence) { truncate(sequence, 0); }
 
+  // Enlarges the pool to this many pages. While it holds tokens, that takes memory for both sizes.
+  void grow(int pages);
+
   int length(int sequence) const { return at(sequence).length; }
   int free_pages() const { return static_cast<int>(free_.size()); }
   const KvCacheOptions& options() const { return options_; }
@@ -64,24 +77,37 @@ class KvCache {
     std::vector<int32_t> pages;
   };
 
+  // Numbers on the device. They keep their address while they fit, so that a CUDA graph finds them there.
+  struct Sent {
+    void assign(const std::vector<int32_t>& values, const Shape& shape, Device device);
+
+    Tensor buffer, view;
+  };
+
   const Sequence& at(int sequence) const;
-  void require_room(const std::vector<int>& sequences, int tokens) const;
+  void require_room(const std::vector<Piece>& pieces) const;
+  Tensor attend_to_pasts(const detail::CachePages& pages, const Tensor& q, AttentionOptions options) const;
   int32_t take_page();
   // The length of the step's longest sequence, rounded up to a power of two so that it rarely changes.
   int rounded_length() const;
 
   KvCacheOptions options_;
   int page_size_;
-  Tensor keys_, values_;  // [layers, pages, Hkv, page size, D], and the same with Dv
+  Tensor keys_,
+      values_;  // [layers, pages, Hkv, page size, D], and the same with Dv. The last page is padding's.
   std::vector<Sequence> sequences_;
   std::vector<int> users_;  // each page's reference count
   std::vector<int32_t> free_;
 
-  // The current step's sequence lengths, and its page table, i32 [B, pages].
+  // The current step's pieces, the lengths of their sequences, and its page table, i32 [pieces, pages].
+  std::vector<Piece> pieces_;
   std::vector<int> lengths_;
   std::vector<int32_t> host_table_;
-  Tensor block_table_, positions_;  // These keep their addresses while their shapes stay.
-  bool is_replayable_ = false;      // The step's kernels would also be right for longer sequences.
+  Sent block_table_, positions_;
+  // Only if the pieces are not the rows: where each starts, and the piece of each token.
+  std::optional<Sequences> packing_;
+  Tensor piece_of_token_;
+  bool is_replayable_ = false;  // The step's kernels would also be right for longer sequences.
 };
 
 }  // namespace ft

@@ -26,31 +26,41 @@ struct CachePages {
   }
 };
 
-// Moves the elements of k and v [B, T, Hkv, D] into their pages; or with no positions, sequence b's out.
+// Where the tokens of k and v [B, T, Hkv, D] belong. With no positions, they are to be filled from the pages.
+struct TokenPlaces {
+  const int32_t* positions = nullptr;   // [B, T]
+  const int32_t* table_rows = nullptr;  // [B, T]; by default, each token's b
+  int gathered = 0;                     // the table's row to fill them from
+};
+
+// An item is `run` neighbouring elements of k and of v: 8 if all heads are aligned, and otherwise 1.
 template <class T>
 struct MoveTokens {
   CachePages pages;
   Strided k, v;
-  int tokens;
-  const int32_t* positions;  // [B, T]
-  int b;
+  int tokens, run;
+  TokenPlaces places;
 
   FT_HOST_DEVICE void operator()(int64_t index) const {
-    const int width = math::max(pages.dim, pages.value_dim);
-    const int64_t line = index / width, token = line / pages.kv_heads;
-    const int d = int(index % width), head = int(line % pages.kv_heads);
+    const int runs = math::max(pages.dim, pages.value_dim) / run;
+    const int64_t line = index / runs, token = line / pages.kv_heads;
+    const int d = int(index % runs) * run, head = int(line % pages.kv_heads);
     const int batch = int(token / tokens), t = int(token % tokens);
-    const int64_t row = positions ? pages.row(batch, positions[token], head) : pages.row(b, t, head);
+    const bool stores = places.positions != nullptr;
+    const int64_t row = stores ? pages.row(places.table_rows ? places.table_rows[token] : batch,
+                                           places.positions[token], head)
+                               : pages.row(places.gathered, t, head);
     const auto move = [&](T* cached, const Strided& x) {
       if (d >= x.size) return;
-      T& outside = x.at<T>(batch, t, head)[d * x.column];
-      positions ? cached[d] = outside : outside = cached[d];
+      T *outside = x.at<T>(batch, t, head) + d * x.column, *to = stores ? cached + d : outside;
+      const T* from = stores ? outside : cached + d;
+      run == 8 ? store(to, load<8>(from)) : void(*to = *from);
     };
     move(pages.key<T>(row), k);
     move(pages.value<T>(row), v);
   }
 };
 
-void move_tokens(const CachePages& pages, const Tensor& k, const Tensor& v, const int32_t* positions, int b);
+void move_tokens(const CachePages& pages, const Tensor& k, const Tensor& v, const TokenPlaces& places);
 
 }  // namespace ft::detail
