@@ -1,156 +1,408 @@
 #include "flashtape/models/generate.h"
 
+#include <list>
 #include <numeric>
 
+#include "flashtape/core/kernel.h"
 #include "flashtape/core/philox.h"
 #include "flashtape/models/decoding_step.h"
 #include "flashtape/models/sampling.h"
-#include "flashtape/ops/arithmetic/arithmetic.h"
+#include "flashtape/ops/index/index.h"
 
 namespace ft {
-namespace {
+namespace detail::generation {
 
 using Ids = std::vector<int32_t>;
 
-constexpr int kPageSize = 64;
-
-void check(const std::vector<Ids>& prompts, const SamplingOptions& options) {
-  for (const Ids& prompt : prompts) require(!prompt.empty(), "generate: the prompt needs at least one token");
-  detail::check_sampling(options);
-}
-
-// With room for these tokens after each prompt; or none, if the model takes no cache.
-std::optional<KvCache> make_cache(const LanguageModel& model, const std::vector<Ids>& prompts, int tokens) {
-  if (!model.cache_layout()) return std::nullopt;
-  KvCacheOptions layout = model.cache_options(static_cast<int>(prompts.size()));
-  layout.page_size = kPageSize;
-  for (const Ids& prompt : prompts) {
-    const int64_t most = std::min<int64_t>(std::ssize(prompt) + tokens, layout.capacity);
-    layout.pages += static_cast<int>(most / kPageSize + 1);
-  }
-  return KvCache(layout);
-}
-
-// Several texts that grow together. Text s is the cache's sequence s.
-class Generation {
+// Pages that are set aside in the cache's pool. It counts them in `total` while it lives.
+class Claim {
  public:
-  Generation(const LanguageModel& model, KvCache* cache, std::vector<Ids> prompts,
-             const SamplingOptions& options)
-      : model_(model),
-        cache_(cache),
-        options_(options),
-        texts_(std::move(prompts)),
-        next_(texts_.size()),
-        decoding_(model, options.graph) {}
-
-  // The tokens that follow each prompt.
-  std::vector<Ids> run() {
-    const NoGrad no_grad;
-    std::vector<Ids> results(texts_.size());
-    std::vector<int> active(texts_.size());
-    std::iota(active.begin(), active.end(), 0);
-    for (; step_ < options_.tokens && !active.empty(); ++step_) {
-      choose_next_tokens(active);
-      for (const int s : std::exchange(active, {})) {
-        const int32_t id = next_[s];
-        if (std::ranges::count(options_.stop_tokens, id) > 0) continue;
-        texts_[s].push_back(id);
-        results[s].push_back(id);
-        if (options_.on_token) options_.on_token(s, id);
-        if (!options_.should_stop || !options_.should_stop(s)) active.push_back(s);
-      }
-    }
-    return results;
-  }
+  Claim(int64_t& total, int pages) : total_(total += pages), pages_(pages) {}
+  Claim(const Claim&) = delete;
+  Claim& operator=(const Claim&) = delete;
+  ~Claim() { total_ -= pages_; }
 
  private:
-  void choose_next_tokens(const std::vector<int>& active) {
-    std::map<Ids, std::vector<int>> starting;  // by their prompts
-    std::vector<int> stepping;
-    for (const int s : active) {
-      const int64_t size = std::ssize(texts_[s]);
-      if (cache_ == nullptr || size > model_.context()) {
-        const Tensor window = row_of(texts_[s], std::max<int64_t>(0, size - model_.context()), size);
-        draw(model_.logits(window, /*last_only=*/true).value().select(1, 0), {s});
-      } else if (size > 1 && cache_->length(s) == size - 1) {
-        stepping.push_back(s);
-      } else {
-        starting[texts_[s]].push_back(s);
-      }
-    }
-    for (const auto& [prompt, sequences] : starting) draw(read_prompt(prompt, sequences), sequences);
-    if (!stepping.empty()) draw(decoding_.run(*cache_, texts_, stepping), stepping);
-  }
-
-  // Reads what the cache lacks of a prompt, once for all of the sequences that have it.
-  Tensor read_prompt(const Ids& prompt, const std::vector<int>& sequences) {
-    const int first = sequences.front(), cached = cache_->length(first);
-    const Tensor logits = model_.next_logits(row_of(prompt, cached, std::ssize(prompt)), *cache_, {first},
-                                             row_of(prompt, 0, cached));
-    for (const int twin : std::span(sequences).subspan(1)) cache_->fork(first, twin);
-    return logits.broadcast_to(logits.shape().with(0, std::ssize(sequences)));
-  }
-
-  // A token's random number depends only on the seed, its text's number and the step.
-  void draw(const Tensor& logits, const std::vector<int>& sequences) {
-    const detail::Philox philox(options_.seed);
-    std::vector<detail::Draw> draws;
-    draws.reserve(sequences.size());
-    for (const int s : sequences)
-      draws.push_back(
-          {texts_[s], static_cast<double>(philox.bits64(int64_t{s} << 32 | step_) >> 11) * 0x1p-53});
-    const int vocab = std::min(model_.vocab(), options_.vocab.value_or(model_.vocab()));
-    const Ids ids = detail::draw_tokens(without_suppressed(logits.slice(1, 0, vocab)), draws, options_);
-    for (size_t row = 0; row < ids.size(); ++row) next_[sequences[row]] = ids[row];
-  }
-
-  // Their logits stay finite, since any other counts as the model's fault.
-  Tensor without_suppressed(const Tensor& logits) {
-    if (options_.suppressed_tokens.empty() && (step_ > 0 || options_.suppressed_first_tokens.empty()))
-      return logits;
-    if (step_ <= 1) {
-      Ids ids = step_ == 0 ? options_.suppressed_first_tokens : Ids();
-      ids.insert(ids.end(), options_.suppressed_tokens.begin(), options_.suppressed_tokens.end());
-      std::vector<float> offsets(logits.dim(1));
-      for (const int32_t id : ids) {
-        if (0 <= id && id < logits.dim(1)) offsets[id] = -1e30F;
-      }
-      offsets_ = Tensor::from(offsets).to(accumulator_of(logits.dtype())).to(logits.device());
-    }
-    return (Var(logits.to(offsets_.dtype())) + offsets_).value();
-  }
-
-  static Tensor row_of(const Ids& text, int64_t begin, int64_t end) {
-    return Tensor::from<int32_t>({text.begin() + begin, text.begin() + end}, {1, end - begin});
-  }
-
-  const LanguageModel& model_;
-  KvCache* cache_;  // or null
-  const SamplingOptions& options_;
-  std::vector<Ids> texts_;
-  Ids next_;  // the token that the step has drawn for each text
-  int step_ = 0;
-  Tensor offsets_;  // that suppress tokens
-  detail::DecodingStep decoding_;
+  int64_t& total_;
+  int pages_;
 };
+
+// Requests that were added one after another with the same prompt, and that start together, are twins.
+struct Request {
+  bool is_twin_of(const Request* other) const {
+    return other != nullptr && other->prompt_claim == prompt_claim;
+  }
+  int size() const { return static_cast<int>(text.size()); }
+
+  Ids text;  // the prompt, and then the new tokens
+  SamplingOptions options;
+  int sequence;
+  Generation result;
+  bool has_ended = false;
+
+  // The rest is set when it starts to run.
+  int slot = -1;         // its sequence in the cache
+  bool is_read = false;  // whether the cache has all of its text but the last token
+  // Its claims on pages: the whole ones of its prompt, which twins claim together, and all others.
+  std::shared_ptr<Claim> prompt_claim{}, own_claim{};
+};
+
+using Chosen = std::vector<Request*>;
+
+}  // namespace detail::generation
+
+using detail::generation::Chosen, detail::generation::Claim, detail::generation::Ids,
+    detail::generation::Request;
+
+namespace {
+
+constexpr int kPageSize = 64;
+
+Tensor row_of(const Ids& text, int64_t begin, int64_t end) {
+  return Tensor::from<int32_t>({text.begin() + begin, text.begin() + end}, {1, end - begin});
+}
 
 }  // namespace
 
-std::vector<Ids> generate_batch(const LanguageModel& model, const std::vector<Ids>& prompts,
-                                const SamplingOptions& options) {
-  check(prompts, options);
-  if (prompts.empty()) return {};
-  std::optional<KvCache> cache = make_cache(model, prompts, options.tokens);
-  return Generation(model, cache ? &*cache : nullptr, prompts, options).run();
+struct Generator::State {
+  State(const LanguageModel& given, const GeneratorOptions& asked)
+      : model(given), options(asked), layout(given.cache_layout()), decoding(given) {
+    const bool on_gpu = model.device() == Device::cuda;
+    require(options.batch >= 0, "generate: the batch cannot be negative, got ", options.batch);
+    if (options.batch == 0) options.batch = on_gpu ? 1024 : 64;
+    most_rows = options.batch;
+    most_tokens = on_gpu ? 16384 : 2048;
+    capacity = layout ? std::min(layout->capacity, model.context()) : 0;
+    free_slots.resize(options.batch);
+    std::iota(free_slots.rbegin(), free_slots.rend(), 0);
+  }
+
+  // Admission.
+  bool is_cached(const Request& request) const { return request.size() <= capacity; }
+  int prompt_pages(const Request& request) const {
+    return is_cached(request) ? (request.size() - 1) / kPageSize : 0;
+  }
+  int own_pages(const Request& request) const;
+  int pool_size() const { return cache ? cache->options().pages : 0; }
+  std::shared_ptr<Claim> claim(int pages) { return std::make_shared<Claim>(claimed_pages, pages); }
+  void make_room(int64_t least, int64_t wanted);
+  void start(Request& request, const Request* twin);
+  void admit();
+
+  // Passes.
+  std::vector<Chosen> pack_unread(int& width);
+  void read(const std::vector<Chosen>& rows, int width);
+  void decode();
+  void draw(const Tensor& logits, const Chosen& chosen);
+  void run_pass();
+  void retire_ended();
+
+  const LanguageModel& model;
+  GeneratorOptions options;
+  std::optional<KvCacheOptions> layout;
+  int capacity;                // the longest text that the cache takes
+  int most_rows, most_tokens;  // of a pass that decodes, and of one that reads
+  std::optional<KvCache> cache;
+  int64_t claimed_pages = 0;
+  std::vector<int> free_slots;
+  Ids kept_text;  // with which the last of the free slots may still start
+  detail::DecodingStep decoding;
+
+  int64_t next_request = 0;
+  std::list<Request> waiting, running;
+  std::vector<Generation> ended;
+  Chosen drawn_for;  // by the last pass, if their functions are still to be called
+};
+
+// The last new token is never read.
+int Generator::State::own_pages(const Request& request) const {
+  if (!is_cached(request)) return 0;
+  const int64_t longest = std::min<int64_t>(int64_t{request.size()} + request.options.tokens - 1, capacity);
+  return static_cast<int>(detail::ceil_div(longest, kPageSize)) - prompt_pages(request);
 }
 
-Ids generate(const LanguageModel& model, const Ids& prompt, const SamplingOptions& options, KvCache& cache) {
-  check({prompt}, options);
-  require(cache.length(0) < std::ssize(prompt), "generate: the cache has ", cache.length(0),
-          " tokens, but may have only a part of the prompt's ", prompt.size());
-  require(cache.options().capacity <= model.context(), "generate: the cache has room for ",
-          cache.options().capacity, " tokens, but the model's context is ", model.context());
-  return Generation(model, &cache, {prompt}, options).run().front();
+// A pool that holds tokens is copied when it grows, so it grows in large steps.
+void Generator::State::make_room(int64_t least, int64_t wanted) {
+  if (wanted <= pool_size()) return;
+  const int64_t head_bytes = (layout->dim + (layout->value_dim > 0 ? layout->value_dim : layout->dim)) *
+                             static_cast<int64_t>(size_of(layout->dtype));
+  const auto page_bytes = static_cast<size_t>(head_bytes * layout->layers * layout->kv_heads * kPageSize);
+  const bool is_empty = claimed_pages == 0 && kept_text.empty();
+  const size_t used = memory::usage(model.device()).live - (is_empty ? pool_size() * page_bytes : 0),
+               limit = memory::limit(model.device());
+  const auto most = static_cast<int64_t>(
+      std::min(options.cache_bytes, (limit - std::min(limit, used)) / 3 * 2) / page_bytes);
+  const int64_t step = pool_size() + pool_size() / 2;
+  const auto pages =
+      static_cast<int>(std::max(least, std::min(most, is_empty ? wanted : std::max(wanted, step))));
+  if (least <= pool_size() && pages <= (is_empty ? pool_size() : pool_size() + pool_size() / 4)) return;
+  if (cache && !is_empty) return cache->grow(pages);
+  KvCacheOptions sized = *layout;
+  sized.sequences = options.batch, sized.capacity = capacity, sized.page_size = kPageSize,
+  sized.pages = pages;
+  cache.emplace(sized);
+}
+
+void Generator::State::start(Request& request, const Request* twin) {
+  request.slot = free_slots.back();
+  free_slots.pop_back();
+  request.prompt_claim = twin != nullptr ? twin->prompt_claim : claim(prompt_pages(request));
+  request.own_claim = claim(own_pages(request));
+  if (!cache) return;
+  const auto common =
+      static_cast<int>(std::ranges::mismatch(request.text, kept_text).in1 - request.text.begin());
+  request.result.cached_tokens =
+      is_cached(request) ? std::min({common, request.size() - 1, cache->length(request.slot)}) : 0;
+  cache->truncate(request.slot, request.result.cached_tokens);
+  kept_text.clear();
+}
+
+// A pass that reads holds up all running requests, so it waits until it has enough to do.
+void Generator::State::admit() {
+  const size_t worthwhile = std::min(waiting.size(), std::max<size_t>(1, running.size() / 8));
+  if (waiting.empty() || free_slots.size() < worthwhile) return;
+  std::vector<int64_t> totals;  // the pages that are claimed once each further request runs
+  std::vector<bool> is_twin;
+  for (const Request* before = nullptr; const Request& request : waiting) {
+    if (totals.size() == free_slots.size()) break;
+    is_twin.push_back(before != nullptr && before->text == request.text);
+    totals.push_back((totals.empty() ? claimed_pages : totals.back()) + own_pages(request) +
+                     (is_twin.back() ? 0 : prompt_pages(request)));
+    before = &request;
+  }
+  make_room(running.empty() ? totals.front() : 0, totals.back());
+  const auto count = static_cast<size_t>(std::ranges::upper_bound(totals, pool_size()) - totals.begin());
+  for (size_t i = 0; count >= worthwhile && i < count; ++i) {
+    start(waiting.front(), is_twin[i] ? &running.back() : nullptr);
+    running.splice(running.end(), waiting, waiting.begin());
+  }
+}
+
+// Puts as many of the unread prompts as a pass takes into rows, one of each set of twins. A prompt that is
+// too long for that, or whose start is cached, is read alone.
+std::vector<Chosen> Generator::State::pack_unread(int& width) {
+  width = std::min(capacity, most_tokens);
+  std::vector<Chosen> rows;
+  std::vector<int> lengths;
+  for (const Request* before = nullptr; Request & request : running) {
+    if (request.is_read || !is_cached(request)) continue;
+    if (request.is_twin_of(std::exchange(before, &request))) continue;
+    const int unread = request.size() - cache->length(request.slot);
+    if (unread > width || unread < request.size()) {
+      if (!rows.empty()) continue;
+      width = unread;
+      return {{&request}};
+    }
+    const auto row = static_cast<size_t>(
+        std::ranges::find_if(lengths, [&](int length) { return length + unread <= width; }) -
+        lengths.begin());
+    if (row == static_cast<size_t>(most_tokens / width)) continue;
+    if (row == rows.size()) rows.emplace_back(), lengths.push_back(0);
+    rows[row].push_back(&request);
+    lengths[row] += unread;
+  }
+  if (rows.size() == 1)
+    width = std::min(width, static_cast<int>(detail::common_size(lengths[0], model.device())));
+  return rows;
+}
+
+void Generator::State::read(const std::vector<Chosen>& rows, int width) {
+  const Request& first = *rows[0][0];
+  const int64_t count = std::ssize(rows);
+  const Tensor preceding = row_of(first.text, 0, cache->length(first.slot));
+  std::vector<KvCache::Piece> pieces;
+  Ids ids, last_places;
+  Chosen chosen;
+  for (const Chosen& row : rows) {
+    for (Request* request : row) {
+      const int cached = cache->length(request->slot);
+      ids.insert(ids.end(), request->text.begin() + cached, request->text.end());
+      pieces.push_back({request->slot, request->size() - cached});
+      last_places.push_back(static_cast<int32_t>(ids.size()) - 1);
+      chosen.push_back(request);
+    }
+    const size_t end = detail::round_up(ids.size(), width);
+    if (end > ids.size()) pieces.push_back({KvCache::kPadding, static_cast<int>(end - ids.size())});
+    ids.resize(end);
+  }
+  cache->extend_packed(pieces, static_cast<int>(count));
+  const Tensor hidden =
+      detail::run_with(decoding.pass_with(*cache, preceding.broadcast_to(preceding.shape().with(0, count))),
+                       [&](const Pass& pass) {
+                         return model.hidden(Tensor::from(ids, {count, width}), pass);
+                       })
+          .value();
+  last_places.resize(detail::common_size(std::ssize(chosen), model.device(), /*sizes=*/2));
+  const Var last = index_select(hidden.reshape({count * width, 1, -1}), 0, Tensor::from(last_places));
+  draw(model.logits_of(last).value(), chosen);
+
+  // A twin gets its first token from the next step.
+  for (Request* request : chosen) request->is_read = true;
+  for (const Request* before = nullptr; Request & request : running) {
+    if (!request.is_read && request.is_twin_of(before) && before->is_read) {
+      cache->fork(before->slot, request.slot);
+      cache->truncate(request.slot, request.size() - 1);
+      request.is_read = true;
+    }
+    before = &request;
+  }
+}
+
+void Generator::State::decode() {
+  std::vector<detail::DecodingStep::Text> texts;
+  Chosen chosen;
+  bool graph = true;
+  for (Request& request : running) {
+    if (!is_cached(request)) {
+      const Tensor window =
+          row_of(request.text, std::max(0, request.size() - model.context()), request.size());
+      draw(model.logits(window, /*last_only=*/true).value(), {&request});
+    } else if (std::ssize(chosen) < most_rows) {
+      texts.push_back({request.slot, request.text});
+      chosen.push_back(&request);
+      graph = graph && request.options.graph;
+    }
+  }
+  if (!chosen.empty()) draw(model.logits_of(decoding.run(*cache, texts, graph)).value(), chosen);
+}
+
+// `logits` is [B, 1, vocab], and may have further rows of padding.
+void Generator::State::draw(const Tensor& logits, const Chosen& chosen) {
+  std::vector<detail::Draw> draws;
+  draws.reserve(chosen.size());
+  for (const Request* request : chosen) {
+    const int64_t step = std::ssize(request->result.ids);
+    const uint64_t bits =
+        detail::Philox(request->options.seed).bits64(int64_t{request->sequence} << 32 | step);
+    draws.push_back({request->options, request->text, static_cast<double>(bits >> 11) * 0x1p-53, step == 0});
+  }
+  const std::vector<detail::Drawn> drawn = detail::draw_tokens(
+      logits.select(1, 0).slice(0, 0, std::ssize(chosen)).slice(1, 0, model.vocab()), draws);
+  for (size_t i = 0; i < chosen.size(); ++i) {
+    Request& request = *chosen[i];
+    Generation& result = request.result;
+    result.log_probabilities.push_back(drawn[i].log_probability);
+    if (std::ranges::count(request.options.stop_tokens, drawn[i].id) > 0) {
+      result.stop_token = drawn[i].id;
+      result.finish = Generation::Finish::stop;
+      request.has_ended = true;
+    } else {
+      request.text.push_back(drawn[i].id);
+      result.ids.push_back(drawn[i].id);
+      request.has_ended = std::ssize(result.ids) == request.options.tokens;
+      drawn_for.push_back(&request);
+    }
+  }
+}
+
+void Generator::State::run_pass() {
+  int width = 0;
+  const std::vector<Chosen> rows = pack_unread(width);
+  try {
+    rows.empty() ? decode() : read(rows, width);
+  } catch (const std::exception& error) {
+    for (const Request& request : running) {
+      if (cache)
+        cache->truncate(request.slot,
+                        std::min(cache->length(request.slot),
+                                 request.is_read ? request.size() - 1 : request.result.cached_tokens));
+    }
+    const int64_t decoded = std::min<int64_t>(most_rows, std::ssize(running));
+    const bool can_shrink = rows.empty() ? decoded > 1 : rows.size() > 1 || rows[0].size() > 1;
+    if (!can_shrink || dynamic_cast<const OutOfMemory*>(&error) == nullptr) throw;
+    (rows.empty() ? most_rows : most_tokens) =
+        static_cast<int>(rows.empty() ? decoded : std::ssize(rows) * width) / 2;
+  }
+}
+
+void Generator::State::retire_ended() {
+  for (auto request = running.begin(); request != running.end();) {
+    if (!request->has_ended) {
+      ++request;
+      continue;
+    }
+    if (options.keeps_last_text && running.size() == 1) {
+      kept_text = std::move(request->text);
+    } else if (cache) {
+      cache->release(request->slot);
+    }
+    free_slots.push_back(request->slot);
+    ended.push_back(std::move(request->result));
+    request = running.erase(request);
+  }
+}
+
+Generator::Generator(const LanguageModel& model, const GeneratorOptions& options)
+    : state_(std::make_unique<State>(model, options)) {}
+Generator::Generator(Generator&&) noexcept = default;
+Generator& Generator::operator=(Generator&&) noexcept = default;
+Generator::~Generator() = default;
+
+int64_t Generator::add(Ids prompt, SamplingOptions options, int sequence) {
+  State& s = *state_;
+  require(!prompt.empty(), "generate: the prompt needs at least one token");
+  for (const int32_t id : prompt)
+    require(0 <= id && id < s.model.vocab(), "generate: the prompt has the token ", id,
+            ", but the model has only ", s.model.vocab());
+  detail::check_sampling(options);
+  if (options.tokens == 0) {
+    s.ended.push_back({s.next_request});
+  } else {
+    s.waiting.push_back({std::move(prompt), std::move(options), sequence, {s.next_request}});
+  }
+  return s.next_request++;
+}
+
+std::vector<Generation> Generator::step() {
+  State& s = *state_;
+  const NoGrad no_grad;
+  s.drawn_for.clear();
+  s.retire_ended();  // if the last step threw
+  s.admit();
+  s.run_pass();
+  for (Request* request : s.drawn_for) {
+    const SamplingOptions& options = request->options;
+    if (options.on_token) options.on_token(request->sequence, request->text.back());
+    if (options.should_stop && options.should_stop(request->sequence))
+      request->has_ended = true, request->result.finish = Generation::Finish::stop;
+  }
+  s.retire_ended();
+  return std::exchange(s.ended, {});
+}
+
+std::optional<Generation> Generator::cancel(int64_t request) {
+  State& s = *state_;
+  const auto is_it = [request](const Request& other) { return other.result.request == request; };
+  if (s.waiting.remove_if(is_it) > 0)
+    return Generation{.request = request, .finish = Generation::Finish::cancelled};
+  if (const auto found = std::ranges::find_if(s.running, is_it);
+      found != s.running.end() && !found->has_ended)
+    found->has_ended = true, found->result.finish = Generation::Finish::cancelled;
+  s.retire_ended();
+  const auto found = std::ranges::find(s.ended, request, &Generation::request);
+  if (found == s.ended.end()) return std::nullopt;
+  Generation result = std::move(*found);
+  s.ended.erase(found);
+  return result;
+}
+
+int64_t Generator::pending() const {
+  return std::ssize(state_->waiting) + std::ssize(state_->running) + std::ssize(state_->ended);
+}
+
+std::vector<Ids> generate_batch(const LanguageModel& model, const std::vector<Ids>& prompts,
+                                const SamplingOptions& options) {
+  std::vector<int> order(prompts.size());  // in which twins follow each other
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, {}, [&](int index) -> const Ids& { return prompts[index]; });
+  Generator generator(model);
+  for (const int index : order) generator.add(prompts[index], options, index);
+  std::vector<Ids> results(prompts.size());
+  while (generator.pending() > 0) {
+    for (Generation& generation : generator.step())
+      results[order[generation.request]] = std::move(generation.ids);
+  }
+  return results;
 }
 
 Ids generate(const LanguageModel& model, const Ids& prompt, const SamplingOptions& options) {

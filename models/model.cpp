@@ -1,5 +1,8 @@
 #include "flashtape/models/model.h"
 
+#include <bit>
+
+#include "flashtape/core/kernel.h"
 #include "flashtape/core/storage.h"
 #include "flashtape/models/tensor_parallel.h"
 #include "flashtape/ops/loss/loss.h"
@@ -128,6 +131,11 @@ Tensor document_positions(const Tensor& ids, int32_t start) {
   for (const int32_t id : ids.to_vector<int32_t>())
     positions.push_back(id == start || positions.size() % ids.dim(1) == 0 ? 0 : positions.back() + 1);
   return Tensor::from(positions, ids.shape());
+}
+
+int64_t detail::common_size(int64_t size, Device device, int sizes) {
+  if (device == Device::cpu) return size;
+  return round_up(size, std::max<int64_t>(1, static_cast<int64_t>(std::bit_floor<uint64_t>(size)) / sizes));
 }
 
 bool detail::is_packed(const Model& model, const NamedTensors& batch) {

@@ -136,6 +136,9 @@ namespace detail {
 std::vector<Embedding*> token_tables(LanguageModel& model);
 // Whether a listed layer has a vector for each position, so that the context cannot grow.
 bool has_learned_positions(Model& model);
+// Rounds the size of a batch up to one of `sizes` in each doubling, on the GPU. There, each new size costs
+// the tuning of its matrix products.
+int64_t common_size(int64_t size, Device device, int sizes = 8);
 bool is_packed(const Model& model, const NamedTensors& batch);
 // Where each sequence of a packed batch starts, and where the last one ends.
 std::vector<int32_t> sequence_offsets(const NamedTensors& batch);

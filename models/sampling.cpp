@@ -1,6 +1,8 @@
 #include "flashtape/models/sampling.h"
 
+#include <cfloat>
 #include <cmath>
+#include <cstring>
 #include <numeric>
 #include <set>
 
@@ -9,70 +11,100 @@
 namespace ft::detail {
 namespace {
 
-struct Candidate {
-  int32_t id;
-  double logit;
-  double weight = 0;  // its probability over that of the likeliest
-};
-
-bool is_likelier(const Candidate& a, const Candidate& b) {
-  return std::pair(-a.logit, a.id) < std::pair(-b.logit, b.id);
+float largest_of(std::span<const float> values) {
+  float largest = -kInfinity<float>;
+#pragma omp simd reduction(max : largest)
+  for (size_t i = 0; i < values.size(); ++i) largest = std::max(largest, values[i]);
+  return largest;
 }
 
-double total_weight(const std::vector<Candidate>& candidates) {
-  return std::accumulate(candidates.begin(), candidates.end(), 0.0,
-                         [](double sum, const Candidate& candidate) { return sum + candidate.weight; });
+// Gives each logit its probability over that of the likeliest, and returns the sum.
+double weigh(std::span<const float> logits, float largest, float inverse_temperature,
+             std::vector<float>& weights) {
+  double total = 0;
+#pragma omp simd reduction(+ : total)
+  for (size_t i = 0; i < logits.size(); ++i)
+    total += weights[i] = math::exp((logits[i] - largest) * inverse_temperature);
+  return total;
 }
 
-void penalise_repeats(std::vector<double>& logits, std::span<const int32_t> text, double penalty) {
-  for (const int32_t id : std::set(text.begin(), text.end())) {
-    if (id < std::ssize(logits)) logits[id] = logits[id] < 0 ? logits[id] * penalty : logits[id] / penalty;
+void edit_logits(std::vector<float>& logits, const Draw& draw) {
+  if (const auto penalty = static_cast<float>(draw.options.repetition_penalty); penalty != 1) {
+    for (const int32_t id : std::set(draw.text.begin(), draw.text.end())) {
+      if (id < std::ssize(logits)) logits[id] = logits[id] < 0 ? logits[id] * penalty : logits[id] / penalty;
+    }
   }
+  for (const int32_t id : draw.suppressed(std::ssize(logits))) logits[id] = kSuppressedLogit;
 }
 
-void keep_top_k(std::vector<Candidate>& candidates, int k) {
-  const auto end = candidates.begin() + std::min<int64_t>(k, std::ssize(candidates));
-  std::partial_sort(candidates.begin(), end, candidates.end(), is_likelier);
-  candidates.erase(end, candidates.end());
-}
-
-void keep_top_p(std::vector<Candidate>& candidates, double p) {
-  const double total = total_weight(candidates);
+// Leaves those of `ids` that top-k and top-p keep, from the likeliest down.
+void keep_likeliest(std::vector<int32_t>& ids, const std::vector<float>& logits,
+                    const std::vector<float>& weights, const SamplingOptions& options) {
+  const auto is_likelier = [&](int32_t a, int32_t b) {
+    return std::pair(-logits[a], a) < std::pair(-logits[b], b);
+  };
+  if (options.top_k > 0) {
+    const auto end = ids.begin() + std::min<int64_t>(options.top_k, std::ssize(ids));
+    std::partial_sort(ids.begin(), end, ids.end(), is_likelier);
+    ids.erase(end, ids.end());
+  }
+  if (options.top_p == 1) return;
+  double total = 0;
+  for (const int32_t id : ids) total += weights[id];
   // All that lie under this together have less than what p leaves, so they need not be sorted.
-  const double negligible = (1 - p) * total / static_cast<double>(candidates.size());
-  std::erase_if(candidates, [&](const Candidate& candidate) { return candidate.weight < negligible; });
-  std::ranges::sort(candidates, is_likelier);
+  const double negligible = (1 - options.top_p) * total / static_cast<double>(ids.size());
+  std::erase_if(ids, [&](int32_t id) { return weights[id] < negligible; });
+  std::ranges::sort(ids, is_likelier);
   size_t kept = 0;
-  for (double sum = 0; kept < candidates.size() && sum < p * total;) sum += candidates[kept++].weight;
-  candidates.resize(kept);
+  for (double sum = 0; kept < ids.size() && sum < options.top_p * total;) sum += weights[ids[kept++]];
+  ids.resize(kept);
 }
 
-// Returns -1 if a logit is not finite.
-int32_t draw_on_cpu(std::vector<double> logits, const Draw& draw, const SamplingOptions& options) {
-  if (!std::ranges::all_of(logits, [](double logit) { return std::isfinite(logit); })) return -1;
-  if (options.repetition_penalty != 1) penalise_repeats(logits, draw.text, options.repetition_penalty);
-  const auto best = std::ranges::max_element(logits);
-  if (options.temperature == 0) return static_cast<int32_t>(best - logits.begin());
+// `weights` is a workspace.
+int32_t choose(std::vector<float> logits, const Draw& draw, std::vector<float>& weights) {
+  edit_logits(logits, draw);
+  const float largest = largest_of(logits);
+  if (draw.options.temperature == 0)
+    return static_cast<int32_t>(std::ranges::find(logits, largest) - logits.begin());
 
-  std::vector<Candidate> candidates;
-  candidates.reserve(logits.size());
-  for (int32_t id = 0; id < std::ssize(logits); ++id) candidates.push_back({id, logits[id]});
-  if (options.top_k > 0) keep_top_k(candidates, options.top_k);
-  for (Candidate& candidate : candidates)
-    candidate.weight = std::exp((candidate.logit - *best) / options.temperature);
-  if (options.top_p < 1) keep_top_p(candidates, options.top_p);
-  std::erase_if(candidates, [&](const Candidate& candidate) { return candidate.weight < options.min_p; });
-
-  const double chosen = draw.uniform * total_weight(candidates);
-  double sum = 0;
-  for (const Candidate& candidate : candidates) {
-    sum += candidate.weight;
-    if (sum > chosen) return candidate.id;
+  weigh(logits, largest, draw.inverse_temperature(), weights);
+  std::vector<int32_t> ids(logits.size());
+  std::iota(ids.begin(), ids.end(), 0);
+  keep_likeliest(ids, logits, weights, draw.options);
+  if (draw.options.min_p > 0)
+    std::erase_if(ids, [&](int32_t id) { return weights[id] < draw.options.min_p; });
+  double total = 0, sum = 0;
+  for (const int32_t id : ids) total += weights[id];
+  for (const int32_t id : ids) {
+    sum += weights[id];
+    if (sum > draw.uniform * total) return id;
   }
-  return candidates.back().id;
+  return ids.back();
+}
+
+Drawn draw_on_cpu(std::span<const float> logits, const Draw& draw) {
+  int faults = 0;
+  for (const float logit : logits) faults += std::isfinite(logit) ? 0 : 1;
+  if (faults > 0) return {-1, 0};
+  std::vector<float> weights(logits.size());
+  const int32_t id = choose({logits.begin(), logits.begin() + draw.vocab(std::ssize(logits))}, draw, weights);
+  const float largest = largest_of(logits);
+  return {id, logits[id] - largest - static_cast<float>(std::log(weigh(logits, largest, 1, weights)))};
 }
 
 }  // namespace
+
+std::vector<int32_t> Draw::suppressed(int64_t width) const {
+  std::vector<int32_t> ids = options.suppressed_tokens;
+  if (is_first)
+    ids.insert(ids.end(), options.suppressed_first_tokens.begin(), options.suppressed_first_tokens.end());
+  std::erase_if(ids, [&](int32_t id) { return id < 0 || id >= width; });
+  return ids;
+}
+
+float Draw::inverse_temperature() const {
+  return static_cast<float>(std::clamp<double>(1 / options.temperature, FLT_MIN, FLT_MAX));
+}
 
 void check_sampling(const SamplingOptions& options) {
   require(options.tokens >= 0, "generate: the number of tokens cannot be negative, got ", options.tokens);
@@ -85,25 +117,23 @@ void check_sampling(const SamplingOptions& options) {
   require(options.vocab.value_or(1) >= 1, "generate: the vocabulary must be positive");
 }
 
-std::vector<int32_t> draw_tokens(const Tensor& logits, std::span<const Draw> draws,
-                                 const SamplingOptions& options) {
-  const Tensor ids = Tensor::empty({logits.dim(0)}, DType::i32, logits.device());
+std::vector<Drawn> draw_tokens(const Tensor& given, std::span<const Draw> draws) {
+  std::vector<Drawn> drawn(draws.size());
+  if (dry_run()) return drawn;
+  const Tensor logits = given.strides()[1] == 1 ? given : given.clone();
   if (logits.device() == Device::cpu) {
-    for (int64_t row = 0; row < logits.dim(0); ++row)
-      ids.mutable_data<int32_t>()[row] =
-          draw_on_cpu(logits.select(0, row).to_vector<double>(), draws[row], options);
+    const Tensor rows = logits.to(DType::f32);
+    parallel_tasks(rows.dim(0), [&](int64_t row, int /*thread*/) {
+      drawn[row] =
+          draw_on_cpu({rows.data<float>() + row * rows.strides()[0], size_t(rows.dim(1))}, draws[row]);
+    });
   } else {
-    constexpr int64_t kMostLogitsAtOnce = 1 << 23;  // Sorting takes about 40 bytes for each.
-    const int64_t rows = ceil_div(kMostLogitsAtOnce, logits.dim(1));
-    for (int64_t begin = 0; begin < logits.dim(0); begin += rows) {
-      const int64_t end = std::min(begin + rows, logits.dim(0));
-      run(Device::cuda, DrawOnGpu{logits.slice(0, begin, end).to(DType::f32).contiguous(),
-                                  draws.subspan(begin, end - begin), options, ids.slice(0, begin, end)});
-    }
+    const Tensor results = Tensor::empty({logits.dim(0), 2}, DType::i32, Device::cuda);
+    run(Device::cuda, DrawOnGpu{logits, draws, results});
+    std::memcpy(drawn.data(), results.to(Device::cpu).raw(), results.bytes());
   }
-  std::vector<int32_t> result = ids.to_vector<int32_t>();
-  require(std::ranges::count(result, -1) == 0, "generate: the model's logits are not finite");
-  return result;
+  require(std::ranges::count(drawn, -1, &Drawn::id) == 0, "generate: the model's logits are not finite");
+  return drawn;
 }
 
 }  // namespace ft::detail

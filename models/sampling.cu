@@ -1,7 +1,6 @@
 // A block draws the token of one row. For top-k and top-p, the rows are first sorted from the likeliest token
 // down.
 #include <bit>
-#include <cfloat>
 #include <cub/device/device_radix_sort.cuh>
 
 #include "flashtape/core/gpu.cuh"
@@ -20,42 +19,70 @@ __device__ uint32_t rank_of(float logit) {
   return logit < 0 ? bits : bits ^ 0x7FFFFFFF;
 }
 
-// A place may come many times, so this reads one tensor and writes another.
-__global__ void penalise_kernel(const int32_t* places, int64_t count, const float* logits, float penalty,
-                                float* out) {
-  if (global_thread() >= count) return;
-  const int32_t place = places[global_thread()];
-  out[place] = logits[place] < 0 ? logits[place] * penalty : logits[place] / penalty;
+// A row's settings.
+struct RowDraw {
+  int vocab, top_k;
+  float inverse_temperature, top_p, min_p, uniform;
+  bool is_greedy, is_sorted;
+};
+
+// A penalty of 0 suppresses the token.
+struct Edit {
+  int32_t place;
+  float penalty;
+};
+
+template <class Item>
+Tensor upload_items(const std::vector<Item>& items) {
+  const Tensor bytes = Tensor::empty({int64_t(items.size() * sizeof(Item))}, DType::boolean, Device::cuda);
+  upload(bytes.mutable_raw(), items.data(), bytes.bytes());
+  return bytes;
 }
 
-Tensor with_repeats_penalised(const Tensor& logits, std::span<const Draw> draws, double penalty) {
-  const int vocab = int(logits.dim(1));
-  std::vector<int32_t> places;
+// A place may come many times, so this reads one tensor and writes another.
+__global__ void edit_kernel(const Edit* edits, int64_t count, const float* logits, float* out) {
+  if (global_thread() >= count) return;
+  const auto [place, penalty] = edits[global_thread()];
+  out[place] = penalty == 0        ? kSuppressedLogit
+               : logits[place] < 0 ? logits[place] * penalty
+                                   : logits[place] / penalty;
+}
+
+Tensor edited(const Tensor& logits, std::span<const Draw> draws) {
+  const int width = int(logits.dim(1));
+  std::vector<Edit> repeats, suppressions;
   for (int row = 0; row < logits.dim(0); ++row) {
-    for (const int32_t id : draws[row].text) {
-      if (id < vocab) places.push_back(row * vocab + id);
+    const auto penalty = float(draws[row].options.repetition_penalty);
+    for (const int32_t id : draws[row].text.first(penalty == 1 ? 0 : draws[row].text.size())) {
+      if (id < width) repeats.push_back({row * width + id, penalty});
     }
+    for (const int32_t id : draws[row].suppressed(width)) suppressions.push_back({row * width + id, 0});
   }
-  const Tensor on_gpu = Tensor::from(places).to(Device::cuda), result = logits.clone();
-  launch(penalise_kernel, threads_for(on_gpu.numel()), on_gpu.data<int32_t>(), on_gpu.numel(),
-         logits.data<float>(), float(penalty), result.mutable_data<float>());
+  if (repeats.empty() && suppressions.empty()) return logits;
+  const Tensor result = logits.clone();
+  for (const std::vector<Edit>* edits : {&repeats, &suppressions}) {
+    if (edits->empty()) continue;
+    launch(edit_kernel, threads_for(edits->size()), static_cast<const Edit*>(upload_items(*edits).raw()),
+           edits->size(), logits.data<float>(), result.mutable_data<float>());
+  }
   return result;
 }
 
-__global__ void sort_keys_kernel(const float* logits, int count, int vocab, uint64_t* keys, int32_t* ids) {
+__global__ void sort_keys_kernel(const float* logits, const RowDraw* rows, int count, int width,
+                                 uint64_t* keys, int32_t* ids) {
   const int i = int(global_thread());
   if (i >= count) return;
-  keys[i] = uint64_t(i / vocab) << 32 | rank_of(logits[i]);
-  ids[i] = i % vocab;
+  keys[i] = uint64_t(i / width) << 32 | (i % width < rows[i / width].vocab ? rank_of(logits[i]) : UINT32_MAX);
+  ids[i] = i % width;
 }
 
 // Each row's ids by falling logit, and the lower of two equal ones first. One stable sort serves all rows.
-Tensor ids_by_logit(const Tensor& logits) {
+Tensor ids_by_logit(const Tensor& logits, const RowDraw* rows) {
   const int count = int(logits.numel()), key_bits = 32 + std::bit_width(unsigned(logits.dim(0) - 1));
   const Tensor key_words = Tensor::empty({2, count, 2}, DType::i32, Device::cuda);
   const Tensor ids = Tensor::empty(logits.shape(), DType::i32, Device::cuda), sorted = Tensor::like(ids);
   auto* keys = static_cast<uint64_t*>(key_words.mutable_raw());
-  launch(sort_keys_kernel, threads_for(count), logits.data<float>(), count, int(logits.dim(1)), keys,
+  launch(sort_keys_kernel, threads_for(count), logits.data<float>(), rows, count, int(logits.dim(1)), keys,
          ids.mutable_data<int32_t>());
   size_t bytes = 0;
   const auto sort = [&](void* workspace) {
@@ -68,26 +95,36 @@ Tensor ids_by_logit(const Tensor& logits) {
   return sorted;
 }
 
-// The lowest id that has the largest logit, or -1 if any logit is not finite.
-__device__ int likeliest(const float* logits, int vocab) {
-  float best = -kInfinity<float>;
-  int best_id = 0;
-  bool is_finite = true;
+// Combines term(id) over the ids under `count`. All of the block's threads get the result.
+template <class Combine, class Term>
+__device__ float reduce_row(int count, float identity, Combine combine, Term term) {
+  __shared__ float of_warp[kDrawWarps];
+  float total = identity;
 #pragma unroll 16
-  for (int id = threadIdx.x; id < vocab; id += 32 * kDrawWarps) {
-    const float logit = logits[id];
-    is_finite &= isfinite(logit);
-    if (logit > best) best = logit, best_id = id;
-  }
-  __shared__ uint32_t least_rank;
+  for (int id = threadIdx.x; id < count; id += 32 * kDrawWarps) total = combine(total, term(id));
+  total = warp_reduce(total, combine);
+  __syncthreads();  // The last reduction has been read.
+  if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = total;
+  __syncthreads();
+  return warp_reduce(of_warp[threadIdx.x % 32], combine);
+}
+
+// The lowest id that has the largest logit, or -1 if any logit is not finite.
+template <class T>
+__device__ int likeliest(const T* logits, int vocab) {
+  int own_id = 0;
+  float own = -kInfinity<float>;
+  const float best = reduce_row(vocab, own, Max(), [&](int id) {
+    const float logit = widen(logits[id]);
+    if (logit > own) own = logit, own_id = id;
+    return isfinite(logit) ? logit : kInfinity<float>;
+  });
   __shared__ int least_id;
-  if (threadIdx.x == 0) least_rank = UINT32_MAX, least_id = vocab;
-  if (__syncthreads_or(!is_finite)) return -1;
-  atomicMin(&least_rank, rank_of(best));
+  if (threadIdx.x == 0) least_id = vocab;
   __syncthreads();
-  if (rank_of(best) == least_rank) atomicMin(&least_id, best_id);
+  if (own == best) atomicMin(&least_id, own_id);
   __syncthreads();
-  return least_id;
+  return isfinite(best) ? least_id : -1;
 }
 
 // The first of `count` places at which the running sum of weight(place) passes this share of the whole sum.
@@ -123,60 +160,88 @@ __device__ int first_past(float share, int count, Weight weight) {
   return begin;
 }
 
+template <class T>
 struct DrawArguments {
-  const float* logits;
-  int32_t* ids;
-  int vocab, top_k;
-  float top_p, min_p, temperature = 0;
-  const float* uniforms = nullptr;
-  const int32_t* order = nullptr;  // each row's ids from the likeliest down, or null for 0, 1, 2 and so on
+  const T *logits, *scores;  // as the model gave them, and after any edits
+  int64_t row_stride;
+  int width;
+  const RowDraw* rows;
+  const int32_t* order;  // if any row is sorted, each row's ids from the likeliest down
+  Drawn* results;
 };
 
-__device__ int draw_from_row(const DrawArguments& call, int row) {
-  const float* logits = call.logits + row * call.vocab;
-  const int best = likeliest(logits, call.vocab);
-  if (best < 0 || call.temperature == 0) return best;
-
-  const auto id_at = [&](int place) {
-    return call.order != nullptr ? call.order[row * call.vocab + place] : place;
+template <class T>
+__device__ int draw_from_row(const RowDraw& row, const T* scores, int best, const int32_t* order) {
+  const auto id_at = [&](int place) { return row.is_sorted ? order[place] : place; };
+  const auto weight = [&, largest = widen(scores[best])](int place) {
+    return expf((widen(scores[id_at(place)]) - largest) * row.inverse_temperature);
   };
-  const auto weight = [&, largest = logits[best]](int place) {
-    return expf((logits[id_at(place)] - largest) / call.temperature);
-  };
-  int kept = call.top_k;
+  int kept = row.top_k;
   // Top-p is content with a sum that reaches its share without passing it.
-  if (call.top_p < 1) kept = first_past(nextafterf(call.top_p, 0), kept, weight) + 1;
-  return id_at(first_past(call.uniforms[row], kept, [&](int place) {
+  if (row.top_p < 1) kept = first_past(nextafterf(row.top_p, 0), kept, weight) + 1;
+  return id_at(first_past(row.uniform, kept, [&](int place) {
     const float value = weight(place);
-    return value < call.min_p ? 0 : value;
+    return value < row.min_p ? 0 : value;
   }));
 }
 
-__global__ void __launch_bounds__(32 * kDrawWarps) draw_kernel(const DrawArguments call) {
+template <class T>
+__global__ void __launch_bounds__(32 * kDrawWarps) draw_kernel(const DrawArguments<T> call) {
   await_earlier_kernels();
-  const int id = draw_from_row(call, blockIdx.x);
-  if (threadIdx.x == 0) call.ids[blockIdx.x] = id;
+  const RowDraw row = call.rows[blockIdx.x];
+  const int64_t first = blockIdx.x * call.row_stride;
+  const T *logits = call.logits + first, *scores = call.scores + first;
+  const int best = likeliest(scores, row.vocab);
+  const int id = best < 0 || row.is_greedy ? best : draw_from_row(row, scores, best, call.order + first);
+
+  const auto logit = [&](int other) { return widen(logits[other]); };
+  const float largest = logits == scores && row.vocab == call.width
+                            ? logit(max(best, 0))
+                            : reduce_row(call.width, -kInfinity<float>, Max(), logit);
+  const float total =
+      reduce_row(call.width, 0, Plus(), [&](int other) { return math::exp(logit(other) - largest); });
+  if (threadIdx.x == 0)
+    call.results[blockIdx.x] = {isfinite(total) ? id : -1, logit(max(id, 0)) - largest - logf(total)};
+}
+
+void launch_draws(const Tensor& logits, const Tensor& scores, std::span<const Draw> draws,
+                  const Tensor& results) {
+  const int width = int(logits.dim(1));
+  std::vector<RowDraw> settings;
+  for (const Draw& draw : draws) {
+    const SamplingOptions& o = draw.options;
+    const int vocab = draw.vocab(width);
+    settings.push_back({vocab, o.top_k > 0 ? std::min(o.top_k, vocab) : vocab, draw.inverse_temperature(),
+                        float(o.top_p), float(o.min_p), float(draw.uniform), o.temperature == 0,
+                        draw.sorts()});
+  }
+  const Tensor on_gpu = upload_items(settings);
+  const auto* rows = static_cast<const RowDraw*>(on_gpu.raw());
+  const Tensor order = std::ranges::any_of(draws, &Draw::sorts) ? ids_by_logit(scores, rows) : Tensor();
+  dispatch_packed(logits.dtype(), /*wide=*/false, [&]<class T, int>() {
+    launch_early(
+        draw_kernel<T>, {logits.dim(0), 32 * kDrawWarps},
+        {logits.data<T>(), scores.data<T>(), logits.strides()[0], width, rows,
+         order.defined() ? order.data<int32_t>() : nullptr, static_cast<Drawn*>(results.mutable_raw())});
+  });
 }
 
 }  // namespace
 
+// Logits that are to be edited or sorted are copied to f32, some rows at a time.
 void DrawOnGpu::cuda() const {
-  const int vocab = int(logits.dim(1));
-  const Tensor scores = options.repetition_penalty == 1
-                            ? logits
-                            : with_repeats_penalised(logits, draws, options.repetition_penalty);
-  const int top_k = options.top_k > 0 ? std::min(options.top_k, vocab) : vocab;
-  DrawArguments call{scores.data<float>(), ids.mutable_data<int32_t>(), vocab, top_k,
-                     float(options.top_p), float(options.min_p)};
-  Tensor uniforms, order;
-  if (options.temperature > 0) {
-    call.temperature = float(std::clamp<double>(options.temperature, FLT_MIN, FLT_MAX));
-    std::vector<float> numbers;
-    for (const Draw& draw : draws) numbers.push_back(float(draw.uniform));
-    call.uniforms = (uniforms = Tensor::from(numbers).to(Device::cuda)).data<float>();
-    if (options.top_k > 0 || options.top_p < 1) call.order = (order = ids_by_logit(scores)).data<int32_t>();
+  constexpr int64_t kMostLogitsAtOnce = 1 << 23;  // Sorting takes about 40 bytes for each.
+  const auto needs_copy = [&](const Draw& draw) {
+    return draw.sorts() || draw.options.repetition_penalty != 1 || !draw.suppressed(logits.dim(1)).empty();
+  };
+  if (std::ranges::none_of(draws, needs_copy)) return launch_draws(logits, logits, draws, results);
+  const int64_t rows = ceil_div(kMostLogitsAtOnce, logits.dim(1));
+  for (int64_t begin = 0; begin < logits.dim(0); begin += rows) {
+    const int64_t end = std::min(begin + rows, logits.dim(0));
+    const Tensor copy = logits.slice(0, begin, end).to(DType::f32).contiguous();
+    const std::span<const Draw> own = draws.subspan(begin, end - begin);
+    launch_draws(copy, edited(copy, own), own, results.slice(0, begin, end));
   }
-  launch_early(draw_kernel, {logits.dim(0), 32 * kDrawWarps}, call);
 }
 
 }  // namespace ft::detail

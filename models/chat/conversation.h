@@ -43,7 +43,6 @@ class Conversation {
 
  private:
   std::vector<int32_t> prompt_that_fits(std::vector<Message>& messages, int reply_tokens, Reply& reply) const;
-  int keep_common_start(const std::vector<int32_t>& prompt);
 
   std::shared_ptr<const LanguageModel> model_;
   Tokenizer tokenizer_;
@@ -52,10 +51,8 @@ class Conversation {
   std::vector<int32_t> end_tokens_;
   int first_turn_;  // the index of the user's first message
   std::vector<Message> messages_;
-  KvCache cache_;
-  // The tokens that the cache is known to start with. It may lack the last one, and after an error it may
-  // hold further ones.
-  std::vector<int32_t> cached_ids_;
+  int context_;
+  Generator generator_;
 };
 
 }  // namespace ft

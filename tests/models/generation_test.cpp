@@ -12,11 +12,12 @@ namespace {
 std::map<int32_t, int> count_draws(Device device, const std::vector<float>& probabilities,
                                    const SamplingOptions& options, const std::vector<int32_t>& text) {
   const Tensor logits = log(Tensor::from(probabilities)).value().to(device);
-  std::vector<detail::Draw> draws(100);
-  for (int i = 0; i < 100; ++i) draws[i] = {text, (i + 0.5) / 100};
+  std::vector<detail::Draw> draws;
+  draws.reserve(100);
+  for (int i = 0; i < 100; ++i) draws.push_back({options, text, (i + 0.5) / 100});
   std::map<int32_t, int> counts;
-  for (const int32_t id : detail::draw_tokens(logits.broadcast_to({100, logits.dim(0)}), draws, options))
-    ++counts[id];
+  for (const detail::Drawn drawn : detail::draw_tokens(logits.broadcast_to({100, logits.dim(0)}), draws))
+    ++counts[drawn.id];
   return counts;
 }
 
@@ -97,24 +98,31 @@ GPU_TEST("the GPU draws the CPU's token, for a random number that differs by no 
     const int vocab = trial == 39 ? 262144 : dice.pick({2, 33, 1025, 50257}),
               rows = trial == 39 ? 34 : dice.between(1, 5);
     const Tensor logits = random::normal({rows, vocab}, 4, dice.pick({DType::f32, DType::bf16}));
-    const SamplingOptions options{.temperature = dice.pick({0.0, 0.7, 1.0, 1.5}),
-                                  .top_k = dice.pick({0, 0, 1, 50, 3000}),
-                                  .top_p = dice.pick({1.0, 1.0, 0.5, 0.9}),
-                                  .min_p = dice.pick({0.0, 0.0, 0.05}),
-                                  .repetition_penalty = dice.pick({1.0, 0.5, 2.0})};
+    const bool is_plain = trial % 3 == 1;  // The GPU then reads the logits as they are.
+    std::vector<SamplingOptions> options(rows);
     std::vector<std::vector<int32_t>> texts(rows);
     std::vector<detail::Draw> draws;
-    for (std::vector<int32_t>& text : texts) {
-      text = random::integers({dice.between(1, 2 * vocab)}, vocab + 5).to_vector<int32_t>();
-      draws.push_back({text, dice.between(1, 9999) * 1e-4});
+    for (int row = 0; row < rows; ++row) {
+      options[row] = {.temperature = dice.pick({0.0, 0.7, 1.0, 1.5}),
+                      .top_k = is_plain ? 0 : dice.pick({0, 0, 1, 50, 3000}),
+                      .top_p = is_plain ? 1 : dice.pick({1.0, 1.0, 0.5, 0.9}),
+                      .vocab = dice.pick({vocab, vocab / 2 + 1}),
+                      .min_p = dice.pick({0.0, 0.0, 0.05}),
+                      .repetition_penalty = is_plain ? 1 : dice.pick({1.0, 0.5, 2.0}),
+                      .suppressed_tokens = std::vector<int32_t>(is_plain ? 0 : dice.between(0, 1), 1)};
+      texts[row] = random::integers({dice.between(1, 2 * vocab)}, vocab + 5).to_vector<int32_t>();
+      draws.push_back({options[row], texts[row], dice.between(1, 9999) * 1e-4});
     }
-    const std::vector<int32_t> found = detail::draw_tokens(logits.to(Device::cuda), draws, options);
+    const std::vector<detail::Drawn> found = detail::draw_tokens(logits.to(Device::cuda), draws);
+    const Tensor expected = log_softmax(logits.to(DType::f64)).value();
     for (int row = 0; row < rows; ++row) {
       const auto on_cpu = [&](double change) {
-        const detail::Draw draw{draws[row].text, draws[row].uniform + change};
-        return detail::draw_tokens(logits.slice(0, row, row + 1), {&draw, 1}, options)[0] == found[row];
+        const detail::Draw draw{options[row], texts[row], draws[row].uniform + change};
+        return detail::draw_tokens(logits.slice(0, row, row + 1), {&draw, 1})[0].id == found[row].id;
       };
       CHECK((on_cpu(0) || on_cpu(-1e-6) || on_cpu(1e-6)));
+      CHECK(std::abs(found[row].log_probability - expected.select(0, row).select(0, found[row].id).item()) <
+            1e-4);
     }
   }
 }
