@@ -4,6 +4,7 @@
 #include "flashtape/ops/arithmetic/arithmetic.h"
 #include "flashtape/ops/dropout/dropout.h"
 #include "flashtape/ops/matmul/matmul.h"
+#include "flashtape/ops/matmul/normed_linear.h"
 #include "flashtape/ops/view/view.h"
 
 namespace ft {
@@ -52,6 +53,53 @@ Var padded_heads(const Attention& layer, const Var& x, const Tensor& rotations) 
                  heads_of(parts[1], options.kv_heads, layer.k_norm, rotations),
                  heads_of(parts[2], options.kv_heads, {}, {})},
                 2);
+}
+
+// Both layers as one op, if that takes x.
+std::optional<detail::NormedLinear> joined(const Norm* norm, const Linear& layer, const Var& x,
+                                           const Pass& pass) {
+  if (pass.training || norm == nullptr || !norm->options.rms || !layer.is_plain()) return std::nullopt;
+  const detail::NormedLinear both{norm->weight, norm->options.epsilon, layer.weight, layer.bias};
+  return both.takes(x) ? std::optional(both) : std::nullopt;
+}
+
+// Both norms, if RoPE's ops can apply them too.
+QkNorm qk_norm_of(const Attention& layer) {
+  const std::optional<Norm>&q = layer.q_norm, &k = layer.k_norm;
+  const bool can_join =
+      q && k && q->options.rms && k->options.rms && q->options.epsilon == k->options.epsilon;
+  return can_join ? QkNorm{q->weight, k->weight, q->options.epsilon} : QkNorm();
+}
+
+bool rotates_in_one_pass(const Attention& layer, const Tensor& rotations) {
+  return rotations.defined() && can_norm_and_rotate(layer.options.head_size) &&
+         (layer.q_norm && layer.k_norm) == qk_norm_of(layer).q_weight.defined();
+}
+
+// Attention::heads() from the projection's result.
+Var finish_heads(const Attention& layer, const Var& qkv, const Tensor& rotations) {
+  const AttentionLayerOptions& options = layer.options;
+  Var all = reshape(qkv, {qkv.dim(0), qkv.dim(1), options.heads + 2 * options.kv_heads, options.head_size});
+  if (layer.q_norm && layer.k_norm) {
+    if (const QkNorm norm = qk_norm_of(layer); rotates_in_one_pass(layer, rotations))
+      return rms_norm_and_rotate(all, options.kv_heads, norm.q_weight, norm.k_weight, rotations,
+                                 norm.epsilon);
+    const std::vector<Var> parts = split(all, {options.heads, options.kv_heads, options.kv_heads}, 2);
+    all = concat({(*layer.q_norm)(parts[0]), (*layer.k_norm)(parts[1]), parts[2]}, 2);
+  }
+  return rotations.defined() ? rotate(all, rotations, options.heads + options.kv_heads) : all;
+}
+
+Var heads_after_norm(const Attention& layer, const Norm* norm, const Var& x, const Pass& pass) {
+  const AttentionLayerOptions& options = layer.options;
+  const Tensor& rotations = pass.rotations_for(options.window);
+  if (const auto both = joined(norm, layer.qkv, x, pass); both && options.value_size == options.head_size) {
+    if (layer.q_norm || !rotates_in_one_pass(layer, rotations))
+      return finish_heads(layer, (*both)(x), rotations);
+    return finish_heads(layer, both->rotated(x, rotations, options.heads + options.kv_heads), {});
+  }
+  const auto project = [layer, rotations](const Var& in) { return layer.heads(in, rotations); };
+  return pass.toward_qkv(project, norm != nullptr ? pass.toward_qkv(*norm, x) : x);
 }
 
 AttentionOptions options_of_call(const Attention& layer, const Pass& pass) {
@@ -106,47 +154,32 @@ Var activate(ActivationKind kind, const Var& x) {
 }
 
 Var Block::operator()(Var x, const Pass& pass) const {
-  x = attention.add_to(x, pass.toward_qkv(attention_norm, x), pass);
-  return mlp.add_to(x, mlp_norm(x), pass);
+  x = attention.add_to(x, x, pass, &attention_norm);
+  return mlp.add_to(x, x, pass, &mlp_norm);
 }
 
-Var Attention::add_to(const Var& stream, const Var& x, const Pass& pass) const {
+Var Attention::add_to(const Var& stream, const Var& x, const Pass& pass, const Norm* norm) const {
   require(x.rank() == 3, "Attention: expected x [B, T, C], got ", x.value());
-  const auto project = [self = *this, rotations = pass.rotations_for(options.window)](const Var& in) {
-    return self.heads(in, rotations);
-  };
   const AttentionOptions rules = options_of_call(*this, pass);
-  const Var o = pass.attend(layer, pass.toward_qkv(project, x), options.kv_heads, rules);
-  const Var joined = join_heads(o, x.shape(), options);
+  const Var o = pass.attend(layer, heads_after_norm(*this, norm, x, pass), options.kv_heads, rules);
+  const Var heads = join_heads(o, x.shape(), options);
   return add_branch(stream, out_norm, rules.dropout,
-                    [&](const Var& residual) { return out(joined, residual); });
+                    [&](const Var& residual) { return out(heads, residual); });
 }
 
 Var Attention::heads(const Var& x, const Tensor& rotations) const {
   if (options.value_size != options.head_size) return padded_heads(*this, x, rotations);
-  const bool has_norms = q_norm && k_norm;
-  const bool norms_can_join = has_norms && q_norm->options.rms && k_norm->options.rms &&
-                              q_norm->options.epsilon == k_norm->options.epsilon;
-  const bool in_one_pass =
-      rotations.defined() && can_norm_and_rotate(options.head_size) && has_norms == norms_can_join;
-  const QkNorm norm =
-      norms_can_join ? QkNorm{q_norm->weight, k_norm->weight, q_norm->options.epsilon} : QkNorm();
-  if (in_one_pass && qkv.is_plain())
-    return linear_and_rotate(x, qkv.weight, qkv.bias, options.kv_heads, rotations, norm);
-
-  Var all = reshape(qkv(x), {x.dim(0), x.dim(1), options.heads + 2 * options.kv_heads, options.head_size});
-  if (has_norms && in_one_pass)
-    return rms_norm_and_rotate(all, options.kv_heads, norm.q_weight, norm.k_weight, rotations, norm.epsilon);
-  if (has_norms) {
-    const std::vector<Var> parts = split(all, {options.heads, options.kv_heads, options.kv_heads}, 2);
-    all = concat({(*q_norm)(parts[0]), (*k_norm)(parts[1]), parts[2]}, 2);
-  }
-  return rotations.defined() ? rotate(all, rotations, options.heads + options.kv_heads) : all;
+  if (qkv.is_plain() && rotates_in_one_pass(*this, rotations))
+    return linear_and_rotate(x, qkv.weight, qkv.bias, options.kv_heads, rotations, qk_norm_of(*this));
+  return finish_heads(*this, qkv(x), rotations);
 }
 
-Var Mlp::add_to(const Var& stream, const Var& x, const Pass& pass) const {
+Var Mlp::add_to(const Var& stream, const Var& given, const Pass& pass, const Norm* norm) const {
+  const std::optional<detail::NormedLinear> both = joined(norm, up, given, pass);
+  const Var x = norm != nullptr && !both ? (*norm)(given) : given;
   const Scope scope("mlp");
   return add_branch(stream, out_norm, pass.dropout(options.dropout), [&](const Var& residual) {
+    if (both) return down((*both)(x, static_cast<detail::MlpKind>(options.activation)), residual);
     if (up.is_plain() && down.is_plain())
       return fused_mlp_for(options.activation)(x, up.weight, up.bias, down.weight, down.bias, residual);
     const auto activation = [kind = options.activation](const Var& z) { return activate(kind, z); };

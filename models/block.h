@@ -1,6 +1,7 @@
 // A transformer's layers: Attention, Mlp and Block. Each maps x [B, T, C] to the same shape, where C is the
 // width. add_to(stream, x, pass) returns stream + layer(x), with the residual addition fused into the layer's
-// last matrix product or its dropout.
+// last matrix product or its dropout. With a `norm`, it returns stream + layer(norm(x)), and a decoding step
+// fuses that into the first product.
 #pragma once
 
 #include "flashtape/models/layers.h"
@@ -34,7 +35,7 @@ struct Attention {
   // `layer` is the index, from 0, among the model's Attention layers. It selects the layer in a KV cache.
   Attention(Parameters& parameters, const std::string& name, int layer, const AttentionLayerOptions& given);
   Var operator()(const Var& x, const Pass& pass) const { return add_to({}, x, pass); }
-  Var add_to(const Var& stream, const Var& x, const Pass& pass) const;
+  Var add_to(const Var& stream, const Var& x, const Pass& pass, const Norm* norm = nullptr) const;
   // Projects x to the heads of q, then k, then v: [B, T, Hq + 2 Hkv, D], with any QK-norm and RoPE applied.
   // `rotations` is RoPE's table, or undefined for no RoPE. If the two head sizes differ, zeros pad the
   // smaller.
@@ -76,7 +77,7 @@ struct MlpOptions {
 struct Mlp {
   Mlp(Parameters& parameters, const std::string& name, const MlpOptions& given);
   Var operator()(const Var& x, const Pass& pass) const { return add_to({}, x, pass); }
-  Var add_to(const Var& stream, const Var& x, const Pass& pass) const;
+  Var add_to(const Var& stream, const Var& x, const Pass& pass, const Norm* norm = nullptr) const;
 
   MlpOptions options;
   Linear up, down;

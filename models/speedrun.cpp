@@ -64,7 +64,7 @@ Var Speedrun::BlockWithValues::operator()(Var x, const Pass& pass, const Var& id
     return pass.attend(layer, reshape(sum, qkv.shape()), kv_heads, options);
   };
   x = block.attention.add_to(x, normed, with_values);
-  return block.mlp.add_to(x, block.mlp_norm(x), pass);
+  return block.mlp.add_to(x, x, pass, &block.mlp_norm);
 }
 
 // Adding a token's row of the head raises its logit, so the model can copy a token that it has rarely seen.

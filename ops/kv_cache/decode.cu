@@ -54,16 +54,31 @@ __device__ void store_new_token(const DecodeCall& call, const DecodePlace& place
   copy(call.pages.value<T>(row), call.v);
 }
 
+// A few blocks would each wait for memory once for every tile, so they bring their first ones into L2.
+template <class T>
+__device__ void prefetch_keys(const DecodeCall& call, const DecodePlace& place, Range keys) {
+  constexpr int kFewBlocks = 256, kTiles = 4;
+  for (int key = keys.begin; gridDim.x <= kFewBlocks && key < min(keys.end, keys.begin + kTiles * kKeys);
+       key += kKeys) {
+    const int64_t row = call.pages.row(place.b, key, place.kv_head);
+    prefetch(call.pages.key<T>(row), kKeys * call.k.size);
+    prefetch(call.pages.value<T>(row), kKeys * call.v.size);
+  }
+}
+
+// The positions and the page table come from the host, and not from a kernel, so they can be read early.
 template <class T, int D>
 __device__ void attend_to_run(const DecodeCall& call, const DecodePlace& place, float scale,
                               RunMemory<T, D>& memory) {
   auto& [k, v] = memory.tiles;
-  k.template load<32>(call.q.at<T>(place.b, 0, place.head), call.q.head, place.heads, call.q.size);
   const BandedMatrix scores = call.scores(place.b);
   const int run = place.split * blockDim.y + threadIdx.y;
   const Range keys = call.keys_of(scores, run, call.splits * blockDim.y);
   const Range seen = scores.columns_of(0);
   int64_t at = keys.size() > 0 ? call.pages.row(place.b, keys.begin, place.kv_head) : 0;
+  prefetch_keys<T>(call, place, keys);
+  await_earlier_kernels();
+  k.template load<32>(call.q.at<T>(place.b, 0, place.head), call.q.head, place.heads, call.q.size);
   if (keys.contains(scores.columns - 1)) store_new_token<T>(call, place, scores.columns - 1);
   await_copies_of_warp();
   Operand<kHeads, D> q;
@@ -137,7 +152,6 @@ __global__ void __launch_bounds__(32 * kRuns)
     decode_kernel(const __grid_constant__ DecodeCall call, float scale) {
   __shared__ RunMemory<T, D> runs[kRuns];
   const DecodePlace place(call);
-  await_earlier_kernels();
   attend_to_run(call, place, scale, runs[threadIdx.y]);
   __syncthreads();
   merge_runs(call, place, runs);

@@ -62,14 +62,29 @@ struct Gemm {
   void cuda() const;
 };
 
+// In the order of ActivationKind.
+enum class MlpKind : uint8_t { gelu, gelu_erf, relu_squared, swiglu, geglu };
+
+FT_HOST_DEVICE bool has_gates(MlpKind kind) { return kind == MlpKind::swiglu || kind == MlpKind::geglu; }
+
 // The product of a few rows with a linear layer's weights, as generation has it. Its time goes into reading
 // the weights, so it reads them once, as they are stored.
 struct FewRowsProduct {
+  // What the kernel can also do on the GPU in bf16, as NormedLinear describes.
+  struct Neighbours {
+    Tensor norm_weight{};  // If this is undefined, it does none of it.
+    float epsilon = 0;
+    std::optional<MlpKind> activation{};
+    Tensor rotations{};  // [rows, D], which repeat if `a` has more rows
+    int rotated_heads = 0;
+  };
+
   Tensor a;  // [m, k], dense: f32 on the CPU, and like b on the GPU
   Tensor b;  // [k, n], whose columns are contiguous
   Tensor c;  // like b in dtype, as are the next two, which may be undefined
   Tensor bias, residual;
   float scale;
+  Neighbours neighbours{};
 
   static bool takes(const Tensor& a, const Tensor& b, const GradTarget& c);
   void cpu() const;

@@ -7,10 +7,6 @@
 
 namespace ft::detail {
 
-enum class MlpKind : uint8_t { gelu, gelu_erf, relu_squared, swiglu, geglu };
-
-inline bool has_gates(MlpKind kind) { return kind == MlpKind::swiglu || kind == MlpKind::geglu; }
-
 // dz, from dh and z, twice: to be stored, and to be summed into the bias's gradient.
 struct GeluGradient {
   template <class R>
