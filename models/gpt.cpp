@@ -19,6 +19,10 @@ Var Gpt::hidden(const Tensor& ids, const Pass& given) const {
 
 Var Gpt::logits_of(const Var& hidden) const { return head.logits(hidden, config_.logit_softcap); }
 
+Var Gpt::log_probabilities_of(const Var& hidden, const Tensor& targets) const {
+  return head.log_probabilities(hidden, targets, config_.logit_softcap);
+}
+
 Var Gpt::loss(const NamedTensors& batch, const Pass& pass) const {
   const Var x = hidden(batch["inputs"], detail::pass_for_batch(pass, *this, batch));
   return head.loss(x, batch["targets"], config_.logit_softcap, pass.sample);

@@ -25,6 +25,7 @@ class Gpt : public LanguageModel {
 
   Var hidden(const Tensor& ids, const Pass& given) const override;
   Var logits_of(const Var& hidden) const override;
+  Var log_probabilities_of(const Var& hidden, const Tensor& targets) const override;
   Var loss(const NamedTensors& batch, const Pass& pass) const override;
   std::optional<KvCacheOptions> cache_layout() const override;
   std::string description() const override;  // the config, as JSON

@@ -84,6 +84,11 @@ Var Embedding::loss(const Var& x, const Tensor& targets, double softcap,
   return linear_cross_entropy(x, weight, targets, count, softcap);
 }
 
+Var Embedding::log_probabilities(const Var& x, const Tensor& targets, double softcap) const {
+  const Scope scope("head");
+  return linear_log_probabilities(x, weight, targets, count, softcap);
+}
+
 Positions::Positions(Parameters& parameters, const std::string& name, const PositionOptions& options)
     : options(options) {
   if (options.kind != PositionKind::learned) return;

@@ -55,6 +55,8 @@ struct Embedding {
   // the model can train with sampled softmax.
   Var loss(const Var& x, const Tensor& targets, double softcap = 0,
            const std::optional<ClassSample>& sample = {}) const;
+  // The log-probability of each target under logits(x), likewise. A negative target gives 0.
+  Var log_probabilities(const Var& x, const Tensor& targets, double softcap = 0) const;
   // Makes room for more tokens, whose rows are zero.
   void grow(const Parameters& parameters, int64_t new_count);
 

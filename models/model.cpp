@@ -5,6 +5,7 @@
 #include "flashtape/core/kernel.h"
 #include "flashtape/core/storage.h"
 #include "flashtape/models/tensor_parallel.h"
+#include "flashtape/ops/arithmetic/arithmetic.h"
 #include "flashtape/ops/loss/loss.h"
 #include "flashtape/ops/view/view.h"
 
@@ -93,6 +94,19 @@ Var LanguageModel::loss(const NamedTensors& batch, const Pass& pass) const {
   const Var x = hidden(batch["inputs"], detail::pass_for_batch(pass, *this, batch));
   const Scope head("head"), logits("logits");
   return cross_entropy(logits_of(x), batch["targets"]);
+}
+
+Var LanguageModel::log_probabilities_of(const Var& hidden, const Tensor& targets) const {
+  constexpr int64_t kMostLogits = 1 << 25;
+  const int64_t length = std::max<int64_t>(1, kMostLogits / vocab_ / std::max<int64_t>(1, hidden.dim(0)));
+  std::vector<Var> parts = split(hidden, length, 1);
+  for (int64_t first = 0; Var & part : parts) {
+    const Tensor own = targets.slice(1, first, first + part.dim(1));
+    first += part.dim(1);
+    part =
+        checkpoint([this, own](const Var& x) { return -cross_entropy_per_token(logits_of(x), own); }, part);
+  }
+  return concat(parts, 1);
 }
 
 double LanguageModel::count(const NamedTensors& batch) const {

@@ -97,6 +97,10 @@ class LanguageModel : public Model {
   virtual Var hidden(const Tensor& ids, const Pass& pass) const = 0;
   // Maps hidden states [B, T, C] to logits [B, T, vocab].
   virtual Var logits_of(const Var& hidden) const = 0;
+  // Returns the log-probability [B, T] that the hidden states give each target, or 0 for a negative one. By
+  // default, it calls logits_of() on a few tokens at a time, and again in backward. Embedding has a faster
+  // way.
+  virtual Var log_probabilities_of(const Var& hidden, const Tensor& targets) const;
   // Returns the options of a KV cache for one sequence. If it returns none, generation processes the whole
   // text again for each token.
   virtual std::optional<KvCacheOptions> cache_layout() const { return std::nullopt; }

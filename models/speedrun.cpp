@@ -78,6 +78,10 @@ Var Speedrun::point_at_guesses(const Var& x, const Lookback& past) const {
 
 Var Speedrun::logits_of(const Var& hidden) const { return head_.logits(hidden, kSoftcap); }
 
+Var Speedrun::log_probabilities_of(const Var& hidden, const Tensor& targets) const {
+  return head_.log_probabilities(hidden, targets, kSoftcap);
+}
+
 Var Speedrun::loss(const NamedTensors& batch, const Pass& pass) const {
   const Var x = hidden(batch["inputs"], detail::pass_for_batch(pass, *this, batch));
   return head_.loss(x, batch["targets"], kSoftcap, pass.sample);

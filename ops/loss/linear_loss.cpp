@@ -1,5 +1,6 @@
 // A language model's head and its loss as one op, a chunk of rows at a time.
 #include "flashtape/core/storage.h"
+#include "flashtape/ops/arithmetic/arithmetic.h"
 #include "flashtape/ops/index/index.h"
 #include "flashtape/ops/loss/logits_product.h"
 #include "flashtape/ops/loss/loss.h"
@@ -44,24 +45,46 @@ void scale_rows(const Tensor& from, const GradTarget& to, const Tensor& factor, 
   });
 }
 
-// Takes the losses of chunks of rows, and the gradients of their sum.
+// Either may be undefined.
+Tensor product_of(const Tensor& a, const Tensor& b) {
+  return a.defined() && b.defined() ? (Var(a) * b).value() : a.defined() ? a : b;
+}
+
+struct HeadOptions {
+  double softcap;
+  bool needs_dx, needs_dweight;
+  bool fp8 = false;
+  Tensor row_weights{};  // of the losses in their sum; not with FP8
+};
+
+// Takes the losses of the rows, a chunk at a time, and the gradients of their sum.
 class ChunkedHead {
  public:
-  ChunkedHead(const Var& x, const Var& weight, const RowLosses& losses, double softcap)
+  ChunkedHead(const Var& x, const Var& weight, const RowLosses& losses, const HeadOptions& options)
       : x_(as_rows(x.value())),
         weight_(weight.value()),
+        row_weights_(options.row_weights),
         losses_(losses),
-        softcap_(softcap),
-        fp8_(Fp8Products::takes(weight, /*at_any_width=*/true)),
+        softcap_(options.softcap),
+        fp8_(options.fp8),
         in_product_(FusedProduct::takes(x_, weight_)) {
-    if (Tape::records({x})) dx = Tensor::like(x_);
-    if (Tape::records({weight}))
-      dweight = Tensor::empty(weight.shape(), accumulator_of(x.dtype()), x.device());
+    if (options.needs_dx) dx = Tensor::like(x_);
+    if (options.needs_dweight) dweight = Tensor::empty(weight.shape(), accumulator_of(x.dtype()), x.device());
     if (x_.dim(0) == 0 && dweight.defined()) dweight.fill(0);
     if (in_product_ && !fp8_) dx_factors = losses.log_sums;
     weight_factor_ = weight_factor(weight, fp8_, /*by_columns=*/dx.defined());
+
+    const int64_t rows = x_.dim(0), row_bytes = weight.dim(0) * static_cast<int64_t>(size_of(x.dtype()));
+    const int64_t chunk =
+        rows_of_a_chunk(std::max<int64_t>(rows, 1), row_bytes, x.device(), dweight.defined());
+    for (int64_t first = 0; first < rows; first += chunk) add_chunk(first, std::min(rows, first + chunk));
   }
 
+  Tensor dx, dweight;  // each undefined if it is not needed
+  // If it is defined, what the rows of dx are still to be multiplied by, besides any row weights.
+  Tensor dx_factors;
+
+ private:
   void add_chunk(int64_t first, int64_t end) const {
     const auto chunk_of = [&](const Tensor& all) { return all.defined() ? all.slice(0, first, end) : all; };
     const Tensor x = chunk_of(x_);
@@ -96,25 +119,22 @@ class ChunkedHead {
     const Factor dlogits =
         make_factor(logits, {fp8_, dx.defined(), dweight.defined(), bound, Fp8Format::e5m2, row_factors});
     if (dweight.defined()) {
-      if (dx_factors.defined()) {
+      if (const Tensor factors = product_of(chunk_of(dx_factors), chunk_of(row_weights_));
+          factors.defined()) {
         x_factor.by_columns = dx.defined() ? chunk_of(dx) : Tensor::like(x);  // dx is not written yet
-        scale_rows(x, {x_factor.by_columns}, {}, row_factors);
+        scale_rows(x, {x_factor.by_columns}, {}, factors);
       }
       multiply(dlogits.t(), x_factor, {dweight, first > 0});
     }
     if (dx.defined()) multiply(dlogits, weight_factor_, {chunk_of(dx)});
   }
 
-  Tensor dx, dweight;  // each undefined if it is not needed
-  Tensor dx_factors;   // if it is defined, what the rows of dx are still to be multiplied by
-
- private:
   Tensor empty_logits(int64_t rows) const {
     const Scope scope("logits");
     return Tensor::empty({rows, weight_.dim(0)}, weight_.dtype(), weight_.device());
   }
 
-  Tensor x_, weight_;
+  Tensor x_, weight_, row_weights_;
   const RowLosses& losses_;
   double softcap_;
   bool fp8_, in_product_;
@@ -138,18 +158,55 @@ void scale_saved_gradients(Backward& pass) {
   target.put(dweight);
 }
 
+void log_probabilities_backward(Backward& pass, int classes, double softcap) {
+  const Tensor row_weights = (-Var(pass.output_grad())).value().reshape({-1}).contiguous();
+  Tensor dx = pass.saved("dx"), dx_factors = pass.saved("dx factors");
+  if (pass.needs_grad(1)) {
+    const Tensor &x = pass.saved("x"), &weight = pass.saved("weight");
+    const RowLosses losses("backward", x.shape().with(-1, weight.dim(0)), x, pass.saved("targets"), classes);
+    const ChunkedHead head(x, weight, losses, {softcap, pass.needs_grad(0), true, false, row_weights});
+    pass.input_grad(1).put(head.dweight);
+    dx = head.dx, dx_factors = head.dx_factors;
+  }
+  if (!pass.needs_grad(0)) return;
+  scale_rows(dx, {dx}, {}, product_of(dx_factors, row_weights));
+  pass.add_grad(0, dx.reshape(pass.input_shape(0)));
+}
+
+RowLosses checked_losses(const char* op, const Var& x, const Var& weight, const Tensor& targets,
+                         std::optional<int64_t> classes, double softcap) {
+  constexpr double kLargestCap = CappedCrossEntropyForward<float>::kLargestCap;
+  require(0 <= softcap && softcap <= kLargestCap, op, ": the softcap must be from 0 to ", kLargestCap,
+          ", got ", softcap);
+  require_alike(op, x.value(), weight.value());
+  require(x.rank() >= 1 && weight.rank() == 2 && x.dim(-1) == weight.dim(1), op,
+          ": expected x [..., in] and weight [C, in], got ", x.shape(), " and ", weight.shape());
+  return {op, x.shape().with(-1, weight.dim(0)), x.value(), targets, classes};
+}
+
 }  // namespace
+
+Var linear_log_probabilities(const Var& x, const Var& weight, const Tensor& targets,
+                             std::optional<int64_t> classes, double softcap) {
+  constexpr const char* kOp = "linear_log_probabilities";
+  const RowLosses losses = checked_losses(kOp, x, weight, targets, classes, softcap);
+  const bool recomputes = Tape::records({weight});
+  const ChunkedHead head(x, weight, losses, {softcap, Tape::records({x}) && !recomputes, false});
+  return record(kOp, {x, weight}, (-Var(losses.each())).value(),
+                {{"dx", head.dx},
+                 {"dx factors", head.dx_factors},
+                 {"x", for_gradient_of(weight, x.value())},
+                 {"weight", for_gradient_of(weight, weight.value())},
+                 {"targets", for_gradient_of(weight, losses.ids)}},
+                [scored = losses.classes, softcap](Backward& pass) {
+                  log_probabilities_backward(pass, scored, softcap);
+                });
+}
 
 Var linear_cross_entropy(const Var& x, const Var& weight, const Tensor& targets,
                          std::optional<int64_t> classes, double softcap) {
   constexpr const char* kOp = "linear_cross_entropy";
-  constexpr double kLargestCap = CappedCrossEntropyForward<float>::kLargestCap;
-  require(0 <= softcap && softcap <= kLargestCap, kOp, ": the softcap must be from 0 to ", kLargestCap,
-          ", got ", softcap);
-  require_alike(kOp, x.value(), weight.value());
-  require(x.rank() >= 1 && weight.rank() == 2 && x.dim(-1) == weight.dim(1), kOp,
-          ": expected x [..., in] and weight [C, in], got ", x.shape(), " and ", weight.shape());
-  const RowLosses losses(kOp, x.shape().with(-1, weight.dim(0)), x.value(), targets, classes);
+  const RowLosses losses = checked_losses(kOp, x, weight, targets, classes, softcap);
   const int64_t rows = targets.numel();
   if (const Tensor counted = few_counted_rows(losses.ids); counted.defined()) {
     std::vector<int32_t> ids = losses.ids.to_vector<int32_t>();
@@ -157,11 +214,9 @@ Var linear_cross_entropy(const Var& x, const Var& weight, const Tensor& targets,
     return linear_cross_entropy(index_select(reshape(x, {rows, x.dim(-1)}), 0, counted), weight,
                                 Tensor::from(ids), classes, softcap);
   }
-  const ChunkedHead head(x, weight, losses, softcap);
-  const int64_t row_bytes = weight.dim(0) * static_cast<int64_t>(size_of(x.dtype()));
-  const int64_t chunk =
-      rows_of_a_chunk(std::max<int64_t>(rows, 1), row_bytes, x.device(), head.dweight.defined());
-  for (int64_t first = 0; first < rows; first += chunk) head.add_chunk(first, std::min(rows, first + chunk));
+  const ChunkedHead head(x, weight, losses,
+                         {softcap, Tape::records({x}), Tape::records({weight}),
+                          Fp8Products::takes(weight, /*at_any_width=*/true)});
   const auto [loss, count] = losses.mean();
   return record(
       kOp, {x, weight}, loss,

@@ -21,6 +21,13 @@ Var cross_entropy_per_token(const Var& logits, const Tensor& targets, std::optio
 Var linear_cross_entropy(const Var& x, const Var& weight, const Tensor& targets,
                          std::optional<int64_t> classes = {}, double softcap = 0);
 
+// Returns log softmax(linear(x, weight))[target] for each row of x, shaped like the targets. A negative
+// target gives 0. It works in chunks too, and takes the same `classes` and `softcap`. If the weight trains,
+// it saves x, and backward computes each chunk's logits again. Otherwise it saves each row's gradient, as
+// linear_cross_entropy does.
+Var linear_log_probabilities(const Var& x, const Var& weight, const Tensor& targets,
+                             std::optional<int64_t> classes = {}, double softcap = 0);
+
 // The mean of (prediction - target)^2. Saves both.
 Var mean_squared_error(const Var& prediction, const Var& target);
 
