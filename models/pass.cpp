@@ -55,6 +55,18 @@ Var Pass::attend_plainly(int /*layer*/, const Var& qkv, int64_t kv_heads, const 
   return packed_attention(qkv, kv_heads, options);
 }
 
+void Pass::metric(const std::string& name, const Var& value) const {
+  constexpr std::array kOfEveryRun{"step",          "train_loss",   "loss",       "learning_rate",
+                                   "gradient_norm", "tokens_per_s", "peak_bytes", "perplexity",
+                                   "bits_per_byte", "time",         "seconds",    "finished",
+                                   "best_step",     "best_val_loss"};
+  require(std::ranges::count(kOfEveryRun, name) == 0 && !name.starts_with("val_"),
+          "a metric cannot be named '", name, "', since runs use that name themselves");
+  require(value.defined() && value.value().numel() == 1, "the metric '", name, "' must be one number, got ",
+          value.value());
+  if (on_metric) on_metric(name, value.value().reshape({}));
+}
+
 Pass Pass::with_defaults(Backend backend, Recompute mode) const {
   Pass pass = *this;
   pass.attention = attention.value_or(backend);

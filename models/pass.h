@@ -46,6 +46,8 @@ struct Pass {
   Tensor window_rotations{};            // a second RoPE table, if sliding-window layers use another base
   std::optional<double> all_dropout{};  // if set, replaces each layer's own probability
   std::optional<ClassSample> sample{};  // if set, the part of the vocabulary that Embedding::loss scores
+  std::function<void(const std::string& name, const Var& value)>
+      on_metric{};  // receives what metric() is given
 
   // Each with_ function returns a changed copy. This one sets `attention` and `recompute` if they are unset.
   Pass with_defaults(Backend backend, Recompute mode) const;
@@ -68,6 +70,9 @@ struct Pass {
   const Tensor& rotations_for(Window window) const {
     return window.left >= 0 && window_rotations.defined() ? window_rotations : rotations;
   }
+  // Reports a scalar beside the loss, such as an accuracy. It is averaged over batches and ranks as the loss
+  // is.
+  void metric(const std::string& name, const Var& value) const;
   double dropout(double probability) const { return training ? all_dropout.value_or(probability) : 0; }
   // Returns layer(x), for a layer that helps to compute q, k and v. Under Recompute::qkv, backward recomputes
   // the result instead of saving it.

@@ -48,13 +48,17 @@ Evaluation evaluate(const Model& model, const BatchSource& data, const EvaluateO
   for (int64_t first = group.rank() * batch_size; first < wanted; first += group.size() * batch_size) {
     const int64_t rows = std::min(batch_size, wanted - first);
     const NamedTensors batch = data.read(context, first * every, rows, every);
-    const Pass pass = detail::pass_for_batch({.attention = options.attention}, model, batch);
+    Pass pass = detail::pass_for_batch({.attention = options.attention}, model, batch);
     if (const double count = model.count(batch); count > 0) {
       own_count += count;
       own_bytes += bytes_of_targets(batch, options.token_bytes);
+      std::map<std::string, double> metrics;
+      pass.on_metric = [&](const std::string& name, const Var& value) { metrics[name] = value.item(); };
       const Var loss = detail::run_with(
           pass, [&](const Pass& watched) { return model.loss(batch.to(model.device()), watched); });
       own.loss += (loss.item() - own.loss) * count / own_count;
+      for (const auto& [name, value] : metrics)
+        own.metrics[name] += (value - own.metrics[name]) * count / own_count;
     }
     own_rows += rows;
     own.tokens = static_cast<int64_t>(own_count);
@@ -70,6 +74,14 @@ Evaluation evaluate(const Model& model, const BatchSource& data, const EvaluateO
   Evaluation result{sum(count > 0 ? own.loss * (own_count / count) : 0), static_cast<int64_t>(count), done};
   if (const double bytes = sum(own_bytes); bytes > 0)
     result.bits_per_byte = result.loss * count / bytes / std::numbers::ln2;
+  // A rank that had no batch knows no names, and adds zeros.
+  const double of_first_rank = job.sum(job.rank() == 0 ? static_cast<double>(own.metrics.size()) : 0);
+  auto metric = own.metrics.begin();
+  for (int i = 0; i < static_cast<int>(of_first_rank); ++i) {
+    const bool has_it = metric != own.metrics.end();
+    const double mean = sum(has_it ? metric->second * (own_count / count) : 0);
+    if (has_it) result.metrics[(metric++)->first] = mean;
+  }
   return result;
 }
 

@@ -13,6 +13,7 @@ struct Evaluation {
   // The loss in bits per byte of text, which is comparable across tokenizers. It is set only if
   // EvaluateOptions::token_bytes is.
   std::optional<double> bits_per_byte{};
+  std::map<std::string, double> metrics{};  // the means of what the loss gave Pass::metric
 };
 
 struct EvaluateOptions {

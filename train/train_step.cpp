@@ -8,23 +8,30 @@ using detail::MicroBatch;
 
 namespace {
 
-// Adds each batch's gradients, and returns the loss of them all.
-Tensor accumulate(const Model& model, Optimizer& optimizer, const std::vector<MicroBatch>& batches,
-                  const Tensor& shares) {
-  Var total;
+// Adds each batch's gradients, and returns the means of them all.
+detail::StepResult accumulate(const Model& model, Optimizer& optimizer,
+                              const std::vector<MicroBatch>& batches, const Tensor& shares) {
+  detail::StepResult result;
   for (int64_t i = 0; i < std::ssize(batches); ++i) {
+    std::map<std::string, Tensor> metrics;
+    Pass given = batches[i].pass;
+    given.on_metric = [&](const std::string& name, const Var& value) { metrics[name] = value.value(); };
     Tape tape;
     if (i + 1 == std::ssize(batches)) optimizer.sum_gradients_during(tape);
-    const Var loss = detail::run_with(batches[i].pass,
-                                      [&](const Pass& pass) { return model.loss(batches[i].tensors, pass); });
+    const Var loss =
+        detail::run_with(given, [&](const Pass& pass) { return model.loss(batches[i].tensors, pass); });
     require(loss.defined() && loss.value().numel() == 1, "a model's loss must be one number, got ",
             loss.value(), "; take its mean");
     const Tensor share = shares.select(0, i);
     tape.backward(loss, share.reshape(loss.shape()));
-    const Var term = Var(loss.value().reshape({}).to(share.dtype())) * share;
-    total = total.defined() ? total + term : term;
+    const auto add = [&](Tensor& total, const Tensor& value) {
+      const Var term = Var(value.reshape({}).to(share.dtype()).to(share.device())) * share;
+      total = (total.defined() ? total + term : term).value();
+    };
+    add(result.loss, loss.value());
+    for (const auto& [name, value] : metrics) add(result.metrics[name], value);
   }
-  return total.value();
+  return result;
 }
 
 }  // namespace
@@ -33,13 +40,16 @@ Tensor detail::shares_on_device(const Model& model, const std::vector<double>& s
   return Tensor::from(shares).to(accumulator_of(model.dtype())).to(model.device());
 }
 
-Tensor detail::accumulate_and_update(const Model& model, Optimizer& optimizer,
-                                     const std::vector<MicroBatch>& batches, const Tensor& shares) {
+detail::StepResult detail::accumulate_and_update(const Model& model, Optimizer& optimizer,
+                                                 const std::vector<MicroBatch>& batches,
+                                                 const Tensor& shares) {
   try {
-    Tensor loss = accumulate(model, optimizer, batches, shares);
-    optimizer.options().group.all_reduce(loss).wait();
+    StepResult result = accumulate(model, optimizer, batches, shares);
+    const Group& group = optimizer.options().group;
+    group.all_reduce(result.loss).wait();
+    for (const auto& [name, value] : result.metrics) group.all_reduce(value).wait();
     optimizer.step();
-    return loss;
+    return result;
   } catch (...) {
     optimizer.parameters().zero_grad();
     throw;
@@ -52,7 +62,8 @@ Tensor train_step(const Model& model, Optimizer& optimizer, const NamedTensors& 
   const double own = group.size() > 1 ? model.count(batch.to(Device::cpu)) : 1, all = group.sum(own);
   const MicroBatch whole{batch.to(model.device()), detail::pass_for_batch({.training = true}, model, batch)};
   return detail::accumulate_and_update(model, optimizer, {whole},
-                                       detail::shares_on_device(model, {all > 0 ? own / all : 0}));
+                                       detail::shares_on_device(model, {all > 0 ? own / all : 0}))
+      .loss;
 }
 
 }  // namespace ft

@@ -19,9 +19,15 @@ struct MicroBatch {
   Pass pass;
 };
 
-// `shares` is on the device, and holds each batch's weight in the step's mean loss.
-Tensor accumulate_and_update(const Model& model, Optimizer& optimizer, const std::vector<MicroBatch>& batches,
-                             const Tensor& shares);
+// Scalars on the device.
+struct StepResult {
+  Tensor loss;
+  std::map<std::string, Tensor> metrics{};
+};
+
+// `shares` is on the device, and holds each batch's weight in the step's means.
+StepResult accumulate_and_update(const Model& model, Optimizer& optimizer,
+                                 const std::vector<MicroBatch>& batches, const Tensor& shares);
 Tensor shares_on_device(const Model& model, const std::vector<double>& shares);
 
 }  // namespace detail

@@ -89,6 +89,12 @@ double TrainOptions::progress(int step) const {
   return place / length;
 }
 
+void TrainReport::set_validation(const Evaluation& result) {
+  val_loss = result.loss;
+  val_bits_per_byte = result.bits_per_byte;
+  for (const auto& [name, value] : result.metrics) metrics["val_" + name] = value;
+}
+
 double detail::tokens_of_a_step(const TrainOptions& options, const BatchSource& data) {
   return (1 - data.facts().padding) * options.batch * options.accumulate * std::max(1, options.context);
 }
@@ -118,8 +124,11 @@ void Trainer::run_step(int step) {
   const auto work = [&] {
     std::optional<Fp8Products> fp8;
     if (options_.fp8) fp8.emplace(options_.fp8_width);
-    loss_.copy_from(
-        detail::accumulate_and_update(*model_, optimizer_, inputs_->batches(), inputs_->shares()));
+    const detail::StepResult result =
+        detail::accumulate_and_update(*model_, optimizer_, inputs_->batches(), inputs_->shares());
+    loss_.copy_from(result.loss);
+    for (const auto& [name, value] : result.metrics)
+      metrics_.try_emplace(name, Tensor::like(value)).first->second.copy_from(value);
     loss_sum_.add_from(loss_);
     if (fp8) fp8_weights_ = fp8->taken_from(model_->parameters());
   };
@@ -177,6 +186,7 @@ TrainReport Trainer::report(const std::function<bool(const Evaluation&)>& on_eva
                      .learning_rate = options_.learning_rate(step_),
                      .gradient_norm = optimizer_.gradient_norm(),
                      .steps = options_.steps};
+  for (const auto& [name, value] : metrics_) report.metrics[name] = value.item();
   if (resumed_ != 0) step_seconds_ += now() - std::exchange(resumed_, 0);
   if (step_ >= first_step_) {
     const int timed = step_ - first_step_;
@@ -190,10 +200,7 @@ TrainReport Trainer::report(const std::function<bool(const Evaluation&)>& on_eva
         held_out_, finished() ? std::nullopt : std::optional(detail::kInterimBatches), on_evaluation);
     require(std::isfinite(result.loss), "training diverged by step ", step_,
             ": the held-out loss is not finite; try a lower learning rate");
-    if (result.done == 1 && result.tokens > 0) {
-      report.val_loss = result.loss;
-      report.val_bits_per_byte = result.bits_per_byte;
-    }
+    if (result.done == 1 && result.tokens > 0) report.set_validation(result);
   }
   report.peak_bytes = memory::usage(model_->device()).peak;
   return report;

@@ -80,6 +80,10 @@ struct TrainReport {
   size_t peak_bytes = 0;
   std::optional<double> val_bits_per_byte{};  // set with val_loss, if the options have token_bytes
   int steps = 0;                              // the run's total, which set_steps can change
+  // What the loss gave Pass::metric in this step. A step that evaluates also has those of that, as val_NAME.
+  std::map<std::string, double> metrics{};
+
+  void set_validation(const Evaluation& result);
 };
 
 namespace detail {
@@ -138,6 +142,7 @@ class Trainer {
   bool replayed_ = false;
   std::vector<std::string> fp8_weights_;
   Tensor loss_, loss_sum_;  // once a loss is not finite, the sum stays so
+  std::map<std::string, Tensor> metrics_;
   // Times in seconds. The first step loads kernels and maps memory, so tokens_per_s leaves it out.
   double started_, resumed_ = 0, first_seconds_ = 0, step_seconds_ = 0;
 };

@@ -84,9 +84,20 @@ void show_progress(const std::string& text) {
 }
 
 void show_progress(const TrainReport& report, int steps, const std::string& label) {
-  show_progress(fmt::format("{}step {}/{}  loss {:.3f}  {:.0f} tokens/s  {}  {} left", label, report.step,
+  show_progress(fmt::format("{}step {}/{}  loss {:.3f}  {:.0f} tokens/s  {}  {} left{}", label, report.step,
                             steps, report.train_loss, report.tokens_per_s,
-                            memory::format_bytes(report.peak_bytes), format_seconds(report.seconds_left)));
+                            memory::format_bytes(report.peak_bytes), format_seconds(report.seconds_left),
+                            describe_metrics(report, "  ")));
+}
+
+std::string describe_metrics(const TrainReport& report, const char* separator) {
+  const std::string prefix = report.val_loss ? "val_" : "";
+  std::string text;
+  for (auto [name, value] : report.metrics) {
+    if (name.starts_with(prefix))
+      text += fmt::format("{}{} {:.4g}", separator, detail::replace_all(name, "_", " "), value);
+  }
+  return text;
 }
 
 void clear_progress() {

@@ -38,6 +38,8 @@ void show_progress(const TrainReport& report, int steps, const std::string& labe
 inline void show_reading(const std::string& text) { show_progress(text); }  // a name for one overload
 void clear_progress();
 
+// The held-out metrics if the report has any, or else the step's, each after the separator.
+std::string describe_metrics(const TrainReport& report, const char* separator);
 std::string format_seconds(double seconds);
 std::string format_count(int64_t count);
 // The model's form and sizes, or for a model of the user's, the name of its task.

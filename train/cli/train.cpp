@@ -147,8 +147,9 @@ void introduce(const Run& run, int ranks) {
 std::string describe_val_loss(const TrainReport& report) {
   if (!report.val_loss) return "";
   const std::optional<double>& bits = report.val_bits_per_byte;
-  return fmt::format(", val loss {:.4f}{}", *report.val_loss,
-                     bits ? fmt::format(" ({:.3f} bits per byte)", *bits) : "");
+  return fmt::format(", val loss {:.4f}{}{}", *report.val_loss,
+                     bits ? fmt::format(" ({:.3f} bits per byte)", *bits) : "",
+                     describe_metrics(report, ", "));
 }
 
 void print_summary(const RunSummary& summary, std::optional<double> loss_at_start, double seconds,
@@ -195,8 +196,8 @@ int TrainCommand::run() {
             if (json) {
               print_json(detail::fields_of(report));
             } else if (report.val_loss) {
-              print_line(fmt::format("step {:>6}  train loss {:.4f}  val loss {:.4f}", report.step,
-                                     report.train_loss, *report.val_loss));
+              print_line(fmt::format("step {:>6}  train loss {:.4f}  val loss {:.4f}{}", report.step,
+                                     report.train_loss, *report.val_loss, describe_metrics(report, "  ")));
             }
             show_progress(report, report.steps);
             if (report.step == 0) loss_at_start = report.val_loss;

@@ -27,28 +27,37 @@ TrainReport report_of(const std::string& line) {
   return explaining(kMetricsFile, [&] {
     const Json row = parse_json(line);
     const bool evaluated = !member(row, "val_loss").is_null();
-    return TrainReport{.step = get<int>(row, "step"),
+    TrainReport report{.step = get<int>(row, "step"),
                        .train_loss = get_or(row, "train_loss", 0.0),
                        .val_loss = evaluated ? std::optional(get<double>(row, "val_loss")) : std::nullopt,
                        .learning_rate = get_or(row, "learning_rate", 0.0),
                        .gradient_norm = get_or(row, "gradient_norm", 0.0),
                        .tokens_per_s = get_or(row, "tokens_per_s", 0.0),
                        .peak_bytes = get_or(row, "peak_bytes", size_t{0})};
+    Json others = row;
+    for (const JsonField& field : fields_of(report)) others.erase(field.key);
+    for (const auto& item : others.items()) {
+      if (item.value().is_number() && item.key() != "time" && item.key() != "seconds")
+        report.metrics[item.key()] = item.value();
+    }
+    return report;
   });
 }
 
 }  // namespace
 
 JsonFields fields_of(const TrainReport& r) {
-  return {{"step", r.step},
-          {"train_loss", r.train_loss},
-          {"val_loss", or_null(r.val_loss)},
-          {"learning_rate", r.learning_rate},
-          {"gradient_norm", r.gradient_norm},
-          {"tokens_per_s", r.tokens_per_s},
-          {"peak_bytes", r.peak_bytes},
-          {"perplexity", r.val_loss ? Json(std::exp(*r.val_loss)) : Json()},
-          {"bits_per_byte", or_null(r.val_bits_per_byte)}};
+  JsonFields fields{{"step", r.step},
+                    {"train_loss", r.train_loss},
+                    {"val_loss", or_null(r.val_loss)},
+                    {"learning_rate", r.learning_rate},
+                    {"gradient_norm", r.gradient_norm},
+                    {"tokens_per_s", r.tokens_per_s},
+                    {"peak_bytes", r.peak_bytes},
+                    {"perplexity", r.val_loss ? Json(std::exp(*r.val_loss)) : Json()},
+                    {"bits_per_byte", or_null(r.val_bits_per_byte)}};
+  for (const auto& [name, value] : r.metrics) fields.push_back({name, value});
+  return fields;
 }
 
 // The first release wrote only the time of day, so its rows count from the first of them.

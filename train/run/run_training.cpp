@@ -41,11 +41,10 @@ void Run::State::report_start() {
   };
   const Evaluation held_out = trainer->evaluate_on(resolved.task.held_out, kInterimBatches, on_progress);
   if (held_out.done < 1 || held_out.tokens == 0) return;
-  const TrainReport report{.train_loss = loss_on(resolved.task.training, 1),
-                           .val_loss = held_out.loss,
-                           .peak_bytes = memory::usage(model->device()).peak,
-                           .val_bits_per_byte = held_out.bits_per_byte,
-                           .steps = trainer->options().steps};
+  TrainReport report{.train_loss = loss_on(resolved.task.training, 1),
+                     .peak_bytes = memory::usage(model->device()).peak,
+                     .steps = trainer->options().steps};
+  report.set_validation(held_out);
   if (metrics) metrics->add(report);
   if (hooks.on_report) hooks.on_report(report);
 }
@@ -93,6 +92,7 @@ void Run::State::finish_evaluation() {
   if (std::optional<TrainReport> row = metrics ? metrics->take_last(last.step) : std::nullopt) {
     row->val_loss = last.val_loss;
     row->val_bits_per_byte = last.val_bits_per_byte;
+    row->metrics.insert(last.metrics.begin(), last.metrics.end());
     row->steps = last.steps;
     last = *row;
   }
