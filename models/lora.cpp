@@ -96,6 +96,25 @@ struct Factors {
   Tensor a, b;
 };
 
+// The replacement of a layer that has an adapter.
+struct LowRankUpdate {
+  // If N ranks have split the layer since, each has 1/N of every part's rows, so every N-th row stands for
+  // them.
+  Var blocks() const {
+    if (!part_of_row.defined()) return b;
+    return detail::spread_into_blocks(b, part_of_row.reshape({b.dim(0), -1}).select(1, 0).contiguous(),
+                                      parts);
+  }
+  Var operator()(const Linear& base, const Var& x, const Var& residual) const {
+    return low_rank_linear(x, base.weight, a, blocks(), scale, base.bias, residual);
+  }
+
+  Var a, b;
+  Tensor part_of_row;
+  int parts;
+  double scale;
+};
+
 void set_new_tokens(LanguageModel& model, const LoraAdapter& adapter) {
   if (adapter.new_tokens.empty() || adapter.weights.empty()) return;
   model.grow_vocab(std::ranges::max(adapter.new_tokens) + 1);
@@ -130,17 +149,33 @@ void add_lora(Parameters& parameters, Linear& layer, const std::string& name, in
   const Var b = parameters.add(name + ".lora_b", Tensor::zeros({out, rank}), Parameters::Kind::linear);
   parameters.unfreeze(
       [&](const Parameters::Entry& entry) { return entry.name.starts_with(name + ".lora_"); });
-  layer.replacement = [a, b, part_of_row, count, scale = alpha / rank](const Linear& base, const Var& x,
-                                                                       const Var& residual) {
-    Var blocks = b;
-    if (part_of_row.defined()) {
-      // If N ranks have split the layer since, each has 1/N of every part's rows, so every N-th row stands
-      // for them.
-      const Tensor of_own_rows = part_of_row.reshape({b.dim(0), -1}).select(1, 0).contiguous();
-      blocks = detail::spread_into_blocks(b, of_own_rows, static_cast<int>(count));
-    }
-    return low_rank_linear(x, base.weight, a, blocks, scale, base.bias, residual);
-  };
+  layer.replacement = LowRankUpdate{a, b, part_of_row, static_cast<int>(count), alpha / rank};
+}
+
+ScopedAdapter::ScopedAdapter(const Model& model, Mode mode) {
+  if (std::ranges::none_of(model.parameters().entries(),
+                           [](const auto& entry) { return entry.name.ends_with(".lora_a"); }))
+    return;
+  require(model.parameters().tensor_ranks().size() == 1,
+          "cannot merge or turn off an adapter that is split over ranks");
+  const NoGrad no_grad;
+  const Scope scope("merged_adapter");
+  for (const Projections projections(const_cast<Model&>(model));
+       const AdaptedLayer& layer : projections.all) {
+    const auto* update = layer.linear->replacement.target<LowRankUpdate>();
+    if (update == nullptr) continue;
+    Linear plain = *layer.linear;
+    plain.replacement = nullptr;
+    if (mode == merged)
+      plain.weight =
+          detail::folded(plain.weight.value(), update->a.value(), update->blocks().value(), update->scale);
+    swapped_.emplace_back(layer.linear, plain);
+  }
+  swap();  // only now that nothing can throw
+}
+
+void ScopedAdapter::swap() {
+  for (auto& [own, other] : swapped_) std::swap(*own, other);
 }
 
 LoraOptions LoraOptions::resolved(Model& model) const {

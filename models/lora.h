@@ -48,6 +48,24 @@ LoraAdapter read_adapter(const LanguageModel& model, LoraAdapter attached);
 // Adds the adapter's updates to the model's weights. The model must have no adapter attached.
 void merge_adapter(LanguageModel& model, const LoraAdapter& adapter);
 
+// While it lives, the listed layers that have an adapter are plain ones. With `off`, the model is its base.
+// With `merged`, they have copies of their weights with the update added, which generate faster. No other
+// thread may use the model meanwhile. A model with no adapter stays as it is.
+class ScopedAdapter {
+ public:
+  enum Mode : uint8_t { off, merged };
+
+  ScopedAdapter(const Model& model, Mode mode);
+  ScopedAdapter(const ScopedAdapter&) = delete;
+  ScopedAdapter& operator=(const ScopedAdapter&) = delete;
+  ~ScopedAdapter() { swap(); }
+
+ private:
+  void swap();
+
+  std::vector<std::pair<Linear*, Linear>> swapped_;
+};
+
 namespace detail {
 
 // A linear layer that contains at least one LoRA target.

@@ -18,10 +18,6 @@ Tensor product(const Tensor& a, const Tensor& b, const GemmExtras& extras = {}) 
   return c;
 }
 
-Tensor folded(const Tensor& weight, const Tensor& a, const Tensor& b, double scale) {
-  return product(b, a, {.scale = scale, .residual = weight});
-}
-
 // dx = dy (weight + scale b a), da = scale (dy b)^T x, and db = scale dy^T (x a^T).
 void folded_backward(Backward& pass, double scale) {
   enum Input { kX, kWeight, kA, kB, kBias, kResidual };
@@ -40,6 +36,10 @@ void folded_backward(Backward& pass, double scale) {
 }
 
 }  // namespace
+
+Tensor detail::folded(const Tensor& weight, const Tensor& a, const Tensor& b, double scale) {
+  return product(b, a, {.scale = scale, .residual = weight});
+}
 
 Var detail::spread_into_blocks(const Var& b, const Tensor& part_of_row, int parts) {
   const auto rank = static_cast<int>(b.dim(1));

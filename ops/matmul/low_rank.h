@@ -11,6 +11,9 @@ namespace ft::detail {
 // `part_of_row` is i32 [rows] on b's device, and -1 for a row that is in no part.
 Var spread_into_blocks(const Var& b, const Tensor& part_of_row, int parts);
 
+// weight + scale b a
+Tensor folded(const Tensor& weight, const Tensor& a, const Tensor& b, double scale);
+
 // An item is an element of the result.
 template <class T>
 struct SpreadIntoBlocks {
