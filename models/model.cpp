@@ -152,6 +152,15 @@ int64_t detail::common_size(int64_t size, Device device, int sizes) {
   return round_up(size, std::max<int64_t>(1, static_cast<int64_t>(std::bit_floor<uint64_t>(size)) / sizes));
 }
 
+NamedTensors detail::batch_for(const Model& model, const NamedTensors& rows, int step) {
+  if (!model.is_dynamic()) return rows.to(model.device());
+  const NoGrad no_grad;
+  NamedTensors prepared = model.prepare(rows.to(Device::cpu), step);
+  require(prepared.rows() == rows.rows(), "a model's prepare() was given ", rows.rows(),
+          " rows, but returned ", prepared.rows());
+  return prepared;
+}
+
 bool detail::is_packed(const Model& model, const NamedTensors& batch) {
   if (!batch.contains("positions")) return false;
   if (dynamic_cast<const LanguageModel*>(&model) != nullptr) return true;

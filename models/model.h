@@ -60,6 +60,13 @@ class Model {
   // Returns the number of terms that loss() averages over, for a batch on the CPU. The trainer weights losses
   // by it, so a step's mean does not depend on how the step is divided among batches and ranks.
   virtual double count(const NamedTensors& batch) const { return static_cast<double>(batch.rows()); }
+  // Whether the ops of loss() depend on a batch's values, as when its rows only name examples of any lengths.
+  // Such a model gets its batches on the CPU, and runs without a CUDA graph. In a memory::DryRun the batches
+  // have no values, so it should take the largest that it can meet.
+  virtual bool is_dynamic() const { return false; }
+  // A dynamic model may add to the rows that loss() will get, such as replies that it samples. With no tape,
+  // it is given all of this rank's rows of a step at once, and returns as many. A step of 0 is evaluation.
+  virtual NamedTensors prepare(const NamedTensors& rows, int /*step*/) const { return rows; }
   // A run stores this text, and resumes only with a model that returns the same. Include what the parameters'
   // names and shapes do not show, such as the number of heads.
   virtual std::string description() const { return ""; }
@@ -143,6 +150,8 @@ bool has_learned_positions(Model& model);
 // Rounds the size of a batch up to one of `sizes` in each doubling, on the GPU. There, each new size costs
 // the tuning of its matrix products.
 int64_t common_size(int64_t size, Device device, int sizes = 8);
+// The batch that the model's loss takes for these rows.
+NamedTensors batch_for(const Model& model, const NamedTensors& rows, int step);
 bool is_packed(const Model& model, const NamedTensors& batch);
 // Where each sequence of a packed batch starts, and where the last one ends.
 std::vector<int32_t> sequence_offsets(const NamedTensors& batch);

@@ -45,20 +45,30 @@ Evaluation evaluate(const Model& model, const BatchSource& data, const EvaluateO
   Evaluation own;
   double own_count = 0, own_bytes = 0;
   int64_t own_rows = 0;
-  for (int64_t first = group.rank() * batch_size; first < wanted; first += group.size() * batch_size) {
-    const int64_t rows = std::min(batch_size, wanted - first);
-    const NamedTensors batch = data.read(context, first * every, rows, every);
-    Pass pass = detail::pass_for_batch({.attention = options.attention}, model, batch);
-    if (const double count = model.count(batch); count > 0) {
-      own_count += count;
-      own_bytes += bytes_of_targets(batch, options.token_bytes);
-      std::map<std::string, double> metrics;
-      pass.on_metric = [&](const std::string& name, const Var& value) { metrics[name] = value.item(); };
-      const Var loss = detail::run_with(
-          pass, [&](const Pass& watched) { return model.loss(batch.to(model.device()), watched); });
-      own.loss += (loss.item() - own.loss) * count / own_count;
-      for (const auto& [name, value] : metrics)
-        own.metrics[name] += (value - own.metrics[name]) * count / own_count;
+  const auto add_batch = [&](const NamedTensors& rows, const NamedTensors& batch) {
+    const double count = model.count(rows);
+    if (count <= 0) return;
+    std::map<std::string, double> metrics;
+    Pass pass = detail::pass_for_batch({.attention = options.attention}, model, rows);
+    pass.on_metric = [&](const std::string& name, const Var& value) { metrics[name] = value.item(); };
+    const Var loss = detail::run_with(pass, [&](const Pass& watched) { return model.loss(batch, watched); });
+    own_count += count;
+    own_bytes += bytes_of_targets(rows, options.token_bytes);
+    own.loss += (loss.item() - own.loss) * count / own_count;
+    for (const auto& [name, value] : metrics)
+      own.metrics[name] += (value - own.metrics[name]) * count / own_count;
+  };
+  // A dynamic model may sample while it prepares, which is slow for a few rows at a time.
+  const int64_t at_once =
+      model.is_dynamic() ? detail::round_up<int64_t>(model.device() == Device::cuda ? 256 : 32, batch_size)
+                         : batch_size;
+  for (int64_t first = group.rank() * at_once; first < wanted; first += group.size() * at_once) {
+    const int64_t rows = std::min(at_once, wanted - first);
+    const NamedTensors given = data.read(context, first * every, rows, every);
+    const NamedTensors prepared = detail::batch_for(model, given, /*step=*/0);
+    for (int64_t begin = 0; begin < rows; begin += batch_size) {
+      const int64_t end = std::min(rows, begin + batch_size);
+      add_batch(given.slice(begin, end), prepared.slice(begin, end));
     }
     own_rows += rows;
     own.tokens = static_cast<int64_t>(own_count);

@@ -1,5 +1,7 @@
 #include "flashtape/train/step_inputs.h"
 
+#include "flashtape/ops/view/view.h"
+
 namespace ft::detail {
 namespace {
 
@@ -61,6 +63,24 @@ NamedTensors StepInputs::own_part(const NamedTensors& all, int batch) const {
   return rows.map([&ring = *ring_](const Tensor& x) { return x.rank() >= 2 ? ring.share_of(x) : x; });
 }
 
+NamedTensors StepInputs::own_parts(const NamedTensors& all) const {
+  NamedTensors joined;
+  for (const auto& [name, tensor] : all) {
+    std::vector<Var> parts(options_.accumulate);
+    for (int i = 0; i < options_.accumulate; ++i) parts[i] = own_part(all, i)[name];
+    joined.set(name, concat(parts, 0).value());
+  }
+  return joined;
+}
+
+bool StepInputs::load_tensors(const NamedTensors& own, Device device, int batch) {
+  NamedTensors& tensors = batches_[batch].tensors;
+  const bool moves = !have_one_layout(own, tensors);
+  if (moves) tensors = own.map([&](const Tensor& x) { return Tensor::empty(x.shape(), x.dtype(), device); });
+  for (const auto& [name, tensor] : tensors) tensor.copy_from(own[name]);
+  return moves;
+}
+
 // Puts the offsets of a packed batch's sequences where a graph finds them. Returns whether they needed a
 // larger buffer, which gets some spare capacity, so that the graph is seldom recorded anew.
 bool StepInputs::load_sequences(const Model& model, const NamedTensors& own, int batch) {
@@ -93,22 +113,23 @@ bool StepInputs::load_sample(const std::optional<ClassSample>& sample, Device de
   return changes;
 }
 
-bool StepInputs::load(const Model& model, const NamedTensors& all, const std::optional<ClassSample>& sample) {
+bool StepInputs::load(const Model& model, const NamedTensors& all, const std::optional<ClassSample>& sample,
+                      int step) {
   pieces_ = all.rows() / options_.batch / options_.accumulate;
   const auto count_of = [&](const NamedTensors& batch) { return dry_run() ? 1 : model.count(batch); };
   const double count = count_of(all);
   const bool is_divided = options_.accumulate > 1 || options_.optimizer.group.size() > 1;
   bool has_moved = load_sample(sample, model.device());
+  const NamedTensors prepared = model.is_dynamic() ? batch_for(model, own_parts(all), step) : NamedTensors();
   std::vector<double> shares;
   for (int i = 0; i < options_.accumulate; ++i) {
     const NamedTensors own = own_part(all, i);
     MicroBatch& batch = batches_[i];
-    if (!have_one_layout(own, batch.tensors)) {
-      batch.tensors =
-          own.map([&](const Tensor& x) { return Tensor::empty(x.shape(), x.dtype(), model.device()); });
+    if (model.is_dynamic()) {
+      batch.tensors = prepared.slice(i * own.rows(), (i + 1) * own.rows());
+    } else if (load_tensors(own, model.device(), i)) {
       has_moved = true;
     }
-    for (const auto& [name, tensor] : batch.tensors) tensor.copy_from(own[name]);
     batch.pass = pass_;
     if (is_packed(model, own) && load_sequences(model, own, i)) has_moved = true;
     const double share = count > 0 ? (is_divided ? count_of(own) : count) / count : 0;

@@ -13,7 +13,7 @@ class StepInputs {
 
   // Takes the rows of all ranks. Returns whether the addresses have changed, as they do when the shapes
   // change.
-  bool load(const Model& model, const NamedTensors& all, const std::optional<ClassSample>& sample);
+  bool load(const Model& model, const NamedTensors& all, const std::optional<ClassSample>& sample, int step);
   bool can_be_replayed() const;  // as a CUDA graph, on what load() has taken
   // The random state of a step, from which each rank drops the elements that one process would.
   random::State random_state(int step) const;
@@ -23,6 +23,8 @@ class StepInputs {
 
  private:
   NamedTensors own_part(const NamedTensors& all, int batch) const;
+  NamedTensors own_parts(const NamedTensors& all) const;
+  bool load_tensors(const NamedTensors& own, Device device, int batch);
   bool load_sample(const std::optional<ClassSample>& sample, Device device);
   bool load_sequences(const Model& model, const NamedTensors& own, int batch);
 

@@ -60,7 +60,9 @@ Tensor train_step(const Model& model, Optimizer& optimizer, const NamedTensors& 
   const Group& group = optimizer.options().group;
   // On one rank, a batch on the GPU need not be read.
   const double own = group.size() > 1 ? model.count(batch.to(Device::cpu)) : 1, all = group.sum(own);
-  const MicroBatch whole{batch.to(model.device()), detail::pass_for_batch({.training = true}, model, batch)};
+  const MicroBatch whole{
+      detail::batch_for(model, batch, model.is_dynamic() ? static_cast<int>(optimizer.steps()) + 1 : 1),
+      detail::pass_for_batch({.training = true}, model, batch)};
   return detail::accumulate_and_update(model, optimizer, {whole},
                                        detail::shares_on_device(model, {all > 0 ? own / all : 0}))
       .loss;

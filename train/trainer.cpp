@@ -117,7 +117,7 @@ Trainer::Trainer(std::shared_ptr<const Model> model, BatchSource training, Batch
 
 void Trainer::run_step(int step) {
   const detail::Curriculum::Material material = curriculum_->draw(step, options_);
-  if (inputs_->load(*model_, material.rows, material.sample)) *replay_ = {};
+  if (inputs_->load(*model_, material.rows, material.sample, step)) *replay_ = {};
   random::set_state(inputs_->random_state(step));
   optimizer_.set_learning_rate(options_.learning_rate(step));
 
@@ -133,7 +133,8 @@ void Trainer::run_step(int step) {
     if (fp8) fp8_weights_ = fp8->taken_from(model_->parameters());
   };
   const bool wants_graph = options_.graph && detail::Replay::is_possible(model_->device()) &&
-                           options_.optimizer.group.size() == 1 && inputs_->can_be_replayed();
+                           options_.optimizer.group.size() == 1 && !model_->is_dynamic() &&
+                           inputs_->can_be_replayed();
   replayed_ = wants_graph && replay_->run(work, step % kStepsBetweenChecks == 0 || step == options_.steps);
   if (!wants_graph) work();
   if (replayed_) model_->parameters().mark_modified();

@@ -28,7 +28,7 @@ bool is_later_rank() {
 
 // Flashtape's own task is empty. Another gets the commands that suit what it has.
 std::vector<std::unique_ptr<Command>> add_commands(CLI::App& app, const Task& task) {
-  const bool is_flashtape = !task.model && !task.training.defined() && !task.objective.loss;
+  const bool is_flashtape = !task.model && !task.training.defined() && !task.objective.has_loss();
   const bool has_text = !task.model || task.tokenizer;
   std::vector<std::unique_ptr<Command>> commands;
   const auto offer = [&](bool suits, CLI::App& parent, std::initializer_list<AddCommand*> adders) {

@@ -49,9 +49,10 @@ StepSetup with_rows(StepSetup setup, const BatchSource& rows) {
 size_t dry_peak(const StepSetup& setup, size_t budget, int classes = 1) {
   size_t peak = 0;
   for (const BatchSource& rows : detail::heaviest_rows(setup, classes)) {
-    // Later batches need what the second does, besides their inputs.
+    // Later batches need what the second does, besides their inputs. But a wrapper may prepare all at once.
     StepSetup shortened = with_rows(setup, rows);
-    shortened.training.accumulate = std::min(2, setup.training.accumulate);
+    if (!setup.chosen_task().objective.wrap)
+      shortened.training.accumulate = std::min(2, setup.training.accumulate);
     const int64_t later_rows = (setup.training.accumulate - shortened.training.accumulate) * own_rows(setup);
     const RowLayout layout(setup.chosen_task().training, setup.context());
 
@@ -171,13 +172,15 @@ void with_planned_tape(const StepSetup& setup, const std::function<void(const Ta
   const std::shared_ptr<Model> model = setup.make_model();
   detail::context_for(*model, setup.context());  // checks the context
   model->split_over(detail::tensor_ranks_of(Group::planned(setup.ranks), setup.tensor));
-  const NamedTensors batch = layout({own_rows(setup), setup.context()}).to(setup.device);
+  const std::shared_ptr<const Model> trained = task.with_objective(model);
+  const NamedTensors batch =
+      detail::batch_for(*trained, layout({own_rows(setup), setup.context()}), /*step=*/1);
   const Pass pass{.training = true,
                   .attention = setup.attention(),
                   .recompute = setup.recompute(),
                   .all_dropout = setup.training.dropout};
   const Tape tape;
-  task.with_objective(model)->loss(batch, detail::pass_for_batch(pass, *model, batch));
+  trained->loss(batch, detail::pass_for_batch(pass, *model, batch));
   use(tape);
 }
 

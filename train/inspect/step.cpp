@@ -88,6 +88,7 @@ Trainer detail::make_trainer(const StepSetup& setup) {
   model->split_over(tensor_ranks);
   options.context = context_for(*model, setup.context());
   if (!setup.pattern.empty()) {
+    require(!task.objective.wrap, "--pattern does not suit this way to train");
     task.objective.loss = [pattern = sample_pattern(setup.pattern, options.context),
                            own = task.with_objective(model)](const Model&, const NamedTensors& batch,
                                                              const Pass& pass) {

@@ -78,7 +78,7 @@ TrainOptions Draft::recipe() const {
   TrainOptions recipe = settings.over_recipe(base);
   if (preset().is_scaled() && settings.schedule == "wsd")
     recipe.schedule = base.schedule;  // which decays for longer
-  if (start.tokenizer && !own.objective.loss) recipe.token_bytes = start.tokenizer->byte_counts();
+  if (start.tokenizer && !own.objective.has_loss()) recipe.token_bytes = start.tokenizer->byte_counts();
   return recipe;
 }
 

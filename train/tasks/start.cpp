@@ -38,7 +38,7 @@ LoadOptions load_options(const Draft& draft) {
 // Adds to a checkpoint what require_same_task() looks for.
 Safetensors labelled(Safetensors contents, const Task& task, const Model& model) {
   if (task.model) contents.metadata[kDescriptionKey] = model.description();
-  if (task.objective.loss) contents.metadata[kObjectiveKey] = task.name;
+  if (task.objective.has_loss()) contents.metadata[kObjectiveKey] = task.name;
   return contents;
 }
 
@@ -168,9 +168,9 @@ void require_same_task(const Task& task, const ModelFile& checkpoint) {
           "its model is defined by the program that trained it");
   require(!task.model || checkpoint.has(kDescriptionKey),
           "it is a run of `flashtape train`, and not of this program");
-  require(checkpoint.has(kObjectiveKey) == (task.objective.loss != nullptr),
+  require(checkpoint.has(kObjectiveKey) == task.objective.has_loss(),
           "it was trained with another objective, by another program");
-  if (!task.objective.loss) return;
+  if (!task.objective.has_loss()) return;
   require(checkpoint.metadata.at(kObjectiveKey) == task.name,
           "it was trained with the objective of the task '", checkpoint.metadata.at(kObjectiveKey),
           "', and this one is '", task.name, "'");

@@ -23,6 +23,7 @@ class WithObjective : public Model {
 }  // namespace
 
 std::shared_ptr<const Model> Task::with_objective(std::shared_ptr<const Model> made) const {
+  if (objective.wrap) return objective.wrap(std::move(made));
   return objective.loss || objective.count ? std::make_shared<WithObjective>(std::move(made), objective)
                                            : made;
 }

@@ -11,8 +11,13 @@ namespace ft {
 // A loss to use in place of the model's own. Its functions are as Model's of the same names, which are their
 // defaults.
 struct Objective {
+  bool has_loss() const { return loss || wrap; }
+
   std::function<Var(const Model& model, const NamedTensors& batch, const Pass& pass)> loss{};
   std::function<double(const NamedTensors& batch)> count{};
+  // Takes the place of those two, for a loss that needs more, such as a second model or Model::prepare. Given
+  // the model, it returns another that shares its parameters, which the trainer gets in its place.
+  std::function<std::shared_ptr<const Model>(std::shared_ptr<const Model> model)> wrap{};
 };
 
 struct Task {
