@@ -9,11 +9,6 @@ namespace {
 
 using namespace detail;
 
-const Tokenizer& tokenizer_for_chats(const SavedLanguageModel& saved) {
-  if (!saved.tokenizer) fail("the model has no tokenizer to read chats with; name one with --tokenizer");
-  return *saved.tokenizer;
-}
-
 // A template that is to be replaced need not work.
 std::optional<ChatFormat> own_if_it_writes_as(const ChatFormat& other, const SavedLanguageModel& saved) try {
   std::optional<ChatFormat> own = saved.companions.chat_format();
@@ -23,6 +18,11 @@ std::optional<ChatFormat> own_if_it_writes_as(const ChatFormat& other, const Sav
 }
 
 }  // namespace
+
+const Tokenizer& detail::tokenizer_for_chats(const SavedLanguageModel& saved) {
+  if (!saved.tokenizer) fail("the model has no tokenizer to read chats with; name one with --tokenizer");
+  return *saved.tokenizer;
+}
 
 std::string detail::chat_format_choices() {
   std::string names;

@@ -6,6 +6,7 @@
 
 namespace ft::detail {
 
+const Tokenizer& tokenizer_for_chats(const SavedLanguageModel& saved);  // throws if it has none
 // The part of an error message that lists the formats.
 std::string chat_format_choices();
 bool names_template_file(const std::string& name);

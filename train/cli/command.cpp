@@ -1,5 +1,6 @@
 #include "flashtape/train/cli/command.h"
 
+#include <csignal>
 #include <random>
 
 #include "flashtape/core/files/output.h"
@@ -15,9 +16,10 @@ constexpr const char *kRareGroup = "More options", *kCommonGroup = "Options of e
 
 // The settings of a step are so many that each topic has a heading.
 const char* group_of(const Setting& setting, int takes) {
-  constexpr std::array kOfTopics{"More about the data",    "More about the model to start from",
-                                 "More about a new model", "More about the recipe",
-                                 "Several ranks",          "More about the run"};
+  constexpr std::array kOfTopics{
+      "More about the data",    "Preferences and rewards", "More about the model to start from",
+      "More about a new model", "More about the recipe",   "Several ranks",
+      "More about the run"};
   if (setting.policy.topic == Policy::machine) return kCommonGroup;
   return takes == detail::kSteps ? kOfTopics.at(setting.policy.topic) : kRareGroup;
 }
@@ -42,7 +44,23 @@ CLI::Option* add_setting(CLI::App& app, const Setting& setting, std::optional<T>
   }
 }
 
+volatile std::sig_atomic_t signal_to_stop = 0;
+
+// SIGTERM may come any number of times.
+void ask_to_stop(int signal) {
+  signal_to_stop = signal;
+  std::signal(SIGINT, SIG_DFL);
+}
+
 }  // namespace
+
+void stop_on_signals() {
+  std::signal(SIGINT, ask_to_stop);
+  std::signal(SIGTERM, ask_to_stop);
+  if (std::signal(SIGHUP, ask_to_stop) == SIG_IGN) std::signal(SIGHUP, SIG_IGN);  // as under nohup
+}
+
+int stop_signal() { return signal_to_stop; }
 
 Command::Command(CLI::App& parent, const Task& own, const char* name, const char* help, int takes)
     : app(*parent.add_subcommand(name, help)), task(own) {

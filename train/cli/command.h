@@ -134,6 +134,11 @@ std::string first_present(const std::vector<std::filesystem::path>& files);
 // Does nothing if the path is empty.
 void write_output(const std::string& path, const std::function<std::string()>& contents);
 
+// From now on, Ctrl-C and the like only set stop_signal(), so that the command can save its work. A second
+// Ctrl-C ends it at once.
+void stop_on_signals();
+int stop_signal();  // or 0
+
 // Tells the user if a flag was given where it does nothing.
 void note_no_effect(bool is_so, const char* flag, const char* where);
 void note_on_generation_config(const SavedLanguageModel& saved);
@@ -141,8 +146,8 @@ void note_on_fp8(const Settings& settings, Device device);
 
 // Each adds a command to `parent`.
 using AddCommand = std::unique_ptr<Command>(CLI::App& parent, const Task& task);
-AddCommand add_demo, add_train, add_sample, add_chat, add_eval, add_tokenize, add_export, add_report,
-    add_compare, add_plan, add_attend, add_bench_attention, add_bench_decode, add_bench_generate,
+AddCommand add_demo, add_train, add_sample, add_chat, add_generate, add_eval, add_tokenize, add_export,
+    add_report, add_compare, add_plan, add_attend, add_bench_attention, add_bench_decode, add_bench_generate,
     add_bench_step;
 
 }  // namespace ft::cli

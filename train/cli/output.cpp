@@ -93,9 +93,10 @@ void show_progress(const TrainReport& report, int steps, const std::string& labe
 std::string describe_metrics(const TrainReport& report, const char* separator) {
   const std::string prefix = report.val_loss ? "val_" : "";
   std::string text;
-  for (auto [name, value] : report.metrics) {
-    if (name.starts_with(prefix))
-      text += fmt::format("{}{} {:.4g}", separator, detail::replace_all(name, "_", " "), value);
+  for (const auto& [key, value] : report.metrics) {
+    std::string name = key;
+    std::ranges::replace(name, '_', ' ');
+    if (key.starts_with(prefix)) text += fmt::format("{}{} {:.4g}", separator, name, value);
   }
   return text;
 }

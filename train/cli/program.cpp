@@ -38,7 +38,7 @@ std::vector<std::unique_ptr<Command>> add_commands(CLI::App& app, const Task& ta
   };
   offer(is_flashtape, app, {add_demo});
   offer(true, app, {add_train});
-  offer(has_text, app, {add_sample, add_chat, add_eval});
+  offer(has_text, app, {add_sample, add_chat, add_generate, add_eval});
   offer(!task.model, app, {add_tokenize, add_export});
   offer(true, app, {add_report, add_compare, add_plan});
   offer(is_flashtape, app, {add_attend});

@@ -13,10 +13,11 @@ namespace {
 
 struct TrainCommand : Command {
   TrainCommand(CLI::App& parent, const Task& own)
-      : Command(
-            parent, own, "train",
-            own.model ? "Train the model" : "Train a GPT from scratch, or fine-tune a model on text or chats",
-            detail::kSteps) {
+      : Command(parent, own, "train",
+                own.model
+                    ? "Train the model"
+                    : "Train a GPT from scratch, or fine-tune a model on text, chats, preferences or rewards",
+                detail::kSteps) {
     if (has_own_model()) set_help("--init", "Start from the weights in a run's folder or a safetensors file");
     CLI::Option* resuming = app.add_flag("--resume", resume, "Continue the run in --out, with its settings");
     app.add_flag("--overwrite", overwrite, "Replace the run in --out")->excludes(resuming);
@@ -27,7 +28,8 @@ struct TrainCommand : Command {
         {"--data", "--val-data", "--out", "--init", "--lora", "--preset", "--depth", "--context", "--steps",
          "--epochs", "--minutes", "--batch", "--learning-rate", "--resume", "--overwrite"},
         {"train --data my.txt --preset modern --minutes 2 --out runs/mine",
-         "train --init HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --lora 16 --out runs/tuned"});
+         "train --init HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --lora 16 --out runs/tuned",
+         "train --init runs/tuned --data questions.jsonl --reward exact --lora 16 --out runs/grpo"});
   }
   void check_usage() override {
     if (!settings.out) throw CLI::RequiredError("--out");
@@ -42,13 +44,7 @@ struct TrainCommand : Command {
   std::optional<int> stop_at;
 };
 
-volatile std::sig_atomic_t stop_signal = 0, stop_was_requested = 0;
-
-// The first Ctrl-C lets the run save; a second one ends it at once. SIGTERM may come any number of times.
-void ask_to_stop(int signal) {
-  stop_signal = signal;
-  std::signal(SIGINT, SIG_DFL);
-}
+volatile std::sig_atomic_t stop_was_requested = 0;
 
 // The trace's folder may be the run's, so this is checked once the run has made it.
 void check_trace(const TrainCommand& command, const Run& run) {
@@ -139,7 +135,9 @@ void introduce(const Run& run, int ranks) {
                                              : "",
       s.attention ? fmt::format(", {} attention", *s.attention) : "", describe_data(run), run.steps_done(),
       recipe.steps,
-      recipe.context > 0 ? fmt::format("{} x {} tokens", rows, recipe.context) : fmt::format("{} rows", rows),
+      recipe.context > 0 && !run.task().objective.wrap
+          ? fmt::format("{} x {} tokens", rows, recipe.context)
+          : fmt::format("{} {}", rows, run.task().training.facts().unit),
       describe_passes(run.task()), s.dropout > 0 ? fmt::format(", with dropout {}", *s.dropout) : "",
       describe_devices(run, ranks)));
 }
@@ -212,7 +210,7 @@ int TrainCommand::run() {
             if (step >= last_traced) end_trace();
             return step >= stop_at.value_or(INT32_MAX) || stop_was_requested != 0;
           },
-      .interrupted = [] { return stop_signal != 0 || output_error() != 0; },
+      .interrupted = [] { return stop_signal() != 0 || output_error() != 0; },
       .started = started,
       .on_progress = show_reading};
   refuse_config_of_overwritten_start(*this);
@@ -231,9 +229,7 @@ int TrainCommand::run() {
   if (leads && run.steps_done() == run.settings().steps)
     print_note("The run has finished. To train it longer, add --minutes, or a larger --steps or --epochs");
 
-  std::signal(SIGINT, ask_to_stop);
-  std::signal(SIGTERM, ask_to_stop);
-  if (std::signal(SIGHUP, ask_to_stop) == SIG_IGN) std::signal(SIGHUP, SIG_IGN);  // as under nohup
+  stop_on_signals();
   std::optional<NanCheck> nan_check;
   if (find_nan) nan_check.emplace();
   last_traced = run.steps_done() + 3;
@@ -247,13 +243,13 @@ int TrainCommand::run() {
       print_note(
           fmt::format("Stopped at step {}, before the first checkpoint; the earlier run in {} is unchanged",
                       summary.last.step, out));
-    return stop_signal == 0 ? 0 : 128 + stop_signal;
+    return stop_signal() == 0 ? 0 : 128 + stop_signal();
   }
   if (leads) print_summary(summary, loss_at_start, watch.seconds(), out, json);
   if (leads && output_error() != 0)
     print_note(
         fmt::format("The output can no longer be written; the run is saved at step {}", summary.last.step));
-  return summary.finished || stop_signal == 0 ? 0 : 128 + stop_signal;
+  return summary.finished || stop_signal() == 0 ? 0 : 128 + stop_signal();
 }
 
 }  // namespace

@@ -150,7 +150,8 @@ struct PackedRows : BatchSource::Interface {
 };
 
 struct StoredRows : BatchSource::Interface {
-  explicit StoredRows(const NamedTensors& examples) : all(examples.to(Device::cpu)) {
+  StoredRows(const NamedTensors& examples, const BatchSource::Facts& given) : all(examples.to(Device::cpu)) {
+    facts = given;
     facts.count = all.rows();
   }
   NamedTensors draw(const BatchRequest& request) const override {
@@ -208,9 +209,11 @@ BatchSource BatchSource::shuffled(const Dataset& text) {
 
 BatchSource::BatchSource(const PackedExamples& examples) : kind_(std::make_shared<PackedRows>(examples)) {}
 
-BatchSource BatchSource::of_examples(const NamedTensors& examples) {
+BatchSource BatchSource::of_examples(const NamedTensors& examples) { return of_examples(examples, {}); }
+
+BatchSource BatchSource::of_examples(const NamedTensors& examples, const Facts& facts) {
   require(examples.rows() >= 1, "a batch source needs at least one example");
-  return BatchSource(std::make_shared<StoredRows>(examples));
+  return BatchSource(std::make_shared<StoredRows>(examples, facts));
 }
 
 BatchSource BatchSource::generated(Draw draw, int64_t evaluation_rows) {

@@ -58,6 +58,7 @@ class BatchSource {
   BatchSource(const PackedExamples& examples);
   // Gives the rows of these tensors. Training reshuffles them each epoch, and evaluation reads them in order.
   static BatchSource of_examples(const NamedTensors& examples);
+  static BatchSource of_examples(const NamedTensors& examples, const Facts& facts);  // which describe them
   // Gives what `draw` returns. While `draw` runs, ft::random depends only on the seed and the step.
   // Evaluation uses `evaluation_rows` rows that are drawn apart from every training step's, so the source can
   // serve as its own validation data.

@@ -22,6 +22,8 @@ const std::array<std::vector<std::string_view>, RowMeaning::kCount> kFieldNames{
     {"tools", "functions"},
     {"chat_template_kwargs"},
     {"label", "loss", "train"},
+    {"chosen", "chosen_response"},
+    {"rejected", "rejected_response"},
 }};
 
 // The fields that runs of format version 2 read.
@@ -136,7 +138,13 @@ RowMeaning::Field* RowMeaning::find(const std::vector<std::string_view>& names) 
 
 bool RowMeaning::is_chat() const {
   return has_value(messages) || (has(prompt) && has(completion)) ||
-         (!has(text) && (has(prompt) || has(messages)));
+         (!has(text) && (has(prompt) || has(messages) || is_preference()));
+}
+
+bool RowMeaning::is_preference() const {
+  const auto names = [&](const char* meaning) { return options_.columns.contains(meaning); };
+  return has(chosen) && has(rejected) &&
+         (names("chosen") || names("rejected") || !(names("completion") || names("messages")));
 }
 
 bool RowMeaning::continues_its_prompt() const {
@@ -221,7 +229,7 @@ void RowMeaning::add_pair(Chat& chat) {
   }
   for (Message& message : std::span(all).subspan(earlier)) message.is_scored = false;
   chat.is_pair_of_texts = all.size() == 1 && !has_list;
-  if (!has_value(completion) && (is_current || !has(completion))) return all.clear();
+  if (!has_value(completion) && (is_current || !has(completion))) return needs_reply_ ? all.clear() : void();
   std::vector<Message> replies;
   if (!add_messages(completion, replies))
     return all.push_back(
@@ -236,7 +244,55 @@ void RowMeaning::add_pair(Chat& chat) {
   all.insert(all.end(), replies.begin(), replies.end());
 }
 
+// The reply may be a text, a message, or the whole chat. The prompt may be in `messages`.
+Chat RowMeaning::chat_ending_in(Meaning reply) {
+  Row& value = fields_[reply]->second;
+  if (value.contains("role") || value.contains("from")) value = Row::array({value});
+  std::vector<Message> own;
+  const bool is_whole =
+      has_value(reply) && add_messages(reply, own) && own[0].role != "assistant" && !has_value(prompt);
+  require(is_whole || has_value(prompt) || has_value(messages) || !has_value(reply),
+          "it has no prompt for its '", fields_[reply]->first,
+          "'. Name one with --columns prompt=FIELD, or give both replies as whole chats");
+  const auto fields = fields_;
+  const Meaning source = has_value(prompt) ? prompt : messages;
+  fields_[prompt] = is_whole ? nullptr : fields[source];
+  fields_[messages] = is_whole ? fields[reply] : nullptr;
+  fields_[completion] = fields[reply];
+  fields_[reasoning] = nullptr;
+  Chat chat = has_value(reply) ? chat_as_named() : Chat();
+  fields_ = fields;
+  is_used_[prompt] = is_used_[messages] = is_used_[completion] = false;
+  is_used_[source] = !is_whole;
+  return chat;
+}
+
+std::array<Chat, 2> RowMeaning::chosen_and_rejected() {
+  require(has(chosen) && has(rejected), "it lacks a 'chosen' or a 'rejected' reply, which the first row has");
+  std::array chats{chat_ending_in(chosen), chat_ending_in(rejected)};
+  std::vector<Message>&a = chats[0].messages, &b = chats[1].messages;
+  for (size_t i = 0;
+       i + 1 < std::min(a.size(), b.size()) && a[i].content == b[i].content && a[i].fields == b[i].fields;
+       ++i)
+    a[i].is_scored = b[i].is_scored = false;
+  return chats;
+}
+
+Chat RowMeaning::question() {
+  needs_reply_ = false;
+  fields_[label] = nullptr;  // It is about learning the row's own reply.
+  Chat result = chat();
+  require(!result.messages.empty(), "it has no prompt. ", advice());
+  return result;
+}
+
 Chat RowMeaning::chat() {
+  const bool has_only_chosen = options_.rules == DataRules::current && has_value(chosen) &&
+                               !has(completion) && (!has_value(messages) || is_preference());
+  return has_only_chosen ? chat_ending_in(chosen) : chat_as_named();
+}
+
+Chat RowMeaning::chat_as_named() {
   Chat chat;
   std::vector<Message>& all = chat.messages;
   if (std::ranges::any_of(row_, is_padded_with_nulls)) {

@@ -43,6 +43,8 @@ class RowMeaning {
     tools,
     variables,
     label,
+    chosen,
+    rejected,
     kCount
   };
 
@@ -55,9 +57,14 @@ class RowMeaning {
   bool is_chat() const;
   // Whether the reply is called a completion. By other names, it answers a request.
   bool continues_its_prompt() const;
-  // Call one of these two. They throw if the row is malformed.
+  // Whether it has a chosen and a rejected reply, and the options name no other one to learn.
+  bool is_preference() const;
+  // Call one of these four. They throw if the row is malformed.
   std::string take_text();
-  Chat chat();
+  Chat chat();  // A row with no other reply has its chosen one.
+  std::array<Chat, 2>
+  chosen_and_rejected();  // in which only the messages after their common start are scored
+  Chat question();        // which may end without a reply
   bool is_excluded() const { return is_excluded_; }  // whether chat() found the label false
   void add_fields_to(FieldUse& use) const;
   // For a row that lacks what was looked for: its fields, and how to name them.
@@ -73,10 +80,12 @@ class RowMeaning {
   bool add_messages(Meaning meaning, std::vector<Message>& all);
   void add_history(std::vector<Message>& all);
   void add_pair(Chat& chat);
+  Chat chat_as_named();
+  Chat chat_ending_in(Meaning reply);
 
   Row row_;
   const TextOptions& options_;
-  bool has_only_text_, is_excluded_ = false;
+  bool has_only_text_, is_excluded_ = false, needs_reply_ = true;
   std::array<Field*, kCount> fields_{};
   std::array<bool, kCount> is_used_{};
 };

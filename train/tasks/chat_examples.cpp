@@ -70,15 +70,17 @@ constexpr const char* kArgumentsAdvice =
     "A tool call's 'arguments' are a string, which many templates quote once more or refuse. Write them as "
     "an object";
 
-// It has no ids if the row has no reply to learn from.
-TokenExample example_of(RowMeaning& row, const ChatFormat& format, const Tokenizer& tokenizer,
-                        Findings& findings) {
-  const Chat chat = row.chat();
-  row.add_fields_to(findings.fields);
-  if (!chat.has_scored_reply()) return {};
+void require_format_for(const Chat& chat, const ChatFormat& format) {
   require(format.name() != "plain" || chat.is_pair_of_texts,
           "without a chat format, only a 'prompt' and a 'completion' that are strings can be read. Training "
           "with --chat-format chatml gives a model one");
+}
+
+// It has no ids if the chat has no reply to learn from.
+TokenExample example_of(const Chat& chat, const ChatFormat& format, const Tokenizer& tokenizer,
+                        Findings& findings) {
+  if (!chat.has_scored_reply()) return {};
+  require_format_for(chat, format);
   const bool has_arguments_as_text = any_has_field(chat, R"("arguments":")") && format.name() == "own";
   findings.has_arguments_as_text = findings.has_arguments_as_text || has_arguments_as_text;
   try {
@@ -89,6 +91,30 @@ TokenExample example_of(RowMeaning& row, const ChatFormat& format, const Tokeniz
     require(!has_arguments_as_text, error.what(), ". ", kArgumentsAdvice);
     throw;
   }
+}
+
+ChatRow prompt_of(Chat chat, const ChatFormat& format, const Tokenizer& tokenizer) {
+  ChatRow row;
+  if (chat.messages.back().role == "assistant") {
+    row.reference = chat.messages.back().content;
+    chat.messages.pop_back();
+  }
+  require(!chat.messages.empty(), "it has a reply, but no prompt");
+  require_format_for(chat, format);
+  for (const int32_t id : format.prompt(chat.messages, tokenizer, chat.variables))
+    row.example.append(id, false);
+  require(!row.example.ids.empty(), "its prompt is empty");
+  row.example.append(0, true);
+  return row;
+}
+
+ChatRow row_of_kind(RowKind kind, RowMeaning& meaning, const ChatFormat& format, const Tokenizer& tokenizer,
+                    Findings& findings) {
+  if (kind == RowKind::chats) return {example_of(meaning.chat(), format, tokenizer, findings)};
+  if (kind == RowKind::prompts) return prompt_of(meaning.question(), format, tokenizer);
+  const auto [chosen, rejected] = meaning.chosen_and_rejected();
+  if (!rejected.has_scored_reply()) return {};
+  return {example_of(chosen, format, tokenizer, findings), example_of(rejected, format, tokenizer, findings)};
 }
 
 struct Skipped {
@@ -126,6 +152,13 @@ bool is_chat_data(const Corpus& corpus, const Settings& settings, bool has_train
   return is_chat;
 }
 
+bool has_pairs(const Corpus& corpus, const Settings& settings) {
+  bool is_preference = false;
+  look_at_first_row(corpus, settings, DataSource::Otherwise::json,
+                    [&](const RowMeaning& row) { is_preference = row.is_preference(); });
+  return is_preference;
+}
+
 std::string default_chat_format(const Corpus& corpus, const Settings& settings) {
   std::string name = "chatml";
   look_at_first_row(corpus, settings, DataSource::Otherwise::json, [&](RowMeaning& row) {
@@ -144,7 +177,7 @@ ChatFormat format_for_data(const Settings& settings, const SavedLanguageModel& s
 }
 
 ChatExamples::ChatExamples(const Corpus& corpus, const Settings& settings, const ChatFormat& format,
-                           const Tokenizer& tokenizer, const Note& note) {
+                           const Tokenizer& tokenizer, const Note& note, RowKind kind) {
   const bool has_end_token = !format.end_tokens(tokenizer).empty() || format.name() != "own";
   const TextOptions& options = corpus.options();
   const std::vector<Path> files = chat_files(corpus, settings);
@@ -156,15 +189,19 @@ ChatExamples::ChatExamples(const Corpus& corpus, const Settings& settings, const
   for (const Path& file : files) {
     DataSource source(corpus.input(file), options, DataSource::Otherwise::json);
     const auto make = [&](Row row, int thread) {
+      std::string json = kind == RowKind::prompts ? to_ordered_text(row) : "";
       RowMeaning meaning(std::move(row), options, source.has_only_text());
-      TokenExample example = example_of(meaning, format, tokenizer, findings[thread]);
-      return std::pair(std::move(example), meaning.is_excluded());
+      ChatRow read = row_of_kind(kind, meaning, format, tokenizer, findings[thread]);
+      read.json = std::move(json);
+      meaning.add_fields_to(findings[thread].fields);
+      return std::pair(std::move(read), meaning.is_excluded());
     };
     int64_t& count = of_each_file[file];
-    source.read_rows(make, [&](std::pair<TokenExample, bool> row, const RowPlace& place) {
-      if (row.first.ids.empty()) return (row.second ? excluded : without_reply).add(place);
+    source.read_rows(make, [&](std::pair<ChatRow, bool> row, const RowPlace& place) {
+      if (row.first.example.ids.empty()) return (row.second ? excluded : without_reply).add(place);
       if (count++ == 0) files_.push_back(place);
-      examples.push_back(std::move(row.first));
+      examples.push_back(std::move(row.first.example));
+      if (kind != RowKind::chats) rest_of_rows_.push_back(std::move(row.first));
       places_.push_back({files_.size() - 1, place.number});
       if (options.on_progress && examples.size() % 8192 == 0)
         options.on_progress(join("reading chats  ", examples.size()));
@@ -186,7 +223,7 @@ ChatExamples::ChatExamples(const Corpus& corpus, const Settings& settings, const
   note(all.fields.describe());
   for (const std::string& what : all.not_rendered)
     note("The model does not see some of the data's " + what + ", which the chat template leaves out");
-  if (!has_end_token)
+  if (!has_end_token && kind != RowKind::prompts)
     note("The chat template ends no reply with a special token, so the model cannot learn to stop");
   if (all.has_arguments_as_text) note(kArgumentsAdvice);
   std::ranges::for_each(skips, note);
@@ -201,27 +238,43 @@ RowPlace ChatExamples::place_of(size_t example) const {
   return place;
 }
 
+int64_t ChatExamples::length_of(size_t example) const {
+  return std::max(examples[example].length(),
+                  rest_of_rows_.empty() ? 0 : rest_of_rows_[example].rejected.length());
+}
+
 int64_t ChatExamples::longest() const {
   int64_t most = 0;
-  for (const TokenExample& example : examples) most = std::max(most, example.length());
+  for (size_t i = 0; i < examples.size(); ++i) most = std::max(most, length_of(i));
   return most;
+}
+
+std::vector<ChatRow> ChatExamples::take_rows() {
+  for (size_t i = 0; i < rest_of_rows_.size(); ++i) {
+    rest_of_rows_[i].example = std::move(examples[i]);
+    rest_of_rows_[i].place = place_of(i);
+  }
+  return std::move(rest_of_rows_);
 }
 
 void ChatExamples::keep_those_that_fit(int context, bool was_chosen, int longest_context, const Note& note) {
   const int64_t most = longest();
   if (most <= context) return;
   const size_t all = examples.size();
-  const auto is_too_long = [&](const TokenExample& example) { return example.length() > context; };
-  const std::string first =
-      place_of(std::ranges::find_if(examples, is_too_long) - examples.begin()).to_string();
+  std::string first;
   size_t kept = 0;
   for (size_t i = 0; i < all; ++i) {
-    if (is_too_long(examples[i])) continue;
+    if (length_of(i) > context) {
+      if (first.empty()) first = place_of(i).to_string();
+      continue;
+    }
     std::swap(examples[kept], examples[i]);
+    if (!rest_of_rows_.empty()) std::swap(rest_of_rows_[kept], rest_of_rows_[i]);
     places_[kept++] = places_[i];
   }
   examples.resize(kept);
   places_.resize(kept);
+  rest_of_rows_.resize(std::min(kept, rest_of_rows_.size()));
   const std::string remedy =
       most <= longest_context
           ? join("the longest needs --context ", most)

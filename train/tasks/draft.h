@@ -3,7 +3,7 @@
 #pragma once
 
 #include "flashtape/models/formats/model_chat_format.h"
-#include "flashtape/train/tasks/data_settings.h"
+#include "flashtape/train/tasks/chat_examples.h"
 #include "flashtape/train/tasks/preset.h"
 #include "flashtape/train/tasks/resolve.h"
 #include "flashtape/train/tasks/stored_run.h"
@@ -36,6 +36,7 @@ struct Draft : Resolved {
   const Note note;
 
   bool has_chats = false;
+  RowKind kind = RowKind::chats;  // of those, which decides the way to train
 
   // The model. `start` is its outline, with the tokenizer and the companion files that it will be saved with.
   // The task's `model` calls `open`, gives rows to the format's tokens, and attaches the new adapter.
@@ -56,6 +57,10 @@ void require_same_task(const Task& task, const ModelFile& checkpoint);
 // Opens the model of the checkpoint, of --init or of the task. A preset's waits for its
 // vocabulary.
 void open_start(Draft& draft);
+// Opens the model of --init once more, also for a run that is resumed. The result loads it frozen, with any
+// adapter merged, and with the rows that the run gave it for the format's tokens.
+std::function<std::shared_ptr<LanguageModel>(const ModelSetup&)> open_init_again(const Draft& draft,
+                                                                                 const ChatFormat& format);
 // Throws if the settings give other sizes than the model to start from has.
 void require_same_shape(const Draft& draft);
 // Adds the adapter that the settings ask for, or checks them against the one that the model has.
@@ -70,6 +75,26 @@ void choose_tokenizer(Draft& draft, const std::optional<DataFiles>& files);
 void train_on_text(Draft& draft, const DataFiles& files);
 void train_without_files(Draft& draft);
 void train_on_chats(Draft& draft, const DataFiles& files);
+
+// Pairs or prompts, whose batches have only their numbers.
+struct NumberedRows {
+  // In a dry run, these are the longest rows.
+  std::vector<const ChatRow*> named_by(const NamedTensors& batch) const;
+  int64_t number_of(const ChatRow* row) const { return row - all->data(); }
+
+  std::shared_ptr<const std::vector<ChatRow>> all;
+  std::shared_ptr<const std::vector<int32_t>> longest_first;
+  ChatFormat format;
+};
+using TokensOfRow = std::function<int64_t(const ChatRow&)>;
+// Gives the task these rows, which it calls `unit`. `in_data` counts a row's own tokens, and `in_pass` the
+// most that it brings to a pass.
+NumberedRows train_on_rows(Draft& draft, const DataFiles& files, const char* unit, const TokensOfRow& in_data,
+                           const TokensOfRow& in_pass);
+
+// dpo.cpp and grpo.cpp
+void train_on_pairs(Draft& draft, const DataFiles& files);
+void train_on_rewards(Draft& draft, const DataFiles& files);
 
 // length.cpp. For a new model of a scaled preset, chooses the depth by the time, and the dropout and the
 // weight decay by the passes over a text of this many tokens.

@@ -6,7 +6,6 @@
 #include "flashtape/models/formats/adapter_file.h"
 #include "flashtape/models/formats/hub.h"
 #include "flashtape/train/data/data_files.h"
-#include "flashtape/train/tasks/chat_examples.h"
 #include "flashtape/train/tasks/draft.h"
 #include "flashtape/train/tasks/settings_table.h"
 
@@ -32,6 +31,7 @@ Settings with_absolute_paths(Settings settings) {
   if (settings.tokenizer && !is_built_in_tokenizer(*settings.tokenizer)) make_absolute(*settings.tokenizer);
   if (settings.chat_format && names_template_file(*settings.chat_format))
     make_absolute(*settings.chat_format);
+  if (settings.reward) settings.reward = with_absolute_files(*settings.reward);
   return settings;
 }
 
@@ -74,7 +74,7 @@ Draft first_draft(const Task& task, const Settings& given, const ResolveOptions&
   for_each_setting([&](const Setting& setting, auto field) {
     if (setting.applies_to(task) || !std::exchange(settings.*field, std::nullopt)) return;
     note(join("The setting ", setting.name, " has no effect, since this program makes its own ",
-              setting.policy.topic == Policy::data ? "data" : "model"));
+              setting.policy.topic <= Policy::feedback ? "data" : "model"));
   });
   require(settings.lora || !(settings.lora_alpha || settings.lora_targets),
           "--lora-alpha and --lora-targets need --lora RANK");
@@ -118,8 +118,31 @@ std::optional<DataFiles> open_data_files(Draft& draft) {
   return files;
 }
 
+// A run stores the size of its groups only if it is GRPO, and beta only if it is DPO.
+void choose_kind(Draft& draft, const std::optional<DataFiles>& files) {
+  const Settings& settings = draft.settings;
+  const bool has_reward = settings.reward || (draft.own.reward && files);
+  require(files || !has_reward, "a reward needs prompts to answer; name them with --data");
+  if (draft.checkpoint() != nullptr) {
+    const Settings& stored = draft.options.resumed->settings;
+    draft.kind = stored.group ? RowKind::prompts : stored.beta ? RowKind::pairs : RowKind::chats;
+    require(stored.group || !settings.reward,
+            "the run began without a reward, and cannot get one; start a run with --init");
+  } else if (has_reward) {
+    draft.kind = RowKind::prompts, draft.has_chats = true;
+  } else if (draft.has_chats && files && has_pairs(files->training, settings)) {
+    draft.kind = RowKind::pairs;
+  }
+  require(draft.kind == RowKind::prompts || !(settings.group || settings.tokens || settings.reward_timeout),
+          "--group, --tokens and --reward-timeout need --reward");
+  require(draft.kind == RowKind::pairs || !settings.beta,
+          "--beta is for DPO, which needs rows with 'chosen' and 'rejected', and no --reward");
+}
+
 void choose_data(Draft& draft, const std::optional<DataFiles>& files) {
   if (!files) return train_without_files(draft);
+  if (draft.kind == RowKind::pairs) return train_on_pairs(draft, *files);
+  if (draft.kind == RowKind::prompts) return train_on_rewards(draft, *files);
   draft.has_chats ? train_on_chats(draft, *files) : train_on_text(draft, *files);
 }
 
@@ -175,6 +198,7 @@ void record_all(Draft& draft) {
 Resolved resolve(const Task& task, const Settings& given, const ResolveOptions& options) {
   Draft draft = first_draft(task, given, options);
   const std::optional<DataFiles> files = open_data_files(draft);
+  choose_kind(draft, files);
   // The other tasks, such as a vision transformer's, may have no language model, and lack only their length.
   const bool needs_language_model =
       !task.model || !task.training.defined() || task.tokenizer || draft.settings.lora;

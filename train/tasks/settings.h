@@ -30,6 +30,11 @@ struct Settings {
   Maybe<double> lora_alpha{};
   Maybe<std::vector<std::string>> lora_targets{};
 
+  // Preferences and rewards.
+  Maybe<std::string> reward{}, reference{};
+  Maybe<double> beta{}, reward_timeout{};
+  Maybe<int> group{}, tokens{};
+
   // A new model.
   Maybe<std::string> tokenizer{}, preset{}, form{}, norm{}, positions{}, activation{};
   Maybe<int> depth{}, layers{}, heads{}, kv_heads{}, width{}, hidden{}, context{}, vocab{}, ngram_table{};

@@ -23,16 +23,17 @@ enum Commands : uint16_t {
   kBenchAttention = 1 << 7,
   kBenchDecode = 1 << 8,
   kBenchGenerate = 1 << 9,
-  kSteps = 1 << 10,  // train, plan, compare and bench step
-  kGenerators = kSample | kChat | kBenchGenerate,
+  kGenerate = 1 << 10,
+  kSteps = 1 << 11,  // train, plan, compare and bench step
+  kGenerators = kSample | kChat | kGenerate | kBenchGenerate,
   kLoaders = kGenerators | kEval | kExport,
-  kAllCommands = (1 << 11) - 1,
+  kAllCommands = (1 << 12) - 1,
 };
 
 // How a setting is treated.
 struct Policy {
   // What it describes. `model` is the built-in model, and `start` is what any model may start from.
-  enum Topic : uint8_t { data, start, model, recipe, ranks, run, machine };
+  enum Topic : uint8_t { data, feedback, start, model, recipe, ranks, run, machine };
   // What a resumed run does if it is given another value than it has stored.
   enum OnResume : uint8_t {
     allow,
@@ -71,7 +72,7 @@ struct Setting {
   // A task's own model takes the place of the built-in one. So does its own data, unless it has a tokenizer
   // for other data.
   bool applies_to(const Task& task) const {
-    if (policy.topic == Policy::data) return !task.training.defined() || !task.model || task.tokenizer;
+    if (policy.topic <= Policy::feedback) return !task.training.defined() || !task.model || task.tokenizer;
     return policy.topic != Policy::model || !task.model;
   }
 
@@ -103,9 +104,10 @@ template <class F>
 void for_each_setting(const F& f) {
   using enum Policy::OnResume;
   using S = Settings;
-  const Policy data{Policy::data}, start{Policy::start}, model{Policy::model},
-      shape{Policy::model, check_model}, recipe{Policy::recipe, note}, tuning{Policy::model, note, 0},
-      ranks{Policy::ranks}, run{Policy::run}, machine{Policy::machine, allow, kAllCommands};
+  const Policy data{Policy::data}, feedback{Policy::feedback, note}, start{Policy::start},
+      model{Policy::model}, shape{Policy::model, check_model}, recipe{Policy::recipe, note},
+      tuning{Policy::model, note, 0}, ranks{Policy::ranks}, run{Policy::run},
+      machine{Policy::machine, allow, kAllCommands};
   const auto one_of = [](const char* name, Policy policy, const char* help, const char* choices) {
     return Setting{.name = name, .policy = policy, .help = help, .choices = choices};
   };
@@ -113,16 +115,16 @@ void for_each_setting(const F& f) {
                          void (*parse)(const std::string&)) {
     return Setting{.name = name, .policy = policy, .help = help, .parse = parse};
   };
-  f({"data", data.also(kEval | kTokenize),
+  f({"data", data.also(kGenerate | kEval | kTokenize),
      "Training data: text files; text or chats in JSON, CSV, Parquet or Arrow; token files (.bin); or "
      "folders"},
     &S::data);
   f({"val_data", data, "Validation data; default: a tenth of each text file, or every tenth chat"},
     &S::val_data);
-  f({"encoding", data.also(kEval | kTokenize),
+  f({"encoding", data.also(kGenerate | kEval | kTokenize),
      "Encoding of text with no byte-order mark, such as gbk or latin1; default: UTF-8"},
     &S::encoding);
-  f(parsed("columns", data.also(kEval | kTokenize),
+  f(parsed("columns", data.also(kGenerate | kEval | kTokenize),
            "What the rows' fields mean, as NAME=FIELD, such as prompt=frage completion=antwort",
            [](const std::string& column) { parse_column(column); }),
     &S::columns);
@@ -132,7 +134,7 @@ void for_each_setting(const F& f) {
   f(one_of("token_bits", data.also(kEval),
            "Bits per token id in token files that have no header; default: 16", "16|32|64"),
     &S::token_bits);
-  f(parsed("chat_format", data.on_resume(refuse).also(kEval | kChat | kTokenize),
+  f(parsed("chat_format", data.on_resume(refuse).also(kEval | kChat | kGenerate | kTokenize),
            "Chat template: own, a name such as chatml, a .jinja file, or plain for no markers; default: the "
            "model's "
            "own, else chatml for messages",
@@ -145,6 +147,23 @@ void for_each_setting(const F& f) {
     &S::chat_format);
   f({"data_rules", {Policy::data, refuse, 0}, "The release whose rules a run reads its data by", 1, 4},
     &S::data_rules);
+  f(parsed("reward", feedback.also(kGenerate),
+           "Learn from this reward by GRPO: exact, json, regex:PATTERN or command:PROGRAM",
+           [](const std::string& name) { make_reward(name); }),
+    &S::reward);
+  f({"reward_timeout", feedback.on_resume(allow).also(kGenerate),
+     "Seconds that a reward program has for each reply; default: 60", 0.01, 1e6},
+    &S::reward_timeout);
+  f({"group", feedback, "Number of replies that GRPO samples for each prompt; default: 8", 2, 4096},
+    &S::group);
+  f({"tokens", feedback, "Maximum number of tokens in a reply that GRPO samples; default: 256", 1},
+    &S::tokens);
+  f({"beta", feedback, "DPO's beta: the larger, the closer the model stays to its start; default: 0.1", 1e-6,
+     1e3},
+    &S::beta);
+  f(one_of("reference", {Policy::feedback, refuse, 0}, "Where DPO finds the model that it started from",
+           "base|init"),
+    &S::reference);
   f({"out", run, "Folder for the run's checkpoints, metrics and settings (required)"}, &S::out);
   f({"init", start.on_resume(refuse),
      "Model to fine-tune: a run's folder, a Hugging Face folder, or ORG/NAME on the hub"},
@@ -264,7 +283,7 @@ void for_each_setting(const F& f) {
   f({"average", recipe.on_resume(refuse),
      "End this share of the way to the weights' recent average; default: from --preset, 0.6 or 0", 0, 1},
     &S::average);
-  f({"batch", recipe.also(kEval | kBenchAttention | kBenchGenerate),
+  f({"batch", recipe.also(kEval | kGenerate | kBenchAttention | kBenchGenerate),
      "Batch size, in sequences; default: from --preset or --init", 1},
     &S::batch);
   f({"accumulate", recipe,

@@ -103,7 +103,7 @@ void open_init(Draft& draft) {
     draft.note("--base has no effect on a model that is no adapter");
   if (!settings.lora && holds_adapter(folder))
     draft.note("The adapter is merged, and all weights train; with --lora, only the adapter would");
-  if (draft.own.model) return;
+  if (draft.own.model || draft.kind != RowKind::chats) return;  // These have recipes of their own.
 
   // The sizes alone do not tell its tied models from a published Qwen3.
   const bool made_by_a_preset =
@@ -149,10 +149,10 @@ struct ModelSteps {
     return {loaded, new_tokens};
   }
 
-  OpenedModel open;
+  OpenedModel open{};
   LoadOptions options;
-  FormatTokens format_tokens;
-  std::optional<AttachedAdapter> new_adapter;
+  FormatTokens format_tokens{};
+  std::optional<AttachedAdapter> new_adapter{};
 };
 
 std::string describe_new_tokens(const std::vector<int32_t>& ids, const Tokenizer& tokenizer) {
@@ -192,7 +192,8 @@ void open_start(Draft& draft) {
     draft.start = outline_of(draft.open, load_options(draft));
   } else {
     require(!draft.has_chats,
-            "the data is chats, which fine-tune a trained model; name one with --init. To train on one field "
+            draft.kind == RowKind::prompts ? "a reward fine-tunes" : "the data is chats, which fine-tune",
+            " a trained model; name one with --init. To train on one field "
             "of each row as text, name it with --text-field");
   }
   std::optional<Tokenizer>& tokenizer = draft.start.tokenizer;
@@ -202,6 +203,30 @@ void open_start(Draft& draft) {
             "its data stand for other text than the model has learned");
   if (!tokenizer) tokenizer = own.tokenizer;
   draft.start.companions.texts.insert(own.companions.texts.begin(), own.companions.texts.end());
+}
+
+std::function<std::shared_ptr<LanguageModel>(const ModelSetup&)> open_init_again(const Draft& draft,
+                                                                                 const ChatFormat& format) {
+  const Settings& settings = draft.settings;
+  return explaining(
+      "the run needs the model that it starts from, " + settings.init.value_or("") + ", as its reference",
+      [&] {
+        const Path folder = folder_of_init(draft);
+        require(!draft.given.out || !run_holds(*draft.given.out, folder),
+                "it would replace that model; choose another --out");
+        require(draft.checkpoint() == nullptr || settings.init_checksum == checksum_of_model(folder),
+                "that model has changed since the run began");
+        ModelSteps steps{.options = load_options(draft)};
+        steps.options.frozen = true, steps.options.keep_adapter = false;
+        steps.open = open_model(folder, steps.options, weights_for(draft));
+        SavedLanguageModel outline = outline_of(steps.open, steps.options);
+        if (!outline.tokenizer) outline.tokenizer = draft.start.tokenizer;
+        steps.format_tokens = give_chat_format(outline, format, [](const std::string&) {});
+        return [steps, seed = draft.recipe().seed](const ModelSetup& setup) {
+          const random::ScopedState as_for_the_run({.seed = seed});
+          return steps.run(setup).first.model;
+        };
+      });
 }
 
 void require_same_shape(const Draft& draft) {

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "flashtape/models/formats/companion_files.h"
+#include "flashtape/train/reward.h"
 #include "flashtape/train/trainer.h"
 
 namespace ft {
@@ -35,6 +36,9 @@ struct Task {
   // its program can sample from it and chat with it. A run stores both of these with the model.
   std::optional<Tokenizer> tokenizer{};
   CompanionFiles companions{};
+  // With a reward, a run is GRPO on the prompts of --data, and `generate` scores its replies. --reward
+  // overrides it.
+  Reward reward{};
 
   // Seeds ft::random and calls `model`. Throws unless that returns a model with the requested device and
   // dtype.
