@@ -27,7 +27,7 @@ double exact_reward(const Answer& answer) {
 
 double json_reward(const Answer& answer) try {
   return parse_json(answer.text, kMostOrderedDepth).is_structured() ? 1 : 0;
-} catch (const Error&) {
+} catch (const std::exception&) {
   return 0;
 }
 

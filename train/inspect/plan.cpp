@@ -139,11 +139,14 @@ void require_room_for_step(const StepSetup& setup) {
 int max_batch(StepSetup setup, size_t budget) {
   const StepSetup given = setup;
   const int parts = batch_parts(setup);
-  const int batch =
-      parts * largest(kMostTokens / setup.context() / setup.training.accumulate / parts, [&](int rows) {
-        setup.training.batch = parts * rows;
-        return any_rows_fit(setup, budget);
-      });
+  int64_t most = kMostTokens / setup.context() / setup.training.accumulate;
+  // A wrapper may lay each row out on the host, which takes long for more rows than the data even has.
+  if (const Task task = setup.chosen_task(); task.objective.wrap)
+    most = std::min(most, std::max<int64_t>(task.training.facts().count, setup.training.batch));
+  const int batch = parts * largest(static_cast<int>(most / parts), [&](int rows) {
+                      setup.training.batch = parts * rows;
+                      return any_rows_fit(setup, budget);
+                    });
   return batch < given.training.batch && step_fits(given, budget) ? given.training.batch : batch;
 }
 

@@ -220,7 +220,8 @@ ChatExamples::ChatExamples(const Corpus& corpus, const Settings& settings, const
           skips[skips[0].empty() ? 1 : 0], ". ", all.fields.describe());
   require(!examples.empty(),
           files.size() == 1 ? files[0].string() + " is empty" : "the data files are all empty");
-  note(all.fields.describe());
+  if (!settings.reward.value_or("").starts_with("command:"))
+    note(all.fields.describe());  // That gets all fields.
   for (const std::string& what : all.not_rendered)
     note("The model does not see some of the data's " + what + ", which the chat template leaves out");
   if (!has_end_token && kind != RowKind::prompts)
