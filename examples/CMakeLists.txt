@@ -15,11 +15,14 @@ else()
   find_package(flashtape REQUIRED)
 endif()
 
-add_executable(train_gpt train_gpt.cpp)
-target_link_libraries(train_gpt PRIVATE flashtape::flashtape)
+# Training loops of your own.
+foreach(example train_gpt dpo)
+  add_executable(${example} ${example}.cpp)
+  target_link_libraries(${example} PRIVATE flashtape::flashtape)
+endforeach()
 
 # Models of your own, which get the commands of the flashtape program.
-foreach(example vision_transformer mixture_of_experts dpo)
+foreach(example vision_transformer mixture_of_experts)
   add_executable(${example} ${example}.cpp)
   target_link_libraries(${example} PRIVATE flashtape::program)
   target_compile_options(${example} PRIVATE -Wall -Wextra)

@@ -18,9 +18,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not HAS_GPU, rea
 LOSSES = {
     "vision_transformer": (math.log(8), 0.1),
     "mixture_of_experts": (math.log(13), 0.8),
-    "dpo": (math.log(2), 0.1),
 }
-WITH_REPORTS = ["vision_transformer", "mixture_of_experts"]
 
 pytestmark = pytest.mark.skipif(not FOLDER.is_dir(), reason="FLASHTAPE_EXAMPLES names no folder")
 
@@ -74,7 +72,7 @@ def test_learns_and_resumes_bit_for_bit_after_a_kill(example, device, tmp_path):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("example", WITH_REPORTS)
+@pytest.mark.parametrize("example", LOSSES)
 def test_report_and_plan(example, device, tmp_path):
     flags = ["--device", device, "--dtype", "f32", "--batch", 4]
     compared = rows(example, "compare", *flags, "--context", 64, 256, "--report", tmp_path / "report.html")
@@ -140,3 +138,14 @@ def test_a_language_model_with_a_tokenizer_is_tuned_on_other_data_and_sampled(tm
     assert 4 * len(tensors_of(tmp_path / "tuned" / "best")) < len(tensors_of(tmp_path / "base" / "best"))
     flags = ["--prompt", "2*1=7 3*1=", "--tokens", 2, "--temperature", 0]
     assert experts("sample", "--model", tmp_path / "tuned", *flags)[0]["text"] == "7 "
+
+
+def test_dpo_prefers_the_files_replies_to_the_models_own(tmp_path):
+    chats = tmp_path / "chats.jsonl"
+    chats.write_text("".join((SOURCES / "chats.jsonl").read_text().splitlines(keepends=True)[:4]) * 4)
+    arguments = [FOLDER / "dpo", "HuggingFaceTB/SmolLM2-135M-Instruct", chats, tmp_path / "tuned"]
+    result = subprocess.run(arguments, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 0, result.stderr
+    losses = [float(line.split()[-1]) for line in result.stdout.splitlines()]
+    assert losses[0] == pytest.approx(math.log(2), abs=0.05) and losses[3] < 0.5
+    assert (tmp_path / "tuned" / "model.safetensors").exists()
