@@ -114,7 +114,7 @@ GPU_TEST("the GPU draws the CPU's token, for a random number that differs by no 
       draws.push_back({options[row], texts[row], dice.between(1, 9999) * 1e-4});
     }
     const std::vector<detail::Drawn> found = detail::draw_tokens(logits.to(Device::cuda), draws);
-    const Tensor expected = log_softmax(logits.to(DType::f64)).value();
+    const Tensor expected = log_softmax(logits.to(DType::f64), -1).value();
     for (int row = 0; row < rows; ++row) {
       const auto on_cpu = [&](double change) {
         const detail::Draw draw{options[row], texts[row], draws[row].uniform + change};

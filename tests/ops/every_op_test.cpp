@@ -225,6 +225,20 @@ const std::vector<Case>& small_cases() {
        [](In x) {
          return linear_cross_entropy(x[0], x[1] / 4, ids({2, 3}, 6), 6, 0.75);
        }},
+      {"linear_log_probabilities",
+       {{2, 3, 5}, {8, 5}},
+       [](In x) {
+         return linear_log_probabilities(x[0], x[1] / 4, Tensor::from<int>({-1, 2, 5, -1, 0, 2}, {2, 3}), 6);
+       }},
+      {"linear_log_probabilities, capped",
+       {{6, 5}, {8, 5}},
+       [](In x) { return linear_log_probabilities(x[0], x[1] / 4, ids({6}, 8), {}, 0.75); }},
+      {"linear_log_probabilities, frozen",
+       {{6, 5}},
+       [](In x) {
+         const Tensor weight = (ids({8, 5}, 9).to(x[0].dtype()) / 8).value().to(x[0].device());
+         return linear_log_probabilities(x[0], weight, ids({6}, 8));
+       }},
       {"sampled_cross_entropy",
        {{2, 3, 5}, {12, 5}},
        [](In x) {

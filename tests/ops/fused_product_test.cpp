@@ -201,6 +201,32 @@ HOPPER_TEST("fused products: the loss in several chunks, on logits that are all 
   memory::release_cache(Device::cuda);
 }
 
+HOPPER_TEST("fused products: each token's log-probability, with a head that trains and one that does not") {
+  random::seed(5);
+  for (const auto& [rows, classes, cap] :
+       {std::tuple(300, 1001, 0.0), std::tuple(200, 520, 15.0), std::tuple(6000, 50300, 0.0)}) {
+    const Tensor targets = targets_with_gaps(rows, classes), x = draw_bf16({rows, 64}),
+                 weight = draw_bf16({(classes + 7) / 8 * 8, 64}, 0.3);
+    for (const bool trains : {true, false}) {
+      const auto head = [&](Inputs in) {
+        return trains ? in[1] : Var(weight.to(in[0].dtype()).to(in[0].device()));
+      };
+      const auto fused = [&](Inputs in) {
+        return linear_log_probabilities(in[0], head(in), targets, classes, cap);
+      };
+      const auto unfused = [&](Inputs in) {
+        const Var logits = cast(linear(in[0], head(in)), DType::f32);
+        return -cross_entropy_per_token(cap == 0 ? logits : cap * tanh(logits / cap), targets, classes);
+      };
+      const std::vector<Tensor> inputs = trains ? std::vector{x, weight} : std::vector{x};
+      const auto plain = results_of(unfused, inputs, kOnGpu), found = results_of(fused, inputs, kOnGpu);
+      for (size_t i = 0; i < plain.size(); ++i)
+        CHECK(relative_error(found[i], plain[i]) < 2 * epsilon_of(DType::bf16));
+    }
+  }
+  memory::release_cache(Device::cuda);
+}
+
 TEST_CASE("FP8 rounds to the nearest code, to even on a tie, and saturates") {
   const auto check_format = []<class Format>(Format, int largest_code) {
     CHECK(Format::decode(largest_code) == Format::kLargest);
