@@ -56,7 +56,7 @@ using detail::generation::Chosen, detail::generation::Claim, detail::generation:
 
 namespace {
 
-constexpr int kPageSize = 64;
+constexpr int kPageSize = 16;
 
 Tensor row_of(const Ids& text, int64_t begin, int64_t end) {
   return Tensor::from<int32_t>({text.begin() + begin, text.begin() + end}, {1, end - begin});

@@ -20,6 +20,20 @@ int64_t runs_of_the_longest(const Problem& p, const std::vector<int>& lengths, i
   return ceil_div(longest, round_up(std::max<int64_t>(total / runs, 64), 16));
 }
 
+// A multiprocessor holds two blocks, so they run in waves. Starting a block costs about as much as one
+// sequence.
+int sequences_of_a_team(const Problem& p) {
+  if (p.rules.any() || p.rules.has_pattern || p.window.left >= 0) return 1;
+  const auto cost = [&](int team) {
+    return ceil_div(ceil_div<int64_t>(p.batch, team) * p.kv_heads, 2 * gpu::target().multiprocessors) *
+           (team + 1);
+  };
+  int best = 1;
+  for (int team = 2; team * p.group() <= TensorCoreDecode::kHeads; ++team)
+    best = cost(team) < cost(best) ? team : best;
+  return best;
+}
+
 }  // namespace
 
 Tensor decode(const Problem& p, const Tensor& q, const Tensor& k, const Tensor& v, const CachePages& pages,
@@ -40,7 +54,7 @@ Tensor decode(const Problem& p, const Tensor& q, const Tensor& k, const Tensor& 
   call.m = parts.m.mutable_raw();
   call.l = parts.l.mutable_raw();
   if (tensor_cores) {
-    run(p.device, TensorCoreDecode{call});
+    run(p.device, TensorCoreDecode{call, splits == 1 ? sequences_of_a_team(p) : 1});
   } else {
     move_tokens(pages, k, v, {positions});
     dispatch_floating(p.dtype, [&]<class T>() {

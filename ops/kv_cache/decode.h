@@ -17,17 +17,9 @@ struct DecodeCall : FusedCall {
   const int32_t* positions;  // [B], of the new tokens
   int splits;
 
-  // The token's scores: one row.
-  FT_HOST_DEVICE BandedMatrix scores(int b) const {
-    return BandedMatrix::make(1, positions[b] + 1, band(1, positions[b] + 1));
-  }
-  // The keys of one of `runs` even runs. They start on a multiple of 16, so perhaps a little before the
-  // window.
-  FT_HOST_DEVICE static Range keys_of(const BandedMatrix& row, int run, int runs) {
-    const int first = row.columns_of(0).begin / 16 * 16;
-    const int length = round_up(ceil_div(row.columns - first, runs), 16);
-    const int begin = math::min(first + run * length, row.columns);
-    return {begin, math::min(begin + length, row.columns)};
+  // A token's scores: one row.
+  FT_HOST_DEVICE BandedMatrix scores_at(int position) const {
+    return BandedMatrix::make(1, position + 1, band(1, position + 1));
   }
 };
 
@@ -42,16 +34,17 @@ struct DecodeRun {
   template <class Row>
   FT_HOST_DEVICE void operator()(const Row& row) const {
     const int head = int(row.index % call.heads), b = int(row.index / call.heads % call.batch);
-    const BandedMatrix scores = call.scores(b);
+    const BandedMatrix scores = call.scores_at(call.positions[b]);
     const int run = int(row.index / call.heads / call.batch);
-    const Range keys = call.keys_of(scores, run, call.splits);
+    const Range seen = scores.columns_of(0);
+    const int length = round_up(ceil_div(seen.size(), call.splits), 16), first = seen.begin + run * length;
     const HeadRules<R> rules = call.rules.template of<R>(b, head, scores.columns - 1);
     const T* q = call.q.template at<T>(b, 0, head);
     R* o = static_cast<R*>(call.o.data) + row.index * row.width;
     const Row of_keys{row.index, call.pages.dim};
     R m = run == 0 ? call.rules.template sink<R>(head) : -kInfinity<R>, l = m == -kInfinity<R> ? 0 : 1;
     row.map(o, [](int) { return R{0}; });
-    for (int key = math::max(keys.begin, scores.columns_of(0).begin); key < keys.end; ++key) {
+    for (int key = first; key < math::min(first + length, seen.end); ++key) {
       if (!call.rules.pattern_keeps(b, scores.columns - 1, key)) continue;
       const int64_t at = call.pages.row(b, key, head / call.group());
       const R dot = of_keys.sum([](int, R x, R y) { return x * y; }, q, call.pages.template key<const T>(at));
@@ -74,7 +67,11 @@ struct DecodeRun {
 // For 16-bit types and head sizes that are multiples of 8. It also stores the new tokens in their pages. A
 // split has several runs, which its block merges. If there is only one split, o has the call's dtype.
 struct TensorCoreDecode {
+  static constexpr int kHeads = 16;  // of q, at most, in a block
+
   const DecodeCall& call;
+  int team;  // the sequences of a block. Several need one split, and neither a window nor rules for single
+             // scores.
 
   FT_HOST_DEVICE static constexpr int runs_of_a_split(int dim) { return dim <= 64 ? 8 : dim <= 128 ? 4 : 2; }
   void cuda() const;

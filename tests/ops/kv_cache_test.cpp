@@ -1,3 +1,5 @@
+#include <numeric>
+
 #include "support.h"
 
 using namespace test;
@@ -101,6 +103,31 @@ DEVICE_TEST("a KV cache gives plain attention through random appends, forks, cut
                    .softcap = dice.one_in(3) ? 2.0 : 0.0,
                    .backend = dice.pick({Backend::fused, Backend::fused, Backend::tiled})});
     }
+  }
+}
+
+// So many sequences make the GPU's blocks take several each.
+DEVICE_TEST("decoding many sequences that share pages with their neighbours gives plain attention") {
+  Dice dice(12);
+  for (const auto& [dim, group] : {std::pair(128, 2), std::pair(40, 3)}) {
+    const int count = device == Device::cpu ? 20 : 261;
+    Mirror mirror({.sequences = count,
+                   .kv_heads = 8,
+                   .dim = dim,
+                   .capacity = 200,
+                   .page_size = dim == 40 ? 16 : 64,
+                   .dtype = DType::bf16,
+                   .device = device},
+                  8 * group);
+    std::vector<int> all(count);
+    std::iota(all.begin(), all.end(), 0);
+    for (const int s : all) {
+      if (s > 0 && !dice.one_in(5)) mirror.fork(s - 1, s);
+      if (dice.one_in(4)) mirror.truncate(s, std::min(mirror.cache.length(s), dice.between(0, 130)));
+      if (mirror.cache.length(s) < 100 && dice.one_in(2)) mirror.step({s}, dice.between(1, 64));
+    }
+    mirror.step(all, 1);
+    mirror.step(all, 1, {.sinks = random::normal({mirror.heads}, 1, DType::f32, device)});
   }
 }
 
