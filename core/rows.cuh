@@ -128,7 +128,8 @@ void Rows<Formula>::cuda() const {
                                         : width <= 4096 * kWide ? 512
                                                                 : 1024);
     // A few rows take as long as their threads' chains of loads, so each thread gets one.
-    if (count <= kFewRows) threads = std::clamp(round_up(ceil_div(width, kWide), 32), 32, 512);
+    if (count <= kFewRows || (count <= 1024 && 512 <= width && width <= 2048))
+      threads = std::clamp(round_up(ceil_div(width, kWide), 32), 32, 512);
     gpu::launch_early(width % kWide == 0 ? rows_kernel<kWide, Formula> : rows_kernel<1, Formula>,
                       {ceil_div(count, threads.y), threads}, count, width, formula);
   }

@@ -1,5 +1,7 @@
 #include "flashtape/models/decoding_step.h"
 
+#include "flashtape/ops/matmul/gemm.h"
+
 namespace ft::detail {
 
 Pass DecodingStep::pass_with(KvCache& cache, const Tensor& preceding) {
@@ -28,6 +30,9 @@ const Tensor& DecodingStep::run(KvCache& cache, std::span<const Text> texts, boo
   ids_.copy_from(rows);
 
   const auto work = [&] {
+    FewRowsProduct::parameters_are_settled = true;
+    const std::shared_ptr<void> on_exit(nullptr,
+                                        [](void*) { FewRowsProduct::parameters_are_settled = false; });
     const Pass pass = pass_with(cache, ids_.slice(1, 0, width - 1));
     const Tensor hidden = model_.hidden(ids_.slice(1, width - 1, width), pass).value();
     if (!hidden_.defined()) hidden_ = Tensor::like(hidden);

@@ -22,6 +22,14 @@ struct FusedProduct {
            weight.dim(0) % 8 == 0 && weight.dim(1) % 8 == 0;
   }
 
+  // Whether it is also faster than cuBLASLt and a pass. With few tiles most multiprocessors would idle, which
+  // costs more than the pass does unless the sums are short.
+  static bool pays(const Tensor& x, const Tensor& weight) {
+    const int64_t tiles =
+        ceil_div(x.shape().numel(0, x.rank() - 1), kTileRows) * ceil_div(weight.dim(0), kTileColumns);
+    return takes(x, weight) && (weight.dim(1) < 512 || 2 * tiles >= gpu::target().multiprocessors);
+  }
+
   Factor a, b;
 
   int64_t rows() const { return as_rows(a.by_rows).dim(0); }

@@ -86,6 +86,10 @@ struct FewRowsProduct {
   float scale;
   Neighbours neighbours{};
 
+  // Set while this thread launches kernels of which none writes a parameter, after a copy from the host. The
+  // GPU's kernel can then load such a `b` while earlier kernels still run.
+  static inline thread_local bool parameters_are_settled = false;
+
   static bool takes(const Tensor& a, const Tensor& b, const GradTarget& c);
   void cpu() const;
   void cuda() const;

@@ -102,7 +102,7 @@ Var mlp(const char* op, MlpKind kind, const Var& x, const Var& up, const Var& up
   const LinearInputs first(op, x, up, up_bias, {}, Fp8Products::takes(up));
   require(!has_gates(kind) || up.dim(0) % 2 == 0, op, ": expected up [2 hidden, in], got ", up.shape());
   const bool needs_dz = Tape::records({x, up, up_bias}), down_in_fp8 = Fp8Products::takes(down);
-  const bool in_products = FusedProduct::takes(x.value(), up.value()) && down.rank() == 2 &&
+  const bool in_products = FusedProduct::pays(x.value(), up.value()) && down.rank() == 2 &&
                            FusedProduct::takes(x.value(), down.value()) &&
                            down.dim(1) * (has_gates(kind) ? 2 : 1) == up.dim(0);
   const Hidden hidden =

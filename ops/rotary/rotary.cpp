@@ -237,7 +237,7 @@ Var linear_and_rotate(const Var& x, const Var& weight, const Var& bias, int64_t 
   require(1 <= kv_heads && 2 * kv_heads < heads[2], "linear_and_rotate: ", kv_heads,
           " heads of k and of v do not fit ", heads);
   require(norm.q_weight.defined() == norm.k_weight.defined(), "linear_and_rotate: a norm needs both weights");
-  if (FusedProduct::takes(x.value(), weight.value()))
+  if (FusedProduct::pays(x.value(), weight.value()))
     return rotate_in_product(x, weight, bias, heads, static_cast<int>(kv_heads), table, norm);
   const Var qkv = reshape(linear(x, weight, bias), heads);
   if (!norm.q_weight.defined()) return rotate(qkv, table, heads[2] - kv_heads);
