@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times a step of GRPO or DPO with LoRA, in Flashtape and then in TRL, on a real model's shape with random weights.
+"""Times LoRA's step of GRPO or DPO in Flashtape and in TRL, on a real model's shape with random weights.
 
     post_training.py grpo qwen3-0.6b FOLDER
     post_training.py dpo smollm2-135m FOLDER --rows 4 --prompt 64 --reply 64
