@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
 """A small task with one right answer, for docs/preferences.md: name the largest of some numbers.
 
-largest_number.py write FOLDER    writes chats, pairs and prompts to train on, and prompts to test on
-largest_number.py score           is a reward program for `--reward command:...`
+largest_number.py write FOLDER          writes a few chats to learn from, and prompts to train and to test on
+largest_number.py pair PROMPTS REPLIES  prints a pair for each prompt that got a wrong reply from `generate`
+largest_number.py score                 is a reward program
 """
 
 import json
@@ -13,34 +14,39 @@ from pathlib import Path
 
 
 def make_row(dice: random.Random) -> dict[str, object]:
-    numbers = dice.sample(range(10, 100), 5)
+    numbers = dice.sample(range(1, 200), 6)
     question = f"Which is the largest of {', '.join(map(str, numbers))}? Reply with only that number."
-    return {"prompt": question, "completion": str(max(numbers)), "numbers": numbers}
-
-
-def make_pair(dice: random.Random) -> dict[str, object]:
-    row = make_row(dice)
-    others = [number for number in re.findall(r"\d+", str(row["prompt"])) if number != row["completion"]]
-    return {"prompt": row["prompt"], "chosen": row["completion"], "rejected": dice.choice(others)}
+    return {"prompt": question, "completion": str(max(numbers))}
 
 
 def write(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     dice = random.Random(0)
-    for name, make, count in [
-        ("chats", make_row, 40),
-        ("pairs", make_pair, 200),
-        ("prompts", make_row, 1000),
-        ("test", make_row, 200),
-    ]:
-        (folder / f"{name}.jsonl").write_text("".join(json.dumps(make(dice)) + "\n" for _ in range(count)))
+    for name, count in {"chats": 10, "more": 200, "prompts": 1000, "test": 200}.items():
+        (folder / f"{name}.jsonl").write_text(
+            "".join(json.dumps(make_row(dice)) + "\n" for _ in range(count))
+        )
+
+
+def pair(prompts: Path, replies: Path) -> None:
+    rows = [json.loads(line) for line in prompts.read_text().splitlines()]
+    wrong = {}
+    for reply in map(json.loads, replies.read_text().splitlines()):
+        if reply["text"].strip() not in ("", rows[reply["row"] - 1]["completion"]):
+            wrong[reply["row"] - 1] = reply["text"]
+    for number, text in wrong.items():
+        print(
+            json.dumps(
+                {"prompt": rows[number]["prompt"], "chosen": rows[number]["completion"], "rejected": text}
+            )
+        )
 
 
 def score() -> None:
     """The right number alone gets 1. As the last number of a longer reply, it gets half of that."""
     for line in sys.stdin:
         answer = json.loads(line)
-        right, reply = str(max(answer["row"]["numbers"])), answer["reply"].strip()
+        right, reply = answer["reference"], answer["reply"].strip()
         print(1 if reply == right else 0.5 if re.findall(r"\d+", reply)[-1:] == [right] else 0, flush=True)
 
 
@@ -49,5 +55,7 @@ if __name__ == "__main__":
         score()
     elif len(sys.argv) == 3 and sys.argv[1] == "write":
         write(Path(sys.argv[2]))
+    elif len(sys.argv) == 4 and sys.argv[1] == "pair":
+        pair(Path(sys.argv[2]), Path(sys.argv[3]))
     else:
         sys.exit(__doc__)

@@ -186,6 +186,7 @@ NumberedRows train_on_rows(Draft& draft, const DataFiles& files, const char* uni
   std::ranges::transform(rows, lengths.begin(), in_pass);
   if (!settings.batch && !settings.accumulate) choose_rows_of_a_step(settings, lengths, draft.compute.device);
   settings.weight_decay = settings.weight_decay.value_or(0);
+  if (!settings.steps && !settings.minutes) settings.epochs = settings.epochs.value_or(1);
 
   const int64_t tokens = std::transform_reduce(rows.begin(), rows.end(), int64_t{0}, std::plus(), in_data);
   const double share_of_context =

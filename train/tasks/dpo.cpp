@@ -37,6 +37,7 @@ class Dpo : public Model {
     const Var margins = rewards[0] - rewards[1];
     pass.metric("accuracy", mean((margins > 0).to(margins.dtype())));
     pass.metric("margin", mean(margins.value()));
+    pass.metric("chosen_gain", mean(rewards[0].value()));
     return -mean(log_sigmoid(margins));
   }
 

@@ -263,7 +263,9 @@ void for_each_setting(const F& f) {
      "Number of optimiser steps in the whole run; default: from --preset or --init", 1},
     &S::steps);
   f({"epochs", recipe.on_resume(allow),
-     "Train for this many passes over the data, instead of --steps; default with --init: up to 3", 1e-6, 1e6},
+     "Train for this many passes over the data, instead of --steps; default with --init: up to 3, or 1 for "
+     "DPO and GRPO",
+     1e-6, 1e6},
     &S::epochs);
   f({"minutes", recipe.on_resume(allow),
      "Train for this much wall time, instead of --steps (modern and speedrun also pick a depth)", 0.01, 1e5},
