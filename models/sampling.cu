@@ -1,10 +1,8 @@
-// A block draws the token of one row. For top-k and top-p, the rows are first sorted from the likeliest token
-// down.
-#include <bit>
-#include <cub/device/device_radix_sort.cuh>
-
+// A block draws the token of one row. For top-k and top-p, the ids that they may keep are first put in order,
+// from the likeliest down.
 #include "flashtape/core/gpu.cuh"
 #include "flashtape/models/sampling.h"
+#include "flashtape/ops/sort/sort.h"
 
 namespace ft::detail {
 namespace {
@@ -12,12 +10,6 @@ namespace {
 using namespace gpu;
 
 constexpr int kDrawWarps = 32;
-
-// An integer that is smaller the larger the logit is.
-__device__ uint32_t rank_of(float logit) {
-  const uint32_t bits = logit == 0 ? 0 : __float_as_uint(logit);
-  return logit < 0 ? bits : bits ^ 0x7FFFFFFF;
-}
 
 // A row's settings.
 struct RowDraw {
@@ -48,7 +40,9 @@ __global__ void edit_kernel(const Edit* edits, int64_t count, const float* logit
                                    : logits[place] / penalty;
 }
 
-Tensor edited(const Tensor& logits, std::span<const Draw> draws) {
+// Rows are put in order together, so it also suppresses the ids under `widest` that are past a row's own
+// vocabulary.
+Tensor edited(const Tensor& logits, std::span<const Draw> draws, int widest) {
   const int width = int(logits.dim(1));
   std::vector<Edit> repeats, suppressions;
   for (int row = 0; row < logits.dim(0); ++row) {
@@ -58,41 +52,17 @@ Tensor edited(const Tensor& logits, std::span<const Draw> draws) {
     }
     for (const int32_t id : draws[row].suppressed(width)) suppressions.push_back({row * width + id, 0});
   }
-  if (repeats.empty() && suppressions.empty()) return logits;
   const Tensor result = logits.clone();
+  for (int row = 0; row < logits.dim(0); ++row) {
+    if (draws[row].vocab(width) < widest)
+      result.select(0, row).slice(0, draws[row].vocab(width), width).fill(kSuppressedLogit);
+  }
   for (const std::vector<Edit>* edits : {&repeats, &suppressions}) {
     if (edits->empty()) continue;
     launch(edit_kernel, threads_for(edits->size()), static_cast<const Edit*>(upload_items(*edits).raw()),
            edits->size(), logits.data<float>(), result.mutable_data<float>());
   }
   return result;
-}
-
-__global__ void sort_keys_kernel(const float* logits, const RowDraw* rows, int count, int width,
-                                 uint64_t* keys, int32_t* ids) {
-  const int i = int(global_thread());
-  if (i >= count) return;
-  keys[i] = uint64_t(i / width) << 32 | (i % width < rows[i / width].vocab ? rank_of(logits[i]) : UINT32_MAX);
-  ids[i] = i % width;
-}
-
-// Each row's ids by falling logit, and the lower of two equal ones first. One stable sort serves all rows.
-Tensor ids_by_logit(const Tensor& logits, const RowDraw* rows) {
-  const int count = int(logits.numel()), key_bits = 32 + std::bit_width(unsigned(logits.dim(0) - 1));
-  const Tensor key_words = Tensor::empty({2, count, 2}, DType::i32, Device::cuda);
-  const Tensor ids = Tensor::empty(logits.shape(), DType::i32, Device::cuda), sorted = Tensor::like(ids);
-  auto* keys = static_cast<uint64_t*>(key_words.mutable_raw());
-  launch(sort_keys_kernel, threads_for(count), logits.data<float>(), rows, count, int(logits.dim(1)), keys,
-         ids.mutable_data<int32_t>());
-  size_t bytes = 0;
-  const auto sort = [&](void* workspace) {
-    check(cub::DeviceRadixSort::SortPairs(workspace, bytes, keys, keys + count, ids.data<int32_t>(),
-                                          sorted.mutable_data<int32_t>(), count, 0, key_bits, stream()),
-          "sorting logits");
-  };
-  sort(nullptr);  // This call only sets `bytes`.
-  sort(Tensor::empty({int64_t(bytes)}, DType::boolean, Device::cuda).mutable_raw());
-  return sorted;
 }
 
 // Combines term(id) over the ids under `count`. All of the block's threads get the result.
@@ -166,7 +136,8 @@ struct DrawArguments {
   int64_t row_stride;
   int width;
   const RowDraw* rows;
-  const int32_t* order;  // if any row is sorted, each row's ids from the likeliest down
+  const int32_t* order;  // if any row is sorted, each row's likeliest ids
+  int ordered;
   Drawn* results;
 };
 
@@ -192,7 +163,9 @@ __global__ void __launch_bounds__(32 * kDrawWarps) draw_kernel(const DrawArgumen
   const int64_t first = blockIdx.x * call.row_stride;
   const T *logits = call.logits + first, *scores = call.scores + first;
   const int best = likeliest(scores, row.vocab);
-  const int id = best < 0 || row.is_greedy ? best : draw_from_row(row, scores, best, call.order + first);
+  const int id = best < 0 || row.is_greedy
+                     ? best
+                     : draw_from_row(row, scores, best, call.order + int64_t{blockIdx.x} * call.ordered);
 
   const auto logit = [&](int other) { return widen(logits[other]); };
   const float largest = logits == scores && row.vocab == call.width
@@ -208,39 +181,53 @@ void launch_draws(const Tensor& logits, const Tensor& scores, std::span<const Dr
                   const Tensor& results) {
   const int width = int(logits.dim(1));
   std::vector<RowDraw> settings;
+  int ordered = 0;
   for (const Draw& draw : draws) {
     const SamplingOptions& o = draw.options;
     const int vocab = draw.vocab(width);
     settings.push_back({vocab, o.top_k > 0 ? std::min(o.top_k, vocab) : vocab, draw.inverse_temperature(),
                         float(o.top_p), float(o.min_p), float(draw.uniform), o.temperature == 0,
                         draw.sorts()});
+    if (draw.sorts()) ordered = std::max(ordered, settings.back().top_k);
   }
   const Tensor on_gpu = upload_items(settings);
   const auto* rows = static_cast<const RowDraw*>(on_gpu.raw());
-  const Tensor order = std::ranges::any_of(draws, &Draw::sorts) ? ids_by_logit(scores, rows) : Tensor();
+  const Tensor order =
+      ordered > 0
+          ? topk(scores.slice(1, 0, std::ranges::max(settings, {}, &RowDraw::vocab).vocab), ordered, 1)
+                .indices
+          : Tensor();
   dispatch_packed(logits.dtype(), /*wide=*/false, [&]<class T, int>() {
-    launch_early(
-        draw_kernel<T>, {logits.dim(0), 32 * kDrawWarps},
-        {logits.data<T>(), scores.data<T>(), logits.strides()[0], width, rows,
-         order.defined() ? order.data<int32_t>() : nullptr, static_cast<Drawn*>(results.mutable_raw())});
+    launch_early(draw_kernel<T>, {logits.dim(0), 32 * kDrawWarps},
+                 {logits.data<T>(), scores.data<T>(), logits.strides()[0], width, rows,
+                  order.defined() ? order.data<int32_t>() : nullptr, ordered,
+                  static_cast<Drawn*>(results.mutable_raw())});
   });
 }
 
 }  // namespace
 
-// Logits that are to be edited or sorted are copied to f32, some rows at a time.
+// Logits that are to be edited are copied to f32. That and a long sort take memory, so they go some rows at a
+// time.
 void DrawOnGpu::cuda() const {
-  constexpr int64_t kMostLogitsAtOnce = 1 << 23;  // Sorting takes about 40 bytes for each.
-  const auto needs_copy = [&](const Draw& draw) {
-    return draw.sorts() || draw.options.repetition_penalty != 1 || !draw.suppressed(logits.dim(1)).empty();
-  };
-  if (std::ranges::none_of(draws, needs_copy)) return launch_draws(logits, logits, draws, results);
-  const int64_t rows = ceil_div(kMostLogitsAtOnce, logits.dim(1));
+  constexpr int64_t kMostLogitsAtOnce = 1 << 23;  // Sorting takes about 30 bytes for each.
+  constexpr int kLongSort = 1024;
+  const int64_t width = logits.dim(1);
+  int widest = 0;
+  for (const Draw& draw : draws) widest = std::max(widest, draw.vocab(width));
+  const bool edits = std::ranges::any_of(draws, [&](const Draw& draw) {
+    return draw.options.repetition_penalty != 1 || !draw.suppressed(width).empty() ||
+           draw.vocab(width) < widest;
+  });
+  const bool sorts_long = std::ranges::any_of(draws, [](const Draw& draw) {
+    return draw.sorts() && (draw.options.top_k == 0 || draw.options.top_k > kLongSort);
+  });
+  const int64_t rows = ceil_div(kMostLogitsAtOnce * (sorts_long ? 1 : edits ? 4 : 64), width);
   for (int64_t begin = 0; begin < logits.dim(0); begin += rows) {
     const int64_t end = std::min(begin + rows, logits.dim(0));
-    const Tensor copy = logits.slice(0, begin, end).to(DType::f32).contiguous();
+    const Tensor part = logits.slice(0, begin, end), raw = edits ? part.to(DType::f32).contiguous() : part;
     const std::span<const Draw> own = draws.subspan(begin, end - begin);
-    launch_draws(copy, edited(copy, own), own, results.slice(0, begin, end));
+    launch_draws(raw, edits ? edited(raw, own, widest) : raw, own, results.slice(0, begin, end));
   }
 }
 

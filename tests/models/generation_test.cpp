@@ -104,9 +104,9 @@ GPU_TEST("the GPU draws the CPU's token, for a random number that differs by no 
     std::vector<detail::Draw> draws;
     for (int row = 0; row < rows; ++row) {
       options[row] = {.temperature = dice.pick({0.0, 0.7, 1.0, 1.5}),
-                      .top_k = is_plain ? 0 : dice.pick({0, 0, 1, 50, 3000}),
-                      .top_p = is_plain ? 1 : dice.pick({1.0, 1.0, 0.5, 0.9}),
-                      .vocab = dice.pick({vocab, vocab / 2 + 1}),
+                      .top_k = dice.pick({0, 0, 1, 50, 3000}),
+                      .top_p = dice.pick({1.0, 1.0, 0.5, 0.9}),
+                      .vocab = is_plain ? vocab - trial % 2 : dice.pick({vocab, vocab / 2 + 1}),
                       .min_p = dice.pick({0.0, 0.0, 0.05}),
                       .repetition_penalty = is_plain ? 1 : dice.pick({1.0, 0.5, 2.0}),
                       .suppressed_tokens = std::vector<int32_t>(is_plain ? 0 : dice.between(0, 1), 1)};
