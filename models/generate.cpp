@@ -66,13 +66,15 @@ Tensor row_of(const Ids& text, int64_t begin, int64_t end) {
 
 struct Generator::State {
   State(const LanguageModel& given, const GeneratorOptions& asked)
-      : model(given), options(asked), layout(given.cache_layout()), decoding(given) {
+      : model(given),
+        options(asked),
+        layout(given.cache_layout().value_or(KvCacheOptions{.capacity = 0})),
+        decoding(given) {
     const bool on_gpu = model.device() == Device::cuda;
     require(options.batch >= 0, "generate: the batch cannot be negative, got ", options.batch);
     if (options.batch == 0) options.batch = on_gpu ? 1024 : 64;
-    most_rows = options.batch;
-    most_tokens = on_gpu ? 16384 : 2048;
-    capacity = layout ? std::min(layout->capacity, model.context()) : 0;
+    allow_largest_passes();
+    capacity = std::min(layout.capacity, model.context());
     free_slots.resize(options.batch);
     std::iota(free_slots.rbegin(), free_slots.rend(), 0);
   }
@@ -85,6 +87,7 @@ struct Generator::State {
   int own_pages(const Request& request) const;
   int pool_size() const { return cache ? cache->options().pages : 0; }
   std::shared_ptr<Claim> claim(int pages) { return std::make_shared<Claim>(claimed_pages, pages); }
+  size_t page_bytes() const;
   void make_room(int64_t least, int64_t wanted);
   void start(Request& request, const Request* twin);
   void admit();
@@ -94,14 +97,18 @@ struct Generator::State {
   void read(const std::vector<Chosen>& rows, int width);
   void decode();
   void draw(const Tensor& logits, const Chosen& chosen);
+  void allow_largest_passes() {
+    most_rows = options.batch, most_tokens = model.device() == Device::cuda ? 16384 : 2048;
+  }
+  bool need_less_memory(const std::vector<Chosen>& rows, int width);
   void run_pass();
   void retire_ended();
 
   const LanguageModel& model;
   GeneratorOptions options;
-  std::optional<KvCacheOptions> layout;
-  int capacity;                // the longest text that the cache takes
-  int most_rows, most_tokens;  // of a pass that decodes, and of one that reads
+  KvCacheOptions layout;
+  int capacity;                        // the longest text that the cache takes
+  int most_rows = 0, most_tokens = 0;  // of a pass that decodes, and of one that reads
   std::optional<KvCache> cache;
   int64_t claimed_pages = 0;
   std::vector<int> free_slots;
@@ -117,27 +124,30 @@ struct Generator::State {
 // The last new token is never read.
 int Generator::State::own_pages(const Request& request) const {
   if (!is_cached(request)) return 0;
-  const int64_t longest = std::min<int64_t>(int64_t{request.size()} + request.options.tokens - 1, capacity);
+  const int64_t longest = std::min<int64_t>(
+      request.size() - std::ssize(request.result.ids) + request.options.tokens - 1, capacity);
   return static_cast<int>(detail::ceil_div(longest, kPageSize)) - prompt_pages(request);
+}
+
+size_t Generator::State::page_bytes() const {
+  const size_t elements = layout.dim + (layout.value_dim > 0 ? layout.value_dim : layout.dim);
+  return elements * size_of(layout.dtype) * layout.layers * layout.kv_heads * kPageSize;
 }
 
 // A pool that holds tokens is copied when it grows, so it grows in large steps.
 void Generator::State::make_room(int64_t least, int64_t wanted) {
   if (wanted <= pool_size()) return;
-  const int64_t head_bytes = (layout->dim + (layout->value_dim > 0 ? layout->value_dim : layout->dim)) *
-                             static_cast<int64_t>(size_of(layout->dtype));
-  const auto page_bytes = static_cast<size_t>(head_bytes * layout->layers * layout->kv_heads * kPageSize);
   const bool is_empty = claimed_pages == 0 && kept_text.empty();
-  const size_t used = memory::usage(model.device()).live - (is_empty ? pool_size() * page_bytes : 0),
+  const size_t used = memory::usage(model.device()).live - (is_empty ? pool_size() * page_bytes() : 0),
                limit = memory::limit(model.device());
   const auto most = static_cast<int64_t>(
-      std::min(options.cache_bytes, (limit - std::min(limit, used)) / 3 * 2) / page_bytes);
+      std::min(options.cache_bytes, (limit - std::min(limit, used)) / 3 * 2) / page_bytes());
   const int64_t step = pool_size() + pool_size() / 2;
   const auto pages =
       static_cast<int>(std::max(least, std::min(most, is_empty ? wanted : std::max(wanted, step))));
   if (least <= pool_size() && pages <= (is_empty ? pool_size() : pool_size() + pool_size() / 4)) return;
   if (cache && !is_empty) return cache->grow(pages);
-  KvCacheOptions sized = *layout;
+  KvCacheOptions sized = layout;
   sized.sequences = options.batch, sized.capacity = capacity, sized.page_size = kPageSize,
   sized.pages = pages;
   cache.emplace(sized);
@@ -295,6 +305,26 @@ void Generator::State::draw(const Tensor& logits, const Chosen& chosen) {
   }
 }
 
+// After a pass that ran out of memory. If no pass can be smaller, the requests start again from the texts
+// that they have, with half of the cache. Returns false if nothing is left to try.
+bool Generator::State::need_less_memory(const std::vector<Chosen>& rows, int width) {
+  const auto decoded = static_cast<int>(std::min<int64_t>(most_rows, std::ssize(running)));
+  if (rows.empty() && decoded > 1) return most_rows = decoded / 2, true;
+  if (rows.size() > 1 || (!rows.empty() && rows[0].size() > 1))
+    return most_tokens = static_cast<int>(rows.size()) * width / 2, true;
+  const bool has_drawn = !drawn_for.empty() || std::ranges::any_of(running, &Request::has_ended);
+  if (!cache || has_drawn || (running.size() < 2 && options.cache_bytes == 0)) return false;
+  options.cache_bytes = running.size() < 2 ? 0 : pool_size() * page_bytes() / 2;
+  for (Request& request : running) {
+    free_slots.push_back(request.slot);
+    request.is_read = false, request.prompt_claim = request.own_claim = nullptr;
+  }
+  waiting.splice(waiting.begin(), running);
+  cache.reset();
+  allow_largest_passes();
+  return true;
+}
+
 void Generator::State::run_pass() {
   int width = 0;
   const std::vector<Chosen> rows = pack_unread(width);
@@ -307,11 +337,7 @@ void Generator::State::run_pass() {
                         std::min(cache->length(request.slot),
                                  request.is_read ? request.size() - 1 : request.result.cached_tokens));
     }
-    const int64_t decoded = std::min<int64_t>(most_rows, std::ssize(running));
-    const bool can_shrink = rows.empty() ? decoded > 1 : rows.size() > 1 || rows[0].size() > 1;
-    if (!can_shrink || dynamic_cast<const OutOfMemory*>(&error) == nullptr) throw;
-    (rows.empty() ? most_rows : most_tokens) =
-        static_cast<int>(rows.empty() ? decoded : std::ssize(rows) * width) / 2;
+    if (dynamic_cast<const OutOfMemory*>(&error) == nullptr || !need_less_memory(rows, width)) throw;
   }
 }
 

@@ -54,12 +54,11 @@ KvCache::KvCache(const KvCacheOptions& options)
   require(o.page_size == 0 || (o.page_size >= 16 && std::has_single_bit(static_cast<unsigned>(o.page_size))),
           "KvCache: the page size must be a power of two from 16, got ", o.page_size);
   const int64_t pages = o.pages > 0 ? o.pages : o.sequences * ceil_div<int64_t>(o.capacity, page_size_);
-  require(pages < INT32_MAX, "KvCache: it would have ", pages, " pages, and can have at most 2^31");
+  grow(pages);
   sequences_.resize(o.sequences);
-  grow(static_cast<int>(pages));
 }
 
-void KvCache::grow(int pages) {
+void KvCache::grow(int64_t pages) {
   const KvCacheOptions& o = options_;
   const auto before = static_cast<int>(users_.size());
   require(pages >= before, "KvCache: it has ", before, " pages, and cannot shrink to ", pages);
@@ -67,6 +66,7 @@ void KvCache::grow(int pages) {
   const Shape shape{o.layers, pages + (o.page_size > 0 ? 1 : 0), o.kv_heads, page_size_, o.dim};
   const Tensor keys = Tensor::empty(shape, o.dtype, o.device),
                values = Tensor::empty(shape.with(-1, o.value_dim), o.dtype, o.device);
+  require(pages < INT32_MAX, "KvCache: it can have at most 2^31 pages, not ", pages);
   if (free_pages() < before) {
     keys.slice(1, 0, before).copy_from(keys_.slice(1, 0, before));
     values.slice(1, 0, before).copy_from(values_.slice(1, 0, before));
@@ -76,7 +76,7 @@ void KvCache::grow(int pages) {
   std::vector<int32_t> added(pages - before);
   std::iota(added.rbegin(), added.rend(), before);
   free_.insert(free_.begin(), added.begin(), added.end());
-  options_.pages = pages;
+  options_.pages = static_cast<int>(pages);
   positions_.view = {};
 }
 

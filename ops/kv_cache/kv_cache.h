@@ -63,7 +63,7 @@ class KvCache {
   void release(int sequence) { truncate(sequence, 0); }
 
   // Enlarges the pool to this many pages. While it holds tokens, that takes memory for both sizes.
-  void grow(int pages);
+  void grow(int64_t pages);
 
   int length(int sequence) const { return at(sequence).length; }
   int free_pages() const { return static_cast<int>(free_.size()); }

@@ -8,7 +8,7 @@ namespace {
 using Ids = std::vector<int32_t>;
 
 // Its weights are large enough that every token of a text matters.
-std::shared_ptr<LanguageModel> lively(const std::string& name, GptConfig config, Device device,
+std::shared_ptr<LanguageModel> lively(const std::string& name, const GptConfig& config, Device device,
                                       DType dtype = DType::f32) {
   random::seed(7);
   std::shared_ptr<LanguageModel> model = Preset(name, config.layers).make_model(config, device, dtype);
@@ -155,7 +155,7 @@ TEST_CASE("generation takes smaller passes when memory is short, and loses no re
     return std::pair(ids, memory::usage(Device::cpu).peak - before);
   };
   const auto [expected, peak] = ids_within(1 << 30, false);
-  CHECK(ids_within(peak / 2, false).first == expected);
+  for (const size_t share : {2, 5, 8}) CHECK(ids_within(peak / share, false).first == expected);
   CHECK(ids_within(1 << 30, true).first == expected);
   CHECK_THROWS_AS(ids_within(1000, false), OutOfMemory);
   CHECK_ERROR(generate(*model, {1, 40}), "the prompt has the token 40, but the model has only 40");
