@@ -55,6 +55,9 @@ Var padded_heads(const Attention& layer, const Var& x, const Tensor& rotations) 
                 2);
 }
 
+static_assert(static_cast<detail::MlpKind>(ActivationKind::relu_squared) == detail::MlpKind::relu_squared &&
+              static_cast<detail::MlpKind>(ActivationKind::geglu) == detail::MlpKind::geglu);
+
 // Both layers as one op, if that takes x.
 std::optional<detail::NormedLinear> joined(const Norm* norm, const Linear& layer, const Var& x,
                                            const Pass& pass) {
@@ -174,18 +177,18 @@ Var Attention::heads(const Var& x, const Tensor& rotations) const {
   return finish_heads(*this, qkv(x), rotations);
 }
 
-Var Mlp::add_to(const Var& stream, const Var& given, const Pass& pass, const Norm* norm) const {
-  const std::optional<detail::NormedLinear> both = joined(norm, up, given, pass);
-  const Var x = norm != nullptr && !both ? (*norm)(given) : given;
+Var Mlp::add_to(const Var& stream, const Var& x, const Pass& pass, const Norm* norm) const {
+  const std::optional<detail::NormedLinear> both = joined(norm, up, x, pass);
+  const Var input = norm != nullptr && !both ? (*norm)(x) : x;
   const Scope scope("mlp");
   return add_branch(stream, out_norm, pass.dropout(options.dropout), [&](const Var& residual) {
-    if (both) return down((*both)(x, static_cast<detail::MlpKind>(options.activation)), residual);
+    if (both) return down((*both)(input, static_cast<detail::MlpKind>(options.activation)), residual);
     if (up.is_plain() && down.is_plain())
-      return fused_mlp_for(options.activation)(x, up.weight, up.bias, down.weight, down.bias, residual);
+      return fused_mlp_for(options.activation)(input, up.weight, up.bias, down.weight, down.bias, residual);
     const auto activation = [kind = options.activation](const Var& z) { return activate(kind, z); };
     // A frozen weight needs no input for its gradient, and an adapter on it too little to be worth keeping.
     const bool is_adapted = !down.is_plain() && !down.weight.requires_grad();
-    return down(is_adapted ? rebuildable(activation, up(x)) : activation(up(x)), residual);
+    return down(is_adapted ? rebuildable(activation, up(input)) : activation(up(input)), residual);
   });
 }
 

@@ -117,10 +117,10 @@ void check_sampling(const SamplingOptions& options) {
   require(options.vocab.value_or(1) >= 1, "generate: the vocabulary must be positive");
 }
 
-std::vector<Drawn> draw_tokens(const Tensor& given, std::span<const Draw> draws) {
+std::vector<Drawn> draw_tokens(const Tensor& logits, std::span<const Draw> draws) {
   std::vector<Drawn> drawn(draws.size());
   if (dry_run()) return drawn;
-  const Tensor logits = given.strides()[1] == 1 ? given : given.clone();
+  if (logits.dim(1) > 1 && logits.strides()[1] != 1) return draw_tokens(logits.contiguous(), draws);
   if (logits.device() == Device::cpu) {
     const Tensor rows = logits.to(DType::f32);
     parallel_tasks(rows.dim(0), [&](int64_t row, int /*thread*/) {

@@ -125,11 +125,11 @@ ExampleBatch::ExampleBatch(const LanguageModel& model, std::span<const TokenExam
   example_of_token_ = Tensor::from(example_of_token).to(device);
 }
 
-Var ExampleBatch::log_probabilities(const LanguageModel& model, const Pass& given) const {
-  Pass pass = pattern_.defined() ? given.with_pattern(pattern_) : given;
-  if (sequences_) pass = pass.with_sequences(*sequences_, positions_);
+Var ExampleBatch::log_probabilities(const LanguageModel& model, const Pass& pass) const {
+  Pass packed = pattern_.defined() ? pass.with_pattern(pattern_) : pass;
+  if (sequences_) packed = packed.with_sequences(*sequences_, positions_);
   const Var hidden =
-      detail::run_with(pass, [&](const Pass& watched) { return model.hidden(inputs_, watched); });
+      detail::run_with(packed, [&](const Pass& watched) { return model.hidden(inputs_, watched); });
   const Var scored = index_select(reshape(hidden, {1, tokens(), -1}), 1, places_);
   return slice(reshape(model.log_probabilities_of(scored, targets_), {-1}), 0, 0, example_of_token_.numel());
 }

@@ -221,7 +221,7 @@ TrainReport train(const Model& model, const BatchSource& training, const BatchSo
   Trainer trainer(not_owned, training, held_out, options);
   while (true) {
     if (!trainer.step()) continue;
-    const TrainReport report = trainer.report();
+    TrainReport report = trainer.report();
     if ((on_report && !on_report(report)) || trainer.finished()) return report;
   }
 }

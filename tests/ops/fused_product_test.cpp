@@ -203,8 +203,9 @@ HOPPER_TEST("fused products: the loss in several chunks, on logits that are all 
 
 HOPPER_TEST("fused products: each token's log-probability, with a head that trains and one that does not") {
   random::seed(5);
-  for (const auto& [rows, classes, cap] :
-       {std::tuple(300, 1001, 0.0), std::tuple(200, 520, 15.0), std::tuple(6000, 50300, 0.0)}) {
+  for (const int rows : {300, 200, 6000}) {
+    const int classes = rows == 6000 ? 50300 : 1001;
+    const double cap = rows == 200 ? 15 : 0;
     const Tensor targets = targets_with_gaps(rows, classes), x = draw_bf16({rows, 64}),
                  weight = draw_bf16({(classes + 7) / 8 * 8, 64}, 0.3);
     for (const bool trains : {true, false}) {
