@@ -46,7 +46,7 @@ class ReplyLog {
   ReplyLog(const GenerateCommand& command, const std::vector<ChatRow>& rows, const detail::Examiner& examiner)
       : command_(command), rows_(rows), examiner_(examiner) {}
 
-  // A reply whose reward fails is kept too, without one.
+  // If a reward fails, or the command is to stop, the replies that are left are kept without one.
   void add(const std::vector<Generation>& generations) {
     for (const Generation& generation : generations) {
       const std::vector<float>& of_tokens = generation.log_probabilities;
@@ -55,12 +55,13 @@ class ReplyLog {
       ++replies, cut_short += answer.is_cut_short ? 1 : 0;
       references_ += answer.reference ? 1 : 0, matches_ += answer.matches_reference() ? 1 : 0;
     }
-    for (const Generation& generation : generations) {
-      Reply& reply = held_[generation.request];
+    for (auto at = generations.begin(); at != generations.end() && stop_signal() == 0; ++at) {
+      Reply& reply = held_[at->request];
       if (examiner_.has_reward())
-        rewards_ += reply.reward.emplace(examiner_.reward_of(row_of(generation.request), reply.answer));
+        rewards_ += reply.reward.emplace(examiner_.reward_of(row_of(at->request), reply.answer)), ++scored_;
+      reply.is_done = true;
+      while (held_.contains(written_) && held_.begin()->second.is_done) write_first();
     }
-    while (held_.contains(written_)) write_first();
   }
   void write_all_held() {
     while (!held_.empty()) write_first();
@@ -70,8 +71,7 @@ class ReplyLog {
     return references_ > 0 ? std::optional(matches_ / references_) : std::nullopt;
   }
   std::optional<double> reward() const {
-    return examiner_.has_reward() && replies > 0 ? std::optional(rewards_ / static_cast<double>(replies))
-                                                 : std::nullopt;
+    return scored_ > 0 ? std::optional(rewards_ / scored_) : std::nullopt;
   }
   std::string describe_scores(const char* separator) const {
     const std::optional<double> share = exact_match(), mean = reward();
@@ -86,13 +86,14 @@ class ReplyLog {
     Answer answer;
     double log_probability = 0;
     std::optional<double> reward{};
+    bool is_done = false;
   };
 
   const ChatRow& row_of(int64_t request) const { return rows_[request / command_.samples]; }
 
   void write_first() {
     const auto first = held_.extract(held_.begin());
-    const auto& [answer, log_probability, score] = first.mapped();
+    const auto& [answer, log_probability, score, is_done] = first.mapped();
     const RowPlace& place = row_of(first.key()).place;
     written_ = first.key() + 1;
     Fields fields{{"row", place.number},
@@ -121,7 +122,7 @@ class ReplyLog {
   const detail::Examiner& examiner_;
   std::map<int64_t, Reply> held_;  // by request
   int64_t written_ = 0;
-  double references_ = 0, matches_ = 0, rewards_ = 0;
+  double references_ = 0, matches_ = 0, scored_ = 0, rewards_ = 0;
   detail::File file_;
 };
 
@@ -189,6 +190,7 @@ int GenerateCommand::run() {
   log.write_all_held();
 
   const double seconds = watch.seconds();
+  const bool finished = stop_signal() == 0;
   if (log.cut_short > 0)
     print_note(fmt::format("{} of the replies were cut after {} tokens; --tokens allows more", log.cut_short,
                            options.tokens));
@@ -198,17 +200,17 @@ int GenerateCommand::run() {
                 {"reward", or_null(log.reward())},
                 {"tokens", drawn},
                 {"seconds", seconds},
-                {"finished", log.replies == all}});
+                {"finished", finished}});
   } else {
-    print_line(fmt::format(
-        "{}{} {} in {}, {:.0f} tokens/s{}{}", log.replies < all ? "Stopped after " : "", log.replies,
-        log.replies < all ? fmt::format("of {} replies", all)
-        : all == 1        ? "reply"
-                          : "replies",
-        format_seconds(seconds), static_cast<double>(drawn) / seconds, log.describe_scores(", "),
-        out.empty() || log.replies == 0 ? "" : "; written to " + out));
+    print_line(
+        fmt::format("{}{} {} in {}, {:.0f} tokens/s{}{}", finished ? "" : "Stopped after ", log.replies,
+                    !finished  ? fmt::format("of {} replies", all)
+                    : all == 1 ? "reply"
+                               : "replies",
+                    format_seconds(seconds), static_cast<double>(drawn) / seconds, log.describe_scores(", "),
+                    out.empty() || log.replies == 0 ? "" : "; written to " + out));
   }
-  return log.replies == all ? 0 : 128 + stop_signal();
+  return finished ? 0 : 128 + stop_signal();
 }
 
 }  // namespace
