@@ -129,7 +129,7 @@ class RewardProgram {
         fail(name_,
              WIFEXITED(status) ? join(" exited with code ", WEXITSTATUS(status))
                                : join(" ended by signal ", WTERMSIG(status)),
-             " before it answered. It must go on reading lines until its input ends");
+             " before it answered. Any message of its own is above");
       }
       received.append(bytes.data(), std::max<ssize_t>(0, count));
       require(unsent.empty(), name_, " wrote ", excerpt(received),
@@ -144,7 +144,7 @@ class RewardProgram {
     double number = 0;
     std::string rest;
     require(stream >> number && !(stream >> rest), name_, " wrote ", excerpt(text),
-            ", which is not one finite number. Its other messages belong on stderr");
+            ", which is not one finite number, such as 1 or 0.5. Its other messages belong on stderr");
     return number;
   }
 

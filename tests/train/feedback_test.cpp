@@ -147,6 +147,7 @@ TEST_CASE("pairs give the same tokens in each of the ways that people write them
   const auto later =
       read(Json{{"chosen", list(user, bad, user, good)}, {"rejected", list(user, bad, user, bad)}}.dump());
   CHECK(std::ranges::count(std::get<1>(later), true) == 2);
+  CHECK_ERROR(read(R"({"prompt": "Q", "chosen": "A"})"), "line 1: it lacks a 'chosen' or a 'rejected'");
   CHECK_ERROR(read(R"({"chosen": "Q A", "rejected": "Q B"})"), "it has no prompt for its 'chosen'");
   CHECK_ERROR(read(R"({"prompt": "Q", "chosen": "A", "rejected": "B"})"
                    "\n"
@@ -161,12 +162,14 @@ TEST_CASE("settings of DPO and GRPO are refused where they would do nothing") {
   CHECK(place.learn("--data prompts.jsonl --reward 'regex:(' --out run")
             .failed(2, "missing closing parenthesis"));
   CHECK(place.learn("--data prompts.jsonl --reward exact --tokens 2 --out exact")
-            .failed(1, "the row has no reply of its own"));
+            .failed(1, "line 1: it has no reply"));
+  CHECK(place.learn("--data prompts.jsonl --reward json --tokens 1 --steps 6 --out tied")
+            .noted("has nothing to learn from"));
   CHECK(place.run("train --data prompts.jsonl --reward json --out run").failed(1, "name one with --init"));
   CHECK(!place.learn("--data pairs.jsonl --columns completion=chosen --steps 1 --out run")
              .rows()[1]
              .contains("margin"));
-  CHECK(place.run("train --resume --out run --reward json --steps 2").failed(1, "began without a reward"));
+  CHECK(place.run("train --resume --out run --reward json --steps 2").failed(1, "cannot change its reward"));
 }
 
 TEST_CASE("the built-in rewards") {
@@ -194,8 +197,8 @@ TEST_CASE("a reward program that fails stops the run with its cause, and the che
                                           {"echo good", R"(wrote "good\n", which is not one finite number)"},
                                           {"echo nan", "not one finite number"},
                                           {"printf '1\\n1\\n'", "belong on stderr"}}) {
-    const Outcome outcome =
-        place.learn(flags + place.program("if [ $n = 20 ]; then " + fault + "; else echo $((n % 2)); fi"));
+    const Outcome outcome = place.learn(
+        flags + place.program(detail::join("if [ $n = 20 ]; then ", fault, "; else echo $((n % 2)); fi")));
     CHECK_MESSAGE((outcome.failed(1, message) && outcome.failed(1, "cannot score the reply to")),
                   outcome.errors);
   }
@@ -231,7 +234,7 @@ TEST_CASE("generate answers rows in order, scores them, and draws alike in any o
         Json{{"prompt", "query " + std::to_string(i * i)}, {"answer", i < 10 ? greedy[i]["text"] : "wrong"}}
             .dump() +
         "\n";
-    rows += row, reversed = row + reversed;
+    rows += row, reversed.insert(0, row);
   }
   place.write("a.jsonl", rows), place.write("b.jsonl", reversed);
   const Json summary =
@@ -240,6 +243,13 @@ TEST_CASE("generate answers rows in order, scores them, and draws alike in any o
          json_lines(place.bytes("replies.jsonl"))[9]["reward"] == 1));
   CHECK(place.run(kAnswer + std::string("--data a.jsonl --out replies.jsonl")).failed(1, "is already there"));
   CHECK(place.run(kAnswer + std::string("--data a.jsonl --out a.jsonl --overwrite")).code == 1);
+
+  place.write("c.jsonl", Json{{"messages", {{{"role", "user"}, {"content", "Q"}}}}, {"answer", 4}}.dump());
+  place.tune_run("tuned", "--steps 1");
+  CHECK(place.run("generate --model tuned --tokens 2 --json --data c.jsonl").rows().back()["exact_match"] ==
+        0);
+  place.write("d.csv", "question,answer\n,4\n");
+  CHECK(place.run("generate --model tuned --data d.csv").failed(1, "line 2: its prompt is empty"));
 
   const std::string sample = kAnswer + std::string("--samples 2 --seed 1 --data ");
   const std::vector<Json> a = place.run(sample + "a.jsonl").rows(),
@@ -253,8 +263,9 @@ TEST_CASE("generate keeps its finished replies when it is interrupted, or when a
   const std::string flags =
       kAnswer + std::string("--data prompts.jsonl --batch 4 --out replies.jsonl --overwrite");
   const Outcome stopped = place.run(flags + place.program("[ $n = 6 ] && kill -INT $PPID; echo 1"));
-  CHECK((stopped.code == 130 && json_lines(stopped.out)[0]["replies"] == 8 &&
-         json_lines(place.bytes("replies.jsonl")).size() == 8));
+  const std::vector<Json> written = json_lines(place.bytes("replies.jsonl"));
+  CHECK((stopped.code == 130 && json_lines(stopped.out)[0]["reward"] == 1 && written.size() == 8));
+  CHECK((written[5]["reward"] == 1 && written[6]["reward"].is_null()));
   CHECK(place.run(flags + place.program("[ $n = 10 ] && exit; echo 1"))
             .failed(1, "line 10: the reward program"));
   const std::vector<Json> kept = json_lines(place.bytes("replies.jsonl"));

@@ -128,6 +128,7 @@ void introduce(const Run& run, int ranks) {
   const Settings& s = run.settings();
   const TrainOptions& recipe = run.task().recipe;
   const Parameters& parameters = run.model().parameters();
+  const std::string& unit = run.task().training.facts().unit;
   const int64_t trainable = count_trainable(parameters), rows = int64_t{recipe.batch} * recipe.accumulate;
   print_note(fmt::format(
       "Model: {}{}{}{}\nSteps: {} to {}, each {}{}{}\nDevice: {}", describe(run.model(), run.task().name),
@@ -137,7 +138,8 @@ void introduce(const Run& run, int ranks) {
       recipe.steps,
       recipe.context > 0 && !run.task().objective.wrap
           ? fmt::format("{} x {} tokens", rows, recipe.context)
-          : fmt::format("{} {}", rows, run.task().training.facts().unit),
+          : fmt::format("{} {}", rows,
+                        unit.substr(0, unit.size() - (rows == 1 && unit.ends_with('s') ? 1 : 0))),
       describe_passes(run.task()), s.dropout > 0 ? fmt::format(", with dropout {}", *s.dropout) : "",
       describe_devices(run, ranks)));
 }
@@ -161,7 +163,7 @@ void print_summary(const RunSummary& summary, std::optional<double> loss_at_star
                                  {"finished", summary.finished}});
     return print_json(fields);
   }
-  if (loss_at_start && loss_at_start < summary.best_val_loss) {
+  if (loss_at_start && loss_at_start <= summary.best_val_loss) {
     print_line(fmt::format("No step had a lower val loss than the model that the run started from, {:.4f}",
                            *loss_at_start));
   } else if (summary.best_val_loss && summary.best_step != last.step) {

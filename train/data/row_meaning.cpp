@@ -143,8 +143,10 @@ bool RowMeaning::is_chat() const {
 
 bool RowMeaning::is_preference() const {
   const auto names = [&](const char* meaning) { return options_.columns.contains(meaning); };
-  return has(chosen) && has(rejected) &&
-         (names("chosen") || names("rejected") || !(names("completion") || names("messages")));
+  if (!has(chosen) || !has(rejected))  // If it has no other reply, it is a pair with a half missing.
+    return (has(chosen) || has(rejected)) && has(prompt) && !has(completion) && !names("chosen") &&
+           !names("rejected") && !names("completion");
+  return names("chosen") || names("rejected") || !(names("completion") || names("messages"));
 }
 
 bool RowMeaning::continues_its_prompt() const {
@@ -268,7 +270,7 @@ Chat RowMeaning::chat_ending_in(Meaning reply) {
 }
 
 std::array<Chat, 2> RowMeaning::chosen_and_rejected() {
-  require(has(chosen) && has(rejected), "it lacks a 'chosen' or a 'rejected' reply, which the first row has");
+  require(has(chosen) && has(rejected), "it lacks a 'chosen' or a 'rejected' reply, and DPO needs both");
   std::array chats{chat_ending_in(chosen), chat_ending_in(rejected)};
   std::vector<Message>&a = chats[0].messages, &b = chats[1].messages;
   for (size_t i = 0;
@@ -283,6 +285,8 @@ Chat RowMeaning::question() {
   fields_[label] = nullptr;  // It is about learning the row's own reply.
   Chat result = chat();
   require(!result.messages.empty(), "it has no prompt. ", advice());
+  if (result.messages.back().role != "assistant" && has_value(completion))
+    result.messages.push_back({"assistant", as_text(use(completion))});
   return result;
 }
 

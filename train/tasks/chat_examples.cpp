@@ -103,7 +103,8 @@ ChatRow prompt_of(Chat chat, const ChatFormat& format, const Tokenizer& tokenize
   require_format_for(chat, format);
   for (const int32_t id : format.prompt(chat.messages, tokenizer, chat.variables))
     row.example.append(id, false);
-  require(!row.example.ids.empty(), "its prompt is empty");
+  require(!row.example.ids.empty() && !(chat.messages.back().content + chat.messages.back().fields).empty(),
+          "its prompt is empty");
   row.example.append(0, true);
   return row;
 }
@@ -192,6 +193,8 @@ ChatExamples::ChatExamples(const Corpus& corpus, const Settings& settings, const
       std::string json = kind == RowKind::prompts ? to_ordered_text(row) : "";
       RowMeaning meaning(std::move(row), options, source.has_only_text());
       ChatRow read = row_of_kind(kind, meaning, format, tokenizer, findings[thread]);
+      require(read.reference || settings.reward != "exact",
+              "it has no reply of its own, which the reward 'exact' needs as the reference");
       read.json = std::move(json);
       meaning.add_fields_to(findings[thread].fields);
       return std::pair(std::move(read), meaning.is_excluded());

@@ -11,15 +11,15 @@
 namespace ft::detail {
 namespace {
 
-using Policies = std::shared_ptr<const LanguageModel>;
+using SharedModel = std::shared_ptr<const LanguageModel>;
 
 class Dpo : public Model {
  public:
   // With no `reference`, that is the policy without its adapter.
-  Dpo(const Policies& policy, Policies reference, NumberedRows pairs, double beta)
+  Dpo(const SharedModel& policy, const SharedModel& reference, NumberedRows pairs, double beta)
       : Model(policy->parameters()),
         policy_(policy),
-        reference_(reference ? std::move(reference) : policy),
+        reference_(reference ? reference : policy),
         pairs_(std::move(pairs)),
         beta_(beta),
         shareable_(ExampleBatch::shareable_length(*policy)) {}
@@ -48,7 +48,7 @@ class Dpo : public Model {
     return packed.totals(*reference_, {.attention = pass.attention});
   }
 
-  Policies policy_, reference_;
+  SharedModel policy_, reference_;
   NumberedRows pairs_;
   double beta_;
   int shareable_;
@@ -73,7 +73,7 @@ void train_on_pairs(Draft& draft, const DataFiles& files) {
   const auto load_reference = settings.reference == "base" ? nullptr : open_init_again(draft, pairs.format);
   draft.task.objective.wrap =
       [=, context = settings.context.value_or(0)](const std::shared_ptr<const Model>& model) {
-        const Policies reference =
+        const SharedModel reference =
             load_reference ? load_reference({model->device(), model->dtype(), context}) : nullptr;
         return std::make_shared<Dpo>(std::static_pointer_cast<const LanguageModel>(model), reference, pairs,
                                      beta);

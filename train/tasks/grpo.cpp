@@ -20,6 +20,7 @@ struct GrpoOptions {
   uint64_t seed;
   bool graph;
   Group ranks;
+  Note note;
 };
 
 // By how many of their standard deviations each reward is above their mean. Equal ones get exactly 0.
@@ -78,6 +79,7 @@ class Grpo : public Model {
       for (const double advantage : advantages_of(std::span(rewards).subspan(first, group)))
         weights.push_back(advantage * scale);
     }
+    if (step > 0 && !dry_run()) watch_for_ties(weights);
     NamedTensors batch = rows;
     const Shape each{rows.rows(), group}, of_tokens{rows.rows(), group, tokens};
     batch.set("rewards", Tensor::from(rewards, each)), batch.set("lengths", Tensor::from(lengths, each));
@@ -111,6 +113,16 @@ class Grpo : public Model {
     std::vector<double> weights, sampled;
     double tied_groups = 0;  // as a share
   };
+
+  void watch_for_ties(const std::vector<double>& weights) const {
+    constexpr int kTooMany = 5;
+    tied_steps_ = std::ranges::count(weights, 0.0) == std::ssize(weights) ? tied_steps_ + 1 : 0;
+    if (tied_steps_ == kTooMany)
+      options_.note(join("For ", kTooMany,
+                         " steps, all replies to each prompt have had the same reward, so the model has "
+                         "nothing to learn from. ",
+                         "The prompts may be too hard or too easy; `generate --samples` shows the replies"));
+  }
 
   int room_after(const ChatRow& prompt) const {
     return static_cast<int>(
@@ -174,6 +186,7 @@ class Grpo : public Model {
   Examiner examiner_;
   GrpoOptions options_;
   int shareable_;
+  mutable int tied_steps_ = 0;  // in a row
 };
 
 }  // namespace
@@ -202,7 +215,8 @@ void train_on_rewards(Draft& draft, const DataFiles& files) {
                             context,
                             draft.recipe().seed,
                             settings.graph.value_or(true),
-                            draft.options.group};
+                            draft.options.group,
+                            draft.note};
   draft.task.objective.wrap = [=,
                                examiner = Examiner(draft.start, prompts.format, settings, draft.own.reward)](
                                   const std::shared_ptr<const Model>& model) {

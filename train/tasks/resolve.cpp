@@ -126,8 +126,6 @@ void choose_kind(Draft& draft, const std::optional<DataFiles>& files) {
   if (draft.checkpoint() != nullptr) {
     const Settings& stored = draft.options.resumed->settings;
     draft.kind = stored.group ? RowKind::prompts : stored.beta ? RowKind::pairs : RowKind::chats;
-    require(stored.group || !settings.reward,
-            "the run began without a reward, and cannot get one; start a run with --init");
   } else if (has_reward) {
     draft.kind = RowKind::prompts, draft.has_chats = true;
   } else if (draft.has_chats && files && has_pairs(files->training, settings)) {

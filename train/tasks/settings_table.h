@@ -147,7 +147,7 @@ void for_each_setting(const F& f) {
     &S::chat_format);
   f({"data_rules", {Policy::data, refuse, 0}, "The release whose rules a run reads its data by", 1, 4},
     &S::data_rules);
-  f(parsed("reward", feedback.also(kGenerate),
+  f(parsed("reward", feedback.on_resume(refuse).also(kGenerate),
            "Learn from this reward by GRPO: exact, json, regex:PATTERN or command:PROGRAM",
            [](const std::string& name) { make_reward(name); }),
     &S::reward);
@@ -158,8 +158,8 @@ void for_each_setting(const F& f) {
     &S::group);
   f({"tokens", feedback, "Maximum number of tokens in a reply that GRPO samples; default: 256", 1},
     &S::tokens);
-  f({"beta", feedback, "DPO's beta: the larger, the closer the model stays to its start; default: 0.1", 1e-6,
-     1e3},
+  f({"beta", feedback.on_resume(refuse),
+     "DPO's beta: the larger, the closer the model stays to its start; default: 0.1", 1e-6, 1e3},
     &S::beta);
   f(one_of("reference", {Policy::feedback, refuse, 0}, "Where DPO finds the model that it started from",
            "base|init"),
