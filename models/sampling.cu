@@ -48,7 +48,7 @@ Tensor edited(const Tensor& logits, std::span<const Draw> draws, int widest) {
   for (int row = 0; row < logits.dim(0); ++row) {
     const auto penalty = float(draws[row].options.repetition_penalty);
     for (const int32_t id : draws[row].text.first(penalty == 1 ? 0 : draws[row].text.size())) {
-      if (id < width) repeats.push_back({row * width + id, penalty});
+      if (id < draws[row].vocab(width)) repeats.push_back({row * width + id, penalty});
     }
     for (const int32_t id : draws[row].suppressed(width)) suppressions.push_back({row * width + id, 0});
   }
