@@ -32,12 +32,12 @@ class Dpo : public Model {
       examples.insert(examples.end(), {pair->example, pair->rejected});
     const ExampleBatch packed(*policy_, examples, shareable_);
     const Var at_start = totals_of_reference(packed, pass);
-    const std::vector<Var> rewards =
+    const std::vector<Var> gains =
         split(reshape(beta_ * (packed.totals(*policy_, pass) - at_start), {-1, 2}), 1, 1);
-    const Var margins = rewards[0] - rewards[1];
+    const Var margins = gains[0] - gains[1];
     pass.metric("accuracy", mean((margins > 0).to(margins.dtype())));
     pass.metric("margin", mean(margins.value()));
-    pass.metric("chosen_gain", mean(rewards[0].value()));
+    pass.metric("chosen_gain", mean(gains[0].value()));
     return -mean(log_sigmoid(margins));
   }
 

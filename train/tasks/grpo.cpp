@@ -82,10 +82,11 @@ class Grpo : public Model {
     if (step > 0 && !dry_run()) watch_for_ties(weights);
     NamedTensors batch = rows;
     const Shape each{rows.rows(), group}, of_tokens{rows.rows(), group, tokens};
-    batch.set("rewards", Tensor::from(rewards, each)), batch.set("lengths", Tensor::from(lengths, each));
+    batch.set("rewards", Tensor::from(rewards, each));
+    batch.set("lengths", Tensor::from(lengths, each));
     batch.set("weights", Tensor::from(weights, each));
-    batch.set("replies", Tensor::from(replies, of_tokens)),
-        batch.set("sampled", Tensor::from(sampled, of_tokens));
+    batch.set("replies", Tensor::from(replies, of_tokens));
+    batch.set("sampled", Tensor::from(sampled, of_tokens));
     return batch;
   }
 
@@ -95,20 +96,21 @@ class Grpo : public Model {
     pass.metric("reward", reward);
     pass.metric("reply_tokens", mean(batch["lengths"]));
     const auto on_device = [&](const Tensor& x) { return x.to(accumulator_of(dtype())).to(device()); };
-    if (!pass.training) return 0 - reward;
+    if (!pass.training) return 0 - reward;  // -reward would be printed as -0
 
-    const Lesson lesson = lesson_of(batch);
+    const UsefulReplies useful = useful_replies_of(batch);
     const Var of_tokens =
-        ExampleBatch(*policy_, lesson.examples, shareable_).log_probabilities(*policy_, pass);
-    pass.metric("tied_groups", Tensor::full({}, lesson.tied_groups));
-    pass.metric("sampler_gap", mean(abs(Var(of_tokens.value()) - on_device(Tensor::from(lesson.sampled)))));
-    const Var gain = sum(of_tokens * on_device(Tensor::from(lesson.weights)));
-    return (gain.value() - gain) - on_device(reward.value());
+        ExampleBatch(*policy_, useful.examples, shareable_).log_probabilities(*policy_, pass);
+    pass.metric("tied_groups", Tensor::full({}, useful.tied_groups));
+    pass.metric("sampler_gap", mean(abs(Var(of_tokens.value()) - on_device(Tensor::from(useful.sampled)))));
+    const Var objective = sum(of_tokens * on_device(Tensor::from(useful.weights)));
+    // The bracket is 0, but it carries the gradient.
+    return (objective.value() - objective) - on_device(reward.value());
   }
 
  private:
   // The replies that have something to teach, with a weight and a log-probability for each of their tokens.
-  struct Lesson {
+  struct UsefulReplies {
     std::vector<TokenExample> examples;
     std::vector<double> weights, sampled;
     double tied_groups = 0;  // as a share
@@ -153,7 +155,7 @@ class Grpo : public Model {
   }
 
   // If no reply has a weight, it takes one all the same, so that the batch has a gradient.
-  Lesson lesson_of(const NamedTensors& batch) const {
+  UsefulReplies useful_replies_of(const NamedTensors& batch) const {
     const std::vector<const ChatRow*> prompts = prompts_.named_by(batch);
     const auto rows = static_cast<double>(prompts.size());
     const size_t group = options_.group, count = prompts.size() * group;
@@ -162,23 +164,23 @@ class Grpo : public Model {
     };
     const std::vector<double> weights = read("weights"), lengths = read("lengths"), replies = read("replies"),
                               sampled = read("sampled");
-    Lesson lesson;
+    UsefulReplies useful;
     for (size_t i = 0; i < count; ++i) {
       const ChatRow& prompt = *prompts[i / group];
       if (i % group == 0 && std::count(&weights[i], &weights[i] + group, 0.0) == options_.group)
-        lesson.tied_groups += 1 / rows;
-      if (weights[i] == 0 && (i + 1 < count || !lesson.examples.empty())) continue;
-      TokenExample& example = lesson.examples.emplace_back();
+        useful.tied_groups += 1 / rows;
+      if (weights[i] == 0 && (i + 1 < count || !useful.examples.empty())) continue;
+      TokenExample& example = useful.examples.emplace_back();
       for (const int32_t id : prompt.prompt()) example.append(id, false);
       const size_t first = i * options_.tokens,
                    length = dry_run() ? room_after(prompt) : static_cast<size_t>(lengths[i]);
       for (size_t at = first; at < first + length; ++at) {
         example.append(static_cast<int32_t>(replies[at]), true);
-        lesson.weights.push_back(weights[i] / rows);
-        lesson.sampled.push_back(sampled[at]);
+        useful.weights.push_back(weights[i] / rows);
+        useful.sampled.push_back(sampled[at]);
       }
     }
-    return lesson;
+    return useful;
   }
 
   std::shared_ptr<const LanguageModel> policy_;
